@@ -1,0 +1,1 @@
+"""What runs inside rayvec's actors. Plain Python: nothing here imports Ray or rayvec."""

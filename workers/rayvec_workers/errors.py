@@ -1,0 +1,32 @@
+"""The errors that users can mend."""
+
+from __future__ import annotations
+
+
+class RayvecError(Exception):
+    """Something wrong with the input, the settings or the cluster; the message says the cure."""
+
+
+class DivergedError(RayvecError):
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message
+            or "Training diverged: the vectors grew without bound, and were not saved. "
+            "Train again with a smaller --lr."
+        )
+
+
+class DamagedCheckpointError(RayvecError):
+    @classmethod
+    def at(cls, path: object, reason: str) -> DamagedCheckpointError:
+        return cls(
+            f"The checkpoint file {path} is damaged ({reason}), so it was not loaded. "
+            "Restore it from a copy, or remove the run's work/checkpoint folder to train afresh."
+        )
+
+
+def shown(text: object, limit: int = 60) -> str:
+    """Users' text as it may stand in a message: quoted, cut short, control characters escaped."""
+    if isinstance(text, str | bytes) and len(text) > limit:
+        return f"{text[:limit]!r}..."
+    return repr(text)

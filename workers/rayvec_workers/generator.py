@@ -1,0 +1,43 @@
+"""The counter-based generator, SplitMix64: draw(key, n) needs none of the draws before it.
+
+So a trainer can know a batch's negatives before it trains, and every backend draws the same.
+"""
+
+import numpy as np
+
+from rayvec_workers.records import Array
+
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_1 = 0xBF58476D1CE4E5B9
+MIX_2 = 0x94D049BB133111EB
+
+# Separate streams under one seed.
+INITIAL_ROWS, PIECE_KEYS, SHUFFLE, SUBSAMPLE, SCATTER = range(5)
+
+
+def draw(key: int | Array, counters: Array) -> Array:
+    """64 random bits for each counter."""
+    x = (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(GOLDEN) + np.uint64(key)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(MIX_1)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(MIX_2)
+    return x ^ (x >> np.uint64(31))
+
+
+def derive(*parts: int) -> int:
+    """One key from several numbers, such as a seed, a stream and an epoch."""
+    key = 0
+    for part in parts:
+        key = int(draw(key, np.array([part], np.uint64))[0])
+    return key
+
+
+def permutation(key: int, size: int) -> Array:
+    return np.argsort(draw(key, np.arange(size)), kind="stable")
+
+
+def initial_rows(seed: int, ids: Array, dim: int) -> Array:
+    """Input vectors before training: uniform in ±1/dim, whichever shard holds them."""
+    draws = -(-dim // 4)
+    counters = ids.astype(np.int64)[:, None] * draws + np.arange(draws)
+    uniform = draw(derive(seed, INITIAL_ROWS), counters).view(np.int16)[:, :dim]
+    return (uniform + np.float32(0.5)) * np.float32(1 / (2**15 * dim))

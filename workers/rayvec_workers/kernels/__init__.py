@@ -1,0 +1,40 @@
+"""The kernels: each backend trains a trainer's local tables on a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from rayvec_workers.records import Batch, LocalTable, Model, Tally
+
+if TYPE_CHECKING:
+    from rayvec_workers.examples import Objective
+    from rayvec_workers.threads import Threads
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str = "numba"
+    device: str = "cpu"
+
+
+class Kernel(Protocol):
+    lanes: int  # rows are padded to a multiple of this many floats
+
+    def attach(self, tables: Sequence[LocalTable]) -> None:
+        """Takes the rows to train, in place of those it had."""
+        ...
+
+    def train(self, batch: Batch) -> Tally: ...
+
+    def sync(self) -> None:
+        """Brings the attached arrays up to date, if training happens on a copy."""
+        ...
+
+
+def make_kernel(backend: Backend, model: Model, objective: Objective, threads: Threads) -> Kernel:
+    """Imports the one backend that is asked for: torch alone costs seconds."""
+    from rayvec_workers.kernels.cpu.train import CpuKernel
+
+    return CpuKernel(objective, threads)

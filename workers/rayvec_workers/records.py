@@ -1,0 +1,138 @@
+"""The records that pass between the driver, the trainers and the shards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+# A model is two tables. Whatever exists once for each is a pair, indexed by these.
+INPUT, OUTPUT = TABLES = (0, 1)
+TABLE_NAMES = ("input", "output")
+
+# Skip-gram trains this many words of a window in one step. All of a step's gradients are taken
+# before any is applied, so a wider step would overshoot the output rows that its words share.
+STEP_INPUTS = 16
+
+
+@dataclass(frozen=True)
+class Model:
+    """What is trained: the tables' shape and the objective."""
+
+    vocabulary_size: int
+    dim: int = 100
+    architecture: Literal["skipgram", "cbow"] = "skipgram"
+    loss: Literal["ns", "hs"] = "ns"
+    window: int = 5
+    fixed_window: bool = False
+    negative: int = 5
+    ns_exponent: float = 0.75
+    seed: int = 0
+
+    def rows(self, table: int) -> int:
+        """Under hierarchical softmax, output rows are the tree's V − 1 inner nodes."""
+        return self.vocabulary_size - (table == OUTPUT and self.loss == "hs")
+
+    @property
+    def table_bytes(self) -> int:
+        return 4 * self.dim * (self.rows(INPUT) + self.rows(OUTPUT))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Pieces of subsampled text. Piece p is lines piece_lines[p] to piece_lines[p + 1]."""
+
+    tokens: Array  # int32 word ids
+    line_starts: Array  # int64, one more than there are lines
+    piece_lines: Array  # int64, one more than there are pieces
+    keys: Array  # uint64: each piece's key to the counter-based generator
+    rates: Array  # float32: each piece's learning rate
+
+    @classmethod
+    def from_arrow(cls, pieces: pa.Table) -> Batch:
+        """From the stream's form: a row a piece, with columns `lines`, `key` and `rate`."""
+        nested = pieces["lines"].combine_chunks()
+        lines = nested.flatten()
+        return cls(
+            tokens=lines.flatten().to_numpy(),
+            line_starts=list_offsets(lines),
+            piece_lines=list_offsets(nested),
+            keys=pieces["key"].to_numpy(),
+            rates=pieces["rate"].to_numpy(),
+        )
+
+
+def list_offsets(lists: pa.Array) -> Array:
+    """Where each list starts in `lists.flatten()`, and where the last ends."""
+    offsets = lists.offsets.to_numpy().astype(np.int64)
+    return offsets - offsets[0]
+
+
+@dataclass(frozen=True)
+class LocalTable:
+    """A trainer's copy of some rows of one table."""
+
+    rows: Array  # float32, padded with zeros to whole vectors
+    slots: Array  # int32: each of the model's rows' index in `rows`, if it is there
+
+
+@dataclass(frozen=True)
+class Changes:
+    """One trainer's changes to some rows of one table on one shard."""
+
+    rows: Array  # int32: indexes within the shard, rising
+    values: Array  # uint16: bfloat16 changes, a row each
+    loads: Array  # float32: Σ learning rate, over the pair updates that touched each row
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One trainer's estimate of a table's second moment, and the load that it stands for."""
+
+    mean: Array
+    load: float
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What some training amounted to. Times are trainer-seconds."""
+
+    tokens: int = 0
+    pairs: int = 0
+    loss: float = 0.0  # summed over the pairs
+    pulled_bytes: int = 0
+    pushed_bytes: int = 0
+    pull_seconds: float = 0.0
+    compute_seconds: float = 0.0
+    push_seconds: float = 0.0
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.pairs if self.pairs else 0.0
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    """What a trainer tells the driver after a round."""
+
+    tally: Tally
+    moments: tuple[Moment, ...] = ()  # by table; empty if nothing needs merging
+
+
+class Group(Protocol):
+    """Actors of one kind, on Ray or in this process."""
+
+    def __len__(self) -> int: ...
+
+    def each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Calls member i with arguments[i], all at once, and waits for the results."""
+        ...

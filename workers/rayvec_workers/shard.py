@@ -1,0 +1,106 @@
+"""A parameter server. Shard k of n holds the rows whose id is k modulo n, which spreads hot rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rayvec_workers.generator import initial_rows
+from rayvec_workers.records import TABLES, Array, Changes, Group, Model
+from rayvec_workers.rows import aligned_rows, blocks
+from rayvec_workers.saved_rows import SavedRows, load_rows, save_rows
+from rayvec_workers.stiffness import Stiffness
+from rayvec_workers.storage import Location
+from rayvec_workers.threads import Threads
+
+if TYPE_CHECKING:
+    from rayvec_workers.merge import Rule
+
+Push = Sequence[Changes]  # by table
+
+
+class Shard:
+    def __init__(
+        self, model: Model, index: int, count: int, threads: int = 1, rule: Rule | None = None
+    ) -> None:
+        self.model, self.index, self.count, self.rule = model, index, count, rule
+        self.threads = Threads(threads)
+        self.tables = [
+            aligned_rows(len(range(index, model.rows(table), count)), model.dim) for table in TABLES
+        ]
+        self.staged: tuple[int, Sequence[Push]] | None = None
+
+    def ping(self) -> None:
+        """Returns once the calls before it have."""
+
+    def initialise(self) -> None:
+        inputs, outputs = self.tables
+
+        def fill(block: slice) -> None:
+            ids = np.arange(block.start, block.stop) * self.count + self.index
+            inputs[block] = initial_rows(self.model.seed, ids, self.model.dim)
+            outputs[block] = 0
+
+        self.threads.map(fill, blocks(len(inputs), self.model.dim, 2**19))
+        self.staged = None
+
+    def pull(self, *rows: Array) -> list[Array]:
+        """The rows with these indexes within the shard, for each table."""
+        return [
+            table.take(indexes, axis=0) for table, indexes in zip(self.tables, rows, strict=True)
+        ]
+
+    def stage(self, round_number: int, *pushes: Push) -> None:
+        """Takes hold of a round's pushes, in trainer order, and changes no row yet."""
+        self.staged = (round_number, pushes)
+
+    def commit(self, round_number: int, stiffness: Sequence[Stiffness]) -> None:
+        from rayvec_workers.merge import curvature_aware, merge  # a lone trainer's needs no Numba
+
+        if self.staged is None or self.staged[0] != round_number:
+            raise RuntimeError(f"shard {self.index} has not staged round {round_number}")
+        pushes, self.staged = self.staged[1], None
+        for table in TABLES:
+            changes = [push[table] for push in pushes]
+            rule = self.rule or curvature_aware
+            merge(self.tables[table], changes, stiffness[table], rule, self.threads)
+
+    def _own(self, ids: slice) -> slice:
+        return slice(*(len(range(self.index, end, self.count)) for end in (ids.start, ids.stop)))
+
+    def read(self, table: int, ids: slice) -> Array:
+        """This shard's rows among a range of the model's ids."""
+        return self.tables[table][self._own(ids)]
+
+    def write(self, table: int, ids: slice, values: Array) -> None:
+        self.tables[table][self._own(ids)] = values
+
+    def save(self, folder: Location) -> list[SavedRows]:
+        return [
+            save_rows(folder, table, self.index, self.count, self.tables[table]) for table in TABLES
+        ]
+
+    def restore(self, folder: Location, saved: Sequence[SavedRows]) -> None:
+        """Loads this shard's rows from a checkpoint, whatever number of shards made it."""
+        for part in saved:
+            load_rows(folder, part, self.index, self.count, self.tables[part.table])
+        self.staged = None
+
+
+def _strides(shards: Group, ids: slice) -> list[slice]:
+    return [slice((k - ids.start) % len(shards), None, len(shards)) for k in range(len(shards))]
+
+
+def read_range(shards: Group, table: int, ids: slice, into: Array) -> None:
+    """Gathers consecutive rows of the model from all the shards."""
+    parts = shards.each("read", [(table, ids)] * len(shards))
+    for stride, part in zip(_strides(shards, ids), parts, strict=True):
+        into[stride] = part
+
+
+def write_range(shards: Group, table: int, ids: slice, values: Array) -> None:
+    """Overwrites consecutive rows of the model."""
+    parts = [np.ascontiguousarray(values[stride]) for stride in _strides(shards, ids)]
+    shards.each("write", [(table, ids, part) for part in parts])

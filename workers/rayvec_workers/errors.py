@@ -16,6 +16,12 @@ class DivergedError(RayvecError):
         )
 
 
+class DamagedFileError(RayvecError):
+    @classmethod
+    def at(cls, path: object, reason: object) -> DamagedFileError:
+        return cls(f"{path} is damaged ({reason}). Restore it from a copy.")
+
+
 class DamagedCheckpointError(RayvecError):
     @classmethod
     def at(cls, path: object, reason: str) -> DamagedCheckpointError:

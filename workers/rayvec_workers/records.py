@@ -45,6 +45,14 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Words:
+    """What a trainer knows of the vocabulary."""
+
+    counts: Array  # falling
+    frozen: tuple[Array, Array] | None = None  # by table: true for rows that must not change
+
+
+@dataclass(frozen=True)
 class Batch:
     """Pieces of subsampled text. Piece p is lines piece_lines[p] to piece_lines[p + 1]."""
 
@@ -53,6 +61,13 @@ class Batch:
     piece_lines: Array  # int64, one more than there are pieces
     keys: Array  # uint64: each piece's key to the counter-based generator
     rates: Array  # float32: each piece's learning rate
+
+    @classmethod
+    def empty(cls) -> Batch:
+        none = np.zeros(1, np.int64)
+        return cls(
+            np.empty(0, np.int32), none, none, np.empty(0, np.uint64), np.empty(0, np.float32)
+        )
 
     @classmethod
     def from_arrow(cls, pieces: pa.Table) -> Batch:
@@ -80,6 +95,7 @@ class LocalTable:
 
     rows: Array  # float32, padded with zeros to whole vectors
     slots: Array  # int32: each of the model's rows' index in `rows`, if it is there
+    frozen: Array | None = None  # bool, for each of the model's rows
 
 
 @dataclass(frozen=True)

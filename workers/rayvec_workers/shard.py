@@ -48,9 +48,7 @@ class Shard:
 
     def pull(self, *rows: Array) -> list[Array]:
         """The rows with these indexes within the shard, for each table."""
-        return [
-            table.take(indexes, axis=0) for table, indexes in zip(self.tables, rows, strict=True)
-        ]
+        return [self.take(table, indexes) for table, indexes in enumerate(rows)]
 
     def stage(self, round_number: int, *pushes: Push) -> None:
         """Takes hold of a round's pushes, in trainer order, and changes no row yet."""
@@ -76,6 +74,12 @@ class Shard:
 
     def write(self, table: int, ids: slice, values: Array) -> None:
         self.tables[table][self._own(ids)] = values
+
+    def take(self, table: int, rows: Array) -> Array:
+        return self.tables[table].take(rows, axis=0)
+
+    def put(self, table: int, rows: Array, values: Array) -> None:
+        self.tables[table][rows] = values
 
     def save(self, folder: Location) -> list[SavedRows]:
         return [
@@ -104,3 +108,18 @@ def write_range(shards: Group, table: int, ids: slice, values: Array) -> None:
     """Overwrites consecutive rows of the model."""
     parts = [np.ascontiguousarray(values[stride]) for stride in _strides(shards, ids)]
     shards.each("write", [(table, ids, part) for part in parts])
+
+
+def read_ids(shards: Group, table: int, ids: Array, dim: int) -> Array:
+    """Gathers any rows of the model."""
+    owners = [ids % len(shards) == k for k in range(len(shards))]
+    values = np.empty((len(ids), dim), np.float32)
+    parts = shards.each("take", [(table, ids[own] // len(shards)) for own in owners])
+    for own, part in zip(owners, parts, strict=True):
+        values[own] = part
+    return values
+
+
+def write_ids(shards: Group, table: int, ids: Array, values: Array) -> None:
+    owners = [ids % len(shards) == k for k in range(len(shards))]
+    shards.each("put", [(table, ids[own] // len(shards), values[own]) for own in owners])

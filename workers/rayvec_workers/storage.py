@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import DamagedFileError, RayvecError
 
 _URI = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://([^/]*)(.*)", re.DOTALL)
 
@@ -149,7 +149,7 @@ class Location:
             if not isinstance(value, dict):
                 raise ValueError("it holds no JSON object")
         except ValueError as error:
-            raise RayvecError(f"{self} is damaged ({error}). Restore it from a copy.") from error
+            raise DamagedFileError.at(self, error) from error
         return value
 
     def make_folder(self) -> None:

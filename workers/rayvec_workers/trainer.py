@@ -27,6 +27,7 @@ from rayvec_workers.records import (
     Model,
     RoundReport,
     Tally,
+    Words,
 )
 from rayvec_workers.rows import aligned_rows, blocks
 from rayvec_workers.shard import Push, read_range, write_range
@@ -67,13 +68,15 @@ class _Pulled:
 class Trainer:
     """Between rounds a trainer holds nothing that matters, unless it is told to keep its rows."""
 
-    def __init__(self, model: Model, counts: Array, threads: int, backend: Backend) -> None:
+    def __init__(self, model: Model, words: Words, threads: int, backend: Backend) -> None:
         self.model, self.threads = model, Threads(threads)
-        objective = Objective.of(model, counts)
+        objective = Objective.of(model, words.counts)
+        self.frozen = words.frozen or (None, None)
         self.loads = Loads(objective, model.vocabulary_size, self.threads)
         self.kernel = make_kernel(backend, model, objective, self.threads)
         self.width = -(-model.dim // self.kernel.lanes) * self.kernel.lanes
         self.kept: list[LocalTable] = []
+        self.kernel.warm_up()
 
     def ping(self) -> None:
         """Returns once the calls before it have."""
@@ -148,7 +151,9 @@ class Trainer:
         for table, rows in enumerate(touched):
             slots = np.zeros(self.model.rows(table), np.int32)
             slots[rows.ids] = np.arange(len(rows.ids))
-            tables.append(LocalTable(aligned_rows(len(rows.ids), self.width), slots))
+            tables.append(
+                LocalTable(aligned_rows(len(rows.ids), self.width), slots, self.frozen[table])
+            )
 
         def place(shard: int) -> None:
             for local, rows, part in zip(tables, touched, values[shard], strict=True):
@@ -162,7 +167,8 @@ class Trainer:
         started, tables = time.perf_counter(), []
         for table in TABLES:
             count = self.model.rows(table)
-            local = LocalTable(aligned_rows(count, self.width), np.arange(count, dtype=np.int32))
+            slots = np.arange(count, dtype=np.int32)
+            local = LocalTable(aligned_rows(count, self.width), slots, self.frozen[table])
             for ids in blocks(count, self.model.dim):
                 read_range(self.shards, table, ids, local.rows[ids, : self.model.dim])
             tables.append(local)
@@ -173,16 +179,17 @@ class Trainer:
 
     @staticmethod
     def _push(pulled: _Pulled, shard: int) -> Push:
-        return [
-            Changes(
-                rows=touched.within(shard),
-                values=pack_changes(local.rows[touched.by_shard[shard]], readonly(before)),
-                loads=touched.loads[touched.by_shard[shard]],
+        push = []
+        for touched, local, before in zip(
+            pulled.touched, pulled.tables, pulled.values[shard], strict=True
+        ):
+            own = touched.by_shard[shard]
+            values = pack_changes(local.rows[own], readonly(before))
+            free = slice(None) if local.frozen is None else ~local.frozen[touched.ids[own]]
+            push.append(
+                Changes(touched.within(shard)[free], values[free], touched.loads[own][free])
             )
-            for touched, local, before in zip(
-                pulled.touched, pulled.tables, pulled.values[shard], strict=True
-            )
-        ]
+        return push
 
 
 def _batch(parts: Sequence[slice], blocks: Sequence[pa.Table]) -> Batch:

@@ -22,6 +22,10 @@ class Backend:
 class Kernel(Protocol):
     lanes: int  # rows are padded to a multiple of this many floats
 
+    def warm_up(self) -> None:
+        """Compiles, or loads what was compiled, so that the first round is like the others."""
+        ...
+
     def attach(self, tables: Sequence[LocalTable]) -> None:
         """Takes the rows to train, in place of those it had."""
         ...

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayvec_workers.compiled import compiled, inlined
+from rayvec_workers.compiled import compiled, inlined, readonly
 from rayvec_workers.examples import SLACK, Examples, Objective, Pieces, draw_examples
 from rayvec_workers.kernels.cpu.simd import LANES, take_ticket
 from rayvec_workers.kernels.cpu.tiles import (
@@ -25,6 +25,8 @@ from rayvec_workers.records import INPUT, OUTPUT, STEP_INPUTS, Array, Batch, Loc
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
 
+_NONE = np.empty(0, bool)
+
 
 class Rows(NamedTuple):
     """A local table: the model's row r lies at address origin + slots[r] · stride."""
@@ -32,6 +34,7 @@ class Rows(NamedTuple):
     origin: int
     stride: int
     slots: Array
+    frozen: Array  # empty if no row is
 
 
 class Scratch(NamedTuple):
@@ -40,8 +43,10 @@ class Scratch(NamedTuple):
     token_rows: Array  # of each token of the piece
     window_rows: Array  # of the current window's words
     output_rows: Array  # of each entry of the piece's `Examples.outputs`
+    window_homes: Array  # where their changes go: the same rows, or for frozen ones the sink
+    output_homes: Array
     copy_rows: Array  # of the rows of `copies`
-    copies: Array  # a step's input vectors, then its output vectors
+    copies: Array  # a step's input vectors, then its output vectors, then the sink
     state: Array
 
 
@@ -52,6 +57,10 @@ class CpuKernel:
         self.objective, self.threads = objective, threads
         self.tables: Sequence[LocalTable] = ()
 
+    def warm_up(self) -> None:
+        self.attach([LocalTable(aligned_rows(1, LANES), np.zeros(1, np.int32))] * 2)
+        self.train(Batch.empty())
+
     def attach(self, tables: Sequence[LocalTable]) -> None:
         self.tables = tables
 
@@ -60,7 +69,15 @@ class CpuKernel:
 
     def train(self, batch: Batch) -> Tally:
         pieces, tickets = Pieces.of(batch), np.zeros(1, np.int64)
-        rows = [Rows(t.rows.ctypes.data, t.rows.strides[0], t.slots) for t in self.tables]
+        rows = [
+            Rows(
+                t.rows.ctypes.data,
+                t.rows.strides[0],
+                t.slots,
+                readonly(_NONE if t.frozen is None else t.frozen),
+            )
+            for t in self.tables
+        ]
 
         def work(_: int) -> Tally:
             examples = Examples.room_for(batch, self.objective)
@@ -79,11 +96,16 @@ class CpuKernel:
 
     def _scratch(self, examples: Examples) -> Scratch:
         width = self.tables[INPUT].rows.shape[1]
-        copies = aligned_rows(STEP_INPUTS + self.objective.most_outputs, width)
+        copies = aligned_rows(STEP_INPUTS + self.objective.most_outputs + 1, width)
+        window_rows = np.zeros(len(examples.left), np.int64)
+        output_rows = np.zeros(len(examples.outputs), np.int64)
+        freezing = self.tables[INPUT].frozen is not None
         return Scratch(
             token_rows=np.zeros(len(examples.left) + SLACK, np.int64),
-            window_rows=np.zeros(len(examples.left), np.int64),
-            output_rows=np.zeros(len(examples.outputs), np.int64),
+            window_rows=window_rows,
+            output_rows=output_rows,
+            window_homes=window_rows.copy() if freezing else window_rows,
+            output_homes=output_rows.copy() if freezing else output_rows,
             copy_rows=copies.ctypes.data + copies.strides[0] * np.arange(len(copies)),
             copies=copies,
             state=aligned_rows(1, STATE_SIZE)[0],
@@ -106,7 +128,8 @@ def _train(
     scratch: Scratch,
 ) -> tuple[float, int]:
     """Trains pieces until none is left; returns their summed loss and their number of pairs."""
-    token_rows, window_rows, output_rows, copy_rows, _, state = scratch
+    token_rows, window_rows, output_rows, window_homes, output_homes, copy_rows, _, state = scratch
+    freezing, sink = len(inputs.frozen) > 0, copy_rows[-1]
     left, right, starts, output_ids, signs = examples
     stride, cbow = inputs.stride, objective.cbow
     lead = min(objective.window + 2, SLACK)
@@ -121,6 +144,8 @@ def _train(
             token_rows[i] = inputs.origin + inputs.slots[np.uint32(tokens[i])] * stride
         for n in range(starts[len(tokens)]):
             output_rows[n] = outputs.origin + outputs.slots[output_ids[n]] * stride
+        for n in range(starts[len(tokens)] if freezing else 0):
+            output_homes[n] = sink if outputs.frozen[output_ids[n]] else output_rows[n]
         for lane in range(8):
             state[SUMS + lane], state[PRODUCTS + lane] = 0, 1
 
@@ -133,6 +158,9 @@ def _train(
             for j in range(size):
                 neighbour = left[i] + j
                 window_rows[j] = token_rows[np.uint64(neighbour + (neighbour >= i))]
+            for j in range(size if freezing else 0):
+                word = tokens[left[i] + j + (left[i] + j >= i)]
+                window_homes[j] = sink if inputs.frozen[word] else window_rows[j]
             pairs += 1 if cbow else size
 
             done = 0
@@ -143,7 +171,7 @@ def _train(
                     average_rows(window, size, copy_rows[0], copy_rows[1], stride)
                     done = size
                 else:
-                    count, homes = min(size - done, STEP_INPUTS), window
+                    count, homes = min(size - done, STEP_INPUTS), _address(window_homes, done)
                     gather_rows(window, count, copy_rows[0], stride)
                     done += count
                 sources = _address(output_rows, begin)
@@ -158,14 +186,14 @@ def _train(
                         homes,
                         count,
                         sources + 8 * (n - begin),
-                        _address(output_rows, n),
+                        _address(output_homes, n),
                         _address(signs, n),
                         rate,
                         stride,
                         _address(state, 0),
                     )
                 if cbow:  # as in word2vec.c, every word of the window gets the undivided change
-                    add_to_rows(window, size, copy_rows[1], stride)
+                    add_to_rows(_address(window_homes, 0), size, copy_rows[1], stride)
 
         for lane in range(8):
             loss += state[SUMS + lane] + np.log(np.float64(state[PRODUCTS + lane]))

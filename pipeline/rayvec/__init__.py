@@ -1,0 +1,29 @@
+"""word2vec as a streaming pipeline on Ray."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rayvec_workers.errors import RayvecError
+
+if TYPE_CHECKING:
+    from rayvec.api import prepare, train
+    from rayvec.vectors.loading import load
+    from rayvec.vectors.model import Vectors
+
+__all__ = ["RayvecError", "Vectors", "load", "prepare", "train"]
+__version__ = "0.1.0"
+
+# Imported on first use: every worker imports this package, and most need none of these.
+_HOMES = {"train": "api", "prepare": "api", "load": "vectors.loading", "Vectors": "vectors.model"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rayvec' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rayvec.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from rayvec.cli.main import main
+
+sys.exit(main())

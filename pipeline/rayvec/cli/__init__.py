@@ -1,0 +1,1 @@
+"""The `rayvec` command. Each verb imports what it needs only when it runs."""

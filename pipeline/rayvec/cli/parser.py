@@ -1,0 +1,196 @@
+"""The command line's grammar. The options of training come from `Config`."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import typing
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from rayvec import __version__, config
+from rayvec.config import Config, flag, options_in
+from rayvec_workers.errors import RayvecError, shown
+
+MODEL_HELP = "a run's folder, or a word2vec, Parquet or safetensors file"
+SESSION_OPTIONS = ("input_format", "column", "group_by", "order_by", "encoding")
+LIST_OPTIONS = ("eval", "validation")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise RayvecError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _choices(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
+
+
+def _add_options(parser: Any, names: Iterable[str]) -> None:
+    """Values stay text here: the config validates them, as it does a file's and Python's."""
+    for name in names:
+        field = Config.model_fields[name]
+        described = field.description or ""
+        if field.default not in (None, (), {}) and field.annotation is not bool:
+            described += f" (default: {field.default})"
+        settings: dict[str, Any] = {"default": argparse.SUPPRESS, "help": described}
+        if field.annotation is bool:
+            settings["action"] = argparse.BooleanOptionalAction
+        elif name in LIST_OPTIONS:
+            settings |= {"action": "append", "metavar": "PATH"}
+        elif len(choices := _choices(field.annotation)) > 1:
+            settings["metavar"] = "{" + ",".join(choices) + "}"
+        else:
+            settings["metavar"] = name.rpartition("_")[2].upper()
+        parser.add_argument(flag(name), **settings)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="rayvec", description="word2vec as a streaming pipeline on Ray.")
+    parser.add_argument("--version", action="version", version=f"rayvec {__version__}")
+    verbs = parser.add_subparsers(dest="verb", metavar="COMMAND", required=True)
+
+    def verb(name: str, summary: str, model: bool = False, json: bool = True) -> Any:
+        command = verbs.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
+        if model:
+            command.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+        if json:
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
+        return command
+
+    def with_input(command: Any) -> Any:
+        command.add_argument(
+            "input",
+            metavar="INPUT",
+            nargs="+",
+            help="files, folders or globs, or a prepared corpus",
+        )
+        command.add_argument(
+            "--config",
+            metavar="FILE",
+            help=f"YAML file of options, or one of: {', '.join(config.shipped_configs())}",
+        )
+        return command
+
+    demo = verb(
+        "demo", "train on the documentation of this Python, and show neighbours", json=False
+    )
+    demo.add_argument("--output", metavar="RUN", help="keep the run in this folder")
+    for command in (
+        with_input(verb("train", "train vectors; the same command again resumes")),
+        with_input(verb("plan", "say what a run would need")),
+    ):
+        for group in config.GROUPS:
+            _add_options(command.add_argument_group(group), options_in(group))
+    prepare = with_input(verb("prepare", "count, find phrases and encode once, for many runs"))
+    _add_options(prepare, ["output", *options_in(config.INPUT), "address", "overwrite", "quiet"])
+
+    submit = verb("submit", "run a rayvec command as a job on a Ray cluster", json=False)
+    submit.add_argument(
+        "--address",
+        metavar="URL",
+        help="the dashboard's URL (default: RAY_API_SERVER_ADDRESS or RAY_ADDRESS)",
+    )
+    submit.add_argument("--no-wait", action="store_true", help="print the job's id and return")
+    submit.add_argument(
+        "--env",
+        metavar="K=V",
+        action="append",
+        default=[],
+        help="set a variable in the job; repeatable",
+    )
+    submit.add_argument(
+        "arguments",
+        metavar="-- ARGS",
+        nargs=argparse.REMAINDER,
+        help="the command, as in: train corpus --output run",
+    )
+
+    neighbors = verb("neighbors", "nearest tokens by cosine", model=True)
+    neighbors.add_argument("tokens", metavar="TOKEN", nargs="*")
+    neighbors.add_argument(
+        "--sum", action="store_true", help="query the sum of the tokens, not each of them"
+    )
+    neighbors.add_argument(
+        "--all", action="store_true", help="write every token's neighbours to --output"
+    )
+    neighbors.add_argument("--output", metavar="FILE", help="a Parquet file, for --all")
+    analogy = verb("analogy", "A is to B as C is to what", model=True)
+    for name in "abc":
+        analogy.add_argument(name, metavar=name.upper())
+    for command in (neighbors, analogy):
+        command.add_argument(
+            "--topn", metavar="N", type=_count, default=10, help="how many (default: 10)"
+        )
+
+    evaluate = verb("eval", "score analogy, similarity or held-out session files", model=True)
+    evaluate.add_argument("files", metavar="FILE", nargs="+")
+    evaluate.add_argument(
+        "--restrict-vocab",
+        metavar="N",
+        type=_count,
+        help="use only the N most frequent tokens (default: 300000; for sessions, all)",
+    )
+    evaluate.add_argument(
+        "--kind",
+        default="auto",
+        metavar="{auto,analogy,similarity,sessions}",
+        help="what the files hold (default: by content)",
+    )
+    _add_options(evaluate, SESSION_OPTIONS)
+
+    export = verb("export", "write the vectors in another format", model=True, json=False)
+    export.add_argument(
+        "file", metavar="FILE", help=".bin, .txt or .vec (word2vec), .parquet or .safetensors"
+    )
+    export.add_argument(
+        "--vectors",
+        choices=["input", "output", "mean"],
+        default="input",
+        help="which table (default: input)",
+    )
+    export.add_argument(
+        "--escape", action="store_true", help="percent-encode what a word2vec file cannot hold"
+    )
+    verb("report", "write RUN/report.html", json=False).add_argument("run", metavar="RUN")
+    return parser
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    """Inputs and tokens may also stand after the flags."""
+    parser = make_parser()
+    parsed, rest = parser.parse_known_args(arguments)
+    more = next((name for name in ("input", "tokens", "files") if hasattr(parsed, name)), None)
+    marker = rest.index("--") if "--" in rest else len(rest)
+    flags = [word for word in rest[:marker] if word.startswith("--")]
+    if flags or (rest and not more):
+        close = difflib.get_close_matches(
+            (flags or rest)[0], list(map(flag, Config.model_fields)), 1
+        )
+        cure = (
+            f"Did you mean {close[0]}?"
+            if close and more == "input" and close != flags[:1]
+            else f"See `rayvec {parsed.verb} --help`."
+        )
+        raise RayvecError(f"`rayvec {parsed.verb}` takes no {shown((flags or rest)[0])}. {cure}")
+    if more:
+        getattr(parsed, more).extend(rest[:marker] + rest[marker + 1 :])
+    return parsed
+
+
+def options_of(parsed: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(parsed).items() if name in Config.model_fields}

@@ -1,0 +1,46 @@
+"""The verbs that read a corpus."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+
+from rayvec.cli.parser import options_of
+from rayvec.config import make_config
+from rayvec.progress import counted, printable
+from rayvec.runs import REPORT
+
+
+def run_train(parsed: argparse.Namespace) -> None:
+    from rayvec.training.job import run_training
+
+    folder = run_training(parsed.input, make_config(options_of(parsed), parsed.config))
+    report = (folder / REPORT).read_json()
+    summary = (
+        f"{folder}: {report['vocabulary_size']:,} vectors of {report['settings']['dim']} dimensions, "
+        f"loss {report['epochs'][-1]['loss']:.4f}, {report['words_per_second']:,.0f} words/s, "
+        f"{report['total_seconds']:.0f} s in all"
+    )
+    print(json.dumps(report) if parsed.json else printable(summary))
+
+
+def run_prepare(parsed: argparse.Namespace) -> None:
+    from rayvec.training.preparation import run_preparation
+
+    corpus = run_preparation(parsed.input, make_config(options_of(parsed), parsed.config))
+    account = corpus.account
+    summary = (
+        f"{corpus.folder}: {account.tokens_read:,} tokens in {counted(account.lines, 'line')} of "
+        f"{counted(account.files, 'file')}; {corpus.words:,} words in the vocabulary; "
+        f"{account.tokens_dropped_rare:,} rare tokens dropped"
+    )
+    content = {"vocabulary_size": corpus.words, **dataclasses.asdict(account)}
+    print(json.dumps(content) if parsed.json else printable(summary))
+
+
+def run_plan(parsed: argparse.Namespace) -> None:
+    from rayvec.training.forecast import forecast
+
+    found = forecast(parsed.input, make_config(options_of(parsed), parsed.config))
+    print(json.dumps(dataclasses.asdict(found)) if parsed.json else found)

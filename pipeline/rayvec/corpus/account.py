@@ -1,0 +1,33 @@
+"""The account of an input: where every line and token went."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+
+
+@dataclass
+class Account:
+    """tokens_read = tokens_joined + tokens_dropped_rare + tokens_kept."""
+
+    files: int = 0
+    lines: int = 0  # lines, rows or sessions that hold a token
+    empty_lines: int = 0
+    null_rows: int = 0
+    null_tokens: int = 0  # null or empty items of lists
+    decoding_errors: int = 0
+    tokens_read: int = 0
+    tokens_unsegmented: int = 0  # those that look like whole clauses of Chinese, Japanese or Thai
+    tokens_joined: int = 0  # each use of a phrase makes one token of two
+    tokens_dropped_rare: int = 0
+    tokens_kept: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, other: Account) -> None:
+        for name in (f.name for f in fields(self) if f.name != "warnings"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for warning in other.warnings:
+            self.warn(warning)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings and len(self.warnings) < 20:
+            self.warnings.append(warning)

@@ -1,0 +1,115 @@
+"""A shuffle through storage. Writers sort their rows into hash buckets; each reducer takes a range
+of buckets from every file, with one request a file. The driver sees offsets, never rows.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from rayvec_workers.generator import draw
+from rayvec_workers.records import Array
+from rayvec_workers.storage import Location
+
+BUCKETS = 256
+REDUCER_BYTES = 16 * 2**20
+_PAIR_CODES = draw(1, np.arange(2**16)).astype(np.uint32)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Some consecutive buckets of one file."""
+
+    path: Location
+    schema: pa.Schema
+    start: int
+    stop: int
+
+    def read(self) -> pa.Table:
+        with self.path.open() as file:
+            data = (
+                file.read_at(self.stop - self.start, self.start) if self.stop > self.start else b""
+            )
+        messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(data))
+        batches = [pa.ipc.read_record_batch(message, self.schema) for message in messages]
+        return pa.Table.from_batches(batches, self.schema).combine_chunks()
+
+
+@dataclass(frozen=True)
+class Bucketed:
+    """Bucket b is an Arrow record batch, in the bytes from offsets[b] to offsets[b + 1]."""
+
+    path: Location
+    schema: pa.Schema
+    offsets: Array
+
+    def segment(self, first: int = 0, stop: int = BUCKETS) -> Segment:
+        return Segment(self.path, self.schema, int(self.offsets[first]), int(self.offsets[stop]))
+
+
+def bucket_of_numbers(numbers: Array) -> Array:
+    return (draw(0, numbers) >> np.uint64(56)).astype(np.uint8)
+
+
+def bucket_of_tokens(tokens: pa.Array) -> Array:
+    """A hash of each token's text; an integer goes where its digits would."""
+    strings = tokens.cast(pa.string())
+    if not len(strings):
+        return np.empty(0, np.uint8)
+    offsets = np.frombuffer(strings.buffers()[1], np.int32, len(strings) + 1, 4 * strings.offset)
+    data = np.frombuffer(strings.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+    # A sum of random codes for the pairs of neighbouring bytes, so that NumPy needs no loop.
+    following = np.append(data[1:], np.uint8(0))
+    ends = offsets - offsets[0]
+    following[ends[1:][ends[1:] > 0] - 1] = 0
+    sums = np.zeros(len(data) + 1, np.uint32)
+    pairs = data.astype(np.uint16) << 8 | following
+    np.cumsum(_PAIR_CODES.take(pairs[: len(data)]), out=sums[1:], dtype=np.uint32)
+    return bucket_of_numbers(sums[ends[1:]] - sums[ends[:-1]])
+
+
+def write_buckets(file: BinaryIO, path: Location, rows: pa.RecordBatch, buckets: Array) -> Bucketed:
+    """Appends rows that are already sorted by their `buckets`."""
+    offsets = [file.tell()]
+    for start, stop in itertools.pairwise(buckets.searchsorted(np.arange(BUCKETS + 1))):
+        size = file.write(rows.slice(start, stop - start).serialize()) if stop > start else 0
+        offsets.append(offsets[-1] + size)
+    return Bucketed(path, rows.schema, np.array(offsets))
+
+
+def save_buckets(path: Location, rows: pa.RecordBatch, buckets: Array) -> Bucketed:
+    order = np.argsort(buckets, kind="stable")
+    with path.create(durable=False) as file:
+        return write_buckets(file, path, rows.take(order), buckets[order])
+
+
+def partitions(files: Sequence[Bucketed]) -> list[list[Segment]]:
+    """What each reducer reads. Together they hold the buckets in order, however many they are."""
+    size = sum(int(file.offsets[-1] - file.offsets[0]) for file in files)
+    count = min(BUCKETS, max(1, -(-size // REDUCER_BYTES)))
+    edges = [BUCKETS * k // count for k in range(count + 1)]
+    return [[file.segment(*edge) for file in files] for edge in itertools.pairwise(edges)]
+
+
+def sum_counts(segments: Sequence[Segment], key: pa.Field) -> pa.Table:
+    """Sums the `count` column by `key`, holding little more than the distinct keys."""
+    schema = pa.schema([key, ("count", pa.int64())])
+    total, waiting, size = schema.empty_table(), [], 0
+    for segment in segments:
+        waiting.append(segment.read().cast(schema))
+        size += waiting[-1].nbytes
+        if size >= max(REDUCER_BYTES, total.nbytes):
+            total, waiting, size = sum_by([total, *waiting], schema), [], 0
+    return sum_by([total, *waiting], schema) if waiting else total
+
+
+def sum_by(tables: Sequence[pa.Table], schema: pa.Schema) -> pa.Table:
+    """Sums the second column, `count`, by the first."""
+    key = schema.names[0]
+    sums = pa.concat_tables(tables).group_by(key, use_threads=False).aggregate([("count", "sum")])
+    return pa.table([sums[key], sums["count_sum"]], schema=schema)

@@ -1,0 +1,48 @@
+"""Splitting new text exactly as a run's corpus was split."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayvec.corpus.account import Account
+from rayvec.corpus.encode import RARE, cut_long_lines
+from rayvec.corpus.options import CorpusOptions
+from rayvec.corpus.phrase_table import Phrase, Phraser
+from rayvec.corpus.pieces import Pieces
+from rayvec.corpus.text import Text, lines_of
+from rayvec.corpus.tokens import list_items, split_text, tokenize
+
+
+class Splitter:
+    def __init__(self, settings: Mapping[str, Any], phrases: Sequence[Phrase]) -> None:
+        self.settings, self.phraser = settings, Phraser.of(phrases)
+
+    def __call__(self, text: str | Iterable[str]) -> list[str]:
+        if isinstance(text, str):
+            options = CorpusOptions.from_record(self.settings)
+            words = split_text(lines_of(Text(text.encode(), "", 0)), options, "the text", Account())
+        else:
+            options = CorpusOptions(lowercase=self.settings.get("lowercase", False))
+            words = list_items(pa.array([list(text)]), "the tokens", Account())
+        tokens = tokenize([words], options)
+        names = tokens.dictionary.take(tokens.ids).to_pylist()
+        if not self.phraser.passes or not names:
+            return names
+        # Words that no phrase holds get ids past the table's, so that they can be told afterwards.
+        ids, known = (
+            self.phraser.word_ids(tokens.dictionary).take(tokens.ids),
+            len(self.phraser.names),
+        )
+        ids = np.where(ids == RARE, known + np.arange(len(ids)), ids).astype(np.int32)
+        starts = np.append(cut_long_lines(np.append(0, tokens.breaks)), len(ids))
+        joined = self.phraser.apply(
+            Pieces(np.zeros(1), np.array([0, len(starts) - 1]), starts, ids)
+        )
+        return [
+            names[at - known] if at >= known else self.phraser.names[at].as_py()
+            for at in joined.tokens.tolist()
+        ]

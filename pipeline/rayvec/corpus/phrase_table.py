@@ -1,0 +1,109 @@
+"""The phrase table, and how it joins tokens: the same code for training and for new text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec.corpus.encode import RARE
+from rayvec.corpus.pieces import Pieces
+from rayvec_workers.errors import DamagedFileError
+from rayvec_workers.records import Array
+from rayvec_workers.storage import Location
+
+
+@dataclass(frozen=True)
+class Phrase:
+    """One line of the table. Names are unique, so `left` and `right` may name earlier phrases."""
+
+    phrase: str
+    left: str
+    right: str
+    step: int  # the pass that found it, from 1
+    count: int
+    score: float
+
+
+def write_phrases(path: Location, phrases: Sequence[Phrase]) -> None:
+    with path.create() as file:
+        for phrase in phrases:
+            row = {("pass" if key == "step" else key): value for key, value in vars(phrase).items()}
+            line = json.dumps(row, ensure_ascii=False)
+            safe = line if line.isprintable() else json.dumps(row)
+            file.write(safe.encode() + b"\n")
+
+
+def read_phrases(path: Location) -> list[Phrase]:
+    try:
+        rows = map(json.loads, path.read().to_pybytes().splitlines())
+        return [Phrase(step=row.pop("pass"), **row) for row in rows]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise DamagedFileError.at(path, repr(error)) from error
+
+
+def pair_keys(pieces: Pieces) -> Array:
+    """a · 2^32 + b for each token a and the next one b; negative where they may not be joined."""
+    tokens = pieces.tokens.astype(np.int64)
+    keys = np.full(len(tokens), -1, np.int64)
+    keys[:-1] = tokens[:-1] << 32 | tokens[1:]  # RARE is all ones, so either makes it negative
+    ends = pieces.line_starts[1:]
+    keys[ends[ends > 0] - 1] = -1
+    return keys
+
+
+@dataclass(frozen=True)
+class Joins:
+    """One pass, in ids: the pair with key keys[i] becomes token ids[i]."""
+
+    keys: Array
+    ids: Array
+
+    def apply(self, pieces: Pieces) -> tuple[Pieces, Array]:
+        """Joins pairs from left to right; also returns how often each was joined."""
+        found = pc.index_in(pa.array(pair_keys(pieces)), value_set=pa.array(self.keys, pa.int64()))
+        match = found.fill_null(-1).to_numpy()
+        places = np.flatnonzero(match >= 0)
+        # In a run of overlapping pairs, every second one has lost its first token.
+        run_start = np.maximum.accumulate(np.where(np.diff(places, prepend=-2) > 1, places, 0))
+        places = places[(places - run_start) % 2 == 0]
+        tokens, keep = pieces.tokens.copy(), np.ones(len(pieces.tokens), bool)
+        tokens[places], keep[places + 1] = self.ids[match[places]], False
+        joined = Pieces(pieces.numbers, pieces.piece_lines, pieces.line_starts, tokens)
+        return joined.keeping(keep), np.bincount(match[places], minlength=len(self.keys))
+
+
+@dataclass(frozen=True)
+class Phraser:
+    """A table made ready for new text. Ids index `names`, of which the first `words` are words."""
+
+    names: pa.Array
+    words: int
+    passes: list[Joins]
+
+    @classmethod
+    def of(cls, phrases: Sequence[Phrase], words: Sequence[str] = ()) -> Phraser:
+        """`words` are further words to number. A word never gets the id of a phrase of its name."""
+        joined = dict.fromkeys(phrase.phrase for phrase in phrases)
+        parts = (name for phrase in phrases for name in (phrase.left, phrase.right))
+        plain = [name for name in dict.fromkeys([*words, *parts]) if name not in joined]
+        ids = {name: number for number, name in enumerate([*plain, *joined])}
+        passes = []
+        for step in sorted({phrase.step for phrase in phrases}):
+            own = [phrase for phrase in phrases if phrase.step == step]
+            keys = np.array([ids[p.left] << 32 | ids[p.right] for p in own], np.int64)
+            passes.append(Joins(keys, np.array([ids[p.phrase] for p in own], np.int32)))
+        return cls(pa.array(list(ids), pa.string()), len(plain), passes)
+
+    def word_ids(self, tokens: pa.Array) -> Array:
+        found = pc.index_in(tokens, value_set=self.names[: self.words])
+        return found.fill_null(RARE).to_numpy()
+
+    def apply(self, pieces: Pieces) -> Pieces:
+        for joins in self.passes:
+            pieces, _ = joins.apply(pieces)
+        return pieces

@@ -1,0 +1,135 @@
+"""Learning phrases from the encoded files, in passes with a falling threshold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from rayvec.corpus.buckets import (
+    Bucketed,
+    Segment,
+    bucket_of_numbers,
+    partitions,
+    save_buckets,
+    sum_counts,
+)
+from rayvec.corpus.encode import RARE
+from rayvec.corpus.options import CorpusOptions
+from rayvec.corpus.phrase_table import Joins, Phrase, pair_keys
+from rayvec.corpus.pieces import EncodedFile, Pieces
+from rayvec.runtime import Runtime
+from rayvec_workers.records import Array
+from rayvec_workers.storage import Location
+
+
+def phrase_score(together: Array, left: Array, right: Array, discount: int, total: int) -> Array:
+    """(count(ab) − δ) / (count(a) · count(b)), times the number of tokens as in word2phrase.c."""
+    return (together - discount) / (left.astype(np.float64) * right) * total
+
+
+@dataclass(frozen=True)
+class Phrased:
+    """A corpus part way through: its files' ids index `counts`, and RARE marks other tokens."""
+
+    folder: Location
+    files: list[EncodedFile]
+    counts: pa.Table  # columns `token` and `count`
+    phrases: list[Phrase]
+
+
+class _Names:
+    """Numbers and names phrases. Two that join the same words are one, however they were built."""
+
+    def __init__(self, words: list[str]) -> None:
+        self.names, self.taken = words, set(words)
+        self.words_of: dict[int, tuple[int, ...]] = {}
+        self.id_of: dict[tuple[int, ...], int] = {}
+
+    def join(self, left: int, right: int) -> int:
+        words = self.words_of.get(left, (left,)) + self.words_of.get(right, (right,))
+        if words not in self.id_of:
+            glue = "_"
+            while (name := glue.join(self.names[word] for word in words)) in self.taken:
+                glue += "_"  # the input has a token of that name, which must stay its own
+            self.id_of[words], self.words_of[len(self.names)] = len(self.names), words
+            self.names.append(name)
+            self.taken.add(name)
+        return self.id_of[words]
+
+
+def learn_phrases(
+    corpus: Phrased, scratch: Location, options: CorpusOptions, runtime: Runtime
+) -> Phrased:
+    names = _Names(corpus.counts["token"].to_pylist())
+    folder, files, counts = corpus.folder, corpus.files, corpus.counts["count"].to_numpy()
+    phrases = []
+    for step in range(1, options.phrases + 1):
+        pairs = list(runtime.map(_count_pairs, files, folder, scratch / f"pairs-{step}"))
+        total, threshold = sum(f.tokens for f in files), options.phrase_threshold / 2 ** (step - 1)
+        scored = runtime.map(
+            _score, partitions(pairs), counts, options.phrase_min_count, total, threshold
+        )
+        best = pa.concat_tables(scored).sort_by([("score", "descending"), ("pair", "ascending")])
+        keys = best["pair"].to_numpy()
+        lefts, rights = keys >> 32, keys & 0xFFFFFFFF
+        ids = np.array(list(map(names.join, lefts.tolist(), rights.tolist())), np.int32)
+        for row, *triple in zip(best.to_pylist(), ids, lefts, rights, strict=True):
+            phrase, left, right = (names.names[number] for number in triple)
+            phrases.append(Phrase(phrase, left, right, step, row["count"], round(row["score"], 2)))
+
+        target, uses = scratch / f"joined-{step}", np.zeros(len(keys), np.int64)
+        results = runtime.map(_join, files, folder, target, Joins(keys, ids))
+        files = []
+        for file, joined, times in results:
+            files.append(file)
+            uses[joined] += times
+        counts = np.append(counts, np.zeros(len(names.names) - len(counts), np.int64))
+        for numbers, change in ((ids, uses), (lefts, -uses), (rights, -uses)):
+            np.add.at(counts, numbers, change)
+        for spent in (folder, scratch / f"pairs-{step}"):
+            spent.remove()
+        folder = target
+    table = pa.table({"token": pa.array(names.names, pa.string()), "count": counts})
+    return Phrased(folder, files, table, phrases)
+
+
+def _count_pairs(file: EncodedFile, folder: Location, target: Location) -> Bucketed:
+    keys, counts = np.unique(pair_keys(Pieces.read(folder, file)), return_counts=True)
+    rows = pa.record_batch({"pair": keys, "count": counts}).slice(keys.searchsorted(0))
+    return save_buckets(target / file.name, rows, bucket_of_numbers(rows["pair"].to_numpy()))
+
+
+def _score(
+    segments: Sequence[Segment], counts: Array, discount: int, total: int, threshold: float
+) -> pa.Table:
+    pairs = sum_counts(segments, pa.field("pair", pa.int64()))
+    keys, together = pairs["pair"].to_numpy(), pairs["count"].to_numpy()
+    scores = phrase_score(together, counts[keys >> 32], counts[keys & 0xFFFFFFFF], discount, total)
+    return pairs.append_column("score", pa.array(scores)).filter(scores > threshold)
+
+
+def _join(
+    file: EncodedFile, folder: Location, target: Location, joins: Joins
+) -> tuple[EncodedFile, Array, Array]:
+    pieces, uses = joins.apply(Pieces.read(folder, file))
+    joined = np.flatnonzero(uses)
+    return pieces.write(target / file.name, durable=False), joined, uses[joined]
+
+
+def renumber(
+    file: EncodedFile,
+    folder: Location,
+    target: Location,
+    final_ids: Array,
+    joins: Sequence[Joins] = (),
+) -> EncodedFile:
+    """Applies `joins`, gives every token its final id, and drops those that have none."""
+    pieces = Pieces.read(folder, file)
+    for step in joins:
+        pieces, _ = step.apply(pieces)
+    tokens = np.append(final_ids, np.int32(RARE))[pieces.tokens]  # index RARE is that last entry
+    pieces = Pieces(pieces.numbers, pieces.piece_lines, pieces.line_starts, tokens)
+    return pieces.keeping(tokens != RARE).write(target / file.name)

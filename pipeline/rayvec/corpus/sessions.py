@@ -1,0 +1,48 @@
+"""Event rows become sessions. Each task sorts the sessions of some hash buckets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec.corpus.buckets import Segment, bucket_of_tokens
+from rayvec.corpus.options import CorpusOptions
+from rayvec.corpus.spool import Spooled, Spooler
+from rayvec.corpus.tokens import Words
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.storage import Location
+
+
+def spool_sessions(
+    segments: Sequence[Segment], folder: Location, options: CorpusOptions
+) -> Spooled:
+    """Sessions come in the order of (bucket, key), and tied events in the input's order."""
+    spooler, events = Spooler(folder, options), _read(segments, options)
+    if not len(events):
+        return spooler.finish()
+    keys = pc.dictionary_encode(events["session"].combine_chunks())
+    sessions = pa.table({"bucket": bucket_of_tokens(keys.dictionary), "key": keys.dictionary})
+    rank = np.empty(len(sessions), np.int64)
+    by_key = pc.sort_indices(sessions, [("bucket", "ascending"), ("key", "ascending")])
+    rank[by_key.to_numpy()] = np.arange(len(sessions))
+    session = rank.take(keys.indices.to_numpy())
+    order = np.lexsort([events["order"].to_numpy(), session] if options.order_by else [session])
+    items = events["item"].combine_chunks().take(order)
+    spooler.add_words(Words(items, np.cumsum(np.bincount(session)), from_text=False))
+    return spooler.finish()
+
+
+def _read(segments: Sequence[Segment], options: CorpusOptions) -> pa.Table:
+    tables = [segment.read() for segment in segments]
+    if len({table["item"].type for table in tables}) > 1:
+        tables = [t.set_column(0, "item", t["item"].cast(pa.string())) for t in tables]
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise RayvecError(
+            f"Column {shown(options.order_by)} is not of one kind throughout the input ({error}). "
+            "Write it as numbers everywhere, or as times everywhere."
+        ) from error

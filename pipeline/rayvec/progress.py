@@ -1,0 +1,141 @@
+"""Telling the user how it goes, on standard error: a bar on a terminal, plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def printable(text: object) -> str:
+    """Users' text for a terminal: control characters are spelled out, not obeyed."""
+    joiners = "\u200c\u200d"
+    return "".join(
+        c if c.isprintable() or c in joiners else c.encode("unicode_escape").decode()
+        for c in str(text)
+    )
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def size(count: float) -> str:
+    units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB")]
+    scale, unit = next((pair for pair in units if count >= pair[0]), (1e3, "kB"))
+    return f"{count / scale:.{1 if count < 10 * scale else 0}f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass(frozen=True)
+class Status:
+    fraction: float
+    epoch: int
+    epochs: int
+    words_per_second: float
+    loss: float
+    seconds_left: float
+
+    def __str__(self) -> str:
+        return (
+            f"epoch {self.epoch}/{self.epochs}  {self.fraction:4.0%}  "
+            f"{self.words_per_second:,.0f} words/s  loss {self.loss:.4f}  "
+            f"{duration(self.seconds_left)} left"
+        )
+
+
+class Progress:
+    """Shows nothing. Its subclasses do."""
+
+    def stage(self, name: str) -> None:
+        """Some work of unknown length begins."""
+
+    def advance(self, status: Status) -> None:
+        """A round has ended."""
+
+    def note(self, text: str) -> None:
+        """Something worth keeping on the screen."""
+
+    def warn(self, text: str) -> None:
+        self.note(f"warning: {text}")
+
+
+SILENT = Progress()
+
+
+class Quiet(Progress):
+    def warn(self, text: str) -> None:
+        print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+
+
+class Lines(Progress):
+    def __init__(self) -> None:
+        self._last = (0.0, 0)
+
+    def stage(self, name: str) -> None:
+        self.note(name)
+
+    def advance(self, status: Status) -> None:
+        when, epoch = self._last
+        if (
+            time.monotonic() - when >= _SECONDS_BETWEEN_LINES
+            or status.fraction == 1
+            or (status.epoch != epoch and time.monotonic() - when >= 1)
+        ):
+            self._last = (time.monotonic(), status.epoch)
+            self.note(str(status))
+
+    def note(self, text: str) -> None:
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+class Bar(Progress):
+    def __init__(self, display: Any) -> None:
+        self.display, self.task = display, display.add_task("", total=None)
+
+    def stage(self, name: str) -> None:
+        self.display.remove_task(self.task)
+        self.task = self.display.add_task(name, total=None)
+
+    def advance(self, status: Status) -> None:
+        self.display.update(self.task, description=str(status), total=1, completed=status.fraction)
+
+    def note(self, text: str) -> None:
+        self.display.console.out(printable(text), highlight=False)
+
+
+@contextlib.contextmanager
+def showing_progress(quiet: bool = False) -> Iterator[Progress]:
+    if quiet or not sys.stderr.isatty():
+        yield Quiet() if quiet else Lines()
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.BarColumn(bar_width=16),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    # Its own descriptor, as standard error is redirected while Ray starts.
+    with open(
+        os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding, errors="backslashreplace"
+    ) as terminal:
+        display = progress.Progress(
+            *columns,
+            console=console.Console(file=terminal),
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        with display:
+            yield Bar(display)

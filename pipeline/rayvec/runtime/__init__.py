@@ -1,0 +1,98 @@
+"""The small call interface under the whole pipeline. It is either Ray or this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import pyarrow as pa
+
+from rayvec_workers.records import Group
+
+Actor: TypeAlias = Any
+Future: TypeAlias = Any  # as an argument of a call, it stands for its value
+Result = TypeVar("Result")
+
+
+class WorkerLostError(Exception):
+    """An actor died, or a value was lost with its node."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """A machine of the cluster. CPUs and GPUs are those that nothing has claimed."""
+
+    id: str
+    cpus: float
+    memory: int
+    gpus: float = 0.0
+    labels: Mapping[str, str] = field(default_factory=dict)
+    name: str = ""
+    busy: bool = False  # some of its CPUs or GPUs are claimed
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where an actor runs, and what it claims there."""
+
+    node: str
+    threads: int = 1
+    cpus: float = 0.0
+    gpus: float = 0.0
+
+
+class Runtime(Protocol):
+    is_local: bool  # it is this machine alone, and this run's own: no node can join
+
+    def nodes(self) -> list[Node]: ...
+
+    def request(self, bundles: Sequence[Mapping[str, float]], labels: Mapping[str, str]) -> None:
+        """Shows an autoscaler what is wanted, in place of any earlier request."""
+        ...
+
+    def map(
+        self, task: Callable[..., Result], items: Sequence[Any], *shared: Any
+    ) -> Iterator[Result]:
+        """task(item, *shared) for each item, in order. `shared` travels once to each node."""
+        ...
+
+    def on_nodes(
+        self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
+    ) -> list[Result]:
+        """task(*arguments), once on each of these nodes."""
+        ...
+
+    def map_dataset(self, task: Callable[[pa.Table], Result], dataset: Any) -> Iterator[Result]:
+        """task(block) for each block of a Ray Dataset, in order."""
+        ...
+
+    def stream(
+        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
+    ) -> Generator[Future, None, None]:
+        """Like `map`, but the tables stay where they are made, about `ahead` bytes in advance."""
+        ...
+
+    def share(self, value: Any) -> Future: ...
+
+    def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> Actor: ...
+
+    def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:
+        """Raises if one has no process after `seconds`, or if its constructor failed."""
+        ...
+
+    def call(self, actor: Actor, method: str, *arguments: Any) -> Future: ...
+
+    def call_for(self, results: int, actor: Actor, method: str, *arguments: Any) -> list[Future]:
+        """Calls a method that returns a tuple, with a future for each of its parts."""
+        ...
+
+    def get(self, futures: Sequence[Future]) -> list[Any]:
+        """Waits for the values. Raises `WorkerLostError`, or what the call raised."""
+        ...
+
+    def group(self, actors: Sequence[Actor]) -> Group:
+        """A way to call these actors that may be handed to another actor."""
+        ...
+
+    def stop(self, actor: Actor) -> None: ...

@@ -1,0 +1,232 @@
+"""Connecting to a Ray cluster, or starting a private one that leaves nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from rayvec.signals import handlers_kept
+from rayvec_workers.errors import RayvecError
+
+if TYPE_CHECKING:
+    from rayvec.runtime.on_ray import OnRay
+
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes the address loopback
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_QUIET = {"RAY_DISABLE_IMPORT_WARNING": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+
+
+@contextlib.contextmanager
+def connect(address: str | None = None) -> Iterator[OnRay]:
+    """Uses the program's own connection if it has one. Otherwise `address`, RAY_ADDRESS, a cluster
+    running on this machine, or else a private one; "local" asks for the last."""
+    import ray
+
+    from rayvec.runtime.on_ray import OnRay
+
+    with contextlib.ExitStack() as stack:
+        private = False
+        if not ray.is_initialized():
+            stack.enter_context(_environment(_QUIET))
+            address = address or os.environ.get("RAY_ADDRESS") or _running_cluster()
+            private = address in (None, "local")
+            stack.enter_context(_private() if private else _joined(address))
+        stack.enter_context(_without_chatter())
+        runtime = OnRay(is_local=private)
+        stack.callback(runtime.request, [], {})
+        yield runtime
+
+
+def _running_cluster() -> str | None:
+    """The cluster of `ray start`, unless only its stale address file is left."""
+    from ray._private.services import get_ray_address_from_environment
+
+    address = get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
+    return address if address and _answers(address) else None
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _joined(address: Any) -> Iterator[None]:
+    import ray
+
+    if "://" in address:
+        raise RayvecError(
+            f"{address} is a URL, and a run's driver must be on the cluster. "
+            "Use `rayvec submit --address http://HEAD:8265 -- train ...`."
+        )
+    if address != "auto" and not _answers(address):
+        raise RayvecError(
+            f"No Ray cluster answers at {address}. Give its head's HOST:PORT, "
+            "or pass --address local to train on this machine."
+        )
+    try:
+        _init(address=address)
+    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+        raise RayvecError(f"Cannot connect to Ray at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        _shutdown()
+
+
+@contextlib.contextmanager
+def _private() -> Iterator[None]:
+    from ray._private import node, ray_constants
+
+    me = psutil.Process()
+    others = set(me.children(recursive=True))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_environment(_PRIVATE))
+        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        try:
+            # Even with the dashboard and usage statistics off, Ray starts a process for the latter,
+            # which asks cloud metadata addresses where it runs. No option prevents that, nor the
+            # autoscaler's monitor; a private cluster needs neither.
+            with (
+                _replaced(node.Node, "start_api_server", _skipped),
+                _replaced(node.Node, "start_monitor", _skipped),
+            ):
+                _init(address="local", include_dashboard=False, num_cpus=_usable_cpus())
+            yield
+        finally:
+            # Ray's own shutdown waits on each process in turn, and misses those of a broken start.
+            mine = [p for p in me.children(recursive=True) if p not in others and _is_rays(p)]
+            try:
+                with _replaced(node.Node, "kill_all_processes", lambda *_, **__: _end(mine)):
+                    _shutdown()
+            finally:
+                _end(mine)
+
+
+def _skipped(*_: Any, **__: Any) -> None:
+    """Stands in for the start of a process that is not wanted."""
+
+
+def _is_rays(process: psutil.Process) -> bool:
+    """Whether Ray started it, and not another thread of the user's program."""
+    import ray
+
+    with contextlib.suppress(psutil.Error):
+        command = process.cmdline()
+        folder = os.path.dirname(ray.__file__)
+        return any(part.startswith(("ray::", folder)) for part in command[:3])
+    return False
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if process.ppid() == os.getpid():
+                process.wait(5)
+
+
+def _usable_cpus() -> int | None:
+    """Ray counts a container's CPUs, but not an affinity mask such as taskset's."""
+    from ray._private.utils import get_num_cpus
+
+    if not hasattr(os, "sched_getaffinity"):
+        return None
+    return max(1, min(len(os.sched_getaffinity(0)), int(get_num_cpus())))
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    with handlers_kept(), warnings.catch_warnings(), _stderr_held():
+        warnings.simplefilter("ignore")
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+def _shutdown() -> None:
+    import ray
+
+    with _stderr_held():
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def _without_chatter() -> Iterator[None]:
+    """Keeps Ray Data's messages off the terminal. They still go to Ray's log folder."""
+    import ray.data  # noqa: F401 (the import sets up the handlers)
+
+    loggers = [logging.getLogger(name) for name in ("ray", "ray.data", "ray.data.exceptions")]
+    consoles = {
+        h for logger in loggers for h in logger.handlers if isinstance(h, logging.StreamHandler)
+    }
+    with contextlib.ExitStack() as stack:
+        for handler in consoles:
+            stack.enter_context(_replaced(handler, "level", logging.CRITICAL))
+        yield
+
+
+@contextlib.contextmanager
+def _stderr_held() -> Iterator[None]:
+    """Holds back what Ray's C++ code writes to standard error, unless the step fails.
+
+    Processes that start meanwhile inherit the held file, and so stay off the terminal too.
+    """
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception as error:
+            held.seek(0)
+            error.add_note(held.read().decode(errors="replace"))
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    if not hasattr(owner, name):  # another version of Ray: it then behaves as it does by default
+        yield
+        return
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    original = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in original.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,70 @@
+"""The runtime without Ray: every call runs at once, in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from rayvec.runtime import Actor, Future, Node, Result, Seat
+
+
+class InlineGroup(list[Actor]):
+    def each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        return [getattr(actor, method)(*its) for actor, its in zip(self, arguments, strict=True)]
+
+
+class Inline:
+    is_local = True
+
+    def __init__(self, cpus: int = 1, gpus: int = 0, memory: int = 2**50) -> None:
+        self.node = Node("inline", cpus, memory, gpus)
+
+    def nodes(self) -> list[Node]:
+        return [self.node]
+
+    def request(self, bundles: Sequence[Mapping[str, float]], labels: Mapping[str, str]) -> None:
+        """One process has no autoscaler."""
+
+    def map(
+        self, task: Callable[..., Result], items: Sequence[Any], *shared: Any
+    ) -> Iterator[Result]:
+        return (task(item, *shared) for item in items)
+
+    def on_nodes(
+        self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
+    ) -> list[Result]:
+        return [task(*arguments) for _ in nodes]
+
+    def map_dataset(self, task: Callable[[pa.Table], Result], dataset: Any) -> Iterator[Result]:
+        return map(task, dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
+
+    def stream(
+        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
+    ) -> Generator[Future, None, None]:
+        yield from self.map(task, items, *shared)
+
+    def share(self, value: Any) -> Future:
+        return value
+
+    def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> Actor:
+        return make(*arguments)
+
+    def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:
+        """They started at once."""
+
+    def call(self, actor: Actor, method: str, *arguments: Any) -> Future:
+        return getattr(actor, method)(*arguments)
+
+    def call_for(self, results: int, actor: Actor, method: str, *arguments: Any) -> list[Future]:
+        return list(self.call(actor, method, *arguments))
+
+    def get(self, futures: Sequence[Future]) -> list[Any]:
+        return list(futures)
+
+    def group(self, actors: Sequence[Actor]) -> InlineGroup:
+        return InlineGroup(actors)
+
+    def stop(self, actor: Actor) -> None:
+        """Dropping the last reference is enough."""

@@ -1,0 +1,197 @@
+"""The runtime on Ray: actors here, and Ray Data in `ray_data`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rayvec.runtime import Actor, Future, Node, Result, Seat, WorkerLostError
+from rayvec_workers.errors import RayvecError
+
+_LOSSES = (
+    WorkerLostError,
+    exceptions.RayActorError,
+    exceptions.ActorUnschedulableError,
+    exceptions.TaskUnschedulableError,
+    exceptions.ObjectLostError,
+    exceptions.WorkerCrashedError,
+    exceptions.NodeDiedError,
+    exceptions.LocalRayletDiedError,
+    exceptions.OutOfMemoryError,
+)
+_FULL = (exceptions.ObjectStoreFullError, exceptions.OutOfDiskError)
+
+
+@contextlib.contextmanager
+def ray_errors() -> Iterator[None]:
+    """Takes our own errors out of Ray's wrapping, and gives all kinds of loss one name."""
+    try:
+        yield
+    except exceptions.RayError as error:
+        cause: BaseException = error
+        while isinstance(cause, exceptions.RayTaskError):
+            cause = cause.cause
+        if isinstance(cause, RayvecError):
+            raise cause from None
+        if isinstance(cause, _LOSSES):
+            raise WorkerLostError(" ".join(str(cause).split())[:300]) from error
+        if isinstance(cause, _FULL):
+            raise RayvecError(
+                "Ray's object store and the disk that it spills to are full. "
+                "Make room, or lower --trainer-memory."
+            ) from error
+        raise
+
+
+class Host:
+    """The one Ray actor class. It holds a plain object, a trainer or a shard, and passes calls on."""
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def create(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self.held = make(*arguments)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.held, method)(*arguments)
+
+
+@dataclass(frozen=True)
+class RayActor:
+    handle: Any
+    scheduled: Future
+    created: Future
+
+
+class RayGroup:
+    def __init__(self, handles: Sequence[Any]) -> None:
+        self.handles = handles
+
+    def __len__(self) -> int:
+        return len(self.handles)
+
+    def each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        calls = zip(self.handles, arguments, strict=True)
+        with ray_errors():
+            return ray.get([handle.call.remote(method, *its) for handle, its in calls])
+
+
+def _pinned(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)  # fails, not waits, if the node dies
+
+
+class OnRay:
+    """Needs a connection to Ray: see `connection.connect`."""
+
+    def __init__(self, is_local: bool = False) -> None:
+        self.is_local = is_local
+        # Ray must never repeat a stateful call by itself: the round loop decides what to redo.
+        self._host: Any = ray.remote(max_restarts=0, max_task_retries=0)(Host)
+        self._requested = False
+
+    def nodes(self) -> list[Node]:
+        from ray._private.state import available_resources_per_node
+
+        free, nodes = available_resources_per_node(), []
+        for node in ray.nodes():
+            if node["Alive"]:
+                total = node["Resources"]
+                own = free.get(node["NodeID"], total)
+                nodes.append(
+                    Node(
+                        id=node["NodeID"],
+                        cpus=own.get("CPU", 0),
+                        memory=int(own.get("memory", 0)),
+                        gpus=own.get("GPU", 0),
+                        labels=node.get("Labels", {}),
+                        name=f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})",
+                        busy=any(own.get(key, 0) < total.get(key, 0) for key in ("CPU", "GPU")),
+                    )
+                )
+        return sorted(nodes, key=lambda node: node.id)
+
+    def request(self, bundles: Sequence[Mapping[str, float]], labels: Mapping[str, str]) -> None:
+        if not self.is_local and (bundles or self._requested):
+            from ray.autoscaler.sdk import request_resources
+
+            selectors = [dict(labels)] * len(bundles) if labels and bundles else None
+            request_resources(bundles=list(map(dict, bundles)), bundle_label_selectors=selectors)
+            self._requested = bool(bundles)
+
+    def _cpus(self) -> int:
+        return max(1, int(ray.cluster_resources().get("CPU", 1)))
+
+    def map(
+        self, task: Callable[..., Result], items: Sequence[Any], *shared: Any
+    ) -> Iterator[Result]:
+        from rayvec.runtime import ray_data
+
+        with ray_errors():
+            yield from ray_data.results(task, items, shared, self._cpus())
+
+    def on_nodes(
+        self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
+    ) -> list[Result]:
+        remote: Any = ray.remote(num_cpus=0)(task)
+        return self.get(
+            [remote.options(scheduling_strategy=_pinned(node)).remote(*arguments) for node in nodes]
+        )
+
+    def map_dataset(self, task: Callable[[pa.Table], Result], dataset: Any) -> Iterator[Result]:
+        from rayvec.runtime import ray_data
+
+        with ray_errors():
+            yield from ray_data.dataset_results(task, dataset)
+
+    def stream(
+        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
+    ) -> Generator[Future, None, None]:
+        from rayvec.runtime import ray_data
+
+        # A core streams ten times what it trains, and each further task is a further process.
+        with ray_errors():
+            yield from ray_data.blocks(task, items, shared, -(-self._cpus() // 4), ahead)
+
+    def share(self, value: Any) -> Future:
+        return ray.put(value)
+
+    def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> RayActor:
+        options = {"num_cpus": seat.cpus, "num_gpus": seat.gpus}
+        handle = self._host.options(scheduling_strategy=_pinned(seat.node), **options).remote()
+        return RayActor(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
+
+    def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:
+        waiting = [actor.scheduled for actor in actors]
+        while waiting:  # the clock starts again whenever one comes up
+            ready, waiting = ray.wait(waiting, timeout=seconds)
+            if not ready:
+                raise RayvecError(
+                    f"{len(waiting)} of this run's actors got no place on the cluster in "
+                    f"{seconds:.0f} s: other work has taken its resources. "
+                    "Run again when they are free, or raise --wait-seconds."
+                )
+        self.get([actor.created for actor in actors])
+
+    def call(self, actor: Actor, method: str, *arguments: Any) -> Future:
+        return actor.handle.call.remote(method, *arguments)
+
+    def call_for(self, results: int, actor: Actor, method: str, *arguments: Any) -> list[Future]:
+        return actor.handle.call.options(num_returns=results).remote(method, *arguments)
+
+    def get(self, futures: Sequence[Future]) -> list[Any]:
+        with ray_errors():
+            return ray.get(list(futures))
+
+    def group(self, actors: Sequence[Actor]) -> RayGroup:
+        return RayGroup([actor.handle for actor in actors])
+
+    def stop(self, actor: Actor) -> None:
+        ray.kill(actor.handle)

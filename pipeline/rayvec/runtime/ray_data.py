@@ -1,0 +1,113 @@
+"""Everything that calls Ray Data, including its developer API."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray import cloudpickle
+from ray.data import DataContext, Dataset, Datasource, ReadTask, TaskPoolStrategy
+from ray.data.block import BlockMetadata
+
+from rayvec.runtime import Future, Result
+from rayvec_workers.errors import RayvecError
+
+_TASKS_IN_AN_EXECUTION = 2000  # an execution's start grows with its tasks: 27 s for 20,000
+
+
+class Rayvec(Datasource):
+    """One read task for each item, giving one block."""
+
+    def __init__(self, items: Sequence[Any], shared: Future) -> None:
+        super().__init__()
+        self.items, self.shared = items, shared
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ReadTask]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [
+            ReadTask(functools.partial(_run, item, self.shared), unknown) for item in self.items
+        ]
+
+
+def _run(item: Any, shared: Future) -> list[pa.Table]:
+    task, arguments = ray.get(shared)
+    return [task(item, *arguments)]
+
+
+def _configure(dataset: Dataset) -> Dataset:
+    """Each dataset has its own copy of the context, so the user's stays as it was."""
+    context: DataContext = dataset.context
+    context.execution_options.preserve_order = True
+    context.execution_no_progress_timeout_s = -1  # the consumer may train for long on one block
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    return dataset
+
+
+def _block_refs(dataset: Dataset) -> Iterator[Future]:
+    for bundle in dataset.iter_internal_ref_bundles():
+        yield from bundle.block_refs
+
+
+def blocks(
+    task: Callable[..., pa.Table],
+    items: Sequence[Any],
+    shared: Sequence[Any],
+    tasks: int,
+    ahead: int | None = None,
+) -> Iterator[Future]:
+    """Tasks claim no CPU, because trainers may hold them all; `tasks` caps how many run at once."""
+    common = ray.put((task, shared))
+    for start in range(0, len(items), _TASKS_IN_AN_EXECUTION):
+        some = items[start : start + _TASKS_IN_AN_EXECUTION]
+        dataset = ray.data.read_datasource(
+            Rayvec(some, common),
+            override_num_blocks=len(some),
+            num_cpus=0,
+            compute=TaskPoolStrategy(size=tasks),
+        )
+        context = _configure(dataset).context
+        context.target_max_block_size = None  # a block is never split
+        if ahead is not None:
+            limits = context.execution_options.resource_limits
+            context.execution_options.resource_limits = limits.copy(object_store_memory=ahead)
+        yield from _block_refs(dataset)
+
+
+def _boxed(task: Callable[..., Any], *arguments: Any) -> pa.Table:
+    """A task's result as a block. An error that the user can mend is a result too, not a crash."""
+    try:
+        result = task(*arguments)
+    except RayvecError as error:
+        result = error
+    return pa.table({"result": pa.array([cloudpickle.dumps(result)], pa.large_binary())})
+
+
+def _unboxed(refs: Iterable[Future]) -> Iterator[Any]:
+    for ref in refs:
+        block = ray.get(ref)
+        for box in block["result"] if len(block) else ():
+            result = cloudpickle.loads(box.as_py())
+            if isinstance(result, RayvecError):
+                raise result
+            yield result
+
+
+def results(
+    task: Callable[..., Result], items: Sequence[Any], shared: Sequence[Any], tasks: int
+) -> Iterator[Result]:
+    return _unboxed(blocks(functools.partial(_boxed, task), items, shared, tasks))
+
+
+def dataset_results(task: Callable[[pa.Table], Result], dataset: Dataset) -> Iterator[Result]:
+    def tokenize(block: Any) -> pa.Table:
+        return _boxed(task, block)
+
+    mapped = dataset.map_batches(tokenize, batch_size=None, batch_format="pyarrow")
+    return _unboxed(_block_refs(_configure(mapped)))

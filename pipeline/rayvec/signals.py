@@ -1,0 +1,48 @@
+"""Ctrl-C and SIGTERM. Python lets only the main thread set handlers; elsewhere these do nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def handlers_kept() -> Iterator[None]:
+    """Puts the handlers back afterwards: `ray.init` replaces that of SIGTERM."""
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                if handler is not None:
+                    signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def handled_by(handler: Callable[[], None]) -> Iterator[None]:
+    with handlers_kept():
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                signal.signal(number, lambda *_: handler())
+        yield
+
+
+def interrupt() -> None:
+    raise KeyboardInterrupt
+
+
+class StopRequest:
+    """A handler for work that can stop in good order: only a second signal interrupts it."""
+
+    def __init__(self) -> None:
+        self.asked = False
+
+    def __call__(self) -> None:
+        if self.asked:
+            interrupt()
+        self.asked = True

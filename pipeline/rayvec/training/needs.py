@@ -1,0 +1,84 @@
+"""Estimates of what training needs: rows touched, memory and traffic."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayvec.corpus.pieces import PIECE_TOKENS
+from rayvec_workers.records import Array, Model
+from rayvec_workers.sampling import noise_distribution
+
+# Private memory of a process before it holds any rows, as measured on Linux.
+_TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model and its corpus, summed up. Words of one count are one entry of the arrays."""
+
+    model: Model
+    pieces: int
+    epochs: int
+    kept_per_piece: float  # tokens, after subsampling
+    words: Array  # how many have this count
+    as_input: Array  # the chance that a token is a given one of them
+    as_negative: Array
+
+    @classmethod
+    def of(
+        cls, model: Model, counts: Array, keep: Array, tokens: int, pieces: int, epochs: int
+    ) -> Workload:
+        """`tokens` is the corpus's size: the sum of `counts`, unless they include an old model's."""
+        firsts = np.flatnonzero(np.diff(counts, prepend=-1))
+        words = np.diff(firsts, append=len(counts))
+        kept = counts[firsts] * keep[firsts]
+        noise = noise_distribution(counts[firsts], model.ns_exponent)
+        total = float(kept @ words)
+        per_piece = total / float(counts.sum()) * tokens / pieces
+        return cls(model, pieces, epochs, per_piece, words, kept / total, noise / (noise @ words))
+
+    def rows_touched(self, pieces: float) -> float:
+        """The expected number of distinct rows, of both tables, that so many pieces touch."""
+        tokens, size = pieces * self.kept_per_piece, self.model.vocabulary_size
+
+        def distinct(chances: Array) -> float:
+            return float(self.words @ -np.expm1(-tokens * chances))
+
+        inputs = distinct(self.as_input)
+        if self.model.loss == "ns":
+            return inputs + distinct(self.as_input + self.model.negative * self.as_negative)
+        # Paths share the top of the tree, and part about log2(size / inputs) levels from its leaves.
+        return inputs + min(size - 1, inputs * (1 + math.log2(size / max(1.0, inputs))))
+
+    @property
+    def bytes_per_row(self) -> int:
+        """In a round: the trainer's copy, the pulled copy that it is compared with, and the push."""
+        return 10 * self.model.dim + 40
+
+    def longest_share(self, memory: int, limit: int) -> int:
+        """The most pieces, up to `limit`, whose rows fit in `memory`."""
+        pieces = float(limit)
+        while pieces > 1 and self.rows_touched(pieces) * self.bytes_per_row > memory:
+            pieces /= 1.1
+        return max(1, int(pieces))
+
+    def traffic(self, pieces: float) -> float:
+        """Bytes that one trainer pulls and pushes for a share of so many pieces."""
+        return self.rows_touched(pieces) * (6 * self.model.dim + 12)
+
+    def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
+        """Private memory. Pulled rows lie in Ray's object store, and are not counted."""
+        batch = pieces * min(PIECE_TOKENS, self.kept_per_piece) * 8
+        if keeps_rows:
+            return _TRAINER_BYTES + batch + self.model.table_bytes + 20 * self.model.vocabulary_size
+        rows = self.rows_touched(pieces) * (6 * self.model.dim + 40)
+        return _TRAINER_BYTES + batch + rows + 20 * self.model.vocabulary_size
+
+    def shard_memory(self, shards: int) -> float:
+        return _SHARD_BYTES + (self.model.table_bytes + 10 * self.model.vocabulary_size) / shards
+
+    def driver_memory(self) -> float:
+        return _DRIVER_BYTES + 110 * self.model.vocabulary_size

@@ -1,0 +1,124 @@
+"""Which actors a cluster gets, and on which nodes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rayvec.progress import counted
+from rayvec.runtime import Node, Seat
+from rayvec_workers.errors import RayvecError
+
+
+class UnschedulableError(RayvecError):
+    """The cluster, as it is now, lacks something. `bundles` would show an autoscaler what."""
+
+    def __init__(
+        self,
+        message: str,
+        bundles: Sequence[Mapping[str, float]],
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.bundles, self.labels = bundles, labels or {}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user asked for. None leaves it to the cluster."""
+
+    trainers: int | None = None
+    threads: int | None = None
+    shards: int | None = None
+    shard_labels: Mapping[str, str] = field(default_factory=dict)
+    trainer_memory: int | None = None
+    gpus: bool = False
+    wait_seconds: float = 45.0
+
+    def bundles(self) -> list[dict[str, float]]:
+        """The trainers, as an autoscaler takes them."""
+        one = {"GPU": 1.0} if self.gpus else {"CPU": float(self.threads or 1)}
+        return [one] * (self.trainers or 1)
+
+
+def describe(nodes: Sequence[Node]) -> str:
+    cpus, gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
+    return f"{counted(len(nodes), 'node')} with {cpus:g} CPUs and {gpus:g} GPUs free"
+
+
+def _deal(count: int, nodes: Sequence[Node], capacity: Callable[[Node], float]) -> list[Node]:
+    """Each in turn goes to the node that would give it the largest share."""
+    taken: Counter[str] = Counter()
+    dealt = []
+    for _ in range(count):
+        node = max(nodes, key=lambda node: capacity(node) / (taken[node.id] + 1))
+        taken[node.id] += 1
+        dealt.append(node)
+    return dealt
+
+
+def _rounded_down(claim: float) -> float:
+    """Ray takes whole numbers above one, and small fractions below."""
+    return math.floor(claim) if claim >= 1 else math.floor(claim * 1000) / 1000
+
+
+def seat_trainers(nodes: Sequence[Node], wishes: Wishes, most: int) -> list[Seat]:
+    """One trainer a node with a thread for each core, or one a GPU; at most `most` by default."""
+
+    def capacity(node: Node) -> float:
+        return math.floor(node.gpus) or node.gpus if wishes.gpus else node.cpus
+
+    usable = sorted((node for node in nodes if capacity(node) > 0), key=capacity, reverse=True)
+    if not usable:
+        need, cure = (
+            ("a GPU", "pass --device cpu") if wishes.gpus else ("a free CPU", "end other work")
+        )
+        raise UnschedulableError(
+            f"Training needs {need}, and the cluster has {describe(nodes)}. Add a node, or {cure}.",
+            wishes.bundles(),
+        )
+    if wishes.gpus:
+        count = wishes.trainers or min(most, sum(math.ceil(capacity(node)) for node in usable))
+        homes = _deal(count, usable, capacity)
+    else:
+        homes = _deal(wishes.trainers, usable, capacity) if wishes.trainers else usable[:most]
+    sharing = Counter(node.id for node in homes)
+    seats = []
+    for node in homes:
+        cores = node.cpus / sharing[node.id]
+        threads = wishes.threads or max(1, int(cores))
+        # A fraction must come from one GPU, so the busiest GPU decides.
+        on_a_gpu = math.ceil(sharing[node.id] / math.ceil(capacity(node)))
+        gpus = _rounded_down(min(1, node.gpus) / on_a_gpu) if wishes.gpus else 0
+        on_a_core = math.ceil(sharing[node.id] / max(1, int(node.cpus)))
+        cpus = min(threads, cores) if cores >= 1 else min(1, node.cpus) / on_a_core
+        seats.append(Seat(node.id, threads, _rounded_down(cpus), gpus))
+    return seats
+
+
+def shard_nodes(nodes: Sequence[Node], labels: Mapping[str, str]) -> list[Node]:
+    """Those with the labels; with none given, all but a head that offers no CPU or GPU."""
+    if not labels:
+        return [node for node in nodes if node.cpus or node.gpus or node.busy] or list(nodes)
+    matching = [node for node in nodes if labels.items() <= node.labels.items()]
+    if not matching:
+        wanted = ",".join(f"{key}={value}" for key, value in labels.items())
+        there = sorted(
+            {f"{k}={node.labels[k]}" for node in nodes for k in labels if k in node.labels}
+        )
+        raise UnschedulableError(
+            f"Shards need a node labelled {wanted}, and the cluster's {counted(len(nodes), 'node')} "
+            f"have {', '.join(there) or 'no such label'}. Label a node, or change --shard-labels.",
+            [{"CPU": 1.0}],
+            labels,
+        )
+    return matching
+
+
+def seat_shards(nodes: Sequence[Node], count: int) -> list[Seat]:
+    """Spread by memory. They claim no CPU: they work while the trainers wait for them."""
+    homes = _deal(count, nodes, lambda node: node.memory)
+    sharing = Counter(node.id for node in homes)
+    return [Seat(node.id, max(1, int(node.cpus / sharing[node.id]))) for node in homes]

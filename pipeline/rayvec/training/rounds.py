@@ -1,0 +1,247 @@
+"""The round loop. There is one, whether the actors are on Ray or in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from rayvec.corpus.prepared import Corpus
+from rayvec.corpus.stream import Course, Share, Stream
+from rayvec.progress import Status
+from rayvec.runtime import WorkerLostError
+from rayvec.signals import StopRequest
+from rayvec.training.checkpoints import Checkpoints
+from rayvec.training.crew import Crew
+from rayvec.training.state import State
+from rayvec_workers.errors import DivergedError, RayvecError
+from rayvec_workers.records import INPUT, OUTPUT, Array, RoundReport, Tally
+from rayvec_workers.stiffness import SAMPLES, Stiffness
+
+Result = TypeVar("Result")
+
+_MOST_FAILURES = 5  # in a row, with no new ground gained between them
+_DIVERGED = 20  # times the loss of a model that knows nothing
+
+
+@dataclass
+class Training:
+    corpus: Corpus
+    course: Course
+    keep: Array  # each word's chance to survive subsampling
+    crew: Crew
+    checkpoints: Checkpoints | None = None
+    checkpoint_seconds: float = 300.0
+    first_rows: Callable[[Crew], None] | None = None  # writes over the random start
+    score: Callable[[Crew, int], dict[str, Any]] | None = None  # after each epoch
+    started: float = field(default_factory=time.monotonic)  # when the command began
+    stop: StopRequest = field(default_factory=StopRequest)
+
+    def __post_init__(self) -> None:
+        self.runtime, self.progress = self.crew.runtime, self.crew.progress
+        self.state = State()
+        self.resumed_from_round: int | None = None
+        self.failures = 0
+        self._earlier_seconds = 0.0
+        self._shards_current = False  # they hold the rows as of the cursor
+
+    def run(self, finish: Callable[[], Result]) -> Result:
+        """Trains to the end, then calls `finish` with the final rows in the shards."""
+        in_a_row, furthest, restore = 0, 0, True
+        try:
+            while True:
+                try:
+                    self._assemble(restore)
+                    restore = False
+                    if self._train():
+                        return finish()
+                except WorkerLostError as error:
+                    in_a_row = 1 if self.state.cursor > furthest else in_a_row + 1
+                    furthest = max(furthest, self.state.cursor)
+                    restore = self._recover(error, in_a_row) or restore
+        finally:
+            self.crew.dismiss()
+
+    def _assemble(self, restore: bool) -> None:
+        try:
+            self.crew.assemble()
+        except RayvecError:
+            if not restore:  # no trainer is to be had, but the shards still hold the work
+                self._checkpoint()
+            raise
+        self.progress.note(f"training with {self.crew.plan}")
+        if restore:
+            self._restore()
+
+    def _recover(self, error: WorkerLostError, in_a_row: int) -> bool:
+        """Returns whether the rows must come from the last checkpoint."""
+        self.failures += 1
+        if self.stop.asked:
+            raise KeyboardInterrupt from error
+        if in_a_row > _MOST_FAILURES:
+            raise RayvecError(
+                f"Workers were lost {in_a_row} times with no progress between; the last: {error} "
+                "If they ran out of memory, lower --trainer-memory. The same command resumes."
+            ) from error
+        intact = self.crew.bury_the_dead() and self._shards_current
+        step = "doing the round again" if intact else "going back to the last checkpoint"
+        self.progress.warn(f"A worker was lost in round {self.state.round + 1}; {step}.")
+        time.sleep(2 ** (in_a_row - 1) - 1)  # Ray takes a while to learn that a node is gone
+        return not intact
+
+    def _restore(self) -> None:
+        checkpoint = self.checkpoints.latest() if self.checkpoints else None
+        if checkpoint:
+            self.crew.on_shards("restore", checkpoint.folder, checkpoint.files)
+        else:
+            self.crew.on_shards("initialise")
+            if self.first_rows:
+                self.first_rows(self.crew)
+        state = checkpoint.state if checkpoint else State()
+        if self.resumed_from_round is None:
+            self.resumed_from_round, self._earlier_seconds = state.round, state.earlier_seconds
+            if checkpoint:
+                self.progress.note(f"resuming after round {state.round}")
+        else:
+            state.train_seconds = self.state.train_seconds  # lost work took time too
+        self.state, self._shards_current = state, True
+
+    @property
+    def total_seconds(self) -> float:
+        return self._earlier_seconds + time.monotonic() - self.started
+
+    def _train(self) -> bool:
+        """Returns False if it stopped early, so that new nodes can join."""
+        state, plan = self.state, self.crew.plan
+        stream = Stream(
+            self.corpus, self.course, self.keep, state.cursor, self.runtime, plan.stream_bytes
+        )
+        began, saved = (time.monotonic(), state.cursor), time.monotonic()
+        origin = time.monotonic() - state.train_seconds
+        with contextlib.closing(stream):
+            while state.cursor < plan.schedule.end:
+                if self.stop.asked:
+                    self._checkpoint()
+                    raise KeyboardInterrupt(
+                        f"Stopped after round {state.round}. The same command resumes."
+                    )
+                if self.crew.could_grow():
+                    self._flush()
+                    return False
+                shares = plan.schedule.shares(state.cursor)
+                with self._timed("waiting_for_input"):
+                    work = [stream.share(share.start, share.stop) for share in shares]
+                tally = self._lone_round(work[0]) if plan.keeps_rows else self._round(work)
+                state.train_seconds = time.monotonic() - origin
+                epoch = state.cursor // plan.schedule.pieces
+                state.add_round(epoch, shares[-1].stop, tally, len(shares))
+                del work
+                stream.release(state.cursor)
+                self.progress.advance(self._status(tally, *began))
+                self._score()
+                due = time.monotonic() - saved >= self.checkpoint_seconds
+                if due and state.cursor < plan.schedule.end:
+                    self._checkpoint()
+                    saved = time.monotonic()
+        self._score()
+        self._flush()
+        return True
+
+    def _lone_round(self, share: Share) -> Tally:
+        self._shards_current = False
+        report: RoundReport = self.crew.on_trainers("train_kept", share.parts, *share.blocks)[0]
+        return self._checked(report.tally)
+
+    def _round(self, work: list[Share]) -> Tally:
+        runtime, shards, number = self.runtime, self.crew.shards, self.state.round
+        busy = [
+            (m.actor, share)
+            for m, share in zip(self.crew.trainers, work, strict=True)
+            if share.parts
+        ]
+        samples = max(64, SAMPLES // len(busy))
+        results = [
+            runtime.call_for(1 + len(shards), actor, "train", samples, share.parts, *share.blocks)
+            for actor, share in busy
+        ]
+        reports: list[RoundReport] = runtime.get([result[0] for result in results])
+        tally = self._checked(sum((report.tally for report in reports), Tally()))
+        with self._timed("merge"):
+            # Pushes go straight from the trainers to the shards. Until all of them hold theirs no
+            # row changes, so a failure up to here costs only this round.
+            staged = [
+                runtime.call(shard.actor, "stage", number, *(result[1 + k] for result in results))
+                for k, shard in enumerate(shards)
+            ]
+            # A table's stiffness is the second moment of the other table's rows.
+            stiffness = [
+                Stiffness.of([r.moments[other] for r in reports]) for other in (OUTPUT, INPUT)
+            ]
+            runtime.get(staged)
+            self._shards_current = False
+            self.crew.on_shards("commit", number, stiffness)
+            self._shards_current = True
+        return tally
+
+    def _checked(self, tally: Tally) -> Tally:
+        model = self.crew.workload.model
+        terms = model.negative + 1 if model.loss == "ns" else 1 + math.log2(model.vocabulary_size)
+        if not tally.mean_loss < _DIVERGED * terms * math.log(2):
+            raise DivergedError(
+                f"Training diverged in round {self.state.round + 1}: the loss is "
+                f"{tally.mean_loss:.3g}, and nothing was saved. "
+                f"Train again with --lr below {self.course.lr:g}."
+            )
+        return tally
+
+    def _flush(self) -> None:
+        if not self._shards_current:
+            self.state.add_exchange(self.crew.on_trainers("flush")[0], 1)
+            self._shards_current = True
+
+    def _score(self) -> None:
+        state = self.state
+        if (
+            self.score
+            and state.cursor % self.corpus.pieces == 0
+            and state.epochs
+            and not state.epochs[-1].scores
+        ):
+            with self._timed("scoring"):
+                self._flush()
+                state.epochs[-1].scores = self.score(self.crew, len(state.epochs))
+
+    def _checkpoint(self) -> None:
+        if self.checkpoints and self.state.round:
+            self._flush()
+            with self._timed("checkpoint"):
+                self.checkpoints.save(
+                    dataclasses.replace(self.state, earlier_seconds=self.total_seconds),
+                    lambda folder: [
+                        f for files in self.crew.on_shards("save", folder) for f in files
+                    ],
+                )
+
+    def _status(self, tally: Tally, began: float, first: int) -> Status:
+        cursor, schedule = self.state.cursor, self.crew.plan.schedule
+        speed = (cursor - first) / max(1e-9, time.monotonic() - began)
+        return Status(
+            fraction=cursor / schedule.end,
+            epoch=len(self.state.epochs),
+            epochs=schedule.epochs,
+            words_per_second=speed * self.corpus.account.tokens_read / schedule.pieces,
+            loss=tally.mean_loss,
+            seconds_left=(schedule.end - cursor) / speed,
+        )
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        setattr(
+            self.state.seconds, name, getattr(self.state.seconds, name) + time.monotonic() - began
+        )

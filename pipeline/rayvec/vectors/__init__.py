@@ -1,0 +1,1 @@
+"""Trained vectors: queries, evaluation and file formats. Nothing here starts Ray."""

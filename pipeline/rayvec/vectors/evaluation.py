@@ -1,0 +1,151 @@
+"""Scores. Words are matched without regard to case, and coverage always stands beside a score."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec.vectors.questions import Analogies, NextItems, Questions, RatedPairs
+from rayvec.vectors.search import Queries, nearest, ranks, unit
+from rayvec.vectors.stored import Rows
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import Array
+
+WORD_LIMIT = 300_000  # the most frequent words that take part by default, as in gensim
+
+
+@dataclass(frozen=True)
+class Score:
+    """Metrics are None where nothing was covered."""
+
+    name: str
+    kind: str
+    questions: int
+    covered: int
+    metrics: dict[str, float | None]
+    sections: list[Score] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        def figure(name: str, value: float | None) -> str:
+            is_share = name.startswith(("accuracy", "hit_rate"))
+            return f"{name} " + (
+                "n/a" if value is None else format(value, ".1%" if is_share else ".3f")
+            )
+
+        figures = ", ".join(figure(*metric) for metric in self.metrics.items())
+        share = self.covered / max(1, self.questions)
+        return (
+            f"{os.path.basename(self.name)}: {figures} "
+            f"(coverage {share:.1%}: {self.covered:,} of {self.questions:,})"
+        )
+
+
+def evaluate(tokens: pa.Array, rows: Rows, questions: Questions, limit: int | None = None) -> Score:
+    """`limit` lets only the first so many tokens take part."""
+    if limit is not None and limit < 1:
+        raise RayvecError(f"--restrict-vocab must be at least 1, not {shown(limit)}.")
+    if isinstance(questions, NextItems):
+        return _next_items(tokens[:limit], rows, questions)
+    words = _Folded(tokens[: limit or WORD_LIMIT])
+    if isinstance(questions, Analogies):
+        return _analogies(words, rows, questions)
+    return _similarity(words, rows, questions)
+
+
+class _Folded:
+    """Of the tokens that differ only in case, the most frequent stands for all."""
+
+    def __init__(self, tokens: pa.Array) -> None:
+        self.row_of: dict[str, int] = {}
+        folded = (str(token).upper() for token in tokens.to_pylist())
+        self.standing_for = np.array(
+            [self.row_of.setdefault(word, row) for row, word in enumerate(folded)]
+        )
+
+    def find(self, questions: Sequence[Sequence[str]], width: int) -> Array:
+        found = [[self.row_of.get(word.upper(), -1) for word in words] for words in questions]
+        return np.array(found, np.int64).reshape(-1, width)
+
+    def variants(self, ids: Array) -> tuple[Array, Array]:
+        """Every row that each of these rows stands for: (index into ids, row)."""
+        order = np.argsort(self.standing_for, kind="stable")
+        first, stop = (
+            self.standing_for[order].searchsorted(ids, side) for side in ("left", "right")
+        )  # type: ignore[call-overload]
+        owners = np.repeat(np.arange(len(ids)), stop - first)
+        return owners, order[first[owners] + np.arange(len(owners)) - owners.searchsorted(owners)]
+
+
+def _unit_rows(rows: Rows, ids: Array) -> Array:
+    distinct, index = np.unique(ids, return_inverse=True)
+    return unit(rows.take(distinct))[index.reshape(ids.shape)]
+
+
+def _analogies(words: _Folded, rows: Rows, analogies: Analogies) -> Score:
+    """3CosAdd: the answer is the word nearest to b − a + c, other than those three."""
+    names = list(analogies.sections)
+    section = np.repeat(np.arange(len(names)), [len(analogies.sections[name]) for name in names])
+    ids = words.find([question for name in names for question in analogies.sections[name]], 4)
+    covered = (ids >= 0).all(axis=1)
+    ids = ids[covered]
+    a, b, c = _unit_rows(rows, ids[:, :3].T)
+    owners, barred = words.variants(ids[:, :3].reshape(-1))
+    queries = Queries(unit(b - a + c), owners // 3, barred)
+    answers, cosines = nearest(rows, queries, 1, len(words.standing_for))
+    correct = np.zeros(len(section), bool)
+    correct[covered] = (words.standing_for[answers[:, 0]] == ids[:, 3]) & (cosines[:, 0] > -np.inf)
+
+    def score(name: str, chosen: Array, parts: Sequence[Score] = ()) -> Score:
+        known = int(covered[chosen].sum())
+        accuracy = int(correct[chosen].sum()) / known if known else None
+        return Score(name, "analogy", int(chosen.sum()), known, {"accuracy": accuracy}, list(parts))
+
+    parts = [score(name, section == number) for number, name in enumerate(names)]
+    syntactic = np.array([name.startswith("gram") for name in names], bool)[section]
+    if syntactic.any() and not syntactic.all():
+        parts += [score("semantic", ~syntactic), score("syntactic", syntactic)]
+    return score(analogies.file, np.ones(len(section), bool), parts if len(parts) > 1 else [])
+
+
+def _ranked(values: Array) -> Array:
+    """Tied values share the mean of their ranks."""
+    _, index, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[index]
+
+
+def _correlation(x: Array, y: Array) -> float | None:
+    return float(np.corrcoef(x, y)[0, 1]) if len(x) > 1 and np.ptp(x) and np.ptp(y) else None
+
+
+def _similarity(words: _Folded, rows: Rows, rated: RatedPairs) -> Score:
+    ids = words.find(rated.pairs, 2)
+    covered = (ids >= 0).all(axis=1)
+    first, second = _unit_rows(rows, ids[covered].T)
+    cosines, ratings = (first * second).sum(axis=1), np.array(rated.ratings)[covered]
+    metrics = {
+        "spearman": _correlation(_ranked(cosines), _ranked(ratings)),
+        "pearson": _correlation(cosines, ratings),
+    }
+    return Score(rated.file, "similarity", len(ids), int(covered.sum()), metrics)
+
+
+def _next_items(tokens: pa.Array, rows: Rows, steps: NextItems) -> Score:
+    """How high a session's last item ranks among the neighbours of the item before it."""
+    names = tokens.cast(pa.string())
+    previous, last = (
+        pc.index_in(items, value_set=names).fill_null(-1).to_numpy().astype(np.int64)
+        for items in (steps.previous, steps.last)
+    )
+    covered = (previous >= 0) & (last >= 0)
+    metrics: dict[str, float | None] = dict.fromkeys(["hit_rate_at_1", "hit_rate_at_10", "mrr"])
+    if covered.any():
+        queries = Queries.barring(rows.take(previous[covered]), previous[covered])
+        places = ranks(rows, queries, last[covered], len(tokens))
+        values = (places <= 1, places <= 10, 1 / places)
+        metrics = {name: float(np.mean(v)) for name, v in zip(metrics, values, strict=True)}
+    return Score(steps.file, "sessions", len(covered), int(covered.sum()), metrics)

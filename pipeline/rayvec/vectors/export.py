@@ -1,0 +1,122 @@
+"""Exports. They stream, and appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rayvec.vectors.parquet import write_parquet
+from rayvec.vectors.safetensors import write_safetensors
+from rayvec.vectors.search import Queries, nearest
+from rayvec.vectors.stored import Rows, Stored
+from rayvec.vectors.word2vec import writable_tokens, write_word2vec
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import INPUT, OUTPUT, Array
+from rayvec_workers.storage import Location
+
+_EXTENSIONS = (".bin", ".txt", ".vec", ".parquet", ".safetensors")
+
+
+@dataclass(frozen=True)
+class _MeanRows:
+    """A run's two tables are cut into the same blocks."""
+
+    inputs: Rows
+    outputs: Rows
+    count: int
+    dim: int
+
+    def blocks(self) -> Iterator[Array]:
+        return (
+            (a + b) / 2 for a, b in zip(self.inputs.blocks(), self.outputs.blocks(), strict=True)
+        )
+
+    def take(self, ids: Array) -> Array:
+        return (self.inputs.take(ids) + self.outputs.take(ids)) / 2
+
+
+def chosen_rows(model: Stored, which: str) -> Rows:
+    if which not in ("input", "output", "mean"):
+        raise RayvecError(f"--vectors must be input, output or mean, not {shown(which)}.")
+    if which == "input":
+        return model.tables[INPUT]
+    if len(model.tables) < 2:
+        reason = (
+            "under hierarchical softmax, output rows belong to the Huffman tree's inner nodes, not to words"
+            if model.settings.get("loss") == "hs"
+            else "it holds the input vectors only"
+        )
+        raise RayvecError(f"{model.path} has no {which} vectors: {reason}. Use --vectors input.")
+    inputs, outputs = model.tables[INPUT], model.tables[OUTPUT]
+    return outputs if which == "output" else _MeanRows(inputs, outputs, inputs.count, inputs.dim)
+
+
+@contextlib.contextmanager
+def replacing(path: Location, model: Stored) -> Iterator[BinaryIO]:
+    if path.is_folder():
+        raise RayvecError(f"{path} is a folder. Name a file.")
+    if path == model.path or (
+        model.settings and path.parent.parent == model.path and path.parent.name.endswith("vectors")
+    ):
+        raise RayvecError(f"{path} is part of the model itself. Name another file.")
+    # An object store would commit a failed stream over the old file.
+    detour = not path.is_local and path.exists()
+    target = path.parent / f".{uuid.uuid4().hex}.partial" if detour else path
+    with target.create() as file:
+        yield file
+    if detour:
+        target.move_to(path)
+
+
+def export(model: Stored, path: Location, which: str = "input", escape: bool = False) -> None:
+    extension, rows = os.path.splitext(path.name)[1].lower(), chosen_rows(model, which)
+    if extension not in _EXTENSIONS:
+        raise RayvecError(
+            f"Cannot tell a format from the name {path}. End it with {', '.join(_EXTENSIONS)}."
+        )
+    is_word2vec = extension in _EXTENSIONS[:3]
+    tokens = writable_tokens(model.tokens, escape) if is_word2vec else model.tokens
+    with replacing(path, model) as file:
+        if is_word2vec:
+            write_word2vec(file, tokens, rows.dim, rows.blocks(), binary=extension == ".bin")
+        elif extension == ".safetensors":
+            write_safetensors(file, tokens, model.counts, rows.dim, rows.blocks())
+        else:
+            counts = {} if model.counts is None else {"count": model.counts}
+            write_parquet(
+                file, pa.table({"token": _plain(tokens), **counts}), rows.dim, rows.blocks()
+            )
+
+
+def _plain(tokens: pa.Array) -> pa.Array:
+    return tokens.cast(pa.string()) if tokens.type == pa.large_string() else tokens
+
+
+def export_neighbors(model: Stored, rows: Rows, path: Location, count: int) -> None:
+    """Every token's neighbours, as Parquet: `token`, and the lists `neighbors` and `cosines`."""
+    if not path.name.lower().endswith(".parquet"):
+        raise RayvecError(f"All the neighbours are written as Parquet. End {path} with .parquet.")
+    tokens, count, start = _plain(model.tokens), min(count, rows.count - 1), 0
+    schema = pa.schema(
+        {
+            "token": tokens.type,
+            "neighbors": pa.list_(tokens.type),
+            "cosines": pa.list_(pa.float32()),
+        }
+    )
+    with replacing(path, model) as file, pq.ParquetWriter(file, schema) as writer:
+        for block in rows.blocks():
+            own = np.arange(start, start := start + len(block))
+            ids, cosines = nearest(rows, Queries.barring(block, own), max(1, count))
+            offsets = np.arange(len(own) + 1, dtype=np.int32) * count
+            flat = (tokens.take(ids[:, :count].reshape(-1)), cosines[:, :count].reshape(-1))
+            lists = [pa.ListArray.from_arrays(offsets, values) for values in flat]
+            writer.write_table(pa.table([tokens.take(own), *lists], schema=schema))

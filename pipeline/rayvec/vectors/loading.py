@@ -1,0 +1,90 @@
+"""Opening a run or a vector file. A file's format is known by its content."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+
+from rayvec import runs
+from rayvec.compression import members
+from rayvec.runs import Run
+from rayvec.vectors.model import Vectors
+from rayvec.vectors.parquet import ParquetRows, read_parquet
+from rayvec.vectors.safetensors import read_safetensors
+from rayvec.vectors.stored import Stored
+from rayvec.vectors.word2vec import read_word2vec
+from rayvec_workers.errors import DamagedFileError, RayvecError
+from rayvec_workers.records import INPUT, OUTPUT
+from rayvec_workers.storage import Location
+
+_FOREIGN = {
+    # Older fastText models have no magic number, and begin with their settings as small int32s.
+    rb"(?s)\xba\x16\x4f\x2f|(..\x00\x00){6}[\x01-\x04]\x00\x00\x00": "a native fastText model. Load the .vec file that fastText writes beside it",
+    rb"\x80[\x02-\x05]": "a pickle, such as gensim's `save` writes, and rayvec never loads one. "
+    "Save it with gensim's `save_word2vec_format`",
+    rb"\x93NUMPY": "a NumPy array, which has no tokens. Save it in word2vec's format",
+    rb"FiFu": "a finalfusion file. Convert it to word2vec's format",
+    rb"\x89HDF": "an HDF5 file. Convert it to word2vec's format",
+    rb"PAR1\x15": "a compressed Parquet file. Unpack it",
+    rb"\xff\xfe|\xfe\xff": "UTF-16 text. Save it as UTF-8",
+    rb"\Z": "empty. Export or copy it again",
+}
+
+
+def load(path: str | os.PathLike[str]) -> Vectors:
+    """Loads a run's folder, or a word2vec, Parquet or safetensors file."""
+    return Vectors(open_model(Location.of(path)))
+
+
+def open_model(path: Location) -> Stored:
+    if entry := path.entry():
+        return dataclasses.replace(_open_file(path), identity=f"{entry.size} {entry.modified_ns}")
+    if not path.exists():
+        raise RayvecError(f"The model {path} does not exist. Name a run's folder or a vector file.")
+    parts = [child for child in path.children() if re.fullmatch(r"[^._].*\.parquet", child.name)]
+    if parts and not any(
+        (path / name).exists() for name in (runs.MANIFEST, runs.WORK, "corpus.json")
+    ):
+        return read_parquet(path, parts)
+    return _open_run(Run.open(path))
+
+
+def _open_run(run: Run) -> Stored:
+    settings, phrases = run.recipe.settings, run.folder / runs.PHRASES
+    stored = read_parquet(run.folder, run.files(INPUT), settings["dim"])
+    tables = list(stored.tables)
+    if settings["loss"] == "ns" and run.files(OUTPUT)[0].exists():  # queries do without them
+        tables.append(ParquetRows(run.files(OUTPUT), settings["dim"]))
+    if len(stored.tokens) != run.words:
+        raise DamagedFileError.at(
+            run.folder, f"it has {len(stored.tokens):,} of {run.words:,} vectors"
+        )
+    return dataclasses.replace(
+        stored,
+        tables=tables,
+        identity=run.id,
+        settings=settings,
+        phrase_file=phrases if phrases.exists() else None,
+    )
+
+
+def _open_file(path: Location) -> Stored:
+    with path.open() as file:
+        if file.size() and file.read_at(5, 0) == b"PAR1\x15":
+            return read_parquet(path, [path])
+        found = list(members(file, str(path)))
+        if len(found) != 1:
+            raise RayvecError(
+                f"{path} is an archive of {len(found)} files. Unpack it, and name one."
+            )
+        stream, label = found[0].stream, found[0].label
+        head = stream.peek(64)[:64]
+        if re.match(rb'(?s).{4}\x00{4}\{\s*"', head):
+            tokens, counts, rows = read_safetensors(stream, label)
+            return Stored(path, tokens, counts, [rows])
+        for magic, what in _FOREIGN.items():
+            if re.match(magic, head):
+                raise RayvecError(f"{label} is {what}.")
+        tokens, rows = read_word2vec(stream, label)
+        return Stored(path, tokens, None, [rows])

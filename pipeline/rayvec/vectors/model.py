@@ -1,0 +1,214 @@
+"""`rayvec.Vectors`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import numbers
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rayvec.vectors.cached import CachedRows, gathered
+from rayvec.vectors.export import chosen_rows, export
+from rayvec.vectors.search import Queries, nearest, unit
+from rayvec.vectors.stored import Stored
+from rayvec.vectors.tokens import Token, TokenIndex
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import INPUT, Array
+from rayvec_workers.storage import Location
+
+Terms: TypeAlias = Token | Array | Iterable[Token | Array]
+Neighbors: TypeAlias = list[tuple[Token, float]]
+
+
+def _is_vector(term: object) -> bool:
+    return isinstance(term, np.ndarray) and term.ndim == 1 and term.dtype.kind == "f"
+
+
+def _listed(terms: Any) -> list[Any]:
+    single = isinstance(terms, str | bytes) or _is_vector(terms) or not isinstance(terms, Iterable)
+    return [] if terms is None else [terms] if single else list(terms)
+
+
+def _needed(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RayvecError(f"This needs {extra}. Install it, or rayvec[{extra}].") from error
+
+
+class Vectors:
+    """Trained vectors, from `rayvec.train` or `rayvec.load`. Rows are read as they are needed.
+
+    A token is a string or an integer id. An unknown one raises an error that is both a
+    `RayvecError` and a `KeyError`.
+    """
+
+    _temporary: object = None  # a folder that must live as long as these vectors
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored, self._index = stored, TokenIndex(stored.tokens)
+        self._rows = CachedRows(stored.tables[INPUT])
+
+    def __repr__(self) -> str:
+        return f"<rayvec.Vectors: {len(self):,} tokens of {self.dim} dimensions>"
+
+    @property
+    def dim(self) -> int:
+        return self._stored.dim
+
+    @functools.cached_property
+    def tokens(self) -> list[Token]:
+        """In the order of the rows: for a run, by falling count."""
+        return self._stored.tokens.to_pylist()
+
+    @property
+    def counts(self) -> Array | None:
+        """Each token's count, unless the file had none."""
+        return self._stored.counts
+
+    def __len__(self) -> int:
+        return len(self._stored.tokens)
+
+    def __iter__(self) -> Iterator[Token]:
+        return iter(self.tokens)
+
+    def __contains__(self, token: object) -> bool:
+        return bool(self._index.find([token])[0] >= 0)
+
+    def __getitem__(self, tokens: Token | Iterable[Token]) -> Array:
+        """A token's vector; for several tokens, a matrix."""
+        values = self._rows.take(self._index.rows(_listed(tokens)))
+        return values if isinstance(tokens, Iterable) and not isinstance(tokens, str) else values[0]
+
+    def similarity(self, a: Terms, b: Terms) -> float:
+        """The cosine between two tokens, or between two sums of tokens."""
+        first, second = self._queries([(a, ()), (b, ())]).vectors
+        return float(first @ second)
+
+    def most_similar(
+        self,
+        positive: Terms = (),
+        negative: Terms = (),
+        topn: int = 10,
+        restrict_vocab: int | None = None,
+    ) -> Neighbors:
+        """The tokens nearest to the sum of the positive unit vectors less the negative ones.
+
+        Terms are tokens, which are left out of the answer, or vectors. `restrict_vocab` searches
+        only so many of the first rows.
+        """
+        return self.most_similar_batch([positive], [negative], topn, restrict_vocab)[0]
+
+    def most_similar_batch(
+        self,
+        positive: Iterable[Terms],
+        negative: Iterable[Terms] | None = None,
+        topn: int = 10,
+        restrict_vocab: int | None = None,
+    ) -> list[Neighbors]:
+        """`most_similar` for each entry of `positive` and of `negative`, in one scan."""
+        for name, value in {
+            "topn": topn,
+            "restrict_vocab": 1 if restrict_vocab is None else restrict_vocab,
+        }.items():
+            if not isinstance(value, numbers.Integral) or value < 1:
+                raise RayvecError(f"{name} must be a whole number from 1, not {shown(value)}.")
+        added = _listed(positive)
+        taken = [()] * len(added) if negative is None else _listed(negative)
+        if len(taken) != len(added):
+            raise RayvecError("positive and negative must have one entry each for every query.")
+        queries = self._queries(list(zip(added, taken, strict=True)))
+        answers = []
+        for ids, cosines in zip(*nearest(self._rows, queries, topn, restrict_vocab), strict=True):
+            real = cosines > -np.inf
+            tokens = self._stored.tokens.take(ids[real]).to_pylist()
+            answers.append(list(zip(tokens, cosines[real].tolist(), strict=True)))
+        return answers
+
+    def analogy(self, a: Token, b: Token, c: Token, topn: int = 10) -> Neighbors:
+        """a is to b as c is to what."""
+        return self.most_similar([b, c], [a], topn)
+
+    def _queries(self, sums: Sequence[tuple[Terms, Terms]]) -> Queries:
+        vectors = np.zeros((len(sums), self.dim), np.float32)
+        owners, signs, tokens = [], [], []
+        for number, (added, taken) in enumerate(sums):
+            terms = [(term, 1) for term in _listed(added)] + [(term, -1) for term in _listed(taken)]
+            if not terms:
+                raise RayvecError("A query needs at least one token or vector.")
+            for term, sign in terms:
+                if not _is_vector(term):
+                    owners.append(number)
+                    signs.append(sign)
+                    tokens.append(term)
+                elif len(term) == self.dim and np.isfinite(term).all():
+                    vectors[number] += sign * unit(term)
+                else:
+                    raise RayvecError(f"A vector in a query must hold {self.dim} finite numbers.")
+        ids, who = self._index.rows(tokens), np.array(owners, np.int64)
+        np.add.at(vectors, who, unit(self._rows.take(ids)) * np.array(signs, np.float32)[:, None])
+        return Queries(unit(vectors), who, ids)
+
+    def tokenize(self, text: str | Iterable[str]) -> list[str]:
+        """One line of new text as training would see it: split, folded, and with phrases joined.
+
+        A list is taken as already split.
+        """
+        return self._splitter(text)
+
+    @functools.cached_property
+    def _splitter(self) -> Any:
+        from rayvec.corpus.new_text import Splitter
+
+        return Splitter(self._stored.settings, self._stored.phrases())
+
+    def evaluate(
+        self,
+        file: str | os.PathLike[str],
+        restrict_vocab: int | None = None,
+        kind: str = "auto",
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Scores an analogy, similarity or session file, as `rayvec eval --json` does."""
+        return dataclasses.asdict(self._score(file, restrict_vocab, kind, options))
+
+    def _score(
+        self, file: str | os.PathLike[str], limit: int | None, kind: str, options: dict[str, Any]
+    ) -> Any:
+        from rayvec.vectors.evaluation import evaluate
+        from rayvec.vectors.questions import read_questions, session_options
+
+        reading = session_options(self._stored.settings, options)
+        questions = read_questions(Location.of(file), reading, kind)
+        return evaluate(self._stored.tokens, self._rows, questions, limit)
+
+    def export(
+        self, path: str | os.PathLike[str], vectors: str = "input", escape: bool = False
+    ) -> None:
+        """Writes .bin, .txt, .vec, .parquet or .safetensors; of `input`, `output` or `mean` vectors.
+
+        `escape` percent-encodes the tokens that a word2vec file cannot hold.
+        """
+        export(self._stored, Location.of(path), vectors, escape)
+
+    def to_numpy(self, vectors: str = "input") -> Array:
+        """All the rows, in the order of `tokens`."""
+        return gathered(chosen_rows(self._stored, vectors))
+
+    def to_gensim(self, vectors: str = "input") -> Any:
+        """A `KeyedVectors`. Integer ids become strings, as gensim takes integers for row numbers."""
+        keyed = _needed("gensim.models", "gensim").KeyedVectors(self.dim)
+        keyed.add_vectors(list(map(str, self.tokens)), self.to_numpy(vectors))
+        if self.counts is not None:
+            keyed.expandos["count"] = self.counts.copy()
+        return keyed
+
+    def to_torch(self, vectors: str = "input", freeze: bool = True) -> Any:
+        """An `nn.Embedding` whose row i is the vector of `tokens[i]`."""
+        torch = _needed("torch", "torch")
+        return torch.nn.Embedding.from_pretrained(torch.from_numpy(self.to_numpy(vectors)), freeze)

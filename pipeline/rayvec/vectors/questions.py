@@ -1,0 +1,221 @@
+"""Reading evaluation files as they are published: analogies, rated pairs, or held-out sessions."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+import tempfile
+import unicodedata
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from rayvec.compression import members
+from rayvec.corpus.account import Account
+from rayvec.corpus.encode import place_chunks
+from rayvec.corpus.inputs import resolve
+from rayvec.corpus.options import CorpusOptions
+from rayvec.corpus.prepared import Corpus
+from rayvec.corpus.read import format_of, spool_source
+from rayvec.corpus.text import BETWEEN_LINES, stream_chunks
+from rayvec.runtime.inline import Inline
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import Array
+from rayvec_workers.storage import Location
+
+KINDS = ("auto", "analogy", "similarity", "sessions")
+_RATING = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_SEPARATORS = ("\t", ";", ",", "|", " ")
+_SAMPLE_LINES = 200
+
+Line: TypeAlias = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Analogies:
+    file: str
+    sections: dict[str, list[list[str]]]  # a is to b as c is to d
+
+
+@dataclass(frozen=True)
+class RatedPairs:
+    file: str
+    pairs: list[tuple[str, str]]
+    ratings: list[float]
+
+
+@dataclass(frozen=True)
+class NextItems:
+    """Each session's last item, and the nearest other item before it."""
+
+    file: str
+    previous: pa.Array
+    last: pa.Array
+
+
+Questions: TypeAlias = Analogies | RatedPairs | NextItems
+
+
+def session_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> CorpusOptions:
+    """Held-out sessions are split as the run's input was; the columns must be named again."""
+    from rayvec.config import make_config
+
+    names = [name for name in ("tokenizer", "lowercase") if name in settings]
+    lent = {name: settings[name] for name in names if not str(settings[name]).startswith("python:")}
+    config = make_config({**lent, **given})
+    return CorpusOptions(**{name: getattr(config, name) for name in vars(CorpusOptions())})
+
+
+def read_questions(path: Location, options: CorpusOptions, kind: str = "auto") -> Questions:
+    if kind not in KINDS:
+        raise RayvecError(f"--kind must be one of {', '.join(KINDS)}, not {shown(kind)}.")
+    if kind == "sessions" or (kind == "auto" and not _is_lines(path, options)):
+        return _sessions(path, options)
+    sample = list(itertools.islice(_lines(path, options), _SAMPLE_LINES))
+    if not sample:
+        raise RayvecError(f"{path} holds no questions. Check the path.")
+    rated = max(
+        _SEPARATORS, key=lambda it: sum(_pair(_fields(text, it)) is not None for _, text in sample)
+    )
+    four = max(
+        _SEPARATORS[::-1], key=lambda it: sum(len(_fields(text, it)) == 4 for _, text in sample)
+    )
+    if kind == "auto":
+        rows = [_fields(text, four) for _, text in sample if not text.startswith(":")]
+        # Sessions of integer ids would pass for rated pairs, but for their "words".
+        pairs = [_pair(_fields(text, rated)) or ("0", "0", 0) for _, text in sample]
+        columns = {options.column, options.group_by}
+        if any(
+            columns & set(_fields(text, it))
+            for _, text in sample[:5]
+            for it in _SEPARATORS[:4]
+            if it in text
+        ):
+            return _sessions(path, options)
+        if len(rows) < len(sample) and _mostly([len(row) == 4 for row in rows]):
+            kind = "analogy"
+        elif _mostly([not (a + b).isdigit() for a, b, _ in pairs]):
+            kind = "similarity"
+        elif all(len(row) == 4 and not any(map(_RATING.fullmatch, row)) for row in rows):
+            kind = "analogy"
+        else:
+            return _sessions(path, options)
+    if kind == "analogy":
+        return _analogies(path, _lines(path, options), four)
+    return _rated_pairs(path, _lines(path, options), rated)
+
+
+def _mostly(flags: list[bool]) -> bool:
+    return sum(flags) > len(flags) / 2
+
+
+def _is_lines(path: Location, options: CorpusOptions) -> bool:
+    if not path.entry():
+        return False
+    with path.open() as file:
+        member = next(members(file, str(path)), None)
+        kind = member and format_of(member.name, member.stream.peek(16)[:16], options)
+    return kind not in ("parquet", "jsonl")
+
+
+def _lines(path: Location, options: CorpusOptions) -> Iterator[Line]:
+    """Numbered, without blank ones and comments."""
+    with path.open() as file:
+        for member in members(file, str(path)):
+            number = 1
+            for chunk in stream_chunks(
+                member.stream, member.label, BETWEEN_LINES, 2**20, options, Account()
+            ):
+                text = unicodedata.normalize("NFC", chunk.data.decode().replace("\ufeff", ""))
+                for number, line in enumerate(re.split(r"\r\n?|\n", text), number):  # noqa: B020
+                    if line.strip(" \t\xa0,;|") and not line.lstrip(' \t"').startswith("#"):
+                        yield number, line.strip()
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.split()
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        cells = line.split(separator)
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _pair(fields: list[str]) -> tuple[str, str, float] | None:
+    """Two words, and the first number after them; a row number may stand before them."""
+    if len(fields) > 3 and fields[0].isdigit() and not _RATING.fullmatch(fields[2]):
+        fields = fields[1:]
+    rating = next((field for field in fields[2:4] if _RATING.fullmatch(field)), None)
+    return None if rating is None else (fields[0], fields[1], float(rating.replace(",", ".")))
+
+
+def _rated_pairs(path: Location, lines: Iterator[Line], separator: str) -> RatedPairs:
+    rows, heads = [], 0
+    for number, line in lines:
+        if row := _pair(_fields(line, separator)):
+            rows.append(row)
+        elif rows or (heads := heads + 1) > 5:  # a title and a header may come first
+            raise RayvecError(
+                f"Line {number:,} of {path} is not two words and a rating: {shown(line)}. "
+                "Mend it, or start it with # to skip it."
+            )
+    if not rows:
+        raise RayvecError(f"{path} holds no line of two words and a rating. Check --kind.")
+    return RatedPairs(str(path), [row[:2] for row in rows], [row[2] for row in rows])
+
+
+def _analogies(path: Location, lines: Iterator[Line], separator: str) -> Analogies:
+    sections: dict[str, list[list[str]]] = {}
+    name = "all"
+    for number, line in lines:
+        if line.startswith(":"):
+            name = line.strip(": \t\xa0,;")
+        elif len(words := _fields(line, separator)) == 4:
+            sections.setdefault(name, []).append(words)
+        else:
+            raise RayvecError(
+                f"Line {number:,} of {path} is not an analogy of four words: {shown(line)}. "
+                "Mend it, or start it with # to skip it."
+            )
+    return Analogies(str(path), sections)
+
+
+def _sessions(path: Location, options: CorpusOptions) -> NextItems:
+    source = resolve(path)
+    if isinstance(source, Corpus):
+        raise RayvecError(f"{path} is a prepared corpus. Give the held-out sessions as they are.")
+    with tempfile.TemporaryDirectory(prefix="rayvec-") as folder:
+        chunks = spool_source(source, Location.of(folder), options, Inline()).chunks
+        placed, _ = place_chunks(chunks)
+        items = [
+            it.chunk.dictionary.segment()
+            .read()["token"]
+            .take(it.chunk.read_ids(0, it.chunk.tokens))
+            for it in placed
+        ]
+        starts = np.cumsum([0, *(chunk.tokens for chunk in chunks)])
+        breaks = [chunk.read_breaks() + start for chunk, start in zip(chunks, starts, strict=False)]
+    tokens = pa.chunked_array(
+        [c for it in items for c in it.cast(pa.string()).chunks], pa.string()
+    ).combine_chunks()
+    previous, last = _last_steps(tokens, np.unique(np.concatenate([[0], *breaks])))
+    if not len(last):
+        raise RayvecError(
+            f"{path} holds no analogies, no rated pairs, and no session of two different items. "
+            "Check the file, or say what it is with --kind."
+        )
+    return NextItems(str(path), tokens.take(previous), tokens.take(last))
+
+
+def _last_steps(tokens: pa.Array, edges: Array) -> tuple[Array, Array]:
+    ids = tokens.dictionary_encode().indices.to_numpy()
+    changed = np.diff(ids, prepend=-1) != 0
+    run_start = np.maximum.accumulate(np.where(changed, np.arange(len(ids)), 0))
+    last = edges[1:] - 1
+    usable = run_start[last] > edges[:-1]
+    return run_start[last][usable] - 1, last[usable]

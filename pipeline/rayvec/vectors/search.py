@@ -1,0 +1,91 @@
+"""Exact nearest neighbours by cosine, in one scan of the rows for any number of queries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayvec.vectors.stored import Rows
+from rayvec_workers.records import Array
+
+_SCORES = 2**20  # computed at once: few enough to stay in the cache
+_ROWS = 2**13
+
+
+def unit(vectors: Array) -> Array:
+    """Scaled to length 1; a zero vector stays zero."""
+    lengths = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))[..., None]
+    return (vectors * (1 / np.where(lengths > 1e-30, lengths, 1)).astype(np.float32)).astype(
+        np.float32, copy=False
+    )
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Unit vectors, and the pairs (query, row) that must not be an answer."""
+
+    vectors: Array
+    barred_queries: Array
+    barred_rows: Array
+
+    @classmethod
+    def barring(cls, vectors: Array, rows: Array) -> Queries:
+        """Query i is barred from rows[i], one row or several."""
+        rows = rows.reshape(len(vectors), -1)
+        return cls(unit(vectors), np.repeat(np.arange(len(rows)), rows.shape[1]), rows.reshape(-1))
+
+
+def _tiles(rows: Rows, queries: Queries, limit: int | None) -> Iterator[tuple[slice, int, Array]]:
+    """The cosines of some queries with some rows: (those queries, the first row, the cosines)."""
+    start, stop = 0, min(rows.count, limit or rows.count)
+    for block in rows.blocks():
+        for at in range(0, min(len(block), stop - start), _ROWS):
+            first, candidates = start + at, unit(block[at : min(at + _ROWS, stop - start)])
+            here = (queries.barred_rows >= first) & (queries.barred_rows < first + len(candidates))
+            who, what = queries.barred_queries[here], queries.barred_rows[here] - first
+            step = _SCORES // len(candidates)
+            for low in range(0, len(queries.vectors), step):
+                scores = queries.vectors[low : low + step] @ candidates.T
+                own = (who >= low) & (who < low + step)
+                scores[who[own] - low, what[own]] = -np.inf
+                yield slice(low, low + step), first, scores
+        start += len(block)
+        if start >= stop:
+            return
+
+
+def nearest(
+    rows: Rows, queries: Queries, count: int, limit: int | None = None
+) -> tuple[Array, Array]:
+    """Each query's best rows among the first `limit`, and their cosines; −inf fills a short list."""
+    count = min(count, rows.count)
+    ids = np.zeros((len(queries.vectors), count), np.int64)
+    cosines = np.full(ids.shape, -np.inf, np.float32)
+    for some, first, scores in _tiles(rows, queries, limit):
+        if count == 1:
+            best = scores.argmax(axis=1)[:, None]
+        else:
+            skipped = max(0, scores.shape[1] - count)
+            best = np.sort(np.argpartition(scores, skipped, axis=1)[:, skipped:], axis=1)
+        both_ids = np.hstack([ids[some], best + first])
+        both = np.hstack([cosines[some], np.take_along_axis(scores, best, axis=1)])
+        order = np.argsort(-both, axis=1, kind="stable")[:, :count]
+        ids[some] = np.take_along_axis(both_ids, order, axis=1)
+        cosines[some] = np.take_along_axis(both, order, axis=1)
+    return ids, cosines
+
+
+def ranks(rows: Rows, queries: Queries, targets: Array, limit: int | None = None) -> Array:
+    """The place, from 1, of row targets[i] among query i's neighbours. Ties count against it."""
+    wanted = np.einsum("ij,ij->i", queries.vectors, unit(rows.take(targets)))
+    others = Queries(
+        queries.vectors,
+        np.concatenate([queries.barred_queries, np.arange(len(targets))]),
+        np.concatenate([queries.barred_rows, targets]),
+    )
+    places = np.ones(len(targets), np.int64)
+    for some, _, scores in _tiles(rows, others, limit):
+        places[some] += np.count_nonzero(scores >= wanted[some, None], axis=1)
+    return places

@@ -1,0 +1,115 @@
+"""A model as it lies on storage: tokens in memory, and rows that are read when they are needed."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import Array
+from rayvec_workers.rows import blocks
+from rayvec_workers.storage import Location
+
+if TYPE_CHECKING:
+    from rayvec.corpus.phrase_table import Phrase
+
+
+class Rows(Protocol):
+    """A table of float32 vectors that need not fit in memory."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def dim(self) -> int: ...
+
+    def blocks(self) -> Iterator[Array]:
+        """All the rows, in order."""
+        ...
+
+    def take(self, ids: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Location
+    tokens: pa.Array  # strings or int64
+    counts: Array | None
+    tables: Sequence[Rows]  # the input vectors, and the output vectors if they belong to the words
+    identity: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)  # a run's
+    phrase_file: Location | None = None
+
+    @property
+    def dim(self) -> int:
+        return self.tables[0].dim
+
+    def phrases(self) -> list[Phrase]:
+        from rayvec.corpus.phrase_table import read_phrases
+
+        return read_phrases(self.phrase_file) if self.phrase_file else []
+
+
+class ScratchRows:
+    """Rows parsed from a file that has no index: in memory if few, else in a temporary file."""
+
+    def __init__(self, dim: int) -> None:
+        self.dim, self.count = dim, 0
+        self._file = tempfile.SpooledTemporaryFile(64 * 2**20)  # noqa: SIM115 (lives with the rows)
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def append(self, values: Array) -> None:
+        try:
+            self._file.write(values.astype(np.float32, copy=False).tobytes())
+        except OSError as error:
+            raise RayvecError(
+                f"Cannot unpack the vectors into {tempfile.gettempdir()}: {error}. "
+                "Make room there, or set TMPDIR."
+            ) from error
+        self.count += len(values)
+
+    def _read(self, ids: slice) -> Array:
+        with self._lock:
+            self._file.seek(4 * self.dim * ids.start)
+            data = self._file.read(4 * self.dim * (ids.stop - ids.start))
+        return np.frombuffer(data, np.float32).reshape(-1, self.dim)
+
+    def blocks(self) -> Iterator[Array]:
+        return map(self._read, blocks(self.count, self.dim))
+
+    def take(self, ids: Array) -> Array:
+        rows = [self._read(slice(at, at + 1)) for at in ids.tolist()]
+        return np.concatenate(rows) if rows else np.empty((0, self.dim), np.float32)
+
+
+def check_finite(values: Array, first_row: int, label: object) -> Array:
+    if not np.isfinite(values).all():
+        row = first_row + int(np.argmin(np.isfinite(values).all(axis=1))) + 1
+        raise RayvecError(
+            f"Vector {row:,} of {label} holds a NaN or an infinity: the file is damaged, "
+            "or the training that made it diverged. Copy or train it again."
+        )
+    return values
+
+
+def check_tokens(tokens: pa.Array, label: object) -> pa.Array:
+    """A vector file's tokens: some, none null, and none twice."""
+    if not len(tokens) or tokens.null_count:
+        problem = "has a null token" if len(tokens) else "holds no vectors"
+        raise RayvecError(f"{label} {problem}. Export it again.")
+    firsts = pc.index_in(tokens, value_set=tokens).to_numpy()
+    for again in np.flatnonzero(firsts != np.arange(len(tokens)))[:1].tolist():
+        raise RayvecError(
+            f"{label} repeats the token {shown(tokens[again].as_py())}, as vectors "
+            f"{firsts[again] + 1:,} and {again + 1:,}. Remove or rename one of them."
+        )
+    return tokens

@@ -1,0 +1,215 @@
+"""The word2vec formats: a header `count dim`, then each token and its vector, as text or binary."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import logging
+import re
+import urllib.parse
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec.progress import printable
+from rayvec.vectors.stored import ScratchRows, check_finite, check_tokens
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import Array
+
+_HEADER = re.compile(rb"\s*(\d{1,19})[ \t]+(\d{1,19})\s*")
+_NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
+_MAX_DIM, _MAX_LINE, _MAX_TOKEN, _BLOCK = 2**16, 2**21, 2**18, 2**22
+# Readers split at whitespace, Unicode's too, and C stops at a zero.
+_UNSAFE = r"[\x00-\x20\x7f\x{85}\pZ\x{feff}]"
+
+Block = tuple[list[bytes], Array]
+
+
+def writable_tokens(tokens: pa.Array, escape: bool) -> pa.Array:
+    """Escaping is percent-encoding, of % as well, so that `urllib.parse.unquote` undoes it."""
+    tokens = tokens.cast(pa.large_string())
+    if pc.equal(tokens, "").true_count:
+        raise RayvecError("word2vec files cannot hold an empty token. Export to .parquet.")
+    unsafe = pc.match_substring_regex(tokens, _UNSAFE + ("|%" if escape else ""))
+    if not unsafe.true_count:
+        return tokens
+    found = tokens.filter(unsafe)
+    if not escape:
+        raise RayvecError(
+            f"word2vec files cannot hold tokens with spaces or control characters, such as "
+            f"{shown(found[0].as_py())} ({len(found):,} in all). Export to .parquet, "
+            "or pass --escape to percent-encode them."
+        )
+    escaped = [
+        "".join(urllib.parse.quote(c) if c in "% " or not c.isprintable() else c for c in token)
+        for token in found.to_pylist()
+    ]
+    return pc.replace_with_mask(tokens, unsafe, pa.array(escaped, tokens.type))
+
+
+def write_word2vec(
+    file: BinaryIO, tokens: pa.Array, dim: int, values: Iterable[Array], binary: bool
+) -> None:
+    file.write(b"%d %d\n" % (len(tokens), dim))
+    start = 0
+    for block in values:
+        names = tokens.slice(start, len(block)).cast(pa.large_binary()).to_pylist()
+        start += len(block)
+        if binary:
+            rows = [row.tobytes() for row in block.astype("<f4", copy=False)]
+        else:  # the shortest decimals that read back as the same float32
+            numbers = pa.array(block.reshape(-1)).cast(pa.string())
+            lists = pa.ListArray.from_arrays(
+                np.arange(len(block) + 1, dtype=np.int32) * dim, numbers
+            )
+            rows = pc.binary_join(lists, " ").cast(pa.binary()).to_pylist()
+        file.write(b"".join(b"%b %b\n" % pair for pair in zip(names, rows, strict=True)))
+
+
+def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, ScratchRows]:
+    """Text may lack the header, as GloVe's does. Memory follows what is read, not what is claimed."""
+    first = stream.readline(_MAX_LINE).removeprefix(b"\xef\xbb\xbf")
+    if header := _HEADER.fullmatch(first):
+        claimed, dim = int(header[1]), int(header[2])
+        if not 0 < dim <= _MAX_DIM:
+            raise RayvecError(
+                f"The header of {label} is wrong: it claims {dim:,} dimensions. Mend it."
+            )
+        head = stream.read(_MAX_LINE)
+        if _is_text(head, dim):
+            found = _text_blocks(_lines(head, stream), dim, 2, label)
+        else:
+            found = _binary_blocks(head, stream, dim, label)
+    else:
+        fields = first.split()
+        if len(fields) < 2 or not all(map(_NUMBER.fullmatch, fields[1:])):
+            raise RayvecError(
+                f"{label} is not a word2vec file: it starts with {shown(first, 40)}, which is "
+                "neither a header `count dim` nor a token and its vector. Check the path."
+            )
+        claimed, dim = None, len(fields) - 1
+        found = _text_blocks(_lines(first, stream), dim, 1, label)
+
+    rows, names = ScratchRows(dim), []
+    for tokens, values in found:
+        rows.append(check_finite(values, rows.count, label))
+        names.append(pa.array(tokens, pa.large_binary()))
+    if claimed not in (None, rows.count):
+        raise RayvecError(
+            f"The header of {label} claims {claimed:,} vectors, and the file holds {rows.count:,}. "
+            "Copy it again if it is truncated, or mend the header."
+        )
+    raw = check_tokens(pa.chunked_array(names, pa.large_binary()).combine_chunks(), label)
+    return _decoded(raw, label), rows
+
+
+def _is_text(head: bytes, dim: int) -> bool:
+    fields = head.lstrip(b"\r\n").partition(b"\n")[0].split()
+    if len(fields) < 2 or not all(map(_NUMBER.fullmatch, fields[1:])):
+        return False
+    if len(fields) == dim + 1 and (dim > 2 or _all_text(head)):
+        return True
+    # A binary vector's first bytes may by chance be a digit and a line end.
+    return _all_text(head)
+
+
+def _all_text(head: bytes) -> bool:
+    lines = [line.split() for line in head[: 2**16].splitlines()[:20]]
+    return all(
+        not fields or (len(fields) > 1 and _NUMBER.fullmatch(fields[-1]))
+        for fields in lines[: max(1, len(lines) - 1)]
+    )
+
+
+def _lines(head: bytes, stream: io.BufferedReader) -> Iterator[bytes]:
+    if not head.endswith(b"\n"):
+        head += stream.readline(_MAX_LINE)
+    return itertools.chain(io.BytesIO(head), iter(lambda: stream.readline(_MAX_LINE), b""))
+
+
+def _text_blocks(lines: Iterator[bytes], dim: int, first_line: int, label: str) -> Iterator[Block]:
+    filled = ((number, line) for number, line in enumerate(lines, first_line) if not line.isspace())
+    while some := list(itertools.islice(filled, max(1, 2**18 // dim))):
+        pairs = [[*line.strip().split(None, 1), b""] for _, line in some]
+        try:
+            lists = pc.ascii_split_whitespace(pa.array([pair[1] for pair in pairs], pa.string()))
+            if pc.not_equal(pc.list_value_length(lists), dim).true_count:
+                raise ValueError
+            tokens, values = (
+                [pair[0] for pair in pairs],
+                lists.flatten().cast(pa.float64()).to_numpy(),
+            )
+        except (ValueError, pa.ArrowException):
+            parsed = [_parse_line(line, dim, number, label) for number, line in some]
+            tokens, values = [token for token, _ in parsed], np.array([row for _, row in parsed])
+        with np.errstate(over="ignore"):
+            yield tokens, values.astype(np.float32).reshape(-1, dim)
+
+
+def _parse_line(line: bytes, dim: int, number: int, label: str) -> tuple[bytes, list[float]]:
+    """The slow way, which finds the fault. Some GloVe files have tokens that hold spaces."""
+    token, *fields = line.strip().rsplit(None, dim) or [b""]
+    surplus = [field for field in token.split()[1:] if _NUMBER.fullmatch(field)]
+    bad = next((field for field in fields if not _NUMBER.fullmatch(field)), None)
+    if len(fields) != dim or surplus or bad:
+        problem = (
+            f"{shown(bad, 20)} for a number" if bad else f"{len(fields) + len(surplus):,} numbers"
+        )
+        raise RayvecError(
+            f"Line {number:,} of {label} has {problem}, and its header or first line calls for "
+            f"{dim:,} numbers. Mend the line or the header, or copy the file again."
+        )
+    return token, list(map(float, fields))
+
+
+def _binary_blocks(data: bytes, stream: io.BufferedReader, dim: int, label: str) -> Iterator[Block]:
+    size, count = 4 * dim, 0
+    while True:
+        tokens, vectors, at = [], [], 0
+        while 0 <= (space := data.find(b" ", at)) < len(data) - size:
+            tokens.append(data[at:space].lstrip(b"\n"))  # word2vec.c ends a vector with a newline
+            at = space + 1 + size
+            vectors.append(data[space + 1 : at])
+        broken = next(
+            (n for n, token in enumerate(tokens) if not token or 0 in token or 10 in token), None
+        )
+        more = stream.read(_BLOCK)
+        data = data[at:]
+        if broken is not None or len(data) > _MAX_TOKEN + size or (not more and data.strip()):
+            raise RayvecError(
+                f"{label} breaks off at vector {count + 1 + (len(tokens) if broken is None else broken):,}: "
+                f"it is truncated, or its header's {dim:,} dimensions are wrong. Copy it again, or mend the header."
+            )
+        yield tokens, np.frombuffer(b"".join(vectors), "<f4").reshape(-1, dim)
+        count, data = count + len(tokens), data + more
+        if not more:
+            return
+
+
+def _decoded(raw: pa.Array, label: str) -> pa.Array:
+    """word2vec.c cuts long words, also in the middle of a character."""
+    try:
+        return raw.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        pass
+    tokens = [token.decode(errors="replace") for token in raw.to_pylist()]
+    broken = [
+        at
+        for at, token in enumerate(tokens)
+        if "\ufffd" in token and token.encode() != raw[at].as_py()
+    ]
+    seen = set(tokens).difference(tokens[at] for at in broken)
+    for at in broken:
+        if tokens[at] in seen:
+            tokens[at] = raw[at].as_py().decode(errors="backslashreplace")
+        seen.add(tokens[at])
+    logging.getLogger("rayvec").warning(
+        "warning: %s has tokens that are not UTF-8 (%d), such as %s; their bad bytes were replaced.",
+        printable(label),
+        len(broken),
+        shown(raw[broken[0]].as_py()),
+    )
+    return check_tokens(pa.array(tokens, pa.large_string()), label)

@@ -10,7 +10,7 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,7 @@ class Member:
     label: str  # for messages
     name: str  # without the compression's suffix
     stream: io.BufferedReader
+    bytes_done: Callable[[], int]  # how far into the file on storage reading has come
 
 
 def compression_of(head: bytes) -> str | None:
@@ -78,10 +79,10 @@ def members(file: pa.NativeFile, label: str) -> Iterator[Member]:
 
     def member(stream: Any, label: str, name: str) -> Member:
         checked = io.BufferedReader(_Checked(stream, label, kind or "plain"), 2**20)
-        return Member(label, _SUFFIX.sub("", name), checked)
+        return Member(label, _SUFFIX.sub("", name), checked, buffered.tell)
 
     if kind is None:
-        yield Member(label, _SUFFIX.sub("", label), buffered)
+        yield Member(label, _SUFFIX.sub("", label), buffered, buffered.tell)
     elif kind == "zip":
         with _damage_explained(label, kind):
             archive = zipfile.ZipFile(buffered)

@@ -53,3 +53,18 @@ def subtree_sums(links: Array, values: Array) -> Array:
     for node in range(len(links) - 1, 0, -1):
         sums[links[node] >> 1] += values[node - inner] if node >= inner else sums[node]
     return sums
+
+
+@compiled
+def leaf_ranges(links: Array) -> Array:
+    """With the words laid out from left to right, where each node's begin, and where they stop."""
+    inner = len(links) // 2
+    sizes = np.ones(len(links), np.int64)
+    sizes[:inner] = subtree_sums(links, np.ones(inner + 1))
+    ranges = np.zeros((2, len(links)), np.int64)
+    ranges[1, 0] = sizes[0]
+    for node in range(1, len(links)):
+        parent = links[node] >> 1
+        ranges[0, node] = ranges[1, parent] - sizes[node] if links[node] & 1 else ranges[0, parent]
+        ranges[1, node] = ranges[0, node] + sizes[node]
+    return ranges

@@ -73,7 +73,7 @@ class Trainer:
         objective = Objective.of(model, words.counts)
         self.frozen = words.frozen or (None, None)
         self.loads = Loads(objective, model.vocabulary_size, self.threads)
-        self.kernel = make_kernel(backend, model, objective, self.threads)
+        self.kernel = make_kernel(backend, model, words.counts, objective, self.threads)
         self.width = -(-model.dim // self.kernel.lanes) * self.kernel.lanes
         self.kept: list[LocalTable] = []
         self.kernel.warm_up()

@@ -14,6 +14,7 @@ from rayvec_workers.errors import RayvecError, shown
 
 MODEL_HELP = "a run's folder, or a word2vec, Parquet or safetensors file"
 SESSION_OPTIONS = ("input_format", "column", "group_by", "order_by", "encoding")
+PREPARE_OPTIONS = ("output", *options_in(config.INPUT), "address", "overwrite", "quiet")
 LIST_OPTIONS = ("eval", "validation")
 
 
@@ -97,7 +98,7 @@ def make_parser() -> Parser:
         for group in config.GROUPS:
             _add_options(command.add_argument_group(group), options_in(group))
     prepare = with_input(verb("prepare", "count, find phrases and encode once, for many runs"))
-    _add_options(prepare, ["output", *options_in(config.INPUT), "address", "overwrite", "quiet"])
+    _add_options(prepare, PREPARE_OPTIONS)
 
     submit = verb("submit", "run a rayvec command as a job on a Ray cluster", json=False)
     submit.add_argument(

@@ -109,28 +109,41 @@ def read_parts(
 ) -> Spooled:
     spooler = Spooler(folder, options)
     for part in parts:
-        read_part(part, spooler, size)
+        with part.file.path.open() as file:
+            read_part(file, part, spooler, size)
     return spooler.finish()
 
 
-def read_part(part: Part, spooler: Spooler, size: int) -> None:
-    path, options = part.file.path, spooler.options
+def _plain_format(file: pa.NativeFile, name: str, options: CorpusOptions) -> str | None:
+    """The file's format, if parts of it can be read on their own."""
+    head = file.read_at(16, 0) if file.size() else b""
+    kind = None if compression_of(head) else format_of(name, head, options)
+    is_lines = kind in ("text", "jsonl") and text.encoding_of(head, options) == "utf-8"
+    return kind if is_lines or kind == "parquet" else None
+
+
+def is_read_by_range(file: pa.NativeFile, name: str, options: CorpusOptions) -> bool:
+    return _plain_format(file, name, options) in ("text", "jsonl")
+
+
+def read_part(file: pa.NativeFile, part: Part, spooler: Spooler, size: int) -> None:
+    label, options = str(part.file.path), spooler.options
     spooler.account.files += part.span.start == 0
-    with path.open() as file:
-        if file.size() != part.file.size:
-            raise RayvecError(f"{path} changed while it was being read. Wait until it is whole.")
-        head = file.read_at(16, 0) if file.size() else b""
-        kind = None if compression_of(head) else format_of(path.name, head, options)
-        if kind == "parquet":
-            _read_parquet(file, str(path), part.span, spooler)
-        elif kind in ("text", "jsonl") and text.encoding_of(head, options) == "utf-8":
-            cut = _cut(kind, options)
-            chunks = text.range_chunk(file, str(path), cut, part.span, options, spooler.account)
-            _read_text(chunks, kind, str(path), spooler)
-        elif part.span.start == 0:
-            for member in members(file, str(path)):
-                if member.label == str(path) or is_visible(member.name):
-                    _read_member(member, spooler, size)
+    if file.size() != part.file.size:
+        raise RayvecError(f"{label} changed while it was being read. Wait until it is whole.")
+    kind = _plain_format(file, part.file.path.name, options)
+    if kind == "parquet":
+        _read_parquet(file, label, part.span, spooler)
+    elif kind:
+        chunks = text.range_chunk(
+            file, label, _cut(kind, options), part.span, options, spooler.account
+        )
+        _read_text(chunks, kind, label, spooler)
+    elif part.span.start == 0:
+        for member in members(file, label):
+            if member.label == label or is_visible(member.name):
+                spooler.bytes_done = member.bytes_done
+                _read_member(member, spooler, size)
 
 
 def format_of(name: str, head: bytes, options: CorpusOptions) -> str:
@@ -187,6 +200,9 @@ def _read_parquet(file: pa.NativeFile, label: str, span: range, spooler: Spooler
     try:
         parquet = pq.ParquetFile(file, buffer_size=2**22, pre_buffer=False)
         names = wanted_columns(parquet.schema_arrow, spooler.options, label)
+        done = 0
+        if isinstance(file, pa.NativeFile):
+            spooler.bytes_done = lambda: file.size() * done // parquet.metadata.num_rows
         for number in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(number)
             if group.num_rows and group.column(0).data_page_offset in span:
@@ -194,6 +210,7 @@ def _read_parquet(file: pa.NativeFile, label: str, span: range, spooler: Spooler
                 size = max(group.total_byte_size, 8 * values)
                 count = min(2**18, max(1, group.num_rows * 2**22 // size))
                 for rows in parquet.iter_batches(count, [number], names, use_threads=False):
+                    done += len(rows)
                     spool_rows(rows, label, spooler)
     except (pa.ArrowException, OSError) as error:
         raise RayvecError(

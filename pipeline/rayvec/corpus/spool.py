@@ -7,6 +7,7 @@ and the dictionary with its counts, in hash buckets.
 from __future__ import annotations
 
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -69,6 +70,7 @@ class Spooler:
         self._words: list[Words] = []
         self._events: list[pa.RecordBatch] = []
         self._held = 0
+        self.bytes_done: Callable[[], int] = int  # of the open file, for readers of a sample
 
     def add_words(self, words: Words) -> None:
         last = self._words[-1] if self._words else words

@@ -70,7 +70,7 @@ def blocks(
             Rayvec(some, common),
             override_num_blocks=len(some),
             num_cpus=0,
-            compute=TaskPoolStrategy(size=tasks),
+            compute=TaskPoolStrategy(size=min(tasks, len(some))),
         )
         context = _configure(dataset).context
         context.target_max_block_size = None  # a block is never split

@@ -83,10 +83,11 @@ class Crew:
             plan = dataclasses.replace(plan, shards=[member.seat for member in self.shards])
         self.plan, model, count = plan, self.workload.model, len(plan.shards)
 
+        backend = dataclasses.replace(self.backend, row_bytes=plan.row_bytes)
         staying = _matched(plan.trainers, self.trainers)
         self._stop([member for member in self.trainers if member not in staying])
         self.trainers = [
-            member or self._start(_new_trainer, seat, model, self.words, seat.threads, self.backend)
+            member or self._start(_new_trainer, seat, model, self.words, seat.threads, backend)
             for seat, member in zip(plan.trainers, staying, strict=True)
         ]
         self.shards = self.shards or [

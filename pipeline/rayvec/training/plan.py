@@ -47,6 +47,13 @@ class Plan:
         return -(-longest * max(weights) // sum(weights))
 
     @property
+    def row_bytes(self) -> int:
+        """The size of a trainer's local tables, at most."""
+        model = self.workload.model
+        touched = int(4 * model.dim * self.workload.rows_touched(self.longest_share))
+        return model.table_bytes if self.keeps_rows else touched
+
+    @property
     def trainer_memory(self) -> float:
         return self.workload.trainer_memory(self.longest_share, self.keeps_rows)
 

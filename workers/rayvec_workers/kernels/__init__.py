@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from rayvec_workers.records import Batch, LocalTable, Model, Tally
+from rayvec_workers.records import Array, Batch, LocalTable, Model, Tally
 
 if TYPE_CHECKING:
     from rayvec_workers.examples import Objective
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Backend:
     name: str = "numba"
     device: str = "cpu"
+    row_bytes: int = 0  # the most that its tables will take
 
 
 class Kernel(Protocol):
@@ -37,8 +38,24 @@ class Kernel(Protocol):
         ...
 
 
-def make_kernel(backend: Backend, model: Model, objective: Objective, threads: Threads) -> Kernel:
+def make_kernel(
+    backend: Backend, model: Model, counts: Array, objective: Objective, threads: Threads
+) -> Kernel:
     """Imports the one backend that is asked for: torch alone costs seconds."""
-    from rayvec_workers.kernels.cpu.train import CpuKernel
+    if backend.name == "numba":
+        from rayvec_workers.kernels.cpu.train import CpuKernel
 
-    return CpuKernel(objective, threads)
+        return CpuKernel(objective, threads)
+    import torch
+
+    from rayvec_workers.kernels.gpu.device import DeviceKernel, open_device
+
+    torch.set_num_threads(threads.count)
+    device = open_device(backend, model)
+    if backend.name == "triton":
+        from rayvec_workers.kernels.gpu.triton_engine import engine_for
+
+        return DeviceKernel(engine_for(device), device, model, counts, objective)
+    from rayvec_workers.kernels.gpu.torch_engine import TORCH
+
+    return DeviceKernel(TORCH, device, model, counts, objective)

@@ -1,0 +1,172 @@
+"""`rayvec submit`: runs a command as a job, through Ray's Jobs API."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import rayvec
+import rayvec_workers
+from rayvec.cli.parser import LIST_OPTIONS, PREPARE_OPTIONS, options_of, parse
+from rayvec.config import flag, make_config
+from rayvec.progress import printable
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.storage import Location
+
+_PATH_OPTIONS = ("output", "work_dir", "init_from", *LIST_OPTIONS)
+_PATH_ARGUMENTS = ("model", "file", "files", "run", "output")
+# Ray kills a stopped job after 3 s by default: too soon to end a round and write a checkpoint.
+_ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120", "PYTHONUNBUFFERED": "1"}
+
+
+def job_arguments(arguments: list[str]) -> list[str]:
+    """The same command, fit to run elsewhere: the config is spelled out, and paths are absolute.
+
+    A job starts in a folder of Ray's, where a relative output would be lost. Mistakes in the
+    command show here, before anything is sent.
+    """
+    parsed = parse(arguments)
+    if parsed.verb in ("submit", "demo"):
+        raise RayvecError(f"`rayvec {parsed.verb}` cannot be a job. Submit train, prepare or plan.")
+    if not hasattr(parsed, "input"):
+        values = [getattr(parsed, name, None) for name in _PATH_ARGUMENTS]
+        paths = [
+            p for value in values if value for p in ([value] if isinstance(value, str) else value)
+        ]
+        for path in paths:
+            if Location.of(path).is_local and not os.path.isabs(path):
+                raise RayvecError(f"A job needs absolute paths, and {shown(path)} is relative.")
+        return arguments
+    options = make_config(options_of(parsed), parsed.config).given()
+    if parsed.verb == "prepare":  # a shared config file also holds the options of training
+        options = {k: v for k, v in options.items() if k in PREPARE_OPTIONS}
+    words = [parsed.verb, *(Location.of(path).uri for path in parsed.input)]
+    for name, value in sorted(options.items()):
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, dict):
+            words += (
+                [f"{flag(name)}={','.join(f'{k}={v}' for k, v in value.items())}"] if value else []
+            )
+        elif value is not None:
+            for one in value if isinstance(value, tuple) else [value]:
+                text = (
+                    Location.of(one).uri
+                    if name in _PATH_OPTIONS
+                    else int(one)
+                    if isinstance(one, int)
+                    else one
+                )
+                words.append(f"{flag(name)}={text}")
+    return words + ["--json"] * parsed.json
+
+
+def _variables(pairs: list[str]) -> dict[str, str]:
+    for pair in pairs:
+        if not re.match(r"[^=\0]+=", pair):
+            raise RayvecError(f"--env takes NAME=VALUE, not {shown(pair)}.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+@contextlib.contextmanager
+def _explained(address: str) -> Iterator[None]:
+    from ray.exceptions import AuthenticationError
+
+    try:
+        yield
+    except AuthenticationError as error:
+        raise RayvecError(
+            f"{address} wants the cluster's token, and got none or another. "
+            "Set RAY_AUTH_TOKEN to it, and RAY_AUTH_MODE=token."
+        ) from error
+    except OSError as error:
+        raise RayvecError(
+            f"No Ray dashboard answers at {address}. Give its URL, as in http://HEAD:8265."
+        ) from error
+
+
+def run_submit(parsed: argparse.Namespace) -> int:
+    arguments = parsed.arguments[parsed.arguments[:1] == ["--"] :]
+    address = (
+        parsed.address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
+    )
+    if not arguments or not address or not re.match(r"https?://", address):
+        raise RayvecError(
+            "Give the dashboard's URL and a command, as in "
+            "`rayvec submit --address http://HEAD:8265 -- train s3://b/corpus --output s3://b/run`."
+        )
+    command = shlex.join(["python", "-m", "rayvec", *job_arguments(arguments)])
+    variables = _ENVIRONMENT | _variables(parsed.env)
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+        os.environ.pop(name, None)  # Ray's client would let these win over --address
+
+    from ray.job_submission import JobSubmissionClient
+
+    logging.disable(logging.WARNING)
+    with _explained(address), tempfile.TemporaryDirectory() as folder:
+        # Copies without caches, so that the same code has the same hash, and is uploaded once.
+        modules = [
+            shutil.copytree(
+                Path(module.__file__ or "").parent,
+                Path(folder, module.__name__),
+                ignore=shutil.ignore_patterns("__pycache__"),
+            )
+            for module in (rayvec, rayvec_workers)
+        ]
+        client = JobSubmissionClient(address)
+        environment = {"py_modules": list(map(str, modules)), "env_vars": variables}
+        job = client.submit_job(entrypoint=command, runtime_env=environment)
+    print(job, flush=True)
+    if parsed.no_wait:
+        return 0
+    try:
+        with _explained(address):
+            return _follow(client, job)
+    except KeyboardInterrupt:
+        print(
+            f"Detached; the job goes on. To stop it: ray job stop --address {shlex.quote(address)} {job}",
+            file=sys.stderr,
+        )
+        return 0
+
+
+def _follow(client: Any, job: str) -> int:
+    shown_so_far = 0
+
+    def show(text: str) -> None:
+        nonlocal shown_so_far
+        shown_so_far += len(text)
+        print("\n".join(map(printable, text.split("\n"))), end="", file=sys.stderr, flush=True)
+
+    async def tail() -> None:
+        async for text in client.tail_job_logs(job):
+            show(text)
+
+    with contextlib.suppress(Exception):  # a proxy may refuse or drop the websocket: then poll
+        asyncio.run(tail())
+    while True:
+        info = client.get_job_info(job)
+        show(client.get_job_logs(job)[shown_so_far:])
+        if info.status.is_terminal():
+            break
+        time.sleep(2)
+    if info.status == "SUCCEEDED":
+        return 0
+    reason = "" if info.driver_exit_code else f": {printable(info.message or '')}"
+    print(
+        f"Job {job} {'was stopped' if info.status == 'STOPPED' else 'failed'}{reason}",
+        file=sys.stderr,
+    )
+    return 2 if info.driver_exit_code == 2 else 1

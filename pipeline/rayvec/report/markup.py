@@ -1,0 +1,31 @@
+"""Building HTML so that text stays text: everything is escaped unless it is already `Html`."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+
+from rayvec.progress import printable
+
+
+class Html(str):
+    """Markup that is safe as it stands."""
+
+
+def join(parts: Iterable[object]) -> Html:
+    return Html("".join(p if isinstance(p, Html) else html.escape(printable(p)) for p in parts))
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Html:
+    """In attribute names a trailing _ is dropped, as in class_, and the others become dashes."""
+    listed = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
+        for key, value in attributes.items()
+    )
+    return Html(f"<{name}{listed}>{join(children)}</{name}>")
+
+
+def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> Html:
+    lines = [tag("tr", *(tag("th", name) for name in header))] if header else []
+    lines += [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
+    return tag("table", *lines)

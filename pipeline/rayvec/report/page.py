@@ -1,0 +1,249 @@
+"""The page's sections."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rayvec.config import flag
+from rayvec.manifests import fields_of
+from rayvec.progress import duration, printable, size
+from rayvec.report.charts import bar, line_chart, short
+from rayvec.report.markup import Html, join, table, tag
+from rayvec.report.projection import project
+from rayvec.runs import PAGE, REPORT, Run
+from rayvec.vectors.loading import open_model
+from rayvec.vectors.search import Queries, nearest, unit
+from rayvec.vectors.stored import Stored
+from rayvec_workers.records import INPUT
+from rayvec_workers.storage import Location
+
+_MAPPED, _NEIGHBORS, _PHRASES = 1000, 10, 30
+
+Report = dict[str, Any]
+
+
+def write_report(folder: Location) -> Location:
+    Run.open(folder)
+    model, report = open_model(folder), (folder / REPORT).read_json()
+    with fields_of(folder / REPORT):
+        sections = [
+            _summary(report),
+            _training(report),
+            *_scores(report),
+            _map(),
+            *_details(report, model),
+        ]
+    style, script = (Path(__file__).with_name(name).read_text() for name in ("page.css", "map.js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # Inside a script element only < can end the data early, and JSON can spell it as an escape.
+    data = json.dumps(_map_data(model), separators=(",", ":")).replace("<", "\\u003c")
+    head = Html(
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
+        f"style-src 'unsafe-inline'; script-src 'sha256-{digest}'\">"
+    )
+    page = tag(
+        "html",
+        tag("head", head, tag("title", f"{folder.name} · rayvec"), tag("style", Html(style))),
+        tag(
+            "body",
+            tag("h1", folder.name),
+            *sections,
+            tag("script", Html(data), type="application/json", id="data"),
+            tag("script", Html(script)),
+        ),
+        lang="en",
+    )
+    with (folder / PAGE).create() as file:
+        file.write(f"<!doctype html>\n{page}\n".encode())
+    return folder / PAGE
+
+
+def _section(title: str, *content: object) -> Html:
+    return tag("section", tag("h2", title), *content)
+
+
+def _summary(report: Report) -> Html:
+    settings = report["settings"]
+    architecture = {"skipgram": "Skip-gram", "cbow": "CBOW"}[settings["architecture"]]
+    loss = {"ns": "negative sampling", "hs": "hierarchical softmax"}[settings["loss"]]
+    figures = {
+        "tokens read": short(report["tokens_read"]),
+        "in the vocabulary": f"{report['vocabulary_size']:,}",
+        "last epoch's loss": f"{report['epochs'][-1]['loss']:.3f}",
+        "words a second": short(float(f"{report['words_per_second']:.3g}")),
+        "in all": duration(report["total_seconds"]),
+    }
+    tiles = [tag("div", tag("b", value), name) for name, value in figures.items()]
+    return join(
+        [
+            tag(
+                "p",
+                f"{architecture} with {loss}, {settings['dim']} dimensions. rayvec {report['rayvec_version']}.",
+            ),
+            tag("div", *tiles, class_="figures"),
+        ]
+    )
+
+
+def _training(report: Report) -> Html:
+    history = report["history"]
+    speeds = [
+        (
+            after["seconds"],
+            (after["words"] - before["words"]) / max(1e-3, after["seconds"] - before["seconds"]),
+        )
+        for before, after in itertools.pairwise([{"seconds": 0, "words": 0}, *history])
+    ]
+    rates = [(0, report["settings"]["lr"]), *((point["seconds"], point["lr"]) for point in history)]
+    charts = [
+        line_chart(
+            "Loss", [(point["seconds"], point["loss"]) for point in history], from_zero=False
+        ),
+        line_chart("Learning rate", rates, from_zero=True),
+        line_chart("Words a second", speeds, from_zero=True),
+    ]
+    return _section("Training", tag("div", *charts, class_="columns"))
+
+
+def _metric(name: str, value: float | None) -> str:
+    return (
+        "n/a"
+        if value is None
+        else format(value, ".1%" if name.startswith(("accuracy", "hit")) else ".3f")
+    )
+
+
+def _scores(report: Report) -> Iterator[Html]:
+    epochs = report["epochs"]
+    held_out, files = any("validation_loss" in e for e in epochs), epochs[-1].get("eval", [])
+    header = ["epoch", "tokens trained", "loss", *["held-out loss"] * held_out]
+    header += [f"{Path(score['name']).name}: {next(iter(score['metrics']))}" for score in files]
+    rows = []
+    for number, epoch in enumerate(epochs, 1):
+        scored = {
+            score["name"]: next(iter(score["metrics"].items())) for score in epoch.get("eval", [])
+        }
+        rows.append(
+            [
+                number,
+                f"{epoch['tokens_trained']:,}",
+                f"{epoch['loss']:.4f}",
+                *[_metric("loss", epoch.get("validation_loss"))] * held_out,
+                *(_metric(*scored.get(score["name"], ("", None))) for score in files),
+            ]
+        )
+    yield _section("Epochs", tag("div", table(rows, header), class_="long"))
+    rows = []
+    for score in files:
+        for part in [score, *score["sections"]]:
+            name = (
+                tag("b", Path(part["name"]).name)
+                if part is score
+                else tag("span", part["name"], class_="part")
+            )
+            figures = ", ".join(
+                f"{key} {_metric(key, value)}" for key, value in part["metrics"].items()
+            )
+            first = next(iter(part["metrics"].values())) or 0
+            rows.append(
+                [name, figures, bar(first), f"{part['covered']:,} of {part['questions']:,}"]
+            )
+    hint = tag("p", "None: pass --eval FILE to rayvec train, or run rayvec eval.")
+    yield _section("Scores", table(rows, ["", "score", "", "coverage"]) if rows else hint)
+
+
+def _map() -> Html:
+    search = Html(
+        '<input id="search" type="search" placeholder="Find a token" aria-label="Find a token">'
+    )
+    side = tag("div", search, tag("p", id="status"), tag("ol", id="neighbors"))
+    return _section(
+        "Map of the most frequent tokens",
+        tag(
+            "p",
+            "By t-SNE. Scroll to zoom, drag to move, click for neighbours in the whole vocabulary.",
+        ),
+        tag("div", tag("canvas", id="map"), side, class_="map"),
+    )
+
+
+def _map_data(model: Stored) -> list[Any]:
+    """For each token: its text, its place, and its neighbours. Ids are text, as JavaScript's numbers lose digits."""
+    rows = model.tables[INPUT]
+    own = np.arange(min(_MAPPED, rows.count))
+    vectors = rows.take(own)
+    ids, cosines = nearest(rows, Queries.barring(vectors, own), min(_NEIGHBORS, rows.count - 1))
+
+    def texts(numbers: Any) -> list[str]:
+        return [printable(token) for token in model.tokens.take(numbers).to_pylist()]
+
+    places = project(unit(vectors)).astype(float).round(4).tolist()
+    return [
+        [token, *place, list(zip(texts(near), values.astype(float).round(3).tolist(), strict=True))]
+        for token, place, near, values in zip(texts(own), places, ids, cosines, strict=True)
+    ]
+
+
+def _details(report: Report, model: Stored) -> Iterator[Html]:
+    account, seconds = dict(report["input"]), report["seconds"]
+    warnings = [tag("p", warning, class_="warning") for warning in account.pop("warnings")]
+    counts = [(name.replace("_", " "), f"{value:,}") for name, value in account.items()]
+    counts += [
+        (f"{name} in the last epoch".replace("_", " "), f"{report['epochs'][-1][name]:,}")
+        for name in ("tokens_subsampled", "tokens_trained")
+    ]
+    seconds = seconds | {
+        "start, input and output": max(0, report["total_seconds"] - sum(seconds.values()))
+    }
+    times = [
+        (name.replace("_", " "), f"{value:.1f} s", bar(value / sum(seconds.values())))
+        for name, value in seconds.items()
+    ]
+    cluster = [
+        (name.replace("_", " "), report[name])
+        for name in (
+            "trainers",
+            "threads",
+            "shards",
+            "backend",
+            "rounds",
+            "failures",
+            "resumed_from_round",
+        )
+    ]
+    cluster.append(("traffic", size(report["pulled_bytes"] + report["pushed_bytes"])))
+    settings = [
+        (flag(name), value) for name, value in report["settings"].items() if value is not None
+    ]
+    parts = [
+        _section("Input", *warnings, table(counts)),
+        tag(
+            "div",
+            _section("Where the time went", table(times)),
+            _section("Cluster", table(cluster)),
+        ),
+        _section("Settings", table(settings)),
+    ]
+    if phrases := sorted(model.phrases(), key=lambda phrase: -phrase.count)[:_PHRASES]:
+        rows = [(p.phrase, f"{p.count:,}", f"{p.score:,.0f}", p.step) for p in phrases]
+        parts.append(_section("Top phrases", table(rows, ["", "count", "score", "pass"])))
+    if refresh := report.get("refresh"):
+        figures = [
+            (name.replace("_", " "), f"{value:,.6g}")
+            for name, value in refresh.items()
+            if name != "most_drifted"
+        ]
+        moved = [(row["token"], f"{row['drift']:.3f}") for row in refresh["most_drifted"]]
+        parts.append(
+            _section("Refresh", table(figures), table(moved, ["moved most", "1 − cosine"]))
+        )
+    yield tag("div", *parts, class_="columns")

@@ -1,0 +1,106 @@
+"""`rayvec plan`: what a run would need on this cluster."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rayvec.config import Config
+from rayvec.corpus.account import Account
+from rayvec.corpus.inputs import Files, resolve
+from rayvec.corpus.pieces import PIECE_TOKENS
+from rayvec.corpus.prepare import check_size
+from rayvec.corpus.prepared import Corpus
+from rayvec.corpus.sample import estimate
+from rayvec.progress import size
+from rayvec.runtime.connection import connect
+from rayvec.training import recipes
+from rayvec.training.needs import Workload
+from rayvec.training.plan import make_plan
+from rayvec.training.refresh import Refresh
+from rayvec_workers.sampling import keep_probability
+from rayvec_workers.storage import Location
+
+
+@dataclass(frozen=True)
+class Forecast:
+    exact: bool  # the tokens and the vocabulary; memory and traffic are always estimates
+    fraction_read: float
+    tokens_read: int
+    vocabulary_size: int
+    nodes: int
+    trainers: int
+    threads: int
+    shards: int
+    rounds: int
+    table_bytes: int
+    encoded_bytes: int
+    driver_memory_bytes: int
+    trainer_memory_bytes: int
+    shard_memory_bytes: int
+    traffic_bytes: int
+    bytes_per_word: float
+
+    def __str__(self) -> str:
+        about = "" if self.exact else "about "
+        source = (
+            ""
+            if self.exact
+            else f" (from {self.fraction_read:.1%} of the input, without phrases or --init-from)"
+        )
+        rows = {
+            "tokens": f"{about}{self.tokens_read:,}{source}",
+            "vocabulary": f"{about}{self.vocabulary_size:,}",
+            "trainers": f"{self.trainers} (threads: {self.threads}, nodes: {self.nodes})",
+            "shards": f"{self.shards}",
+            "rounds": f"{self.rounds:,}",
+            "tables": size(self.table_bytes),
+            "encoded corpus": size(self.encoded_bytes),
+            "memory": f"{size(self.trainer_memory_bytes)} a trainer, {size(self.shard_memory_bytes)} a shard, "
+            f"{size(self.driver_memory_bytes)} in the driver",
+            "traffic": f"{size(self.traffic_bytes)} ({self.bytes_per_word:.1f} bytes a word)",
+        }
+        return "\n".join(f"{name:16}{value}" for name, value in rows.items())
+
+
+def forecast(paths: list[str], config: Config) -> Forecast:
+    config = Refresh.of(config).config if config.init_from else config
+    source = resolve(paths, [Location.of(config.output)] if config.output else [])
+    if isinstance(source, Corpus):
+        corpus = recipes.as_configured(source, config)
+        tokens, counts, pieces, fraction = (
+            corpus.account.tokens_read,
+            corpus.counts,
+            corpus.pieces,
+            1.0,
+        )
+    else:
+        assert isinstance(source, Files)
+        found = estimate(source.entries, recipes.corpus_options(config))
+        tokens, counts, fraction = found.tokens, found.counts, found.fraction
+        pieces = -(-tokens // PIECE_TOKENS)
+    check_size(len(counts), Account(tokens_read=tokens), config.min_count)
+    model = recipes.model_of(recipes.recipe_of(config, {}).settings, len(counts))
+    keep = keep_probability(counts, config.sample, config.sample_rule)
+    workload = Workload.of(model, counts, keep, int(counts.sum()), pieces, config.epochs)
+    with connect(config.address) as runtime:
+        nodes = runtime.nodes()
+    plan = make_plan(workload, nodes, recipes.wishes_of(config))
+    return Forecast(
+        exact=not config.init_from
+        and (isinstance(source, Corpus) or (fraction == 1 and not config.phrases)),
+        fraction_read=fraction,
+        tokens_read=tokens,
+        vocabulary_size=len(counts),
+        nodes=len(nodes),
+        trainers=len(plan.trainers),
+        threads=max(seat.threads for seat in plan.trainers),
+        shards=len(plan.shards),
+        rounds=sum(1 for _ in plan.schedule.rounds()),
+        table_bytes=model.table_bytes,
+        encoded_bytes=4 * int(counts.sum()),
+        driver_memory_bytes=int(workload.driver_memory()),
+        trainer_memory_bytes=int(plan.trainer_memory),
+        shard_memory_bytes=int(plan.shard_memory),
+        traffic_bytes=int(plan.traffic()),
+        bytes_per_word=plan.traffic() / (tokens * config.epochs),
+    )

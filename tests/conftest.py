@@ -1,0 +1,57 @@
+"""Keeps Ray on this machine, and gives the tests their Ray and their data."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before Ray is imported. By default it listens on the outward address, reports usage, and asks
+# cloud metadata addresses where it runs; it skips the last if ~/ray_bootstrap_config.yaml exists.
+_home = tempfile.TemporaryDirectory(prefix="rayvec-home-")
+Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
+os.environ.update(
+    HOME=_home.name,
+    AWS_EC2_METADATA_DISABLED="true",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_ADDRESS="local",
+    TRITON_INTERPRET="1",
+)
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not (folder := os.environ.get("RAYVEC_DATA")):
+        pytest.skip("needs real corpora: set RAYVEC_DATA (see docs/development.md)")
+    return Path(folder)
+
+
+@pytest.fixture(scope="module")
+def on_ray():
+    """A private Ray for one module. `rayvec.train` uses it, as it would any program's."""
+    from rayvec.runtime.connection import connect
+
+    with connect("local") as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    from helpers import topic_lines
+
+    path = tmp_path_factory.mktemp("corpus") / "topics.txt"
+    path.write_text("".join(" ".join(line) + "\n" for line in topic_lines()))
+    return path

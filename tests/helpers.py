@@ -1,0 +1,115 @@
+"""What several test modules share."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from rayvec.config import make_config
+from rayvec.corpus.inputs import resolve
+from rayvec.corpus.options import CorpusOptions
+from rayvec.corpus.pieces import Pieces
+from rayvec.corpus.prepare import Preparer
+from rayvec.corpus.read import PART_BYTES
+from rayvec.runtime.inline import Inline
+from rayvec.training.job import run_training
+from rayvec.vectors.loading import load
+from rayvec_workers.storage import Location
+
+MODES = [("skipgram", "ns"), ("skipgram", "hs"), ("cbow", "ns"), ("cbow", "hs")]
+RAYVEC = [sys.executable, "-m", "rayvec"]
+ROOT = Path(__file__).parent.parent
+SMALL = {"dim": 16, "sample": 0, "epochs": 2, "threads": 1, "min_count": 1, "quiet": True}
+
+
+def topic_lines(count=6000, seed=0, topics=8, words=25):
+    """Each line keeps to one topic, so that a word's neighbours should too."""
+    rng = np.random.default_rng(seed)
+    chances = 1 / np.arange(2, words + 2)
+    return [
+        [
+            f"t{topic}w{word}"
+            for word in rng.choice(words, rng.integers(1, 20), p=chances / chances.sum())
+        ]
+        for topic in rng.integers(topics, size=count)
+    ]
+
+
+def purity(vectors):
+    """The share of nearest neighbours that are of the word's own topic."""
+    answers = vectors.most_similar_batch(vectors.tokens, topn=5)
+    return np.mean(
+        [
+            near[:2] == token[:2]
+            for token, row in zip(vectors, answers, strict=True)
+            for near, _ in row
+        ]
+    )
+
+
+def flags(**options):
+    named = {"--" + name.replace("_", "-"): value for name, value in options.items()}
+    return [
+        name if value is True else f"{name}={value}"
+        for name, value in named.items()
+        if value is not False
+    ]
+
+
+def train_inline(source, output, runtime=None, **options):
+    """The whole job, with its actors in this process."""
+    config = make_config({**SMALL, **options, "output": output})
+    run_training(source, config, lambda _: contextlib.nullcontext(runtime or Inline()))
+    return load(output)
+
+
+def prepare(source, folder, part_bytes=PART_BYTES, runtime=None, **options):
+    options = CorpusOptions(**{"min_count": 1, **options})
+    preparer = Preparer(Location.of(folder), options, runtime or Inline(), part_bytes=part_bytes)
+    return preparer.prepare(resolve(source))
+
+
+def lines_of(corpus):
+    """A prepared corpus's lines of tokens, back in the input's order."""
+    tokens, pieces = corpus.tokens().to_pylist(), {}
+    for file in corpus.files:
+        read = Pieces.read(corpus.folder / "encoded", file)
+        assert not pieces.keys() & set(read.numbers.tolist())
+        pieces.update(zip(read.numbers.tolist(), read.nested().to_pylist(), strict=True))
+    return [[tokens[at] for at in line] for number in sorted(pieces) for line in pieces[number]]
+
+
+def counts_of(corpus):
+    return dict(zip(corpus.tokens().to_pylist(), corpus.counts.tolist(), strict=True))
+
+
+def report_of(run):
+    return json.loads(Path(run, "report.json").read_text())
+
+
+def bytes_of(run):
+    parts = sorted(Path(run).glob("*vectors/*.parquet"))
+    assert parts
+    return [path.read_bytes() for path in parts]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def command(*arguments, **settings):
+    return subprocess.run(
+        [*RAYVEC, *map(str, arguments)], capture_output=True, text=True, **settings
+    )
+
+
+def wait_for(condition, seconds=120, step=0.02):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(step)
+    return value

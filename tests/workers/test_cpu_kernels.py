@@ -1,0 +1,133 @@
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from helpers import MODES, ROOT
+from rayvec_workers.kernels import Backend
+from rayvec_workers.kernels.cpu.train import CpuKernel
+from rayvec_workers.loads import Loads
+from rayvec_workers.records import LocalTable, Model
+from rayvec_workers.threads import Threads
+from reference import Case, awkward_cases, examples
+
+CASES = {
+    f"{a} {o}: {name}": case for a, o in MODES for name, case in awkward_cases(a, o, 40).items()
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_update_and_loss_agree_with_autograd(name):
+    case = CASES[name]
+    case.attach(kernel := case.kernel(Backend()))
+    case.check(case.trained(kernel), case.expected())
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_loads_count_every_pair_update(name, threads):
+    case, model = CASES[name], CASES[name].model
+    expected = [np.zeros(model.rows(table)) for table in (0, 1)]
+    for piece, context, outputs in examples(model, case.objective, case.pieces, case.keys):
+        inputs = min(1, len(context)) if model.architecture == "cbow" else len(context)
+        np.add.at(expected[0], context, case.rates[piece] * len(outputs))
+        np.add.at(expected[1], [row for row, _ in outputs], case.rates[piece] * inputs)
+    loads = Loads(case.objective, model.vocabulary_size, Threads(threads)).of(case.batch())
+    for got, wanted in zip(loads, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["skipgram", "cbow"])
+def test_frozen_rows_are_read_and_never_written(architecture):
+    case = awkward_cases(architecture, "ns", 40)["seven dimensions, fifteen negatives"]
+    frozen = np.arange(9) % 2 == 0
+    case.attach(kernel := case.kernel(Backend()), (frozen, frozen))
+    case.check(case.trained(kernel), case.expected(factors=[np.float64(~frozen)[:, None]] * 2))
+
+
+def test_threads_train_each_piece_once():
+    case = Case(Model(50, 8, fixed_window=True, window=1), [[[1, 2, 3]]] * 500)
+    case.attach(kernel := CpuKernel(case.objective, Threads(4)))
+    assert kernel.train(case.batch()).pairs == 4 * 500
+
+
+def test_rows_past_two_to_the_31_cells():
+    """The memory is reserved but never touched, apart from the rows in use."""
+    case = awkward_cases("skipgram", "ns")["usual"]
+    kernel = case.kernel(Backend())
+    case.attach(kernel)
+    near, first = case.local[0], 2**31 // 96
+    rows = np.zeros((first + len(near.rows), near.rows.shape[1]), np.float32)
+    rows[first:] = near.rows
+    kernel.attach([LocalTable(rows, near.slots + np.int32(first)), case.local[1]])
+    case.local[0] = LocalTable(rows[first:], near.slots)
+    assert first * rows.shape[1] > 2**31
+    case.check(case.trained(kernel), case.expected())
+
+
+_EMIT = """
+import sys
+from llvmlite import binding, ir
+from rayvec_workers.kernels.cpu import simd, tiles
+
+triple, cpu = sys.argv[1:]
+module = ir.Module()
+kinds = [simd.I64] * 6 + [simd.F32] + [simd.I64] * 2
+function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), "tile")
+code = simd.Code(ir.IRBuilder(function.append_basic_block()))
+values = [a if n in (2, 6, 7) else simd.Address(code, a) for n, a in enumerate(function.args)]
+tiles._tile(code, tiles.TILE, *values)
+code.builder.ret_void()
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3)
+parsed = binding.parse_assembly(str(module))
+passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
+passes.getModulePassManager().run(parsed, passes)
+print(machine.emit_assembly(parsed))
+"""
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "instruction"),
+    [
+        ("x86_64-linux-gnu", "haswell", "+avx2", r"vfmadd\w+ps.*%ymm"),
+        ("x86_64-linux-gnu", "skylake-avx512", "+avx512f", r"vfmadd\w+ps.*%zmm"),
+        ("aarch64-linux-gnu", "neoverse-n1", "+neon", r"fmla\s+v\d+\.4s"),
+    ],
+)
+def test_tiles_are_vector_code_on_other_processors(triple, cpu, features, instruction):
+    environment = os.environ | {"NUMBA_CPU_FEATURES": features}
+    done = subprocess.run(
+        [sys.executable, "-c", _EMIT, triple, cpu], env=environment, capture_output=True, text=True
+    )
+    if "compatible with triple" in done.stderr:
+        pytest.skip(f"this LLVM cannot generate code for {triple}")
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(instruction, done.stdout)) >= 30  # 12 + 6 in the scores, 12 in the update
+
+
+def test_sixteen_lanes_agree_with_autograd(tmp_path):
+    """AVX-512's vectors, which LLVM splits to fit this processor."""
+    script = """
+import numba
+numba.njit(lambda: 0)()  # settles the real target
+real, numba.config.CPU_FEATURES = numba.config.CPU_FEATURES, "+avx512f"
+from rayvec_workers.kernels.cpu import simd
+numba.config.CPU_FEATURES = real
+from reference import awkward_cases
+from rayvec_workers.kernels import Backend
+assert simd.LANES == 16
+for architecture in ("skipgram", "cbow"):
+    for case in awkward_cases(architecture, "hs").values():
+        case.attach(kernel := case.kernel(Backend()))
+        case.check(case.trained(kernel), case.expected())
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT / "tests")}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,150 @@
+"""Packing, the merge rule, stage and commit, and saved rows."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from rayvec.runtime.inline import InlineGroup
+from rayvec_workers.errors import DamagedCheckpointError, DivergedError
+from rayvec_workers.merge import Sums, curvature_aware
+from rayvec_workers.packing import add_packed, pack_changes
+from rayvec_workers.records import Changes, Model
+from rayvec_workers.shard import Shard, read_ids, read_range, write_ids, write_range
+from rayvec_workers.stiffness import Stiffness, sample_moment
+from rayvec_workers.storage import Location
+
+rng = np.random.default_rng(0)
+
+
+def test_changes_travel_as_bfloat16():
+    values = (rng.normal(size=(50, 9)) * 10.0 ** rng.integers(-20, 20, (50, 9))).astype(np.float32)
+    values[0, :4] = [np.inf, -np.inf, 1.00390625, 1.01171875]  # the last two are ties
+    values.view(np.uint32)[0, 4] = 0xFFFFFFFF
+    sums = np.zeros_like(values)
+    add_packed(sums, np.arange(50), pack_changes(values, np.zeros_like(values)))
+    np.testing.assert_array_equal(sums, torch.tensor(values).bfloat16().float().numpy())
+
+
+def random_stiffness(dim):
+    rows = rng.normal(size=(500, dim)) * np.geomspace(1e-3, 3, dim)
+    return Stiffness.of([sample_moment(rows.astype(np.float32), np.ones(500), 500)])
+
+
+def test_merge_rule_matches_its_formula():
+    stiffness, changes = random_stiffness(7), rng.normal(size=(200, 7)).astype(np.float32)
+    loads = (
+        rng.random((200, 5)) * 10.0 ** rng.integers(-4, 6, (200, 1)) * (rng.random((200, 5)) < 0.6)
+    )
+    loads[:, 0] += 1e-6
+    total, c = loads.sum(1)[:, None], (loads.sum(1) ** 2 / (loads**2).sum(1))[:, None]
+    x = total * stiffness.values.astype(float)
+    factors = np.expm1(-x) / (c * np.expm1(-x / c))
+    expected = (changes @ stiffness.directions * factors) @ stiffness.directions.T
+    merged = curvature_aware(Sums(changes.copy(), loads.sum(1), (loads**2).sum(1)), stiffness)
+    np.testing.assert_allclose(merged, expected, atol=3e-3)
+
+
+def test_merged_trainers_go_as_far_as_one_would_on_a_quadratic():
+    stiffness, start, load, trainers = random_stiffness(6), rng.normal(size=(1, 6)), 40.0, 16
+    q, values = stiffness.directions, stiffness.values
+
+    def change(load):
+        return (start @ q * np.expm1(-load * values)) @ q.T
+
+    summed = (trainers * change(load / trainers)).astype(np.float32)
+    sums = Sums(summed.copy(), np.array([load]), np.array([load**2 / trainers]))
+    np.testing.assert_allclose(curvature_aware(sums, stiffness), change(load), atol=2e-3)
+    assert np.abs(summed - change(load)).max() > 1
+
+
+def test_moment_is_weighted_by_load():
+    rows = np.array([[1, 0], [0, 2], [9, 9]], np.float32)
+    moment = sample_moment(rows, np.array([3.0, 1.0, 0.0]), 400)
+    np.testing.assert_allclose(moment.mean, [[0.75, 0], [0, 1]])
+    assert moment.load == 4
+
+
+def shards_of(model, count):
+    shards = InlineGroup(Shard(model, index, count) for index in range(count))
+    shards.each("initialise", [()] * count)
+    return shards
+
+
+def whole(shards, table):
+    model = shards[0].model
+    values = np.empty((model.rows(table), model.dim), np.float32)
+    read_range(shards, table, slice(0, len(values)), values)
+    return values
+
+
+def test_staging_changes_nothing_and_a_redone_round_counts_once():
+    (shard,) = shards = shards_of(Model(4, 2), 1)
+    before, ones = whole(shards, 0), np.ones((1, 2), np.float32)
+    push = [
+        Changes(np.array([2], np.int32), pack_changes(ones, 0 * ones), np.ones(1, np.float32))
+    ] * 2
+    shard.stage(7, push)
+    shard.stage(7, push)
+    assert (whole(shards, 0) == before).all()
+    shard.commit(7, [random_stiffness(2)] * 2)
+    before[2] += 1
+    assert (whole(shards, 0) == before).all()
+    with pytest.raises(RuntimeError, match="has not staged round 7"):
+        shard.commit(7, [random_stiffness(2)] * 2)
+
+
+@pytest.mark.parametrize("count", [1, 3, 20])
+def test_rows_are_the_same_on_any_number_of_shards(count):
+    model = Model(11, 3, loss="hs")
+    shards, expected = shards_of(model, count), whole(shards_of(model, 2), 0)
+    expected[4:9], expected[[10, 0]] = rng.normal(size=(5, 3)), rng.normal(size=(2, 3))
+    write_range(shards, 0, slice(4, 9), expected[4:9])
+    write_ids(shards, 0, np.array([10, 0]), expected[[10, 0]])
+    assert (whole(shards, 0) == expected).all()
+    assert (read_ids(shards, 0, np.array([7, 1, 7]), 3) == expected[[7, 1, 7]]).all()
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (4, 6), (3, 1), (30, 2)])
+def test_saved_rows_load_on_another_number_of_shards(tmp_path, before, after):
+    model, folder = Model(23, 5, loss="hs"), Location.of(tmp_path)
+    old, new = shards_of(model, before), shards_of(Model(23, 5, loss="hs", seed=1), after)
+    write_range(old, 1, slice(0, 22), rng.normal(size=(22, 5)))
+    saved = [file for shard in old for file in shard.save(folder)]
+    new.each("restore", [(folder, saved)] * after)
+    assert all((whole(old, table) == whole(new, table)).all() for table in (0, 1))
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-4], lambda data: b"\1" + data[1:]])
+def test_damaged_rows_are_detected(tmp_path, damage):
+    (shard,) = shards_of(Model(9, 2), 1)
+    saved = shard.save(Location.of(tmp_path))
+    path = tmp_path / saved[1].name
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(DamagedCheckpointError, match=path.name):
+        shard.restore(Location.of(tmp_path), saved)
+
+
+def test_a_nan_is_never_saved(tmp_path):
+    (shard,) = shards_of(Model(9, 2), 1)
+    shard.tables[0][8, 1] = np.nan
+    with pytest.raises(DivergedError):
+        shard.save(Location.of(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [
+        ("rayvec_workers.trainer, rayvec_workers.kernels.cpu.train", "ray rayvec torch"),
+        ("rayvec_workers.shard", "ray rayvec torch numba"),
+        ("rayvec.training.rounds, rayvec.corpus.prepare", "ray torch numba pydantic rich yaml"),
+        ("rayvec.cli.main", "ray numba pyarrow numpy"),
+        ("rayvec.cli.queries", "ray numba torch"),
+    ],
+)
+def test_processes_import_nothing_heavy_that_they_do_not_use(module, absent):
+    script = f"import sys, {module}; print(*[m for m in {absent.split()} if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

@@ -1,0 +1,71 @@
+"""Damping by load, so that thousands of stale lanes do not blow up the hot rows.
+
+The lanes in flight are trainers that take one step each, and their changes are summed. This is the
+merge rule's limit for very many trainers: a row's changes are scaled by (1 − e^−x) / x, with
+x = slope · load · λ. An atomic add can scale a row only as a whole, so λ is the stiffness's largest
+eigenvalue. Rare rows have x ≈ 0, and keep their whole step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rayvec_workers.examples import Objective
+from rayvec_workers.huffman import leaf_ranges
+from rayvec_workers.kernels.gpu.wave import DeviceTable, Wave
+from rayvec_workers.records import INPUT, OUTPUT, Array, Model
+from rayvec_workers.sampling import noise_distribution
+
+SLOPE = 0.25  # the sigmoid's steepest
+LEAST_STIFFNESS = 1.0  # fresh rows are tiny, but grow within a wave
+_SAMPLES = 1024
+
+
+class Damping:
+    def __init__(
+        self, model: Model, counts: Array, objective: Objective, device: torch.device
+    ) -> None:
+        self.model, self.hierarchical = model, objective.hierarchical
+        self.steps = (torch.arange(_SAMPLES, device=device) + 0.5) / _SAMPLES
+        if self.hierarchical:
+            self.ranges = torch.tensor(leaf_ranges(objective.tree), device=device)
+        else:
+            noise = model.negative * noise_distribution(counts, model.ns_exponent)
+            self.noise = torch.tensor(noise, dtype=torch.float32, device=device)
+
+    def factors(self, wave: Wave, tables: Sequence[DeviceTable]) -> list[Tensor]:
+        """For each table, a factor for each of the model's rows."""
+        words, size = self.model.vocabulary_size, len(wave.tokens)
+        counts = torch.zeros(words, dtype=torch.int64, device=wave.tokens.device)
+        counts.index_add_(0, wave.tokens, torch.ones_like(wave.tokens))
+        # How often a position has a row as its token, and among its outputs.
+        shares = [counts / size] * 2
+        if self.hierarchical:
+            first, stop = self.ranges
+            below = counts.new_zeros(words + 1).index_copy_(0, stop[words - 1 :], counts).cumsum(0)
+            shares[OUTPUT] = (below[stop[: words - 1]] - below[first[: words - 1]]) / size
+        else:
+            shares[OUTPUT] = shares[INPUT] + self.noise
+        updates = [
+            wave.mean_window * shares[OUTPUT].sum(),
+            1.0 if self.model.architecture == "cbow" else wave.mean_window,
+        ]
+        factors = []
+        for table, other in ((INPUT, OUTPUT), (OUTPUT, INPUT)):
+            stiffness = self._stiffness(tables[other], shares[other]).clamp(min=LEAST_STIFFNESS)
+            load = shares[table] * (updates[table] * wave.top_rate * (wave.lanes - 1))
+            x = (SLOPE * stiffness * load).clamp(min=1e-12)
+            factors.append(-torch.expm1(-x) / x)
+        return factors
+
+    def _stiffness(self, table: DeviceTable, shares: Tensor) -> Tensor:
+        """The largest eigenvalue of the rows' second moment H, from above: ‖H⁴‖^¼."""
+        cumulative = shares.cumsum(0)
+        ids = torch.searchsorted(cumulative, self.steps * cumulative[-1]).clamp(max=len(shares) - 1)
+        drawn = table.rows[table.slots[ids].long()]
+        moment = drawn.T @ drawn / _SAMPLES
+        squared = moment @ moment
+        return torch.linalg.matrix_norm(squared @ squared) ** 0.25

@@ -1,0 +1,142 @@
+"""A kernel on a torch device: it keeps the tables there, and feeds a batch to it in waves."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayvec_workers.errors import RayvecError
+from rayvec_workers.examples import Objective
+from rayvec_workers.kernels import Backend
+from rayvec_workers.kernels.gpu.damping import Damping
+from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
+from rayvec_workers.records import Array, Batch, LocalTable, Model, Tally
+from rayvec_workers.rows import blocks
+
+_TOKENS_FOR_A_LANE = 1024  # a small corpus gets few lanes, so that an epoch has this many steps
+_SHORTEST_SPAN = 16
+_WORKING_BYTES, _BYTES_PER_WORD = 2**29, 100
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The arithmetic, and the shape of wave that suits it.
+
+    train(wave, objective, tables, factors) returns the summed loss and the number of pairs.
+    """
+
+    train: Callable[
+        [Wave, DeviceObjective, Sequence[DeviceTable], Sequence[Tensor]], tuple[Tensor, Tensor]
+    ]
+    lanes: int
+    span: int
+
+
+def open_device(backend: Backend, model: Model) -> torch.device:
+    try:
+        device = torch.device(backend.device)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise RayvecError(
+            f"torch {torch.__version__} cannot use --device {backend.device}: "
+            f"{str(error).splitlines()[0][:200]}. Install a build of torch for it, or pass --device cpu."
+        ) from error
+    if device.type == "cuda":
+        need = backend.row_bytes + _WORKING_BYTES + _BYTES_PER_WORD * model.vocabulary_size
+        if need > (free := torch.cuda.mem_get_info(device)[0]):
+            raise RayvecError(
+                f"A trainer needs {need / 1e9:.1f} GB of GPU memory, and its GPU has {free / 1e9:.1f} GB "
+                "free. Lower --trainer-memory, --dim or --max-vocab."
+            )
+    return device
+
+
+class DeviceKernel:
+    lanes = 4  # rows start on 16 bytes, for vector loads and atomics
+
+    def __init__(
+        self,
+        engine: Engine,
+        device: torch.device,
+        model: Model,
+        counts: Array,
+        objective: Objective,
+    ) -> None:
+        self.engine, self.device = engine, device
+        self.objective = DeviceObjective.of(objective, device)
+        self.damping = Damping(model, counts, objective, device)
+        self.in_flight = max(1, min(engine.lanes, int(counts.sum()) // _TOKENS_FOR_A_LANE))
+        self.copier = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.attach([])
+
+    def warm_up(self) -> None:
+        """Compiling depends on the rows' width, so it waits for the first wave."""
+
+    def attach(self, tables: Sequence[LocalTable]) -> None:
+        self.local = tables
+        self.tables: list[DeviceTable] = []
+        self.free: list[Tensor | None] = []
+        for table in tables:
+            # A round with no pairs pulls no rows, and masked look-ups still need one to point at.
+            rows = table.rows if len(table.rows) else np.zeros((1, table.rows.shape[1]), np.float32)
+            on_device = (torch.from_numpy(array).to(self.device) for array in (rows, table.slots))
+            self.tables.append(DeviceTable(*on_device))
+            self.free.append(
+                None if table.frozen is None else torch.tensor(~table.frozen, device=self.device)
+            )
+        if any(table.frozen is not None for table in tables):  # adding 0 would turn −0 into +0
+            self.tables = [DeviceTable(table.rows.clone(), table.slots) for table in self.tables]
+
+    def sync(self) -> None:
+        for local, table in zip(self.local, self.tables, strict=True):
+            if table.rows.data_ptr() == local.rows.ctypes.data:
+                continue
+            for block in blocks(*local.rows.shape):
+                values = table.rows[block].cpu().numpy()
+                np.copyto(
+                    local.rows[block],
+                    values,
+                    where=local.frozen is None or values != local.rows[block],
+                )
+
+    def train(self, batch: Batch) -> Tally:
+        results = []
+        for pieces, lanes in self._waves(batch):
+            wave = Wave.of(batch, pieces, lanes, self.objective.host, self._upload)
+            factors = self.damping.factors(wave, self.tables)
+            factors = [
+                f if free is None else f * free for f, free in zip(factors, self.free, strict=True)
+            ]
+            results.append(self.engine.train(wave, self.objective, self.tables, factors))
+        # Only now does the host wait for the device.
+        loss, pairs = (
+            sum(float(loss) for loss, _ in results),
+            sum(int(pairs) for _, pairs in results),
+        )
+        return Tally(tokens=len(batch.tokens), pairs=pairs, loss=loss)
+
+    def _waves(self, batch: Batch) -> Iterator[tuple[slice, int]]:
+        """Waves of about equal size: their pieces, and their number of lanes."""
+        origins = batch.line_starts[batch.piece_lines]
+        count = -(-int(origins[-1]) // (self.in_flight * self.engine.span))
+        edges = origins.searchsorted(np.linspace(0, origins[-1], count + 1)).tolist()
+        for first, stop in itertools.pairwise(edges):
+            if size := int(origins[stop] - origins[first]):
+                yield slice(first, stop), min(self.in_flight, -(-size // _SHORTEST_SPAN))
+
+    def _upload(self, array: Array) -> Tensor:
+        """On CUDA the copy has a stream of its own, so it runs while the wave before trains."""
+        host = torch.tensor(array)
+        if self.copier is None:
+            return host.to(self.device)
+        training = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self.copier):
+            copy = host.pin_memory().to(self.device, non_blocking=True)
+        training.wait_stream(self.copier)
+        copy.record_stream(training)
+        return copy

@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rayvec.config import make_config
 from rayvec.corpus.inputs import resolve
@@ -113,3 +115,11 @@ def wait_for(condition, seconds=120, step=0.02):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(step)
     return value
+
+
+def vectors_of(path, tokens, values):
+    """A model with these rows, by way of a Parquet file."""
+    values = np.asarray(values, np.float32)
+    column = pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])
+    pq.write_table(pa.table({"token": tokens, "vector": column}), path, row_group_size=64)
+    return load(path)

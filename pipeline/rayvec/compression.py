@@ -44,6 +44,32 @@ def compression_of(head: bytes) -> str | None:
     return next((kind for kind, magic in _MAGIC.items() if re.match(magic, head)), None)
 
 
+class _Streams:
+    """Compressed streams, one after another.
+
+    bz2.open and lzma.open take a damaged later stream for trailing garbage, and stop in silence.
+    """
+
+    def __init__(self, file: io.BufferedReader, new_decompressor: Callable[[], Any]) -> None:
+        self.file, self.new_decompressor = file, new_decompressor
+        self.decompressor = new_decompressor()
+
+    def read(self, size: int) -> bytes:
+        while True:
+            packed = b""
+            if self.decompressor.eof:
+                packed = self.decompressor.unused_data.lstrip(b"\0")  # padding
+                while not packed and (more := self.file.read(2**16)):
+                    packed = more.lstrip(b"\0")
+                if not packed:
+                    return b""
+                self.decompressor = self.new_decompressor()
+            elif self.decompressor.needs_input and not (packed := self.file.read(2**16)):
+                raise EOFError("it ends in the middle of a stream")
+            if data := self.decompressor.decompress(packed, size):
+                return data
+
+
 class _Checked(io.RawIOBase):
     """Reads a decompressor, and turns its many kinds of error into ours."""
 
@@ -94,5 +120,8 @@ def members(file: pa.NativeFile, label: str) -> Iterator[Member]:
     elif kind == "zstd":
         yield member(pa.CompressedInputStream(buffered, "zstd"), label, label)
     else:
-        opener: Any = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}[kind]
-        yield member(opener(buffered), label, label)
+        decompressors = {"bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}
+        unpacked = (
+            gzip.open(buffered) if kind == "gzip" else _Streams(buffered, decompressors[kind])
+        )  # noqa: SIM115
+        yield member(unpacked, label, label)

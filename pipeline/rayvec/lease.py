@@ -96,6 +96,10 @@ class Lease:
 
     def _has_lapsed(self, holder: dict[str, Any], progress: Progress) -> bool:
         """False if the holder let go; an error if it is alive."""
+        if holder and "renewals" not in holder:
+            raise RayvecError(
+                f"{self.path} is not rayvec's. Move it away, or choose another --output."
+            )
         if _is_dead(holder):
             return True
         progress.note(

@@ -36,8 +36,11 @@ def permutation(key: int, size: int) -> Array:
 
 
 def initial_rows(seed: int, ids: Array, dim: int) -> Array:
-    """Input vectors before training: uniform in ±1/dim, whichever shard holds them."""
+    """Input vectors before training: uniform in ±0.5/√dim, whichever shard holds them.
+
+    word2vec.c's ±0.5/dim starts closer to the saddle at zero, and spends longer leaving it.
+    """
     draws = -(-dim // 4)
     counters = ids.astype(np.int64)[:, None] * draws + np.arange(draws)
     uniform = draw(derive(seed, INITIAL_ROWS), counters).view(np.int16)[:, :dim]
-    return (uniform + np.float32(0.5)) * np.float32(1 / (2**15 * dim))
+    return (uniform + np.float32(0.5)) * np.float32(0.5 / (2**15 * dim**0.5))

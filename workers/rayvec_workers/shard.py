@@ -65,6 +65,13 @@ class Shard:
             rule = self.rule or curvature_aware
             merge(self.tables[table], changes, stiffness[table], rule, self.threads)
 
+    def stretch(self, direction: Array, factors: Sequence[float]) -> None:
+        """Scales each table's rows along one unit direction."""
+        for table, factor in zip(self.tables, factors, strict=True):
+            for block in blocks(*table.shape, 2**19):
+                along = (table[block] * direction).sum(axis=1, keepdims=True)
+                table[block] += along * np.float32(factor - 1) * direction
+
     def _own(self, ids: slice) -> slice:
         return slice(*(len(range(self.index, end, self.count)) for end in (ids.start, ids.stop)))
 

@@ -132,6 +132,12 @@ class Location:
         found = self._list(recursive=True)
         return [Entry(path, info.size, info.mtime_ns or 0) for path, info in found if info.is_file]
 
+    def broken_links(self) -> list[Location]:
+        """Those below this folder. A listing passes over them."""
+        walk = os.walk(self.uri) if self.is_local else ()
+        paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
+        return [Location(path) for path in paths if not os.path.exists(path)]
+
     @contextlib.contextmanager
     def open(self) -> Iterator[pa.NativeFile]:
         """Opens for random access. Nothing is decompressed."""

@@ -53,6 +53,14 @@ def read_delimited(
     if not any(line.strip() for line in sample):
         return
     layout = _find_layout(sample, label, usual, options)
+    reader = _reader(itertools.chain(sample, lines), layout.separator, layout.quoted)
+    # With no rows to tell the columns apart, either the file has none or the first is broken.
+    if not layout.rows and not options.column:
+        if next(_batches(reader, layout, [0], label, account), None):
+            raise RayvecError(
+                f"Cannot tell the columns of {label} apart. Choose one with --column."
+            )
+        return
     if layout.title:
         account.warn(f"{label}: skipped {shown(layout.title[0])}, above the header.")
     kinds = [
@@ -61,7 +69,6 @@ def read_delimited(
     names = wanted_columns(pa.schema(zip(layout.names, kinds, strict=True)), options, label)
     places = [layout.names.index(name) for name in names]
 
-    reader = _reader(itertools.chain(sample, lines), layout.separator, layout.quoted)
     for rows in _batches(reader, layout, places, label, account):
         cells = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
         where = f"column {shown(names[0])} of {label}"

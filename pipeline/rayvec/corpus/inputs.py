@@ -150,6 +150,9 @@ def _glob(folder: Location, parts: Sequence[str]) -> Iterator[Location]:
 def _files_at(location: Location) -> list[Entry]:
     if entry := location.entry():
         return [entry]
+    for link in location.broken_links() if location.exists() else [location]:
+        if is_visible(link.uri[len(location.uri) :]):
+            raise RayvecError(f"The input {link} is a link to nothing. Mend it or remove it.")
     if not location.is_folder():
         raise RayvecError(
             f"The input {location} is a pipe or a device, which workers cannot open. "

@@ -81,7 +81,14 @@ def spool_source(
     elif isinstance(source, Batches):
         results = [_spool_batches(source.batches, "the table", folder, options)]
     else:
-        results = [_spool_batches(sentence_batches(source.rows), "the sentences", folder, options)]
+        results = [
+            _spool_batches(
+                sentence_batches(source.rows),
+                "the input",
+                folder,
+                dataclasses.replace(options, column="tokens"),
+            )
+        ]
     spooled = Spooled()
     for result in results:
         spooled.add(result)

@@ -105,4 +105,4 @@ def _type_of(value: Any) -> pa.DataType:
     try:
         return pa.scalar(value).type
     except _UNCONVERTIBLE:  # reading the column tells why, should it be chosen
-        return pa.list_(pa.string()) if isinstance(value, list) else pa.null()
+        return pa.list_(pa.string()) if isinstance(value, list) else pa.string()

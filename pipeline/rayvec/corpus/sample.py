@@ -101,15 +101,13 @@ def scale_counts(seen: Array, fraction: float, min_count: int) -> Array:
     if fraction == 1 or not len(seen):
         return seen[seen >= min_count]
     sure = max(1, int((seen >= _RELIABLE).sum()))
-    head = seen[:sure] / fraction
-    frequent = int((seen >= 4 * _RELIABLE).sum())
-    exponent = np.log(sure / frequent) / np.log(4) if frequent else 1.0
-    tail = np.empty(0)
+    head, tail = seen[:sure] / fraction, np.empty(0)
+    # Under a power law of exponent a, a sample's words are a share a of singletons (Heaps's law).
+    exponent = float((seen == 1).mean())
     if exponent > 0 and head[-1] > min_count:
-        reach = min(
-            sure * (head[-1] / min_count) ** exponent, seen.sum() / fraction / min_count, 2e8
-        )
+        spare = seen[sure:].sum() / fraction
+        reach = min(sure * (head[-1] / min_count) ** exponent, sure + spare / min_count, 2e8)
         tail = head[-1] * (np.arange(sure + 1, int(reach) + 1) / sure) ** (-1 / exponent)
-        tail = tail[np.cumsum(tail) <= seen[sure:].sum() / fraction]
+        tail = tail[np.cumsum(tail) <= spare]
     counts = np.round(np.concatenate([head, tail])).astype(np.int64)
     return counts[counts >= min_count]

@@ -26,6 +26,7 @@ from rayvec.training.checkpoints import Checkpoints
 from rayvec.training.checks import check_cluster, check_visible
 from rayvec.training.crew import Crew
 from rayvec.training.needs import Workload
+from rayvec.training.placement import UnschedulableError
 from rayvec.training.preparation import output_of, samples_of
 from rayvec.training.refresh import Refresh
 from rayvec.training.results import report_of, write_tables
@@ -53,12 +54,15 @@ def run_training(given: object, config: Config, connector: Connector = connect) 
     with showing_progress(config.quiet) as progress, leased(folder, progress) as lease:
         space = Workspace(folder)
         space.settle()
+        attempt = _Attempt(source, config, refresh, scoring, space, lease, progress, started)
         try:
-            _Attempt(source, config, refresh, scoring, space, lease, progress, started).run(
-                connector
-            )
-        except DivergedError:
-            space.abandon()  # so that the cure, a lower --lr, needs no --overwrite
+            attempt.run(connector)
+        except (DivergedError, UnschedulableError) as error:
+            # Their cures change the settings, and should need no --overwrite if nothing is lost.
+            if attempt.has_begun and (
+                isinstance(error, DivergedError) or not space.checkpoints.files()
+            ):
+                space.abandon()
             raise
         finally:
             with contextlib.suppress(RayvecError):
@@ -79,6 +83,7 @@ class _Attempt:
     lease: Lease
     progress: Progress
     started: float
+    has_begun: bool = False  # the folder's job is this one
 
     def run(self, connector: Connector) -> None:
         recipe = self._recipe_of_files()
@@ -100,6 +105,7 @@ class _Attempt:
                     job = self._resumable(recipe)
             if job is None:
                 self.space.begin(job := Job(recipe, name))
+            self.has_begun = True
             self.space.tidy()
             self._train(job, runtime)
 

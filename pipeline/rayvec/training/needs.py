@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +41,7 @@ class Workload:
 
     def rows_touched(self, pieces: float) -> float:
         """The expected number of distinct rows, of both tables, that so many pieces touch."""
-        tokens, size = pieces * self.kept_per_piece, self.model.vocabulary_size
+        tokens = pieces * self.kept_per_piece
 
         def distinct(chances: Array) -> float:
             return float(self.words @ -np.expm1(-tokens * chances))
@@ -50,8 +49,8 @@ class Workload:
         inputs = distinct(self.as_input)
         if self.model.loss == "ns":
             return inputs + distinct(self.as_input + self.model.negative * self.as_negative)
-        # Paths share the top of the tree, and part about log2(size / inputs) levels from its leaves.
-        return inputs + min(size - 1, inputs * (1 + math.log2(size / max(1.0, inputs))))
+        # A word stands for 2^-k of the inner node k levels above it, which is 2^k times as frequent.
+        return inputs + sum(distinct(self.as_input * 2**k) / 2**k for k in range(1, 24))
 
     @property
     def bytes_per_row(self) -> int:

@@ -15,6 +15,7 @@ from rayvec.corpus.stream import Course, Share, Stream
 from rayvec.progress import Status
 from rayvec.runtime import WorkerLostError
 from rayvec.signals import StopRequest
+from rayvec.training.balance import balance_tables
 from rayvec.training.checkpoints import Checkpoints
 from rayvec.training.crew import Crew
 from rayvec.training.state import State
@@ -142,11 +143,13 @@ class Training:
                 del work
                 stream.release(state.cursor)
                 self.progress.advance(self._status(tally, *began))
+                self._balance()
                 self._score()
                 due = time.monotonic() - saved >= self.checkpoint_seconds
                 if due and state.cursor < plan.schedule.end:
                     self._checkpoint()
                     saved = time.monotonic()
+        self._balance()
         self._score()
         self._flush()
         return True
@@ -182,9 +185,8 @@ class Training:
                 Stiffness.of([r.moments[other] for r in reports]) for other in (OUTPUT, INPUT)
             ]
             runtime.get(staged)
-            self._shards_current = False
-            self.crew.on_shards("commit", number, stiffness)
-            self._shards_current = True
+            with self._changing_rows():
+                self.crew.on_shards("commit", number, stiffness)
         return tally
 
     def _checked(self, tally: Tally) -> Tally:
@@ -202,6 +204,23 @@ class Training:
         if not self._shards_current:
             self.state.add_exchange(self.crew.on_trainers("flush")[0], 1)
             self._shards_current = True
+
+    def _balance(self) -> None:
+        """Not for a model that is continued, whose vectors must stay comparable with the old."""
+        state, plan = self.state, self.crew.plan
+        wanted = plan.workload.model.loss == "ns" and not self.first_rows
+        if wanted and state.cursor == plan.schedule.end and not state.balanced:
+            self._flush()
+            with self._changing_rows():
+                balance_tables(self.crew)
+            state.balanced = True
+
+    @contextlib.contextmanager
+    def _changing_rows(self) -> Iterator[None]:
+        """A failure inside leaves the shards at odds, and so needs the last checkpoint."""
+        self._shards_current = False
+        yield
+        self._shards_current = True
 
     def _score(self) -> None:
         state = self.state

@@ -20,14 +20,14 @@ from rayvec_workers.storage import Location
 
 _FOREIGN = {
     # Older fastText models have no magic number, and begin with their settings as small int32s.
-    rb"(?s)\xba\x16\x4f\x2f|(..\x00\x00){6}[\x01-\x04]\x00\x00\x00": "a native fastText model. Load the .vec file that fastText writes beside it",
+    rb"(?s)\xba\x16\x4f\x2f|(..\x00\x00){6}[\x01-\x04]\x00\x00\x00": "a native fastText model. "
+    "Load the .vec file that fastText writes beside it",
     rb"\x80[\x02-\x05]": "a pickle, such as gensim's `save` writes, and rayvec never loads one. "
     "Save it with gensim's `save_word2vec_format`",
     rb"\x93NUMPY": "a NumPy array, which has no tokens. Save it in word2vec's format",
     rb"FiFu": "a finalfusion file. Convert it to word2vec's format",
     rb"\x89HDF": "an HDF5 file. Convert it to word2vec's format",
     rb"PAR1\x15": "a compressed Parquet file. Unpack it",
-    rb"\xff\xfe|\xfe\xff": "UTF-16 text. Save it as UTF-8",
     rb"\Z": "empty. Export or copy it again",
 }
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import itertools
 import logging
 import re
 import urllib.parse
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -71,7 +72,13 @@ def write_word2vec(
 
 def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, ScratchRows]:
     """Text may lack the header, as GloVe's does. Memory follows what is read, not what is claimed."""
-    first = stream.readline(_MAX_LINE).removeprefix(b"\xef\xbb\xbf")
+    stream = _as_plain_text(stream)
+    lines = (
+        line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: stream.readline(_MAX_LINE), b"")
+    )
+    first_line, first = next(
+        ((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, b"")
+    )
     if header := _HEADER.fullmatch(first):
         claimed, dim = int(header[1]), int(header[2])
         if not 0 < dim <= _MAX_DIM:
@@ -80,7 +87,7 @@ def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, Scra
             )
         head = stream.read(_MAX_LINE)
         if _is_text(head, dim):
-            found = _text_blocks(_lines(head, stream), dim, 2, label)
+            found = _text_blocks(_lines(head, stream), dim, first_line + 1, label)
         else:
             found = _binary_blocks(head, stream, dim, label)
     else:
@@ -91,7 +98,7 @@ def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, Scra
                 "neither a header `count dim` nor a token and its vector. Check the path."
             )
         claimed, dim = None, len(fields) - 1
-        found = _text_blocks(_lines(first, stream), dim, 1, label)
+        found = _text_blocks(_lines(first, stream), dim, first_line, label)
 
     rows, names = ScratchRows(dim), []
     for tokens, values in found:
@@ -102,8 +109,33 @@ def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, Scra
             f"The header of {label} claims {claimed:,} vectors, and the file holds {rows.count:,}. "
             "Copy it again if it is truncated, or mend the header."
         )
-    raw = check_tokens(pa.chunked_array(names, pa.large_binary()).combine_chunks(), label)
-    return _decoded(raw, label), rows
+    raw = pa.chunked_array(names, pa.large_binary()).combine_chunks()
+    return check_tokens(_decoded(raw, label), label), rows
+
+
+class _Recoded(io.RawIOBase):
+    def __init__(self, text: io.TextIOWrapper) -> None:
+        self.text = text
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.text.read(max(1, len(buffer) // 4)).encode(errors="surrogateescape")
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _as_plain_text(stream: io.BufferedReader) -> io.BufferedReader:
+    """Recodes a text file that an editor saved as UTF-16, or with CR for its line ends."""
+    head = stream.peek(2**12)[: 2**12]
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return io.BufferedReader(_Recoded(io.TextIOWrapper(stream, "utf-16", "replace")), 2**16)
+    if re.match(rb"\s*[^\r\n]+\r[^\n]", head):
+        return io.BufferedReader(
+            _Recoded(io.TextIOWrapper(stream, "utf-8", "surrogateescape")), 2**16
+        )
+    return stream
 
 
 def _is_text(head: bytes, dim: int) -> bool:
@@ -212,4 +244,4 @@ def _decoded(raw: pa.Array, label: str) -> pa.Array:
         len(broken),
         shown(raw[broken[0]].as_py()),
     )
-    return check_tokens(pa.array(tokens, pa.large_string()), label)
+    return pa.array(tokens, pa.large_string())

@@ -57,8 +57,7 @@ class Damping:
         for table, other in ((INPUT, OUTPUT), (OUTPUT, INPUT)):
             stiffness = self._stiffness(tables[other], shares[other]).clamp(min=LEAST_STIFFNESS)
             load = shares[table] * (updates[table] * wave.top_rate * (wave.lanes - 1))
-            x = (SLOPE * stiffness * load).clamp(min=1e-12)
-            factors.append(-torch.expm1(-x) / x)
+            factors.append(1 / (SLOPE * stiffness * load).clamp(min=1))
         return factors
 
     def _stiffness(self, table: DeviceTable, shares: Tensor) -> Tensor:

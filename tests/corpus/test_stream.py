@@ -1,0 +1,81 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from helpers import prepare, topic_lines
+from rayvec.corpus import encode
+from rayvec.corpus.options import CorpusOptions
+from rayvec.corpus.sample import estimate, scale_counts
+from rayvec.corpus.stream import Course, Stream
+from rayvec.runtime.inline import Inline
+from rayvec_workers.records import Batch
+from rayvec_workers.sampling import keep_probability
+from rayvec_workers.storage import Location
+
+
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(encode, "STRIPE_TOKENS", 4000)
+    monkeypatch.setattr(encode, "STRIPES_IN_A_TASK", 5)
+    return prepare(topic_lines(), tmp_path)
+
+
+def pieces(corpus, course, keep, start, stop):
+    share = Stream(corpus, course, keep, start, Inline(), 0).share(start, stop)
+    return pa.concat_tables(
+        block[part] for part, block in zip(share.parts, share.blocks, strict=True)
+    )
+
+
+@pytest.mark.parametrize("rule", ["paper", "word2vec"])
+def test_subsampling_matches_its_formula(corpus, rule):
+    t, epochs, f = 3e-3, 20, corpus.counts / corpus.counts.sum()
+    chance = np.minimum(1, np.sqrt(t / f) + (t / f if rule == "word2vec" else 0))
+    keep = keep_probability(corpus.counts, t, rule)
+    batch = Batch.from_arrow(pieces(corpus, Course(epochs), keep, 0, epochs * corpus.pieces))
+    expected = epochs * corpus.counts * chance
+    assert 0 < (chance == 1).sum() < len(chance)
+    assert (
+        np.abs(np.bincount(batch.tokens) - expected)
+        <= 4.5 * np.sqrt(expected * (1 - chance)) + 1e-6
+    ).all()
+
+
+def test_each_epoch_is_shuffled_and_subsampled_afresh(corpus):
+    def epochs(keep):
+        table = pieces(corpus, Course(2), np.full(corpus.words, keep), 0, 2 * corpus.pieces)
+        assert len(set(table["key"].to_pylist())) == len(table)
+        return table["lines"][: corpus.pieces].to_pylist(), table["lines"][
+            corpus.pieces :
+        ].to_pylist()
+
+    first, second = epochs(1.0)
+    assert first != second and sorted(first) == sorted(second)
+    first, second = epochs(0.5)
+    assert sorted(first) != sorted(second)
+
+
+def test_the_rate_falls_in_one_line_and_a_cursor_resumes_anywhere(corpus):
+    course, keep, end = (
+        Course(3, lr=0.1, min_lr=0.02),
+        np.full(corpus.words, 0.5),
+        3 * corpus.pieces,
+    )
+    whole = pieces(corpus, course, keep, 0, end)
+    np.testing.assert_allclose(whole["rate"], 0.1 - 0.08 * (np.arange(end) + 0.5) / end, rtol=1e-6)
+    assert all(
+        pieces(corpus, course, keep, start, end).equals(whole[start:]) for start in range(1, end, 7)
+    )
+
+
+def test_a_small_input_is_counted_exactly_for_a_plan(corpus, corpus_file):
+    found = estimate([Location.of(corpus_file).entry()], CorpusOptions(min_count=1))
+    assert (found.fraction, found.tokens) == (1, corpus.account.tokens_read)
+    assert found.counts.tolist() == corpus.counts.tolist()
+
+
+@pytest.mark.parametrize("counts", [np.random.default_rng(0).zipf(1.8, 10**6), np.full(3000, 4000)])
+def test_a_sample_predicts_the_vocabulary(counts):
+    seen = np.random.default_rng(1).binomial(counts, 0.02)
+    scaled = scale_counts(np.sort(seen[seen > 0])[::-1], 0.02, 5)
+    assert len(scaled) == pytest.approx((counts >= 5).sum(), rel=0.3)

@@ -1,0 +1,126 @@
+"""--init-from, --eval and --validation."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import rayvec
+from helpers import prepare, purity, report_of, topic_lines, train_inline
+from rayvec import RayvecError
+
+OLD = [*topic_lines(topics=6), *[["t0dead", "t0w0"]] * 8]
+NEW = [*topic_lines(seed=1, topics=8)[:3000], ["t1w0", "rare"]]
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("old")
+    train_inline(OLD, folder, min_count=5, architecture="cbow", lowercase=True)
+    return folder
+
+
+def count(lines):
+    return Counter(token for line in lines for token in line)
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_old_tokens_stay_new_ones_come_and_counts_merge(old, prepared, tmp_path):
+    source = prepare(NEW, tmp_path / "c", min_count=5, lowercase=True).folder if prepared else NEW
+    vectors = train_inline(source, tmp_path / "run", init_from=old, min_count=5)
+    assert dict(zip(vectors, vectors.counts.tolist(), strict=True)) == count(OLD) + count(
+        NEW[:-1]
+    ) + Counter(["t1w0"])
+    assert purity(vectors) > 0.98
+    report, before = report_of(tmp_path / "run"), rayvec.load(old)
+    assert report["settings"]["architecture"] == "cbow" and report["settings"]["lowercase"]
+    drift = report["refresh"]
+    assert (drift["tokens_kept"], drift["tokens_added"], drift["tokens_retired"]) == (151, 50, 0)
+    moved = drift["most_drifted"][0]
+    a, b = before[moved["token"]], vectors[moved["token"]]
+    assert moved["drift"] == pytest.approx(
+        1 - a @ b / np.linalg.norm(a) / np.linalg.norm(b), abs=1e-5
+    )
+    assert 0 < drift["mean_drift"] < 0.2
+
+
+@pytest.mark.parametrize("options", [{}, {"trainers": 3, "shards": 2}, {"backend": "torch"}])
+def test_frozen_rows_are_unchanged_to_the_bit(old, options, tmp_path):
+    before = rayvec.load(old)
+    after = train_inline(NEW, tmp_path, init_from=old, freeze=True, min_count=5, **options)
+    rows = [after.tokens.index(token) for token in before]
+    for table in ("input", "output"):
+        assert after.to_numpy(table)[rows].tobytes() == before.to_numpy(table).tobytes()
+    assert all(near.startswith("t7") for near, _ in after.most_similar("t7w0"))
+
+
+def test_decay_retires_dead_tokens_and_spares_those_still_seen(old, tmp_path):
+    vectors = train_inline(NEW, tmp_path / "a", init_from=old, count_decay=0.5, min_count=5)
+    assert "t0dead" not in vectors and report_of(tmp_path / "a")["refresh"]["tokens_retired"] == 1
+    assert (
+        vectors.counts[vectors.tokens.index("t2w3")] == count(OLD)["t2w3"] // 2 + count(NEW)["t2w3"]
+    )
+    assert "t0dead" in train_inline(
+        [*NEW, ["t0dead"]], tmp_path / "b", init_from=old, count_decay=0.5, min_count=5
+    )
+
+
+def test_a_vector_file_can_be_continued(old, tmp_path):
+    rayvec.load(old).export(tmp_path / "old.bin")
+    after = train_inline(NEW, tmp_path / "run", init_from=tmp_path / "old.bin", freeze=True)
+    assert after["t0dead"].tobytes() == rayvec.load(old)["t0dead"].tobytes() and "t7w0" in after
+
+
+def test_old_phrases_apply_to_new_data_and_to_validation(tmp_path):
+    (tmp_path / "held.txt").write_text("t0w0 new york\n")
+    train_inline([*OLD, *[["new", "york"]] * 9], tmp_path / "a", phrases=1, phrase_threshold=500)
+    vectors = train_inline(
+        [*NEW, ["new", "york", "new"]],
+        tmp_path / "b",
+        init_from=tmp_path / "a",
+        validation=tmp_path / "held.txt",
+    )
+    counts = dict(zip(vectors, vectors.counts.tolist(), strict=True))
+    assert (counts["new_york"], counts["new"], vectors.tokenize("new york")) == (
+        10,
+        1,
+        ["new_york"],
+    )
+    assert report_of(tmp_path / "b")["epochs"][0]["validation_loss"] > 0
+
+
+def test_what_cannot_be_continued_is_refused(old, tmp_path):
+    with pytest.raises(RayvecError, match="has --dim 16, not 8"):
+        train_inline(NEW, tmp_path / "a", init_from=old, dim=8)
+    with pytest.raises(RayvecError, match="same folder"):
+        train_inline(NEW, old, init_from=old)
+    train_inline(OLD, tmp_path / "hs", loss="hs")
+    with pytest.raises(RayvecError, match="another Huffman tree"):
+        train_inline(NEW, tmp_path / "a", init_from=tmp_path / "hs")
+
+
+@pytest.mark.parametrize("trainers", [1, 3])
+def test_each_epoch_is_scored_and_training_is_not_disturbed(trainers, corpus_file, tmp_path):
+    rng = np.random.default_rng(0)
+    held, pairs = tmp_path / "held.txt", tmp_path / "pairs.txt"
+    held.write_text("\n".join(map(" ".join, topic_lines(2000, seed=2))))
+    pairs.write_text(
+        "".join(
+            f"t{a}w{n} t{b}w0 {int(a == b)}\n"
+            for n in range(1, 9)
+            for a, b in rng.integers(3, size=(9, 2))
+        )
+    )
+    options = {"trainers": trainers, "shards": 2, "epochs": 3}
+    vectors = train_inline(corpus_file, tmp_path / "a", eval=pairs, validation=held, **options)
+    assert (
+        vectors.to_numpy() == train_inline(corpus_file, tmp_path / "b", **options).to_numpy()
+    ).all()
+    epochs = report_of(tmp_path / "a")["epochs"]
+    assert epochs[-1]["eval"] == [vectors.evaluate(pairs)]
+    assert all(epoch["eval"][0]["metrics"]["spearman"] > 0.7 for epoch in epochs)
+    assert (
+        epochs[0]["validation_loss"]
+        > epochs[-1]["validation_loss"]
+        == pytest.approx(epochs[-1]["loss"], rel=0.05)
+    )

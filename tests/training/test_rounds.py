@@ -1,0 +1,148 @@
+"""The round loop, with its actors in this process."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import MODES, bytes_of, purity, report_of, topic_lines, train_inline
+from rayvec.runtime import WorkerLostError
+from rayvec.runtime.inline import Inline
+from rayvec.training import rounds
+from rayvec.training.schedule import Schedule
+from rayvec_workers.kernels.cpu.train import CpuKernel
+
+
+@pytest.mark.parametrize("trainers", [1, 2, 3, 7])
+def test_every_token_is_trained_exactly_once_an_epoch(trainers, corpus_file, tmp_path, monkeypatch):
+    seen, train = [], CpuKernel.train
+
+    def spying(kernel, batch):
+        seen.extend(
+            tuple(line) for line in np.split(batch.tokens, batch.line_starts[1:-1]) if len(line)
+        )
+        return train(kernel, batch)
+
+    monkeypatch.setattr(CpuKernel, "train", spying)
+    vectors = train_inline(corpus_file, tmp_path, trainers=trainers, shards=2, epochs=3)
+    lines = topic_lines()
+    for epoch in range(3):
+        trained = seen[epoch * len(lines) : (epoch + 1) * len(lines)]
+        assert Counter(tuple(vectors.tokens[at] for at in line) for line in trained) == Counter(
+            map(tuple, lines)
+        )
+    assert len(seen) == 3 * len(lines)
+    assert [epoch["tokens_trained"] for epoch in report_of(tmp_path)["epochs"]] == [
+        sum(map(len, lines))
+    ] * 3
+
+
+@pytest.mark.parametrize(("architecture", "loss"), MODES)
+@pytest.mark.parametrize(("trainers", "backend"), [(1, "numba"), (16, "numba"), (3, "torch")])
+def test_every_mode_learns(architecture, loss, trainers, backend, corpus_file, tmp_path):
+    options = {"architecture": architecture, "loss": loss, "trainers": trainers, "backend": backend}
+    assert purity(train_inline(corpus_file, tmp_path, **options)) > 0.98
+    first, second = report_of(tmp_path)["epochs"]
+    assert first["loss"] > second["loss"] > 0
+
+
+def test_an_untrained_models_loss_is_log_2_for_each_output(tmp_path):
+    lines = [["a", "b", "c", "d"]] * 50  # a balanced tree: two nodes on every path
+    train_inline(lines, tmp_path, loss="hs", lr=1e-9, window="all")
+    for epoch in report_of(tmp_path)["epochs"]:
+        assert (epoch["pairs"], epoch["loss"]) == (50 * 12, pytest.approx(2 * np.log(2), rel=1e-5))
+
+
+@pytest.mark.parametrize("trainers", [1, 3])
+def test_the_same_seed_gives_the_same_bytes(trainers, corpus_file, tmp_path):
+    def run(name, **options):
+        train_inline(corpus_file, tmp_path / name, trainers=trainers, sample=1e-2, **options)
+        return bytes_of(tmp_path / name)
+
+    assert run("a") == run("b", checkpoint_seconds=0) != run("c", seed=1)
+
+
+def test_a_lone_trainer_without_room_for_the_model_exchanges_rows(tmp_path):
+    lines = topic_lines(topics=8, words=400)
+    kept = train_inline(lines, tmp_path / "a", dim=64, loss="hs").to_numpy()
+    exchanged = train_inline(
+        lines, tmp_path / "b", dim=64, loss="hs", trainer_memory=2**20
+    ).to_numpy()
+    assert report_of(tmp_path / "b")["rounds"] > 10 * report_of(tmp_path / "a")["rounds"]
+    assert 0 < np.abs(kept - exchanged).max() < 0.02 * np.abs(kept).max()
+
+
+def test_balancing_changes_no_score(corpus_file, tmp_path, monkeypatch):
+    balanced = train_inline(corpus_file, tmp_path / "a", trainers=8)
+    monkeypatch.setattr(rounds, "balance_tables", lambda crew: None)
+    plain = train_inline(corpus_file, tmp_path / "b", trainers=8)
+    scores = [it.to_numpy() @ it.to_numpy("output").T for it in (balanced, plain)]
+    np.testing.assert_allclose(*scores, atol=1e-4)
+    offset, plain_offset = (it.to_numpy().mean(0) for it in (balanced, plain))
+    assert np.linalg.norm(offset) < 0.9 * np.linalg.norm(plain_offset)
+    assert -balanced.to_numpy("output").mean(0) @ offset == pytest.approx(
+        3 * offset @ offset, rel=1e-3
+    )
+
+
+class Failing(Inline):
+    """Kills the actor that gets the nth call of a method, after it has done the work."""
+
+    def __init__(self, method, nth):
+        super().__init__()
+        self.method, self.left, self.dead = method, nth, []
+
+    def call(self, actor, method, *arguments):
+        self.left -= method == self.method
+        if not any(actor is dead for dead in self.dead):
+            result = super().call(actor, method, *arguments)
+            if method != self.method or self.left != 0:
+                return result
+            self.dead.append(actor)
+        return WorkerLostError("killed")
+
+    def call_for(self, results, actor, method, *arguments):
+        result = self.call(actor, method, *arguments)
+        return [result] * results if isinstance(result, WorkerLostError) else list(result)
+
+    def get(self, futures):
+        for future in futures:
+            if isinstance(future, WorkerLostError):
+                raise future
+        return list(futures)
+
+
+@pytest.mark.parametrize("checkpoint_seconds", [0, 300])
+@pytest.mark.parametrize(
+    ("trainers", "method", "nth"),
+    [
+        *[(3, method, 9) for method in ("train", "stage", "commit")],
+        *[(3, method, 1) for method in ("connect", "initialise", "stretch", "run")],
+        *[(1, method, nth) for method, nth in (("train_kept", 2), ("flush", 1), ("run", 2))],
+    ],
+)
+def test_a_death_at_any_step_changes_no_byte(
+    trainers, method, nth, checkpoint_seconds, corpus_file, tmp_path
+):
+    options = {"trainers": trainers, "shards": 2, "checkpoint_seconds": checkpoint_seconds}
+    train_inline(corpus_file, tmp_path / "calm", **options)
+    train_inline(corpus_file, tmp_path / "hit", Failing(method, nth), **options)
+    assert bytes_of(tmp_path / "hit") == bytes_of(tmp_path / "calm")
+    calm, hit = report_of(tmp_path / "calm"), report_of(tmp_path / "hit")
+    assert (hit["epochs"], hit["failures"], hit["resumed_from_round"]) == (calm["epochs"], 1, 0)
+
+
+@given(
+    st.integers(1, 400),
+    st.integers(1, 4),
+    st.lists(st.integers(1, 16), min_size=1, max_size=9),
+    st.integers(9, 300),
+)
+def test_rounds_tile_the_run_within_their_limits(pieces, epochs, weights, longest):
+    schedule = Schedule(pieces, epochs, tuple(weights), longest, len(weights) == 1)
+    shares = [share for it in schedule.rounds() for share in schedule.shares(it.start)]
+    assert [cursor for share in shares for cursor in share] == list(range(pieces * epochs))
+    for it in schedule.rounds():
+        assert 0 < len(it) <= longest and it.start // pieces == (it.stop - 1) // pieces

@@ -122,6 +122,8 @@ def members(file: pa.NativeFile, label: str) -> Iterator[Member]:
     else:
         decompressors = {"bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}
         unpacked = (
-            gzip.open(buffered) if kind == "gzip" else _Streams(buffered, decompressors[kind])
-        )  # noqa: SIM115
+            gzip.GzipFile(fileobj=buffered)
+            if kind == "gzip"
+            else _Streams(buffered, decompressors[kind])
+        )
         yield member(unpacked, label, label)

@@ -4,8 +4,8 @@ Within a round a row converges along a few stiff directions, where every trainer
 correction and a sum would overshoot. It barely moves along the many soft ones, where a mean would
 throw the learning away. So the sum is scaled, direction by direction:
 
-    m_k = slope · (trainer k's load on the row)       M = Σ m_k       c = M² / Σ m_k²
-    x_i = M · λ_i,  with H = Q diag(λ) Qᵀ the table's stiffness
+    m_k = trainer k's load on the row       M = Σ m_k       c = M² / Σ m_k²
+    x_i = M · λ_i,  with H = Q diag(λ) Qᵀ the table's stiffness (see `stiffness`)
     row += Q diag( (1 − e^(−x_i)) / (c · (1 − e^(−x_i / c))) ) Qᵀ · Σ change_k
 
 That is how far one trainer would have come on all the data, over how far c trainers came on a
@@ -27,7 +27,6 @@ from rayvec_workers.rows import blocks
 from rayvec_workers.stiffness import Stiffness
 from rayvec_workers.threads import Threads
 
-SLOPE = 0.13  # the sigmoid's mean slope; measuring it in the kernel trains no better
 _BLOCK_BYTES = 2**20  # rows merged at once, so that their sums stay in the cache
 
 
@@ -50,7 +49,7 @@ def curvature_aware(sums: Sums, stiffness: Stiffness) -> Array:
     trainers = sums.loads**2 / sums.squared_loads
     shared = np.flatnonzero(trainers > 1.001)
     rotated = sums.changes[shared] @ stiffness.directions
-    _damp(rotated, SLOPE * sums.loads[shared], trainers[shared], readonly(stiffness.values))
+    _damp(rotated, sums.loads[shared], trainers[shared], readonly(stiffness.values))
     sums.changes[shared] = rotated @ stiffness.directions.T
     return sums.changes
 

@@ -1,4 +1,8 @@
-"""H, the stiffness of a table's rows: the second moment of the vectors that they multiply."""
+"""H, the stiffness of a table's rows: the loss's curvature for one unit of load.
+
+For a pair, that is the sigmoid's slope times x xᵀ, where x is the vector that the row multiplies.
+Its mean is about the same for every row of a table: the second moment of the other table's rows.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayvec_workers.records import Array, Moment
+from rayvec_workers.records import INPUT, OUTPUT, Array, Model, Moment
 
 SAMPLES = 4096  # rows in one round's estimate, over all the trainers
+
+# The sigmoid's mean slope, with a margin: taking rows for half as stiff as they are makes 64
+# trainers oscillate, while taking them for too stiff only slows them a little. Under hierarchical
+# softmax most decisions are near even, where the slope is at its steepest, 1/4.
+_SLOPES = {
+    ("skipgram", "ns"): 0.2,
+    ("skipgram", "hs"): 0.25,
+    ("cbow", "ns"): 0.13,
+    ("cbow", "hs"): 0.2,
+}
+# CBOW's h is a window's mean. It has the words' common direction in full, and so little of the rest.
+_MEAN_SPREAD = 0.35
 
 
 def sample_moment(rows: Array, loads: Array, samples: int) -> Moment:
@@ -30,9 +46,20 @@ class Stiffness:
     values: Array  # λ
 
     @classmethod
-    def of(cls, moments: Sequence[Moment]) -> Stiffness:
-        """From the trainers' moments of the other table."""
+    def of(cls, moments: Sequence[Moment], slope: float = 1.0, spread: float = 1.0) -> Stiffness:
+        """From the trainers' moments of the other table. `spread` scales all but the largest λ."""
         total = sum(moment.load for moment in moments) or 1.0
         mean = np.sum([m.mean.astype(np.float64) * (m.load / total) for m in moments], axis=0)
-        values, directions = np.linalg.eigh(mean)
+        values, directions = np.linalg.eigh(slope * mean)
+        values[:-1] *= spread
         return cls(directions.astype(np.float32), np.maximum(values, 1e-9).astype(np.float32))
+
+
+def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[Stiffness]:
+    """From each trainer's moments of both tables."""
+    slope = _SLOPES[model.architecture, model.loss]
+    spread = _MEAN_SPREAD if model.architecture == "cbow" else 1.0
+    return [
+        Stiffness.of([own[OUTPUT] for own in moments], slope),
+        Stiffness.of([own[INPUT] for own in moments], slope, spread),
+    ]

@@ -20,8 +20,8 @@ from rayvec.training.checkpoints import Checkpoints
 from rayvec.training.crew import Crew
 from rayvec.training.state import State
 from rayvec_workers.errors import DivergedError, RayvecError
-from rayvec_workers.records import INPUT, OUTPUT, Array, RoundReport, Tally
-from rayvec_workers.stiffness import SAMPLES, Stiffness
+from rayvec_workers.records import Array, RoundReport, Tally
+from rayvec_workers.stiffness import SAMPLES, stiffness_by_table
 
 Result = TypeVar("Result")
 
@@ -180,10 +180,7 @@ class Training:
                 runtime.call(shard.actor, "stage", number, *(result[1 + k] for result in results))
                 for k, shard in enumerate(shards)
             ]
-            # A table's stiffness is the second moment of the other table's rows.
-            stiffness = [
-                Stiffness.of([r.moments[other] for r in reports]) for other in (OUTPUT, INPUT)
-            ]
+            stiffness = stiffness_by_table(self.crew.workload.model, [r.moments for r in reports])
             runtime.get(staged)
             with self._changing_rows():
                 self.crew.on_shards("commit", number, stiffness)

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 def growth(trainers: int) -> float:
     """A round's length, as a fraction of all that was trained before it.
 
-    Rows move fastest early on, so that is when trainers must not drift far apart.
+    Rows move fastest early on, so that is when trainers must not drift far apart. Few trainers
+    leave the merge little to get wrong, and so get longer rounds, with less traffic.
     """
-    return 0.15
+    return max(0.1, 1 / trainers)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Damping by load, so that thousands of stale lanes do not blow up the hot rows.
 
-The lanes in flight are trainers that take one step each, and their changes are summed. This is the
-merge rule's limit for very many trainers: a row's changes are scaled by (1 − e^−x) / x, with
-x = slope · load · λ. An atomic add can scale a row only as a whole, so λ is the stiffness's largest
-eigenvalue. Rare rows have x ≈ 0, and keep their whole step.
+The lanes in flight all read a row, and then their changes are summed. Where x = slope · load · λ
+exceeds 1, that sum would pass the row's optimum, so its changes are scaled by 1/x; all other rows
+keep their whole step. An atomic add can scale a row only as a whole, so λ is the largest
+eigenvalue of the other table's second moment.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from rayvec_workers.kernels.gpu.wave import DeviceTable, Wave
 from rayvec_workers.records import INPUT, OUTPUT, Array, Model
 from rayvec_workers.sampling import noise_distribution
 
-SLOPE = 0.25  # the sigmoid's steepest
-LEAST_STIFFNESS = 1.0  # fresh rows are tiny, but grow within a wave
+_SLOPES = {"ns": 0.13, "hs": 0.2}  # the sigmoid's mean slope
+_LEAST_STIFFNESS = 1.0  # fresh rows are tiny, but grow within a wave
 _SAMPLES = 1024
 
 
@@ -55,9 +55,9 @@ class Damping:
         ]
         factors = []
         for table, other in ((INPUT, OUTPUT), (OUTPUT, INPUT)):
-            stiffness = self._stiffness(tables[other], shares[other]).clamp(min=LEAST_STIFFNESS)
+            stiffness = self._stiffness(tables[other], shares[other]).clamp(min=_LEAST_STIFFNESS)
             load = shares[table] * (updates[table] * wave.top_rate * (wave.lanes - 1))
-            factors.append(1 / (SLOPE * stiffness * load).clamp(min=1))
+            factors.append(1 / (_SLOPES[self.model.loss] * stiffness * load).clamp(min=1))
         return factors
 
     def _stiffness(self, table: DeviceTable, shares: Tensor) -> Tensor:

@@ -16,6 +16,10 @@ class DivergedError(RayvecError):
         )
 
 
+class UnfitDeviceError(RayvecError):
+    """The device cannot be used, or has too little memory."""
+
+
 class DamagedFileError(RayvecError):
     @classmethod
     def at(cls, path: object, reason: object) -> DamagedFileError:

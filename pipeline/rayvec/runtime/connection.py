@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from rayvec.runtime import WorkerLostError
 from rayvec.signals import handlers_kept
 from rayvec_workers.errors import RayvecError
 
@@ -46,7 +47,10 @@ def connect(address: str | None = None) -> Iterator[OnRay]:
         stack.enter_context(_without_chatter())
         runtime = OnRay(is_local=private)
         stack.callback(runtime.request, [], {})
-        yield runtime
+        try:
+            yield runtime
+        except WorkerLostError as error:  # outside the round loop, which recovers by itself
+            raise RayvecError(f"A node was lost: {error} Run the same command again.") from error
 
 
 def _running_cluster() -> str | None:

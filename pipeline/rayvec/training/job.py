@@ -33,7 +33,7 @@ from rayvec.training.results import report_of, write_tables
 from rayvec.training.rounds import Training
 from rayvec.training.scoring import Scoring
 from rayvec.training.workspace import Job, Workspace
-from rayvec_workers.errors import DivergedError, RayvecError
+from rayvec_workers.errors import DivergedError, RayvecError, UnfitDeviceError
 from rayvec_workers.kernels import Backend
 from rayvec_workers.records import Words
 from rayvec_workers.sampling import keep_probability
@@ -57,7 +57,7 @@ def run_training(given: object, config: Config, connector: Connector = connect) 
         attempt = _Attempt(source, config, refresh, scoring, space, lease, progress, started)
         try:
             attempt.run(connector)
-        except (DivergedError, UnschedulableError) as error:
+        except (DivergedError, UnschedulableError, UnfitDeviceError) as error:
             # Their cures change the settings, and should need no --overwrite if nothing is lost.
             if attempt.has_begun and (
                 isinstance(error, DivergedError) or not space.checkpoints.files()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import UnfitDeviceError
 from rayvec_workers.examples import Objective
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.gpu.damping import Damping
@@ -42,14 +42,14 @@ def open_device(backend: Backend, model: Model) -> torch.device:
         device = torch.device(backend.device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise RayvecError(
+        raise UnfitDeviceError(
             f"torch {torch.__version__} cannot use --device {backend.device}: "
             f"{str(error).splitlines()[0][:200]}. Install a build of torch for it, or pass --device cpu."
         ) from error
     if device.type == "cuda":
         need = backend.row_bytes + _WORKING_BYTES + _BYTES_PER_WORD * model.vocabulary_size
         if need > (free := torch.cuda.mem_get_info(device)[0]):
-            raise RayvecError(
+            raise UnfitDeviceError(
                 f"A trainer needs {need / 1e9:.1f} GB of GPU memory, and its GPU has {free / 1e9:.1f} GB "
                 "free. Lower --trainer-memory, --dim or --max-vocab."
             )

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+.PHONY: demo test lint install
+
+demo: $(VENV)/.product
+	$(VENV)/bin/rayvec demo
+
+test: $(VENV)/.development
+	$(VENV)/bin/python -m pytest
+
+lint: $(VENV)/.development
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+install: $(VENV)/.development
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.product: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.development: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/.product

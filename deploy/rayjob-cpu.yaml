@@ -1,0 +1,67 @@
+# Training on CPUs, with shards on on-demand nodes and further trainers on spot nodes.
+# Needs KubeRay 1.6 or later. Set the image, the paths, and your cloud's node selectors.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: rayvec-cpu
+spec:
+  entrypoint: >-
+    rayvec train s3://BUCKET/corpus --config cluster --output s3://BUCKET/runs/a
+  runtimeEnvYAML: |
+    env_vars:
+      RAY_JOB_STOP_WAIT_TIME_S: "120"  # time for a checkpoint when the job is stopped
+  backoffLimit: 3 # each retry resumes from the last checkpoint
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token # KubeRay makes the token, and keeps it in a Secret
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0" # keeps trainers off the head
+      template:
+        spec:
+          serviceAccountName: rayvec # one that may read and write the bucket
+          nodeSelector:
+            karpenter.sh/capacity-type: on-demand
+          containers:
+            - name: ray
+              image: REGISTRY/rayvec:latest
+              resources:
+                requests: { cpu: "2", memory: 8Gi }
+                limits: { cpu: "2", memory: 8Gi }
+    workerGroupSpecs:
+      - groupName: on-demand
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        labels:
+          market: on-demand # the Ray label that the cluster config pins shards to
+        template:
+          spec:
+            serviceAccountName: rayvec
+            nodeSelector:
+              karpenter.sh/capacity-type: on-demand
+            containers:
+              - name: ray
+                image: REGISTRY/rayvec:latest
+                resources:
+                  requests: { cpu: "16", memory: 64Gi }
+                  limits: { cpu: "16", memory: 64Gi }
+      - groupName: spot
+        replicas: 6
+        minReplicas: 0
+        maxReplicas: 6
+        labels:
+          market: spot
+        template:
+          spec:
+            serviceAccountName: rayvec
+            nodeSelector:
+              karpenter.sh/capacity-type: spot
+            containers:
+              - name: ray
+                image: REGISTRY/rayvec:latest
+                resources:
+                  requests: { cpu: "16", memory: 48Gi }
+                  limits: { cpu: "16", memory: 48Gi }

@@ -1,0 +1,219 @@
+"""Real actors on a real cluster of several nodes, and real deaths."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+from helpers import (
+    SMALL,
+    bytes_of,
+    command,
+    flags,
+    purity,
+    report_of,
+    train_inline,
+    wait_for,
+)
+from rayvec import RayvecError
+from rayvec.runtime.on_ray import OnRay
+from rayvec.training import crew
+
+TWO = {"trainers": 2, "shards": 2, "epochs": 4}
+SAFE = {"shard_labels": "market=on-demand"}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    quick = {
+        "health_check_initial_delay_ms": 0,
+        "health_check_period_ms": 500,
+        "health_check_failure_threshold": 4,
+    }
+    cluster = Cluster()
+    try:
+        cluster.add_node(
+            num_cpus=1,
+            num_gpus=2,
+            labels={"market": "on-demand"},
+            include_dashboard=False,
+            _system_config=quick,
+        )
+        ray.init(address=cluster.address, log_to_driver=False)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def calm(corpus_file, tmp_path_factory):
+    """The bytes of an undisturbed run, by number of trainers."""
+    folder = tmp_path_factory.mktemp("calm")
+    for trainers in (1, 2):
+        train_inline(corpus_file, folder / f"{trainers}", **TWO | {"trainers": trainers})
+    return {trainers: bytes_of(folder / f"{trainers}") for trainers in (1, 2)}
+
+
+class Watched(OnRay):
+    """Runs actions[method, n](actor) just after the nth call of that method is sent."""
+
+    def __init__(self, actions):
+        super().__init__()
+        self.actions, self.calls = actions, {}
+
+    def _sent(self, actor, method, result):
+        self.calls[method] = self.calls.get(method, 0) + 1
+        if action := self.actions.pop((method, self.calls[method]), None):
+            action(actor)
+        return result
+
+    def call(self, actor, method, *arguments):
+        return self._sent(actor, method, super().call(actor, method, *arguments))
+
+    def call_for(self, results, actor, method, *arguments):
+        return self._sent(actor, method, super().call_for(results, actor, method, *arguments))
+
+
+def kill(actor):
+    os.kill(ray.get(actor.scheduled), signal.SIGKILL)
+
+
+def test_trainers_and_shards_are_killed(cluster, calm, corpus_file, tmp_path, capsys):
+    runtime = Watched({("train", 9): kill, ("commit", 21): kill})
+    train_inline(corpus_file, tmp_path, runtime, checkpoint_seconds=0, **TWO)
+    assert bytes_of(tmp_path) == calm[2] and report_of(tmp_path)["failures"] == 2
+    warnings = capsys.readouterr().err
+    assert "doing the round again" in warnings and "back to the last checkpoint" in warnings
+
+
+def test_a_lone_trainer_is_killed(cluster, calm, corpus_file, tmp_path):
+    runtime = Watched({("train_kept", 3): kill})
+    train_inline(corpus_file, tmp_path, runtime, checkpoint_seconds=0, **TWO | {"trainers": 1})
+    assert bytes_of(tmp_path) == calm[1] and report_of(tmp_path)["failures"] == 1
+
+
+def test_a_node_with_a_trainer_and_a_shard_is_killed(cluster, calm, corpus_file, tmp_path):
+    node = cluster.add_node(num_cpus=1)
+    runtime = Watched({("train", 12): lambda _: cluster.remove_node(node, allow_graceful=False)})
+    train_inline(corpus_file, tmp_path, runtime, checkpoint_seconds=0, **TWO)
+    assert bytes_of(tmp_path) == calm[2] and report_of(tmp_path)["failures"] >= 1
+
+
+def test_a_run_takes_on_a_node_and_goes_on_without_it(
+    cluster, corpus_file, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(crew, "_SECONDS_BETWEEN_LOOKS", 0)
+    nodes = []
+    runtime = Watched(
+        {
+            ("train_kept", 1): lambda _: nodes.append(cluster.add_node(num_cpus=1)),
+            ("train", 4): lambda _: cluster.remove_node(nodes[0], allow_graceful=False),
+        }
+    )
+    monkeypatch.setattr("rayvec.training.plan._PIECES_FOR_A_TRAINER", 1)
+    vectors = train_inline(corpus_file, tmp_path, runtime, epochs=6, quiet=False, **SAFE)
+    crews = [
+        line.split()[2]
+        for line in capsys.readouterr().err.splitlines()
+        if line.startswith("training with")
+    ]
+    assert (crews[:2], crews[-1]) == (["1", "2"], "1") and purity(vectors) > 0.98
+    report = report_of(tmp_path)
+    assert [epoch["tokens_trained"] for epoch in report["epochs"]] == [report["tokens_read"]] * 6
+
+
+# The command, which sends itself a signal at its nth use of some function.
+SELF_HARM = """
+import importlib, itertools, os, sys
+from rayvec.cli.main import main
+place, name, nth, number = sys.argv[1:5]
+module, calls = importlib.import_module(place), itertools.count(1)
+original = getattr(module, name)
+def harming(*arguments):
+    if next(calls) == int(nth):
+        os.kill(os.getpid(), int(number))
+    return original(*arguments)
+setattr(module, name, harming)
+sys.exit(main(sys.argv[5:]))
+"""
+
+
+def test_the_driver_is_killed_again_and_again(cluster, calm, corpus_file, tmp_path):
+    arguments = [
+        "train",
+        str(corpus_file),
+        *flags(**SMALL | TWO, output=tmp_path, address=cluster.address),
+    ]
+
+    def harmed(*how, seconds):
+        script = [sys.executable, "-c", SELF_HARM, *map(str, how)]
+        done = subprocess.run(
+            [*script, *arguments, f"--checkpoint-seconds={seconds}"], capture_output=True, text=True
+        )
+        return done, sorted(
+            int(path.parent.name[:9]) for path in tmp_path.glob("work/checkpoint/*/checkpoint.json")
+        )
+
+    in_a_round = ("rayvec.training.rounds", "stiffness_by_table")
+    done, saved = harmed(*in_a_round, 3, int(signal.SIGTERM), seconds=300)
+    assert (done.returncode, saved) == (1, [3]), done.stderr
+    assert done.stderr == "rayvec: Stopped after round 3. The same command resumes.\n"
+    # The rows of round 6 are written, and their manifest is not.
+    done, saved = harmed(
+        "rayvec.training.checkpoints", "write_manifest", 3, int(signal.SIGKILL), seconds=0
+    )
+    assert (done.returncode, saved) == (-9, [5]) and len(
+        os.listdir(tmp_path / "work/checkpoint")
+    ) == 2
+    done = command(*arguments, "--no-quiet")
+    assert done.returncode == 0 and "counting" not in done.stderr, done.stderr
+    assert bytes_of(tmp_path) == calm[2] and report_of(tmp_path)["resumed_from_round"] == 5
+
+
+@pytest.mark.parametrize(("trainers", "devices"), [(None, ["0", "1"]), (4, ["0", "0", "1", "1"])])
+def test_cuda_gives_each_trainer_its_gpu(cluster, trainers, devices):
+    from rayvec.training.placement import Wishes, seat_trainers
+
+    runtime = OnRay()
+    wait_for(lambda: not any(node.busy for node in runtime.nodes()))
+    seats = seat_trainers(runtime.nodes(), Wishes(trainers, gpus=True), 99)
+    actors = [runtime.start(lambda: os.environ.copy(), seat) for seat in seats]
+    with contextlib.ExitStack() as stack:
+        for actor in actors:
+            stack.callback(runtime.stop, actor)
+        seen = runtime.get([runtime.call(actor, "get", "CUDA_VISIBLE_DEVICES") for actor in actors])
+    assert sorted(seen) == devices
+
+
+def test_cuda_never_falls_back_to_the_cpu(cluster, corpus_file, tmp_path):
+    import torch
+
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a real GPU")
+    with pytest.raises(RayvecError, match="cannot use --device cuda"):
+        train_inline(corpus_file, tmp_path, OnRay(), device="cuda", trainers=1)
+    assert not (tmp_path / "work").exists()
+
+
+def test_what_the_cluster_lacks_is_waited_for_and_then_refused(
+    cluster, corpus_file, tmp_path, capsys
+):
+    with pytest.raises(RayvecError, match=r"labelled market=none.*market=on-demand"):
+        train_inline(corpus_file, tmp_path, OnRay(), shard_labels="market=none", wait_seconds=1)
+    assert "Waiting up to 1 s" in capsys.readouterr().err
+
+
+def test_a_path_that_workers_cannot_see_is_named(cluster, corpus_file, tmp_path):
+    with open(corpus_file) as file:
+        os.dup2(file.fileno(), 999)  # so that /proc/self/fd/999 is a file in this process alone
+    with (
+        contextlib.closing(open(999)),
+        pytest.raises(RayvecError, match="cannot see /proc/self/fd/999"),
+    ):
+        train_inline("/proc/self/fd/999", tmp_path, OnRay())

@@ -1,0 +1,157 @@
+"""A job on the three-node loopback cluster, with its input and output on an S3 server."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import boto3
+import numpy as np
+import psutil
+import pytest
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from helpers import ROOT, command, wait_for
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """A client, with the server's environment and the sizes of the encoded reads that it served."""
+    application, reads = DomainDispatcherApplication(create_backend_app), []
+
+    def counting(request, start_response):
+        def started(status, headers, *rest):
+            if request["REQUEST_METHOD"] == "GET" and "/encoded/" in request["PATH_INFO"]:
+                reads.append(int({key.lower(): value for key, value in headers}["content-length"]))
+            return start_response(status, headers, *rest)
+
+        return application(request, started)
+
+    server = make_server("127.0.0.1", 0, counting, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    url = f"http://127.0.0.1:{server.port}"
+    client = boto3.client(
+        "s3", "us-east-1", endpoint_url=url, aws_access_key_id="a", aws_secret_access_key="b"
+    )
+    client.create_bucket(Bucket="bucket")
+    client.reads = reads
+    client.variables = {
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ACCESS_KEY_ID": "a",
+        "AWS_SECRET_ACCESS_KEY": "b",
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+    yield client
+    server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def dashboard():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    script = [sys.executable, ROOT / "deploy/local_cluster.py", f"--port={port}", "--store-mb=200"]
+    with subprocess.Popen(script, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = next(line for line in process.stdout if line.startswith("RAY_ADDRESS"))
+            family = psutil.Process(process.pid).children(recursive=True)
+            yield line.split("=")[-1].strip()
+        finally:
+            process.terminate()
+    wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 30)
+
+
+def keys(s3, prefix):
+    return {
+        item["Key"]: item["Size"]
+        for item in s3.list_objects_v2(Bucket="bucket", Prefix=prefix).get("Contents", [])
+    }
+
+
+def read_json(s3, key):
+    return json.load(s3.get_object(Bucket="bucket", Key=key)["Body"])
+
+
+def test_a_job_trains_from_s3_to_s3_and_resumes_when_killed(s3, dashboard, tmp_path):
+    rng, epochs = np.random.default_rng(0), 6
+    for part in range(2):
+        lines = rng.integers(8, size=(40_000, 1)) * 100 + rng.integers(25, size=(40_000, 20))
+        text = "\n".join(" ".join(map(str, line)) for line in lines.tolist())
+        s3.put_object(Bucket="bucket", Key=f"in put/part-{part}", Body=text.encode())
+    (tmp_path / "my.yaml").write_text(
+        f"dim: 16\nsample: 0\nepochs: {epochs}\nshard_labels: market=on-demand"
+    )
+    variables = [f"--env={name}={value}" for name, value in s3.variables.items()]
+    submit = ["submit", "--address", dashboard, *variables]
+    train = [
+        "--",
+        "train",
+        "s3://bucket/in put/part-*",
+        "--config",
+        tmp_path / "my.yaml",
+        "--output",
+        "s3://bucket/run",
+    ]
+
+    first = command(*submit, "--no-wait", *train, "--checkpoint-seconds=0")
+    assert first.returncode == 0 and first.stdout.startswith("raysubmit_"), first.stderr
+    wait_for(
+        lambda: any(key.endswith("checkpoint.json") for key in keys(s3, "run/work/")), 200, 0.2
+    )
+    psutil.Process(read_json(s3, "run/lease.json")["pid"]).kill()
+    encoded = sum(size for key, size in keys(s3, "run/work/").items() if "/encoded/" in key)
+    s3.reads.clear()
+
+    second = command(*submit, *train)
+    assert second.returncode == 0, second.stderr
+    assert "resuming after round" in second.stderr and "counting" not in second.stderr
+    report = read_json(s3, "run/report.json")
+    assert report["resumed_from_round"] > 0 and (report["trainers"], report["tokens_read"]) == (
+        2,
+        1_600_000,
+    )
+    assert 0.8 < sum(s3.reads) / (epochs * encoded) <= 1.2 and min(s3.reads) > 2e6
+    assert not [
+        key for key, size in keys(s3, "run/").items() if size and ("work" in key or "lease" in key)
+    ]
+
+    environment = os.environ | s3.variables
+    for _ in range(2):  # the second replaces the first
+        assert (
+            command("export", "s3://bucket/run", "s3://bucket/a.bin", env=environment).returncode
+            == 0
+        )
+    for model in ("s3://bucket/run", "s3://bucket/a.bin"):
+        answer = json.loads(command("neighbors", model, "301", "--json", env=environment).stdout)
+        assert [int(row["token"]) // 100 for row in answer["301"]] == [3] * 10
+
+
+def test_a_jobs_status_is_passed_on(dashboard, tmp_path):
+    done = command(
+        "submit",
+        "--address",
+        dashboard,
+        "--",
+        "train",
+        "missing.txt",
+        "--output",
+        "run",
+        cwd=tmp_path,
+    )
+    assert done.returncode == 2 and f"'{tmp_path}/missing.txt' does not exist" in done.stderr
+
+
+def test_a_wrong_token_or_address_is_explained(dashboard):
+    job = ["--", "train", "/a", "--output", "/b"]
+    done = command(
+        "submit", "--address", dashboard, *job, env=os.environ | {"RAY_AUTH_TOKEN": "0" * 64}
+    )
+    assert done.returncode == 2 and "Set RAY_AUTH_TOKEN" in done.stderr, done.stderr
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        done = command("submit", "--address", f"http://127.0.0.1:{unused.getsockname()[1]}", *job)
+    assert done.returncode == 2 and "No Ray dashboard answers" in done.stderr, done.stderr

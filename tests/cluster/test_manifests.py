@@ -1,0 +1,46 @@
+import gzip
+import shlex
+
+import jsonschema
+import pytest
+import yaml
+
+from helpers import ROOT
+from rayvec.cli.parser import options_of, parse
+from rayvec.config import make_config
+
+
+def strict(schema):
+    """Kubernetes drops unknown fields in silence, so here they are errors."""
+    if isinstance(schema, dict):
+        closed = (
+            {"additionalProperties": False}
+            if schema.get("type") == "object" and "properties" in schema
+            else {}
+        )
+        return closed | {key: strict(value) for key, value in schema.items()}
+    return schema
+
+
+@pytest.mark.parametrize("name", ["rayjob-cpu.yaml", "rayjob-gpu.yaml"])
+def test_manifests_validate(data, name):
+    job = yaml.safe_load((ROOT / "deploy" / name).read_text())
+    definition = yaml.load(
+        gzip.decompress((data / "kuberay/ray.io_rayjobs.yaml.gz").read_bytes()),
+        getattr(yaml, "CSafeLoader", yaml.SafeLoader),
+    )
+    (version,) = [
+        v for v in definition["spec"]["versions"] if job["apiVersion"] == f"ray.io/{v['name']}"
+    ]
+    validator = jsonschema.Draft4Validator(strict(version["schema"]["openAPIV3Schema"]))
+    validator.validate(job)
+
+    cluster = job["spec"]["rayClusterSpec"]
+    assert cluster["authOptions"]["mode"] == "token"
+    parsed = parse(shlex.split(job["spec"]["entrypoint"])[1:])
+    labels = make_config(options_of(parsed), parsed.config).shard_labels
+    assert any(
+        labels.items() <= group.get("labels", {}).items() for group in cluster["workerGroupSpecs"]
+    )
+    cluster["workerGroupSpecs"][0]["replica"] = 1
+    assert not validator.is_valid(job)

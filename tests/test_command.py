@@ -1,0 +1,247 @@
+"""The command as users run it, each time on a private Ray of its own."""
+
+import contextlib
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import uuid
+
+import psutil
+import pytest
+from gensim.models import KeyedVectors
+
+import rayvec
+from helpers import (
+    MODES,
+    RAYVEC,
+    ROOT,
+    SMALL,
+    bytes_of,
+    command,
+    flags,
+    report_of,
+    train_inline,
+    wait_for,
+)
+from rayvec.cli.main import main
+
+
+@pytest.fixture
+def family(monkeypatch):
+    """Lists the living processes that this test's commands started."""
+    monkeypatch.setenv("RAYVEC_TEST_MARK", mark := uuid.uuid4().hex)
+
+    def living():
+        found = psutil.process_iter(["environ", "status"])
+        return [
+            p
+            for p in found
+            if (p.info["environ"] or {}).get("RAYVEC_TEST_MARK") == mark
+            and p.info["status"] != "zombie"
+        ]
+
+    return living
+
+
+def test_one_cpu_is_enough_and_the_output_is_ours_alone(family, corpus_file, tmp_path):
+    one_cpu = {min(os.sched_getaffinity(0))}
+    done = command(
+        "train",
+        corpus_file,
+        "--output",
+        tmp_path,
+        "--json",
+        preexec_fn=lambda: os.sched_setaffinity(0, one_cpu),
+    )
+    assert done.returncode == 0 and not family(), done.stderr
+    assert json.loads(done.stdout) == report_of(tmp_path) and report_of(tmp_path)["threads"] == 1
+    ours = (
+        "starting",
+        "reading",
+        "encoding",
+        "training with 1 trainer",
+        "epoch",
+        "writing",
+        "warning: Subs",
+    )
+    assert [
+        line
+        for line in done.stderr.splitlines()
+        if not line.startswith(ours) and "tokens in" not in line
+    ] == []
+    assert "words/s" in done.stderr and "loss" in done.stderr and "left" in done.stderr
+
+
+def test_a_failure_is_a_line_and_leaves_nothing(family, tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"caf\xe9 au lait")
+    done = command("train", tmp_path / "a.txt", "--output", tmp_path / "run", "--quiet")
+    assert (done.returncode, done.stdout, family()) == (2, "", [])
+    assert done.stderr.count("\n") == 1 and "--encoding" in done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_ctrl_c_on_a_terminal_checkpoints_and_ray_stays_on_loopback(
+    family, corpus_file, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    ours, theirs = pty.openpty()
+    arguments = [
+        "train",
+        corpus_file,
+        *flags(**SMALL | {"quiet": False, "epochs": 20_000}, output=tmp_path),
+    ]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen(
+        [*RAYVEC, *arguments], stderr=theirs, start_new_session=True, env=environment
+    ) as process:
+        os.close(theirs)
+        screen = b""
+        try:
+            while b" left" not in screen:
+                screen += os.read(ours, 4096)
+            sockets = [it for member in family() for it in member.net_connections()]
+            commands = [" ".join(member.cmdline()) for member in family()]
+        finally:
+            os.killpg(process.pid, signal.SIGINT)
+        with contextlib.suppress(OSError):
+            while data := os.read(ours, 4096):
+                screen += data
+    addresses = {
+        end.ip.removeprefix("::ffff:") for it in sockets for end in (it.laddr, it.raddr) if end
+    }
+    assert addresses and addresses <= {"127.0.0.1", "::1"}
+    assert not [
+        line for line in commands if "dashboard.py" in line
+    ]  # it would ask metadata addresses
+    assert (
+        process.returncode == 1 and "━".encode() in screen and b"The same command resumes" in screen
+    )
+    assert list(tmp_path.glob("work/checkpoint/*/checkpoint.json")) and not family()
+
+
+def test_ctrl_c_while_ray_starts_leaves_nothing(family, corpus_file, tmp_path):
+    arguments = [*RAYVEC, "train", corpus_file, "--output", tmp_path / "run"]
+    with subprocess.Popen(
+        arguments, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        wait_for(lambda: len(family()) > 2)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.communicate()[1].endswith("rayvec: Interrupted.\n")
+    wait_for(lambda: not family(), 5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train missing.txt --output run", "does not exist"),
+        ("train .", "--output"),
+        ("train . --output run --dims 3", "Did you mean --dim?"),
+        ("train . --output run --dim 0", "--dim must be"),
+        ("train . --output run --config nothing", "one of cluster"),
+        ("neighbors missing a", "does not exist"),
+        ("neighbors . a", "holds no run"),
+        ("neighbors . a --topn 0", "whole number"),
+        ("report .", "holds no run"),
+        ("submit -- train a", "dashboard's URL"),
+        ("fly", "invalid choice"),
+    ],
+)
+def test_mistakes_are_told_in_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments.split()) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n"), os.listdir()) == ("", 1, []) and message in err
+
+
+@pytest.mark.timeout(400)
+def test_the_demo_runs_from_a_wheel(tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--target",
+        tmp_path / "site",
+    ]
+    subprocess.run([*install, *tmp_path.glob("*.whl")], check=True, capture_output=True)
+    settings = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    script = "import rayvec.config as c, rayvec.report as r, os; print(c.shipped_configs()['ptb'], os.listdir(r.__path__[0]))"
+    shipped = subprocess.check_output([sys.executable, "-c", script], text=True, **settings)
+    assert shipped.startswith(f"{tmp_path}/site/") and "map.js" in shipped and "page.css" in shipped
+    done = command("demo", **settings)
+    assert done.returncode == 0, done.stderr
+    rows = {
+        word: rest
+        for word, *rest in (
+            line.replace(",", "").split() for line in done.stdout.splitlines() if line
+        )
+    }
+    assert {"two", "four"} & set(rows["three"]) and "smaller" in rows["larger"]
+
+
+class TestOnOneRay:
+    def test_python_front_with_more_actors_than_cores(self, on_ray, corpus_file, tmp_path):
+        options = SMALL | {"trainers": 3, "shards": 2}
+        folder = rayvec.prepare(corpus_file, tmp_path / "corpus", min_count=1)
+        assert rayvec.prepare(corpus_file, tmp_path / "corpus", min_count=1) == folder
+        with pytest.raises(
+            rayvec.RayvecError, match=r"--min-count was 1 and is now 5.*--overwrite"
+        ):
+            rayvec.prepare(corpus_file, tmp_path / "corpus")
+        rayvec.train(folder, output=tmp_path / "real", **options)
+        train_inline(corpus_file, tmp_path / "inline", **options)
+        assert bytes_of(tmp_path / "real") == bytes_of(tmp_path / "inline")
+        assert (
+            rayvec.prepare(corpus_file, tmp_path / "corpus", max_vocab=9, overwrite=True) == folder
+        )
+        assert len(rayvec.train(folder, epochs=1, quiet=True).to_numpy()) == 9
+
+    def test_plan_agrees_with_the_run(self, on_ray, corpus_file, tmp_path, capsys):
+        options = flags(trainers=2, threads=1, min_count=90, epochs=2)
+        assert main(["plan", str(corpus_file), "--json", *options]) == 0
+        assert main(["train", str(corpus_file), "--json", "--output", str(tmp_path), *options]) == 0
+        plan, report = map(json.loads, capsys.readouterr().out.splitlines())
+        shared = ["tokens_read", "vocabulary_size", "trainers", "threads", "shards", "rounds"]
+        assert plan["exact"] and [plan[key] for key in shared] == [report[key] for key in shared]
+
+    @pytest.mark.parametrize(("architecture", "loss"), MODES)
+    def test_ptb(self, on_ray, data, architecture, loss, tmp_path):
+        options = {
+            "architecture": architecture,
+            "loss": loss,
+            "epochs": 5,
+            "config": "ptb",
+            "sample": 1e-3,
+        }
+        vectors = rayvec.train(data / "ptb/ptb.train.txt.gz", tmp_path, **options)
+        assert report_of(tmp_path)["tokens_read"] == 887_521
+        for name in ("a.bin", "a.txt"):
+            vectors.export(tmp_path / name)
+            theirs = KeyedVectors.load_word2vec_format(tmp_path / name, binary=name == "a.bin")
+            assert (
+                theirs.index_to_key == vectors.tokens
+                and (theirs.vectors == vectors.to_numpy()).all()
+            )
+        assert {"tuesday", "wednesday", "thursday", "friday"} & set(
+            dict(theirs.most_similar("monday"))
+        )
+
+
+def test_the_textbook_example_learns(corpus_file):
+    script = [
+        sys.executable,
+        ROOT / "docs/examples/textbook.py",
+        corpus_file,
+        "t3w0",
+        "--sample=1",
+        "--epochs=2",
+    ]
+    last = subprocess.check_output(script, text=True).splitlines()[-1].split()
+    assert last[0] == "t3w0:" and [word[:2] for word in last[1:]] == ["t3"] * 5

@@ -79,7 +79,7 @@ class Case:
         )
 
     def expected(self, span=None, factors=(1, 1)):
-        """(tables, loss, pairs) after plain SGD; with `span`, positions that far apart step at once."""
+        """(tables, loss, pairs) after SGD. Positions `span` apart take their step at once."""
         v, u = (
             torch.tensor(table, dtype=torch.float64, requires_grad=True) for table in self.tables
         )

@@ -73,7 +73,8 @@ def test_search_and_clicks_show_neighbours(page):
 def test_the_map_keeps_topics_together(page):
     strays = """points.filter((p) => /^t\\d/.test(p.token)).filter((p) => {
         const away = (q) => (q === p ? Infinity : Math.hypot(p.x - q.x, p.y - q.y));
-        return points.reduce((a, b) => (away(b) < away(a) ? b : a)).token.slice(0, 2) !== p.token.slice(0, 2);
+        const nearest = points.reduce((a, b) => (away(b) < away(a) ? b : a));
+        return nearest.token.slice(0, 2) !== p.token.slice(0, 2);
     }).length"""
     assert page.evaluate(strays) <= 4
 

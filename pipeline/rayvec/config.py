@@ -149,7 +149,8 @@ class Config(pydantic.BaseModel):
     address: str | None = _option(
         None,
         CLUSTER,
-        "Ray cluster's HOST:PORT, 'auto' or 'local' (default: RAY_ADDRESS, a running cluster, else a private one)",
+        "Ray cluster's HOST:PORT, 'auto' or 'local' (default: RAY_ADDRESS, "
+        "a running cluster, else a private one)",
     )
     trainers: Count | None = _option(
         None, CLUSTER, "trainer actors (default: one a node, or one a GPU)", le=1000

@@ -10,7 +10,7 @@ def is_staged(staged: Location, manifest: str) -> bool:
 
 
 def publish(staged: Location, folder: Location, names: Sequence[str]) -> None:
-    """Moves a whole staged result over the old one, whose top-level `names` begin with its manifest.
+    """Moves a whole staged result over the old one. `names` are its entries, the manifest first.
 
     That is removed first and arrives last, so no reader takes a mixture for a result. After an
     interruption the staged manifest is still there, and calling this again finishes the move.

@@ -62,7 +62,8 @@ def test_similarities_agree_with_gensim(data, name, tmp_path):
     [
         "t0w0 t0w1 9\nt0w0 t1w0 1.5\nt2w0 t2w3 8\nt2w0 zzz 2",
         "# by someone\r\nT0W0\tt0w1\t9\r\nt0w0\tt1w0\t1.5\r\n\r\nt2w0\tt2w3\t8\r\nt2w0\tz z\t2\r\n",
-        '\ufeffWord 1,Word 2,Human (mean)\n"t0w0",t0w1,9\nt0w0, t1w0, 1.5\nt2w0,t2w3,8\nt2w0,"z,z",2\n,,\n',
+        '\ufeffWord 1,Word 2,Human (mean)\n"t0w0",t0w1,9\nt0w0, t1w0, '
+        '1.5\nt2w0,t2w3,8\nt2w0,"z,z",2\n,,\n',
         "w1;w2;score\nt0w0;t0w1;9\nt0w0;t1w0;1,5\nt2w0;t2w3;8\nt2w0;zzz;2",
         "w1\tw2\tPOS\tSim\tconc\nt0w0\tt0w1\tA\t9\t1\nt0w0\tt1w0\tA\t1.5\t2\nt2w0\tt2w3\tN\t8\t3\nt2w0\tz\tV\t2\t4",
         ",w1,w2,sim\n0,t0w0,t0w1,9\n1,t0w0,t1w0,1.5\n2,t2w0,t2w3,8\n3,t2w0,z,2",

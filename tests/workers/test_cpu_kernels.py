@@ -54,6 +54,14 @@ def test_threads_train_each_piece_once():
     assert kernel.train(case.batch()).pairs == 4 * 500
 
 
+def test_threads_average_their_changes_to_the_top_of_the_tree():
+    case = Case(Model(300, 20, loss="hs"), [[[0, 299, 7, 150, 1]], []])
+    case.attach(kernel := CpuKernel(case.objective, Threads(2)))
+    tables, loss, pairs = case.expected()
+    tables[1][:63] = (tables[1][:63] + case.tables[1][:63]) / 2
+    case.check(case.trained(kernel), (tables, loss, pairs))
+
+
 def test_rows_past_two_to_the_31_cells():
     """The memory is reserved but never touched, apart from the rows in use."""
     case = awkward_cases("skipgram", "ns")["usual"]

@@ -133,8 +133,10 @@ from rayvec_workers.records import Model
 
 kernel = engine.wave_kernel
 floats = ("rates", "losses", "_rows", "_factors")
-for architecture, loss, width in [("skipgram", "ns", 128), ("skipgram", "hs", 100), ("cbow", "ns", 4), ("cbow", "hs", 300)]:
-    objective = Objective.of(Model(10**5, width, architecture, loss), 10**7 // np.arange(1, 10**5 + 1))
+modes = [("skipgram", "ns"), ("skipgram", "hs"), ("cbow", "ns"), ("cbow", "hs")]
+for (architecture, loss), width in zip(modes, (128, 100, 4, 300)):
+    counts = 10**7 // np.arange(1, 10**5 + 1)
+    objective = Objective.of(Model(len(counts), width, architecture, loss), counts)
     constants = engine.constants(objective, width)
     signature = {
         name: "constexpr" if name in constants
@@ -142,7 +144,8 @@ for architecture, loss, width in [("skipgram", "ns", 128), ("skipgram", "hs", 10
         else "*fp32" if name.endswith(floats) else "*i32" if name.endswith("slots") else "*i64"
         for name in kernel.arg_names
     }
-    aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(signature.values()) if kind[0] == "*"}
+    pointers = [n for n, kind in enumerate(signature.values()) if kind[0] == "*"]
+    aligned = {(n,): [["tt.divisibility", 16]] for n in pointers}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     for capability in (80, 90):
         options = {"num_warps": engine.WARPS, "num_stages": 1}

@@ -1,4 +1,4 @@
-"""A parameter server. Shard k of n holds the rows whose id is k modulo n, which spreads hot rows."""
+"""A parameter server. Shard k of n holds the ids that are k modulo n, which spreads hot rows."""
 
 from __future__ import annotations
 

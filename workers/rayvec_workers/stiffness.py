@@ -24,7 +24,7 @@ _SLOPES = {
     ("cbow", "ns"): 0.13,
     ("cbow", "hs"): 0.2,
 }
-# CBOW's h is a window's mean. It has the words' common direction in full, and so little of the rest.
+# CBOW's h is a window's mean. It has their common direction in full, and this much of the rest.
 _MEAN_SPREAD = 0.35
 
 

@@ -136,7 +136,8 @@ def run_submit(parsed: argparse.Namespace) -> int:
             return _follow(client, job)
     except KeyboardInterrupt:
         print(
-            f"Detached; the job goes on. To stop it: ray job stop --address {shlex.quote(address)} {job}",
+            "Detached; the job goes on. To stop it: "
+            f"ray job stop --address {shlex.quote(address)} {job}",
             file=sys.stderr,
         )
         return 0

@@ -18,7 +18,8 @@ def run_train(parsed: argparse.Namespace) -> None:
     folder = run_training(parsed.input, make_config(options_of(parsed), parsed.config))
     report = (folder / REPORT).read_json()
     summary = (
-        f"{folder}: {report['vocabulary_size']:,} vectors of {report['settings']['dim']} dimensions, "
+        f"{folder}: {report['vocabulary_size']:,} vectors of "
+        f"{report['settings']['dim']} dimensions, "
         f"loss {report['epochs'][-1]['loss']:.4f}, {report['words_per_second']:,.0f} words/s, "
         f"{report['total_seconds']:.0f} s in all"
     )

@@ -22,6 +22,7 @@ class EncodedFile:
     tokens: int
     size: int
     crc32: int
+    content: int  # a CRC-32 of the ids and lines alone, which no version of Arrow changes
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,10 @@ class Pieces:
         data = sink.getvalue()
         with path.create(durable) as file:
             file.write(data)
-        return EncodedFile(path.name, len(rows), len(self.tokens), len(data), zlib.crc32(data))
+        content = zlib.crc32(self.tokens.data, zlib.crc32(self.line_starts.astype("<i8").data))
+        return EncodedFile(
+            path.name, len(rows), len(self.tokens), len(data), zlib.crc32(data), content
+        )
 
     @classmethod
     def read(cls, folder: Location, file: EncodedFile) -> Pieces:

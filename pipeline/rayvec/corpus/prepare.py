@@ -175,6 +175,7 @@ def check_size(words: int, account: Account, min_count: int) -> None:
     if words < 2:
         raise RayvecError(
             f"The vocabulary has {words} word{'' if words == 1 else 's'}, and training needs two: "
-            f"of the {account.tokens_read:,} tokens read, no others occur {min_count} or more times. "
+            f"of the {account.tokens_read:,} tokens read, "
+            f"no others occur {min_count} or more times. "
             "Lower --min-count, or give more input."
         )

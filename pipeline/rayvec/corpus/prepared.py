@@ -98,7 +98,7 @@ class Corpus:
 
 
 def _digest(vocabulary: pa.Table, files: list[EncodedFile]) -> str:
-    digest = hashlib.sha256(repr([(file.tokens, file.crc32) for file in files]).encode())
+    digest = hashlib.sha256(repr([(file.tokens, file.content) for file in files]).encode())
     if len(vocabulary):
         tokens = vocabulary["token"].cast(pa.large_string()).combine_chunks()
         whole = pa.LargeListArray.from_arrays([0, len(tokens)], tokens)

@@ -94,7 +94,8 @@ class Decoder:
             offset = self.offset - len(error.object) + error.start
             raise RayvecError(
                 f"{self.label} is not {self.encoding} text: see byte {offset:,} "
-                f"(0x{error.object[error.start]:02x}). Name its encoding, as in --encoding latin-1, "
+                f"(0x{error.object[error.start]:02x}). Name its encoding, "
+                "as in --encoding latin-1, "
                 "or pass --encoding-errors replace."
             ) from error
         except UnicodeError as error:  # UTF-16 with no mark to tell its byte order

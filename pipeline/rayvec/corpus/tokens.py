@@ -102,7 +102,8 @@ def as_tokens(values: pa.Array, where: str) -> pa.Array:
             "Store such tokens as strings."
         ) from error
     raise RayvecError(
-        f"{where} holds tokens of type {values.type}. Tokens must be strings or integers: cast them."
+        f"{where} holds tokens of type {values.type}. Tokens must be strings or integers: "
+        "cast them."
     )
 
 

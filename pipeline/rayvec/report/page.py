@@ -87,7 +87,8 @@ def _summary(report: Report) -> Html:
         [
             tag(
                 "p",
-                f"{architecture} with {loss}, {settings['dim']} dimensions. rayvec {report['rayvec_version']}.",
+                f"{architecture} with {loss}, {settings['dim']} dimensions. "
+                f"rayvec {report['rayvec_version']}.",
             ),
             tag("div", *tiles, class_="figures"),
         ]
@@ -177,7 +178,10 @@ def _map() -> Html:
 
 
 def _map_data(model: Stored) -> list[Any]:
-    """For each token: its text, its place, and its neighbours. Ids are text, as JavaScript's numbers lose digits."""
+    """For each token: its text, its place, and its neighbours.
+
+    Ids are text, as JavaScript's numbers lose digits.
+    """
     rows = model.tables[INPUT]
     own = np.arange(min(_MAPPED, rows.count))
     vectors = rows.take(own)

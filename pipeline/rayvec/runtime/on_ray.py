@@ -52,7 +52,10 @@ def ray_errors() -> Iterator[None]:
 
 
 class Host:
-    """The one Ray actor class. It holds a plain object, a trainer or a shard, and passes calls on."""
+    """The one Ray actor class.
+
+    It holds a plain object, a trainer or a shard, and passes calls on.
+    """
 
     def pid(self) -> int:
         return os.getpid()

@@ -50,7 +50,7 @@ class Checkpoints:
         return None
 
     def save(self, state: State, write_rows: Callable[[Location], Sequence[SavedRows]]) -> None:
-        """Older checkpoints go only once this one is whole, and a failure leaves them as they are."""
+        """Older checkpoints go only once this one is whole; a failure leaves them be."""
         self.check_lease()
         folder = self.root / f"{state.round:09}-{uuid.uuid4().hex[:8]}"
         try:

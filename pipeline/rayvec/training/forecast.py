@@ -55,7 +55,8 @@ class Forecast:
             "rounds": f"{self.rounds:,}",
             "tables": size(self.table_bytes),
             "encoded corpus": size(self.encoded_bytes),
-            "memory": f"{size(self.trainer_memory_bytes)} a trainer, {size(self.shard_memory_bytes)} a shard, "
+            "memory": f"{size(self.trainer_memory_bytes)} a trainer, "
+            f"{size(self.shard_memory_bytes)} a shard, "
             f"{size(self.driver_memory_bytes)} in the driver",
             "traffic": f"{size(self.traffic_bytes)} ({self.bytes_per_word:.1f} bytes a word)",
         }

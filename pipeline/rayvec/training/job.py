@@ -128,7 +128,10 @@ class _Attempt:
         return True
 
     def _resumable(self, recipe: Recipe) -> Job | None:
-        """The unfinished job, if it is this one. Another job or run gives way only to --overwrite."""
+        """The unfinished job, if it is this one.
+
+        Another job or run gives way only to --overwrite.
+        """
         job = self.space.job()
         if job and not recipes.differences(job.recipe, recipe):
             return job
@@ -172,7 +175,8 @@ class _Attempt:
         account = corpus.account
         self.progress.note(
             f"{account.tokens_read:,} tokens in {counted(account.lines, 'line')}; "
-            f"{corpus.words:,} words in the vocabulary; {account.tokens_dropped_rare:,} rare tokens dropped"
+            f"{corpus.words:,} words in the vocabulary; "
+            f"{account.tokens_dropped_rare:,} rare tokens dropped"
         )
         self.scoring.prepare(corpus, settings, self.space.work / "validation", runtime)
         self.progress.stage("starting the trainers")

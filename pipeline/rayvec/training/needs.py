@@ -30,7 +30,7 @@ class Workload:
     def of(
         cls, model: Model, counts: Array, keep: Array, tokens: int, pieces: int, epochs: int
     ) -> Workload:
-        """`tokens` is the corpus's size: the sum of `counts`, unless they include an old model's."""
+        """`tokens` is the sum of `counts`, unless those include an old model's."""
         firsts = np.flatnonzero(np.diff(counts, prepend=-1))
         words = np.diff(firsts, append=len(counts))
         kept = counts[firsts] * keep[firsts]
@@ -49,12 +49,12 @@ class Workload:
         inputs = distinct(self.as_input)
         if self.model.loss == "ns":
             return inputs + distinct(self.as_input + self.model.negative * self.as_negative)
-        # A word stands for 2^-k of the inner node k levels above it, which is 2^k times as frequent.
+        # A word is 2^-k of the inner node k levels above it, which is 2^k times as frequent.
         return inputs + sum(distinct(self.as_input * 2**k) / 2**k for k in range(1, 24))
 
     @property
     def bytes_per_row(self) -> int:
-        """In a round: the trainer's copy, the pulled copy that it is compared with, and the push."""
+        """In a round: the trainer's copy, the pulled one to compare it with, and the push."""
         return 10 * self.model.dim + 40
 
     def longest_share(self, memory: int, limit: int) -> int:

@@ -109,7 +109,8 @@ def shard_nodes(nodes: Sequence[Node], labels: Mapping[str, str]) -> list[Node]:
             {f"{k}={node.labels[k]}" for node in nodes for k in labels if k in node.labels}
         )
         raise UnschedulableError(
-            f"Shards need a node labelled {wanted}, and the cluster's {counted(len(nodes), 'node')} "
+            f"Shards need a node labelled {wanted}, "
+            f"and the cluster's {counted(len(nodes), 'node')} "
             f"have {', '.join(there) or 'no such label'}. Label a node, or change --shard-labels.",
             [{"CPU": 1.0}],
             labels,

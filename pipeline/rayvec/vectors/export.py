@@ -50,7 +50,8 @@ def chosen_rows(model: Stored, which: str) -> Rows:
         return model.tables[INPUT]
     if len(model.tables) < 2:
         reason = (
-            "under hierarchical softmax, output rows belong to the Huffman tree's inner nodes, not to words"
+            "under hierarchical softmax, output rows belong to the Huffman tree's inner "
+            "nodes, not to words"
             if model.settings.get("loss") == "hs"
             else "it holds the input vectors only"
         )

@@ -190,7 +190,7 @@ class Vectors:
     def export(
         self, path: str | os.PathLike[str], vectors: str = "input", escape: bool = False
     ) -> None:
-        """Writes .bin, .txt, .vec, .parquet or .safetensors; of `input`, `output` or `mean` vectors.
+        """Writes the `input`, `output` or `mean` vectors as .bin, .txt, .parquet or .safetensors.
 
         `escape` percent-encodes the tokens that a word2vec file cannot hold.
         """
@@ -201,7 +201,10 @@ class Vectors:
         return gathered(chosen_rows(self._stored, vectors))
 
     def to_gensim(self, vectors: str = "input") -> Any:
-        """A `KeyedVectors`. Integer ids become strings, as gensim takes integers for row numbers."""
+        """A `KeyedVectors`.
+
+        Integer ids become strings, as gensim takes integers for row numbers.
+        """
         keyed = _needed("gensim.models", "gensim").KeyedVectors(self.dim)
         keyed.add_vectors(list(map(str, self.tokens)), self.to_numpy(vectors))
         if self.counts is not None:

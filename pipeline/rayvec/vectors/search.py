@@ -59,7 +59,7 @@ def _tiles(rows: Rows, queries: Queries, limit: int | None) -> Iterator[tuple[sl
 def nearest(
     rows: Rows, queries: Queries, count: int, limit: int | None = None
 ) -> tuple[Array, Array]:
-    """Each query's best rows among the first `limit`, and their cosines; −inf fills a short list."""
+    """Each query's best rows among the first `limit`, and their cosines; −inf pads a short list."""
     count = min(count, rows.count)
     ids = np.zeros((len(queries.vectors), count), np.int64)
     cosines = np.full(ids.shape, -np.inf, np.float32)

@@ -71,7 +71,10 @@ def write_word2vec(
 
 
 def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, ScratchRows]:
-    """Text may lack the header, as GloVe's does. Memory follows what is read, not what is claimed."""
+    """Text may lack the header, as GloVe's does.
+
+    Memory follows what is read, not what is claimed.
+    """
     stream = _as_plain_text(stream)
     lines = (
         line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: stream.readline(_MAX_LINE), b"")
@@ -211,9 +214,11 @@ def _binary_blocks(data: bytes, stream: io.BufferedReader, dim: int, label: str)
         more = stream.read(_BLOCK)
         data = data[at:]
         if broken is not None or len(data) > _MAX_TOKEN + size or (not more and data.strip()):
+            number = count + 1 + (len(tokens) if broken is None else broken)
             raise RayvecError(
-                f"{label} breaks off at vector {count + 1 + (len(tokens) if broken is None else broken):,}: "
-                f"it is truncated, or its header's {dim:,} dimensions are wrong. Copy it again, or mend the header."
+                f"{label} breaks off at vector {number:,}: "
+                f"it is truncated, or its header's {dim:,} dimensions are wrong. "
+                "Copy it again, or mend the header."
             )
         yield tokens, np.frombuffer(b"".join(vectors), "<f4").reshape(-1, dim)
         count, data = count + len(tokens), data + more
@@ -239,7 +244,8 @@ def _decoded(raw: pa.Array, label: str) -> pa.Array:
             tokens[at] = raw[at].as_py().decode(errors="backslashreplace")
         seen.add(tokens[at])
     logging.getLogger("rayvec").warning(
-        "warning: %s has tokens that are not UTF-8 (%d), such as %s; their bad bytes were replaced.",
+        "warning: %s has tokens that are not UTF-8 (%d), such as %s; "
+        "their bad bytes were replaced.",
         printable(label),
         len(broken),
         shown(raw[broken[0]].as_py()),

@@ -188,3 +188,20 @@ def add_to_rows(
 def prefetch_row(code: Code, row: Address, stride: ir.Value) -> None:
     with code.loop(stride, 64) as column:
         row.at(column).prefetch()
+
+
+@generated(Address, types.int64, Address, Address, types.float32, types.int64)
+def add_differences(
+    code: Code,
+    rows: Address,
+    count: ir.Value,
+    after: Address,
+    before: Address,
+    scale: ir.Value,
+    stride: ir.Value,
+) -> None:
+    """Adds scale · (after − before) to the listed rows; both lie one row after another."""
+    with code.loop(count) as i, code.loop(stride, VECTOR_BYTES) as column:
+        cell = rows.follow(i).at(column)
+        change = after.at(i, stride).at(column).load() - before.at(i, stride).at(column).load()
+        cell.store(change.times_plus(code.splat(scale), cell.load()))

@@ -15,6 +15,7 @@ from rayvec_workers.kernels.cpu.tiles import (
     STATE_SIZE,
     SUMS,
     TILE,
+    add_differences,
     add_to_rows,
     average_rows,
     gather_rows,
@@ -25,6 +26,10 @@ from rayvec_workers.records import INPUT, OUTPUT, STEP_INPUTS, Array, Batch, Loc
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
 
+# Every position changes the top of the Huffman tree, so threads would fight over its cache lines.
+# Each trains a piece on its own copy of these nodes instead. They see so much data that they
+# converge within a piece, so the threads' changes are averaged, as the merge rule would have it.
+_PRIVATE_NODES = 63
 _NONE = np.empty(0, bool)
 
 
@@ -48,6 +53,9 @@ class Scratch(NamedTuple):
     copy_rows: Array  # of the rows of `copies`
     copies: Array  # a step's input vectors, then its output vectors, then the sink
     state: Array
+    top_rows: Array  # of the nodes that this thread trains privately, if any
+    top: Array  # its copies of them, and then their values when the piece began
+    top_share: float
 
 
 class CpuKernel:
@@ -88,13 +96,16 @@ class CpuKernel:
                 rows[INPUT],
                 rows[OUTPUT],
                 examples,
-                self._scratch(examples),
+                self._scratch(examples, min(self.threads.count, len(batch.keys))),
             )
             return Tally(pairs=pairs, loss=loss)
 
         return sum(self.threads.on_each(work), Tally(tokens=len(batch.tokens)))
 
-    def _scratch(self, examples: Examples) -> Scratch:
+    def _scratch(self, examples: Examples, threads: int) -> Scratch:
+        table = self.tables[OUTPUT]
+        shares_tree = self.objective.hierarchical and threads > 1 and len(table.rows)
+        top = min(_PRIVATE_NODES, len(table.slots)) if shares_tree else 0
         width = self.tables[INPUT].rows.shape[1]
         copies = aligned_rows(STEP_INPUTS + self.objective.most_outputs + 1, width)
         window_rows = np.zeros(len(examples.left), np.int64)
@@ -109,6 +120,10 @@ class CpuKernel:
             copy_rows=copies.ctypes.data + copies.strides[0] * np.arange(len(copies)),
             copies=copies,
             state=aligned_rows(1, STATE_SIZE)[0],
+            top_rows=table.rows.ctypes.data
+            + table.rows.strides[0] * table.slots[:top].astype(np.int64),
+            top=aligned_rows(2 * top, width),
+            top_share=1 / max(1, threads),
         )
 
 
@@ -128,11 +143,13 @@ def _train(
     scratch: Scratch,
 ) -> tuple[float, int]:
     """Trains pieces until none is left; returns their summed loss and their number of pairs."""
-    token_rows, window_rows, output_rows, window_homes, output_homes, copy_rows, _, state = scratch
+    token_rows, window_rows, output_rows, window_homes, output_homes, copy_rows = scratch[:6]
+    state, top_rows, top = scratch.state, scratch.top_rows, len(scratch.top_rows)
     freezing, sink = len(inputs.frozen) > 0, copy_rows[-1]
     left, right, starts, output_ids, signs = examples
     stride, cbow = inputs.stride, objective.cbow
     lead = min(objective.window + 2, SLACK)
+    own_top, old_top = _address(scratch.top, 0), _address(scratch.top, 0) + top * stride
     loss, pairs = 0.0, 0
     while True:
         piece = take_ticket(tickets)
@@ -143,7 +160,14 @@ def _train(
         for i in range(len(tokens)):
             token_rows[i] = inputs.origin + inputs.slots[np.uint32(tokens[i])] * stride
         for n in range(starts[len(tokens)]):
-            output_rows[n] = outputs.origin + outputs.slots[output_ids[n]] * stride
+            row = np.int64(output_ids[n])
+            shared = outputs.origin + outputs.slots[output_ids[n]] * stride
+            output_rows[n] = own_top + row * stride if row < top else shared
+        if top:
+            gather_rows(_address(top_rows, 0), top, own_top, stride)
+            for row in range(top):
+                for column in range(scratch.top.shape[1]):
+                    scratch.top[top + row, column] = scratch.top[row, column]
         for n in range(starts[len(tokens)] if freezing else 0):
             output_homes[n] = sink if outputs.frozen[output_ids[n]] else output_rows[n]
         for lane in range(8):
@@ -195,6 +219,8 @@ def _train(
                 if cbow:  # as in word2vec.c, every word of the window gets the undivided change
                     add_to_rows(_address(window_homes, 0), size, copy_rows[1], stride)
 
+        if top:
+            add_differences(_address(top_rows, 0), top, own_top, old_top, scratch.top_share, stride)
         for lane in range(8):
             loss += state[SUMS + lane] + np.log(np.float64(state[PRODUCTS + lane]))
     return loss, pairs

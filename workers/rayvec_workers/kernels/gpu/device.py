@@ -44,13 +44,15 @@ def open_device(backend: Backend, model: Model) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UnfitDeviceError(
             f"torch {torch.__version__} cannot use --device {backend.device}: "
-            f"{str(error).splitlines()[0][:200]}. Install a build of torch for it, or pass --device cpu."
+            f"{str(error).splitlines()[0][:200]}. Install a build of torch for it, "
+            "or pass --device cpu."
         ) from error
     if device.type == "cuda":
         need = backend.row_bytes + _WORKING_BYTES + _BYTES_PER_WORD * model.vocabulary_size
         if need > (free := torch.cuda.mem_get_info(device)[0]):
             raise UnfitDeviceError(
-                f"A trainer needs {need / 1e9:.1f} GB of GPU memory, and its GPU has {free / 1e9:.1f} GB "
+                f"A trainer needs {need / 1e9:.1f} GB of GPU memory, "
+                f"and its GPU has {free / 1e9:.1f} GB "
                 "free. Lower --trainer-memory, --dim or --max-vocab."
             )
     return device

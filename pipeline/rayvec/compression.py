@@ -36,7 +36,7 @@ class Member:
 
     label: str  # for messages
     name: str  # without the compression's suffix
-    stream: io.BufferedReader
+    stream: io.BufferedReader[Any]
     bytes_done: Callable[[], int]  # how far into the file on storage reading has come
 
 

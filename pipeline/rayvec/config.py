@@ -303,7 +303,7 @@ def read_config_file(name: str) -> dict[str, Any]:
     except yaml.YAMLError as error:
         reason = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise RayvecError(f"{path} is not valid YAML: {reason}") from error
-    if content is None:
+    if content is None or node is None:
         return {}
     if not isinstance(content, dict):
         raise RayvecError(f"{path} must hold lines of `option: value`, such as `dim: 100`.")

@@ -68,7 +68,7 @@ class Shard:
     def stretch(self, direction: Array, factors: Sequence[float]) -> None:
         """Scales each table's rows along one unit direction."""
         for table, factor in zip(self.tables, factors, strict=True):
-            for block in blocks(*table.shape, 2**19):
+            for block in blocks(len(table), self.model.dim, 2**19):
                 along = (table[block] * direction).sum(axis=1, keepdims=True)
                 table[block] += along * np.float32(factor - 1) * direction
 

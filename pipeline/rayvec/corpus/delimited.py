@@ -89,7 +89,7 @@ def _lines(chunks: Iterable[Text]) -> Iterator[str]:
 
 
 def _reader(lines: Iterable[str], separator: str, quoted: bool) -> Any:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(
         lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
     )

@@ -123,7 +123,7 @@ def _expand(location: Location, text: str) -> list[Entry]:
         raise RayvecError(
             f"The input {shown(text, 200)} does not exist. Check the path. {hint}".strip()
         )
-    root, parts = location, []
+    root, parts = location, list[str]()
     while _WILDCARD.search(root.uri) and not root.exists():
         root, parts = root.parent, [root.name, *parts]
     matches = sorted(set(_glob(root, parts)))

@@ -28,7 +28,7 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
 )
 _BAD = "\udfff"  # no decoder gives a lone surrogate, so this can stand for a decoding error
-codecs.register_error("rayvec-mark", lambda error: (_BAD, error.end))  # type: ignore[attr-defined]
+codecs.register_error("rayvec-mark", lambda error: (_BAD, error.end))
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def connect(address: str | None = None) -> Iterator[OnRay]:
             stack.enter_context(_private() if private else _joined(address))
         stack.enter_context(_without_chatter())
         runtime = OnRay(is_local=private)
-        stack.callback(runtime.request, [], {})
+        stack.callback(runtime.close)
         try:
             yield runtime
         except WorkerLostError as error:  # outside the round loop, which recovers by itself

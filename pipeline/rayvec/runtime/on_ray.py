@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -99,6 +100,21 @@ class OnRay:
         # Ray must never repeat a stateful call by itself: the round loop decides what to redo.
         self._host: Any = ray.remote(max_restarts=0, max_task_retries=0)(Host)
         self._requested = False
+        self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+    def close(self) -> None:
+        """Ends the executions that an error left half read, and withdraws any request."""
+        for execution in list(self._executions):
+            execution.close()
+        self.request([], {})
+
+    def _execution(self, results: Iterator[Result]) -> Generator[Result, None, None]:
+        def run() -> Generator[Result, None, None]:
+            with ray_errors():
+                yield from results
+
+        self._executions.add(execution := run())
+        return execution
 
     def nodes(self) -> list[Node]:
         from ray._private.state import available_resources_per_node
@@ -137,8 +153,7 @@ class OnRay:
     ) -> Iterator[Result]:
         from rayvec.runtime import ray_data
 
-        with ray_errors():
-            yield from ray_data.results(task, items, shared, self._cpus())
+        return self._execution(ray_data.results(task, items, shared, self._cpus()))
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
@@ -151,8 +166,7 @@ class OnRay:
     def map_dataset(self, task: Callable[[pa.Table], Result], dataset: Any) -> Iterator[Result]:
         from rayvec.runtime import ray_data
 
-        with ray_errors():
-            yield from ray_data.dataset_results(task, dataset)
+        return self._execution(ray_data.dataset_results(task, dataset))
 
     def stream(
         self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
@@ -160,8 +174,7 @@ class OnRay:
         from rayvec.runtime import ray_data
 
         # A core streams ten times what it trains, and each further task is a further process.
-        with ray_errors():
-            yield from ray_data.blocks(task, items, shared, -(-self._cpus() // 4), ahead)
+        return self._execution(ray_data.blocks(task, items, shared, -(-self._cpus() // 4), ahead))
 
     def share(self, value: Any) -> Future:
         return ray.put(value)

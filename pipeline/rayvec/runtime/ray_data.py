@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -50,9 +51,17 @@ def _configure(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def _block_refs(dataset: Dataset) -> Iterator[Future]:
-    for bundle in dataset.iter_internal_ref_bundles():
-        yield from bundle.block_refs
+def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
+    """Closing this ends the execution.
+
+    One that outlived Ray would keep the process from exiting.
+    """
+    bundles = dataset.iter_internal_ref_bundles()
+    try:
+        for bundle in bundles:
+            yield from bundle.block_refs
+    finally:
+        del bundles  # its executor stops once nothing refers to it, and a traceback would
 
 
 def blocks(
@@ -61,7 +70,7 @@ def blocks(
     shared: Sequence[Any],
     tasks: int,
     ahead: int | None = None,
-) -> Iterator[Future]:
+) -> Generator[Future, None, None]:
     """Tasks claim no CPU, because trainers may hold them all; `tasks` caps how many run at once."""
     common = ray.put((task, shared))
     for start in range(0, len(items), _TASKS_IN_AN_EXECUTION):
@@ -89,14 +98,15 @@ def _boxed(task: Callable[..., Any], *arguments: Any) -> pa.Table:
     return pa.table({"result": pa.array([cloudpickle.dumps(result)], pa.large_binary())})
 
 
-def _unboxed(refs: Iterable[Future]) -> Iterator[Any]:
-    for ref in refs:
-        block = ray.get(ref)
-        for box in block["result"] if len(block) else ():
-            result = cloudpickle.loads(box.as_py())
-            if isinstance(result, RayvecError):
-                raise result
-            yield result
+def _unboxed(refs: Generator[Future, None, None]) -> Iterator[Any]:
+    with contextlib.closing(refs):
+        for ref in refs:
+            block: pa.Table = ray.get(ref)
+            for box in block["result"] if len(block) else ():
+                result = cloudpickle.loads(box.as_py())
+                if isinstance(result, RayvecError):
+                    raise result
+                yield result
 
 
 def results(

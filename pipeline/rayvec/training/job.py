@@ -98,13 +98,12 @@ class _Attempt:
             check_visible([self.space.folder / LEASE, *samples_of(self.source)], runtime)
             if job is None:
                 name, corpus = self._prepare(runtime)
-                if recipe is None:  # input in memory is known by its content, once it is read
-                    recipe = self._recipe(corpus.source)
-                    if self._is_finished(recipe):
-                        return
-                    job = self._resumable(recipe)
-            if job is None:
-                self.space.begin(job := Job(recipe, name))
+                # Input in memory is known by its content, once it is read.
+                recipe = recipe or self._recipe(corpus.source)
+                if self._is_finished(recipe):
+                    return
+                if (job := self._resumable(recipe)) is None:
+                    self.space.begin(job := Job(recipe, name))
             self.has_begun = True
             self.space.tidy()
             self._train(job, runtime)

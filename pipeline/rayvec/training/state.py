@@ -55,7 +55,7 @@ class State:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> State:
-        parts = {
+        parts: dict[str, Any] = {
             "seconds": Seconds(**content["seconds"]),
             "epochs": [Epoch(**epoch) for epoch in content["epochs"]],
             "history": [Point(**point) for point in content["history"]],

@@ -76,7 +76,7 @@ class _Folded:
         order = np.argsort(self.standing_for, kind="stable")
         first, stop = (
             self.standing_for[order].searchsorted(ids, side) for side in ("left", "right")
-        )  # type: ignore[call-overload]
+        )
         owners = np.repeat(np.arange(len(ids)), stop - first)
         return owners, order[first[owners] + np.arange(len(owners)) - owners.searchsorted(owners)]
 
@@ -91,7 +91,7 @@ def _analogies(words: _Folded, rows: Rows, analogies: Analogies) -> Score:
     names = list(analogies.sections)
     section = np.repeat(np.arange(len(names)), [len(analogies.sections[name]) for name in names])
     ids = words.find([question for name in names for question in analogies.sections[name]], 4)
-    covered = (ids >= 0).all(axis=1)
+    covered = ids.min(axis=1) >= 0
     ids = ids[covered]
     a, b, c = _unit_rows(rows, ids[:, :3].T)
     owners, barred = words.variants(ids[:, :3].reshape(-1))
@@ -146,6 +146,6 @@ def _next_items(tokens: pa.Array, rows: Rows, steps: NextItems) -> Score:
     if covered.any():
         queries = Queries.barring(rows.take(previous[covered]), previous[covered])
         places = ranks(rows, queries, last[covered], len(tokens))
-        values = (places <= 1, places <= 10, 1 / places)
+        values: tuple[Array, ...] = (places <= 1, places <= 10, 1 / places)
         metrics = {name: float(np.mean(v)) for name, v in zip(metrics, values, strict=True)}
     return Score(steps.file, "sessions", len(covered), int(covered.sum()), metrics)

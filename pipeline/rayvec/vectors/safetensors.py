@@ -26,7 +26,11 @@ _TYPES = {
     "token_offsets": "I64",
     "token_bytes": "U8",
 }
-_DTYPES = {"F32": np.dtype("<f4"), "I64": np.dtype("<i8"), "U8": np.dtype("u1")}
+_DTYPES: dict[str, np.dtype] = {
+    "F32": np.dtype("<f4"),
+    "I64": np.dtype("<i8"),
+    "U8": np.dtype("u1"),
+}
 _MAX_HEADER, _MAX_DIM = 100_000_000, 2**16
 
 

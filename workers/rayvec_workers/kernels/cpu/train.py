@@ -165,9 +165,9 @@ def _train(
             output_rows[n] = own_top + row * stride if row < top else shared
         if top:
             gather_rows(_address(top_rows, 0), top, own_top, stride)
-            for row in range(top):
+            for node in range(top):
                 for column in range(scratch.top.shape[1]):
-                    scratch.top[top + row, column] = scratch.top[row, column]
+                    scratch.top[top + node, column] = scratch.top[node, column]
         for n in range(starts[len(tokens)] if freezing else 0):
             output_homes[n] = sink if outputs.frozen[output_ids[n]] else output_rows[n]
         for lane in range(8):

@@ -49,7 +49,7 @@ class Damping:
             shares[OUTPUT] = (below[stop[: words - 1]] - below[first[: words - 1]]) / size
         else:
             shares[OUTPUT] = shares[INPUT] + self.noise
-        updates = [
+        updates: list[Tensor | float] = [
             wave.mean_window * shares[OUTPUT].sum(),
             1.0 if self.model.architecture == "cbow" else wave.mean_window,
         ]

@@ -38,12 +38,12 @@ def _outputs(
 ) -> tuple[Tensor, Tensor]:
     """Each position's output rows and their signs; the sign of padding is 0."""
     if objective.host.hierarchical:
-        node, nodes, signs = targets + len(objective.tree) // 2, [], []
+        node, nodes, turns = targets + len(objective.tree) // 2, [], []
         for _ in range(objective.host.most_outputs):  # the root's link is 0, and leads to itself
             link = objective.tree[node]
-            signs.append((node > 0) * (1 - 2 * (link & 1)))
+            turns.append((node > 0) * (1 - 2 * (link & 1)))
             nodes.append(node := link >> 1)
-        return torch.stack(nodes, 1), torch.stack(signs, 1).float()
+        return torch.stack(nodes, 1), torch.stack(turns, 1).float()
     numbers = torch.arange(1, objective.host.negative + 1, device=targets.device)
     bits = _draw(keys[:, None], counters[:, None] + numbers)
     words = _below(bits, len(objective.noise))

@@ -1,0 +1,56 @@
+"""What a release stored must open in every later one. Never edit a fixture: add a version."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import rayvec
+from helpers import ROOT, counts_of, lines_of, report_of, train_inline
+from rayvec.cli.main import main
+from rayvec.corpus.prepared import Corpus
+from rayvec.manifests import VERSIONS
+from rayvec_workers.storage import Location
+
+FIXTURES = ROOT / "tests/fixtures"
+# What the fixtures were made from.
+LINES = [["new", "york", "is", "big"], ["big", "is", "café"], ["new", "york"]] * 4
+OPTIONS = {"dim": 3, "epochs": 3, "phrases": 1, "phrase_threshold": 1}
+
+
+@pytest.fixture
+def v1(tmp_path):
+    return shutil.copytree(FIXTURES / "v1", tmp_path / "v1")
+
+
+def test_every_current_format_has_a_fixture():
+    manifests = [json.loads(path.read_text()) for path in FIXTURES.rglob("*.json")]
+    stored = {(it.get("format"), it.get("format_version")) for it in manifests}
+    assert {(f"rayvec {kind}", version) for kind, version in VERSIONS.items()} <= stored
+
+
+def test_a_prepared_corpus_of_version_1(v1):
+    corpus = Corpus.open(Location.of(v1 / "corpus"))
+    assert counts_of(corpus) == {"big": 8, "is": 8, "new_york": 8, "café": 4}
+    assert lines_of(corpus) == [["new_york", "is", "big"], ["big", "is", "café"], ["new_york"]] * 4
+    assert train_inline(v1 / "corpus", v1 / "new").tokenize("new york") == ["new_york"]
+
+
+def test_a_run_of_version_1(v1):
+    vectors, expected = rayvec.load(v1 / "run"), rayvec.load(v1 / "run.txt")
+    assert vectors.tokens == expected.tokens == ["big", "is", "new_york", "café"]
+    assert (vectors.to_numpy() == expected.to_numpy()).all() and vectors.to_numpy("output").any()
+    assert (rayvec.load(v1 / "run.safetensors").to_numpy() == expected.to_numpy()).all()
+    assert (vectors.counts.tolist(), vectors.tokenize("new york")) == ([8, 8, 8, 4], ["new_york"])
+    assert main(["report", str(v1 / "run")]) == 0
+    assert (train_inline(LINES, v1 / "run", **OPTIONS).to_numpy() == expected.to_numpy()).all()
+    assert "paris" in train_inline([["paris", "is"]], v1 / "more", init_from=v1 / "run", dim=3)
+
+
+def test_an_unfinished_run_of_version_1_resumes(v1):
+    vectors = train_inline(LINES, v1 / "unfinished", **OPTIONS)
+    assert report_of(v1 / "unfinished")["resumed_from_round"] == 2
+    np.testing.assert_allclose(
+        vectors.to_numpy(), rayvec.load(v1 / "run.txt").to_numpy(), atol=1e-4
+    )

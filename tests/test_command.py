@@ -83,8 +83,9 @@ def test_a_failure_is_a_line_and_leaves_nothing(family, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_ctrl_c_on_a_terminal_checkpoints_and_ray_stays_on_loopback(
-    family, corpus_file, tmp_path, monkeypatch
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_group_checkpoints_and_ray_stays_on_loopback(
+    number, family, corpus_file, tmp_path, monkeypatch
 ):
     monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
     ours, theirs = pty.openpty()
@@ -105,7 +106,7 @@ def test_ctrl_c_on_a_terminal_checkpoints_and_ray_stays_on_loopback(
             sockets = [it for member in family() for it in member.net_connections()]
             commands = [" ".join(member.cmdline()) for member in family()]
         finally:
-            os.killpg(process.pid, signal.SIGINT)
+            os.killpg(process.pid, number)
         with contextlib.suppress(OSError):
             while data := os.read(ours, 4096):
                 screen += data

@@ -112,11 +112,12 @@ def members(file: pa.NativeFile, label: str) -> Iterator[Member]:
     elif kind == "zip":
         with _damage_explained(label, kind):
             archive = zipfile.ZipFile(buffered)
-        for name in sorted(n for n in archive.namelist() if not n.endswith("/")):
-            if not any(part.startswith(".") or part == "__MACOSX" for part in name.split("/")):
+        for info in sorted(archive.infolist(), key=lambda info: info.filename):
+            parts = [part for part in info.filename.split("/") if part not in ("", ".", "..")]
+            if not info.is_dir() and not any(p.startswith(".") or p == "__MACOSX" for p in parts):
                 with _damage_explained(label, kind):
-                    stream = archive.open(name)
-                yield member(stream, f"{name} in {label}", name)
+                    stream = archive.open(info)
+                yield member(stream, f"{info.filename} in {label}", "/".join(parts))
     elif kind == "zstd":
         yield member(pa.CompressedInputStream(buffered, "zstd"), label, label)
     else:

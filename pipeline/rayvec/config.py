@@ -99,8 +99,8 @@ class Config(pydantic.BaseModel):
     )
     seed: Whole = _option(0, MODEL, "seed of every random choice", ge=0, lt=2**63)
 
-    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv"] = _option(
-        "auto", INPUT, "format of the files; auto goes by extension, else text"
+    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = (
+        _option("auto", INPUT, "format of the files; auto goes by extension, else text")
     )
     column: str | None = _option(
         None, INPUT, "column of text, lists or events (default: the only one that fits)"

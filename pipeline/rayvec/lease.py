@@ -21,10 +21,10 @@ from typing import Any
 import psutil
 
 from rayvec.progress import Progress
+from rayvec.runs import LEASE
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage import Location
 
-LEASE = "lease.json"
 RENEWAL, EXPIRY = 2.0, 15.0
 
 

@@ -12,7 +12,7 @@ from rayvec_workers.storage import Location
 
 MANIFEST, REPORT, PAGE, PHRASES = "run.json", "report.json", "report.html", "phrases.jsonl"
 TABLE_FOLDERS = ("vectors", "output_vectors")
-WORK = "work"
+WORK, LEASE = "work", "lease.json"
 RESULT = (MANIFEST, *TABLE_FOLDERS, REPORT, PAGE, PHRASES)
 
 

@@ -64,7 +64,10 @@ BAD_FILES = [
     ("a.jsonl", b'{"t": ["a", 1]}', {}, "all strings or all integers"),
     ("a.jsonl", b'{"t": [1, 18446744073709551616]}', {}, "integers of 64 bits"),
     ("a.jsonl", b'{"t": "a b", "u": "c"}', {}, "--column: 't', 'u'"),
-    ("a.jsonl", b'{"t": "a \\ud800"}', {}, "Cannot read column 't'"),
+    ("a.jsonl", b'{"t": "a \\ud800"}', {}, "byte 0 .*half of a character"),
+    ("a.jsonl", b'{"t": "a b"}', {"column": "text"}, "no column 'text'"),
+    ("a.tsv", b"id\tt\n" + b"1\ta b\n" * 300 + b'2\t"c\n3\td"\n', {}, "line 303 .*tsv-unquoted"),
+    ("a.csv", b'id,t\n1,"[a, b]"\n', {}, "as JSON"),
     ("a.parquet", archive({"t": ["a"]}), {"column": "text"}, "no column 'text'.*'t'"),
     ("a.parquet", archive({"u": [1], "i": [2]}), {}, "--group-by"),
     ("a.parquet", archive({"t": [[1.5]]}), {"column": "t"}, "strings or integers"),
@@ -138,3 +141,20 @@ def test_a_later_format_is_refused(tmp_path):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(RayvecError, match=r"format version 99.*Upgrade"):
         Corpus.open(Location.of(tmp_path))
+
+
+def test_files_must_agree_on_their_column(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a b", "error": null}')
+    (tmp_path / "b.jsonl").write_text('{"text": null, "error": "timed out"}')
+    (tmp_path / "c.jsonl").write_text('{"id": 2}')
+    with pytest.raises(RayvecError, match=r"but another does.*--column"):
+        prepare(str(tmp_path / "[ab].jsonl"), tmp_path / "corpus")
+    account = prepare(str(tmp_path / "*.jsonl"), tmp_path / "corpus", column="text").account
+    assert (account.tokens_read, account.null_rows) == (2, 2) and "c.jsonl" in account.warnings[0]
+
+
+def test_a_name_that_is_not_utf_8_is_an_error(tmp_path):
+    (path := tmp_path / os.fsdecode(b"caf\xe9")).write_text("a b")
+    for source in (path, tmp_path):
+        with pytest.raises(RayvecError, match="Rename that file"):
+            prepare(source, tmp_path / "corpus")

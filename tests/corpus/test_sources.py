@@ -63,6 +63,7 @@ FILES = {
     "plain, misnamed.gz": DATA,
     "text8.zip": zipped(text8=DATA),
     "several.zip": zipped(a=HALVES[0], b=HALVES[1], _SUCCESS=b"x", **{"__MACOSX/._a": b"\0"}),
+    "dotted.zip": zipped(**{"./a.txt": DATA}),
     "mark.txt": b"\xef\xbb\xbf" + DATA,
     "marks of joined files.txt": b"".join(b"\xef\xbb\xbf" + half for half in HALVES),
     "utf16.txt": TEXT.encode("utf-16"),
@@ -168,7 +169,7 @@ IN_MEMORY = {
     "table of text": lambda: pa.table({"body": pa.chunked_array([TEXTS[:5], TEXTS[5:]])}),
     "table of lists": lambda: pa.table({"n": range(len(LINES)), "body": LINES}),
     "record batch reader": lambda: pa.table({"body": TEXTS}).to_reader(50),
-    "data frame": lambda: pa.table({"body": LINES}).to_pandas(),
+    "data frame": lambda: pa.table({"body": LINES}).to_pandas().assign(mixed=[1, *TEXTS[1:]]),
 }
 
 

@@ -1,6 +1,8 @@
 """Tokenizers, items that are not words, sessions, and real text."""
 
+import functools
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +12,7 @@ import pytest
 from helpers import counts_of, lines_of, prepare, train_inline
 from rayvec import RayvecError
 from rayvec.corpus import buckets
+from rayvec.corpus.options import tokenizer_name
 
 
 @pytest.mark.parametrize(
@@ -161,3 +164,46 @@ def test_a_latin_1_novel_needs_its_encoding(data, tmp_path):
     assert "était" in train_inline(
         path, tmp_path / "run", encoding="latin-1", tokenizer="words", min_count=5
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected", "warned"),
+    [
+        ("a.tsv", 'i\tn\tt\n1\t"hm\ta b\n2\t5"\tc\n', {"column": "t"}, [["a", "b"], ["c"]], False),
+        (
+            "a.tsv",
+            'i\tt\n1\t"a"\n2\tb\n',
+            {"input_format": "tsv-unquoted"},
+            [['"a"'], ["b"]],
+            False,
+        ),
+        ("a.csv", 'i,t\n1,"[""a"", ""b""]"\n2,NULL\n', {}, [["a", "b"]], False),
+        ("a.csv", "s,i\nx,a\nx,b\nNULL,c\n\\N,d\n", {"group_by": "s"}, [["a", "b"]], False),
+        ("a.csv", "i,t,n\n1,a b,5\n2,c\n", {"column": "t"}, [["a", "b"], ["c"]], True),
+        (
+            "corpus.json",
+            r'"a \ud83d \ud83d\ude00 \\ud83d"',
+            {"encoding_errors": "ignore"},
+            [["a", "😀", r"\ud83d"]],
+            True,
+        ),
+    ],
+)
+def test_awkward_tables(name, content, options, expected, warned, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / name).write_text(content)
+    corpus = prepare(tmp_path / "in", tmp_path / "corpus", **options)
+    assert (lines_of(corpus), bool(corpus.account.warnings)) == (expected, warned)
+
+
+def test_different_tokenizers_are_told_apart():
+    def splitting(separator):
+        return lambda line: line.split(separator)
+
+    def tokenizers():
+        patterns = [re.compile(pattern).findall for pattern in "ab"]
+        partials = [functools.partial(str.split, sep=separator) for separator in "ab"]
+        return [*patterns, *partials, splitting("a"), splitting("b"), str.split]
+
+    names = list(map(tokenizer_name, tokenizers()))
+    assert len(set(names)) == 7 and names == list(map(tokenizer_name, tokenizers()))

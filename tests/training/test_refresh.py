@@ -71,6 +71,10 @@ def test_a_vector_file_can_be_continued(old, tmp_path):
     assert after["t0dead"].tobytes() == rayvec.load(old)["t0dead"].tobytes() and "t7w0" in after
 
 
+def test_without_decay_every_old_token_stays(old, tmp_path):
+    assert "t0dead" in train_inline(NEW, tmp_path, init_from=old, min_count=50)
+
+
 def test_old_phrases_apply_to_new_data_and_to_validation(tmp_path):
     (tmp_path / "held.txt").write_text("t0w0 new york\n")
     train_inline([*OLD, *[["new", "york"]] * 9], tmp_path / "a", phrases=1, phrase_threshold=500)

@@ -1,6 +1,7 @@
 """The round loop, with its actors in this process."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -146,3 +147,21 @@ def test_rounds_tile_the_run_within_their_limits(pieces, epochs, weights, longes
     assert [cursor for share in shares for cursor in share] == list(range(pieces * epochs))
     for it in schedule.rounds():
         assert 0 < len(it) <= longest and it.start // pieces == (it.stop - 1) // pieces
+
+
+def test_frequent_failures_do_not_put_checkpoints_off(corpus_file, tmp_path, monkeypatch):
+    class Churning(Failing):
+        now, saves = 0.0, 0
+
+        def call(self, actor, method, *arguments):
+            self.now += 100 * (method == "commit")
+            self.saves += method == "save"
+            self.left = self.left or 6  # a trainer dies after every second round
+            return super().call(actor, method, *arguments)
+
+    runtime = Churning("train", 6)
+    monkeypatch.setattr(rounds, "time", SimpleNamespace(monotonic=lambda: runtime.now, sleep=id))
+    monkeypatch.setattr(rounds.Training, "total_seconds", 1.0)
+    train_inline(corpus_file, tmp_path, runtime, trainers=2, checkpoint_seconds=300)
+    report = report_of(tmp_path)
+    assert report["failures"] > 3 and runtime.saves == (report["rounds"] - 1) // 3

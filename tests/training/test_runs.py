@@ -21,7 +21,7 @@ from rayvec_workers.storage import Location
 class Interrupted(Inline):
     """Stops the driver dead at the nth commit."""
 
-    def __init__(self, nth=12):
+    def __init__(self, nth=6):
         super().__init__()
         self.left = nth
 
@@ -86,7 +86,7 @@ def test_resuming_neither_counts_again_nor_takes_a_new_default(corpus_file, tmp_
     monkeypatch.setitem(config._TUNED_RATES, ("skipgram", "ns"), 0.001)
     train_inline(corpus_file, tmp_path / "run", trainers=2)
     assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
-    assert report_of(tmp_path / "run")["resumed_from_round"] == 11
+    assert report_of(tmp_path / "run")["resumed_from_round"] == 5
     assert not list((tmp_path / "scratch").iterdir())
 
 
@@ -97,16 +97,27 @@ def test_a_run_resumes_on_other_actors(options, tmp_path):
     interrupted(topic_lines(), tmp_path)
     assert purity(train_inline(topic_lines(), tmp_path, **options)) > 0.98
     report = report_of(tmp_path)
-    assert report["resumed_from_round"] == 11
+    assert report["resumed_from_round"] == 5
     assert {epoch["tokens_trained"] for epoch in report["epochs"]} == {report["tokens_read"]}
 
 
-def test_a_lost_work_dir_is_made_again(corpus_file, tmp_path):
-    train_inline(corpus_file, tmp_path / "calm", trainers=2)
-    interrupted(corpus_file, tmp_path / "run", work_dir=tmp_path / "scratch")
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_lost_work_dir_is_made_again(in_memory, corpus_file, tmp_path):
+    source = topic_lines() if in_memory else corpus_file
+    train_inline(source, tmp_path / "calm", trainers=2)
+    interrupted(source, tmp_path / "run", work_dir=tmp_path / "scratch")
     Location.of(tmp_path / "scratch").remove()
-    train_inline(corpus_file, tmp_path / "run", trainers=2)
+    train_inline(source, tmp_path / "run", trainers=2)
     assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
+
+
+def test_parts_that_the_driver_cannot_see_are_never_published(corpus_file, tmp_path, monkeypatch):
+    train_inline(corpus_file, tmp_path)
+    before = bytes_of(tmp_path)
+    monkeypatch.setattr("rayvec.training.results._write_part", lambda *_: None)
+    with pytest.raises(RayvecError, match="does not share"):
+        train_inline(corpus_file, tmp_path, dim=8, overwrite=True)
+    assert bytes_of(tmp_path) == before
 
 
 @pytest.mark.parametrize(
@@ -196,13 +207,15 @@ def test_other_peoples_files_are_never_replaced(name, corpus_file, tmp_path):
     assert snapshot(tmp_path) == before
 
 
-def test_a_run_may_lie_in_its_input_folder_beside_other_files(corpus_file, tmp_path):
+@pytest.mark.parametrize("output", ["run", "."])
+def test_a_run_may_lie_in_its_input_folder_beside_other_files(output, corpus_file, tmp_path):
     (tmp_path / "a.txt").write_bytes(corpus_file.read_bytes())
     (tmp_path / "run").mkdir()
-    (tmp_path / "run/log.txt").write_text("mine")
+    (tmp_path / "run/b.txt").write_text("mine")
+    interrupted(tmp_path, tmp_path / output)
     for _ in range(2):
-        assert "mine" not in train_inline(tmp_path, tmp_path / "run")
-    assert (tmp_path / "run/log.txt").read_text() == "mine"
+        assert len(train_inline(tmp_path, tmp_path / output)) == 201
+    assert (tmp_path / "run/b.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,8 @@ def test_too_little_gpu_memory_is_an_error(monkeypatch):
     assert open_device(Backend("triton", "cuda", 10**9), Model(5)).type == "cuda"
     with pytest.raises(RayvecError, match=r"needs 6\.5 GB of GPU memory, and its GPU has 4\.0 GB"):
         open_device(Backend("triton", "cuda", 6 * 10**9), Model(5))
+    with pytest.raises(RayvecError, match=r"has 1\.0 GB"):
+        open_device(Backend("triton", "cuda", 10**9, gpu_share=1 / 8), Model(5))
 
 
 _COMPILE = """

@@ -54,6 +54,8 @@ class Location:
         if isinstance(path, Location):
             return path
         text = os.fspath(path).removeprefix("file://")
+        if re.search("[\ud800-\udfff]", text):
+            raise RayvecError(f"The name {os.fsencode(text)!r} is not UTF-8. Rename that file.")
         if _URI.match(text):
             return cls(text.rstrip("/"))
         return cls(os.path.abspath(os.path.expanduser(text)))
@@ -121,7 +123,13 @@ class Location:
         selector = pafs.FileSelector(path, recursive=recursive, allow_not_found=True)
         with self._reading():
             infos = filesystem.get_file_info(selector)
-        for info in sorted(infos, key=lambda info: info.path):
+        try:
+            infos.sort(key=lambda info: info.path)
+        except UnicodeDecodeError as error:
+            raise RayvecError(
+                f"The name {error.object!r} is not UTF-8. Rename that file."
+            ) from error
+        for info in infos:
             yield self / info.path[len(path) :].lstrip("/"), info
 
     def children(self) -> list[Location]:
@@ -157,6 +165,14 @@ class Location:
         except ValueError as error:
             raise DamagedFileError.at(self, error) from error
         return value
+
+    def confirm(self) -> None:
+        """For a file that another process has just written."""
+        if not self.exists():
+            raise RayvecError(
+                f"A worker wrote {self}, but it is not there: that worker's node does not share "
+                "this folder. Put --output on storage that all nodes share."
+            )
 
     def make_folder(self) -> None:
         if self.is_local:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.corpus.options import CorpusOptions
-from rayvec.corpus.spool import Spooler
+from rayvec.corpus.spool import Spooled, Spooler
 from rayvec.corpus.tokens import as_tokens, is_present, is_text, list_items, split_text
 from rayvec_workers.errors import RayvecError, shown
 
@@ -64,6 +64,29 @@ def wanted_columns(schema: pa.Schema, options: CorpusOptions, where: str) -> lis
         f"{where} has no column of text or of token lists: it has {listing}. "
         "If each row is one event, pass --column with --group-by and --order-by."
     )
+
+
+def choose_columns(schema: pa.Schema, where: str, spooler: Spooler) -> list[str]:
+    """`wanted_columns` for a file, noting the choice for `check_choices`."""
+    names = wanted_columns(schema, spooler.options, where)
+    spooler.spooled.chosen[names[0]] = where
+    spooler.spooled.passed_over.update(
+        (name, where) for name in schema.names[:1000] if name not in names
+    )
+    return names
+
+
+def check_choices(spooled: Spooled) -> None:
+    """Each part of the input chose its column alone; where they share columns, they must agree."""
+    if spooled.lacking and not spooled.chosen:
+        raise RayvecError(spooled.lacking)
+    if spooled.lacking:
+        spooled.account.warn(f"Some rows were taken as null: {spooled.lacking}")
+    for name in sorted(spooled.chosen.keys() & spooled.passed_over.keys()):
+        raise RayvecError(
+            f"Column {shown(name)} holds the tokens in {spooled.chosen[name]}, but another does in "
+            f"{spooled.passed_over[name]}. Choose one with --column."
+        )
 
 
 def spool_rows(

@@ -17,15 +17,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.corpus.account import Account
-from rayvec.corpus.columns import wanted_columns
+from rayvec.corpus.columns import choose_columns
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.rows import lists_to_arrow
+from rayvec.corpus.spool import Spooler
 from rayvec.corpus.text import MAX_LINE_BYTES, Text
 from rayvec_workers.errors import RayvecError, shown
 
 _SAMPLE_LINES = 200
 _BATCH_ROWS, _BATCH_CHARACTERS = 2**16, 2**23
-_LIST = re.compile(r"""\[\s*((['"\d-]|null|None).*)?\]""", re.DOTALL)
+_LIST = re.compile(r"""\[\s*((['"\d-]|null|None|.*,).*)?\]""", re.DOTALL)
+_NULLS = ("", "NULL", "null", "\\N")  # as databases write them, among events and lists
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 
 
@@ -44,15 +46,16 @@ class _Layout:
 
 
 def read_delimited(
-    chunks: Iterable[Text], label: str, usual: str, options: CorpusOptions, account: Account
+    chunks: Iterable[Text], label: str, kind: str, spooler: Spooler
 ) -> Iterator[pa.RecordBatch]:
-    """Yields the wanted columns. `usual` is the separator that the file's name suggests."""
+    """Yields the wanted columns of a file whose format is `kind`."""
+    options, account = spooler.options, spooler.account
     csv.field_size_limit(MAX_LINE_BYTES)
     lines = _lines(chunks)
     sample = list(itertools.islice(lines, _SAMPLE_LINES))
     if not any(line.strip() for line in sample):
         return
-    layout = _find_layout(sample, label, usual, options)
+    layout = _find_layout(sample, label, kind, options)
     reader = _reader(itertools.chain(sample, lines), layout.separator, layout.quoted)
     # With no rows to tell the columns apart, either the file has none or the first is broken.
     if not layout.rows and not options.column:
@@ -66,7 +69,7 @@ def read_delimited(
     kinds = [
         _kind([row[k] for row in layout.rows if k < len(row)]) for k in range(len(layout.names))
     ]
-    names = wanted_columns(pa.schema(zip(layout.names, kinds, strict=True)), options, label)
+    names = choose_columns(pa.schema(zip(layout.names, kinds, strict=True)), label, spooler)
     places = [layout.names.index(name) for name in names]
 
     for rows in _batches(reader, layout, places, label, account):
@@ -99,6 +102,7 @@ def _batches(
     reader: Any, layout: _Layout, places: Sequence[int], label: str, account: Account
 ) -> Iterator[list[list[str]]]:
     rows, size, width = [], 0, len(layout.names)
+    tabs, line, warned = layout.separator == "\t", 0, False
     try:
         for row in itertools.islice(reader, layout.header + 1, None):
             if len(row) != width:
@@ -107,16 +111,30 @@ def _batches(
                     continue
                 if len(row) <= max(places) or not _blank(row[width:]):
                     raise csv.Error(f"it has {len(row)} fields, and the header has {width}")
+                if len(row) < width and not warned:
+                    warned = True
+                    account.warn(
+                        f"{label}: line {reader.line_num:,} has fewer fields than the header. "
+                        "If a line break split a field there, quote that field."
+                    )
+            if tabs and reader.line_num > line + 1 and _has_swallowed_rows(row):
+                raise csv.Error("a quote before it joins several rows into one")
+            line = reader.line_num
             rows.append([row[place] for place in places])
             size += len(row[places[0]])
             if len(rows) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
                 yield rows
                 rows, size = [], 0
     except csv.Error as error:
+        other = (
+            "quotes mean nothing here, pass --input-format tsv-unquoted"
+            if tabs
+            else "this is plain text, pass --input-format text"
+        )
         raise RayvecError(
             f"Cannot read line {reader.line_num:,} of {label} as fields separated by "
             f"{layout.separator!r}: {error}. Quote the fields that hold separators or quotes; "
-            "or, if this is plain text, pass --input-format text."
+            f"or, if {other}."
         ) from error
     if rows:
         yield rows
@@ -126,11 +144,15 @@ def _blank(row: Sequence[str]) -> bool:
     return not any(cell.strip() for cell in row)
 
 
-def _find_layout(sample: list[str], label: str, usual: str, options: CorpusOptions) -> _Layout:
+def _find_layout(sample: list[str], label: str, kind: str, options: CorpusOptions) -> _Layout:
+    usual = "," if kind == "csv" else "\t"
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0])  # Excel's first line
     separators = [declared[1]] if declared else list(dict.fromkeys(usual + ",;\t|"))
     named = {name for name in (options.column, options.group_by, options.order_by) if name}
-    layouts = [_layout(sample, separator, named, bool(declared)) for separator in separators]
+    layouts = [
+        _layout(sample, separator, named, bool(declared), kind != "tsv-unquoted")
+        for separator in separators
+    ]
     layout = max(
         layouts,
         key=lambda it: (named <= set(it.names), len(it.names) > 1 and it.regularity > 0.9),
@@ -146,15 +168,22 @@ def _find_layout(sample: list[str], label: str, usual: str, options: CorpusOptio
     return layout
 
 
-def _layout(sample: list[str], separator: str, named: set[str], declared: bool) -> _Layout:
+def _has_swallowed_rows(row: Sequence[str]) -> bool:
+    """A stray quote in a TSV that quotes nothing takes the rows after it for part of one cell."""
+    return any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in row)
+
+
+def _layout(
+    sample: list[str], separator: str, named: set[str], declared: bool, quoted: bool
+) -> _Layout:
     rows: list[list[str]] = []
-    quoted, reader = True, _reader(sample, separator, True)
     try:
-        rows.extend(reader)
-    except csv.Error as error:
-        # Many TSV files quote nothing. The sample may also just end inside a quoted field.
-        if separator == "\t" and not (len(sample) == _SAMPLE_LINES and "end of data" in str(error)):
-            quoted, rows = False, list(_reader(sample, separator, False))
+        rows.extend(_reader(sample, separator, quoted))
+        stray_quotes = any(map(_has_swallowed_rows, rows))
+    except csv.Error as error:  # unless the sample merely ends inside a quoted field
+        stray_quotes = len(sample) < _SAMPLE_LINES or "end of data" not in str(error)
+    if separator == "\t" and stray_quotes:
+        quoted, rows = False, list(_reader(sample, separator, False))
     filled = [
         (number, [cell.strip() for cell in row])
         for number, row in enumerate(rows)
@@ -176,12 +205,13 @@ def _layout(sample: list[str], separator: str, named: set[str], declared: bool) 
 
 
 def _kind(cells: Sequence[str]) -> pa.DataType:
-    cells = [cell for cell in cells if cell]
+    cells = [cell for cell in cells if cell not in _NULLS]
     if not cells:
         return pa.null()
     if all(_NUMBER.fullmatch(cell) for cell in cells):
         return pa.int64()
-    return pa.list_(pa.string()) if all(_LIST.fullmatch(cell) for cell in cells) else pa.string()
+    lists = sum(bool(_LIST.fullmatch(cell)) for cell in cells)
+    return pa.list_(pa.string()) if lists >= len(cells) / 2 else pa.string()
 
 
 def _parse_list(cell: str) -> list[Any] | None:
@@ -201,7 +231,7 @@ def _parse_list(cell: str) -> list[Any] | None:
 def _list_cell(cell: str, where: str) -> list[Any] | None:
     cell = cell.strip()
     items = _parse_list(cell)
-    if cell and items is None:
+    if items is None and cell not in _NULLS:
         raise RayvecError(
             f'The {where} holds lists, but {shown(cell)} is not one. Write it as JSON: ["a", "b"].'
         )
@@ -210,7 +240,7 @@ def _list_cell(cell: str, where: str) -> list[Any] | None:
 
 def _exact_integers(cells: pa.Array) -> pa.Array:
     """int64, if that loses nothing: 007 stays text."""
-    cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    cells = pc.if_else(pc.is_in(cells, pa.array(_NULLS)), None, cells)
     try:
         numbers = cells.cast(pa.int64())
     except pa.ArrowInvalid:

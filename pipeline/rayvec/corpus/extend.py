@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayvec.corpus.buckets import sum_by
 from rayvec.corpus.encode import RARE, encode
@@ -23,9 +24,13 @@ from rayvec_workers.storage import Location
 
 
 def extend(
-    preparer: Preparer, source: Source | Corpus, old: pa.Table, phrases: Sequence[Phrase]
+    preparer: Preparer,
+    source: Source | Corpus,
+    old: pa.Table,
+    phrases: Sequence[Phrase],
+    retire: bool,
 ) -> Corpus:
-    """The corpus's counts are those of `old` plus the source's."""
+    """The counts are those of `old` plus the source's. Old tokens go as rare only if `retire`."""
     options, runtime = preparer.options, preparer.runtime
     joins: list[Joins] = []
     with preparer.scratch() as scratch:
@@ -57,7 +62,10 @@ def extend(
                 account.tokens_joined += joined
         new = pa.table({"token": names, "count": counts})
         merged = sum_by([old.cast(new.schema), new], new.schema)
-        vocabulary = most_frequent(merged, options.min_count, options.max_vocab)
+        kept = pc.greater_equal(merged["count"], options.min_count)
+        if not retire:
+            kept = pc.or_(kept, pc.is_in(merged["token"], old["token"].cast(names.type)))
+        vocabulary = most_frequent(merged.filter(kept), 1, options.max_vocab)
         check_size(len(vocabulary), account, options.min_count)
         tokens = vocabulary["token"].combine_chunks()
         files = preparer.renumber(files, folder, names, tokens, joins)

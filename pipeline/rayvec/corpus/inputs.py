@@ -15,11 +15,13 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from rayvec.corpus.prepared import MANIFEST, Corpus
+from rayvec import runs
+from rayvec.corpus.prepared import ENCODED, MANIFEST, VOCABULARY, Corpus
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage import Entry, Location
 
 _PATHS = (str, os.PathLike, Location)
+_WRITTEN = {*runs.RESULT, runs.WORK, runs.LEASE, MANIFEST, VOCABULARY, ENCODED}
 _WILDCARD = re.compile(r"[*?\[]")
 SENTENCES_HINT = (
     "A string is always a path; pass sentences as lists of tokens, "
@@ -57,13 +59,13 @@ Source: TypeAlias = Files | Sentences | Batches | RayDataset
 
 
 def resolve(given: Any, outputs: Sequence[Location] = ()) -> Source | Corpus:
-    """Files below `outputs` are left out, so that a run may lie inside its input folder."""
+    """What rayvec writes below `outputs` is left out, so that a run may lie inside its input."""
     if isinstance(given, _PATHS):
         return _paths([given], outputs)
     if _is(given, "ray.data", "Dataset"):
         return RayDataset(given)
     if _is(given, "pandas", "DataFrame"):
-        given = pa.Table.from_pandas(given, preserve_index=False)
+        given = _from_pandas(given)
     if isinstance(given, pa.Array | pa.ChunkedArray):
         given = pa.table({"text": given})
     if isinstance(given, pa.Table | pa.RecordBatch):
@@ -81,6 +83,17 @@ def resolve(given: Any, outputs: Sequence[Location] = ()) -> Source | Corpus:
     return _paths(rows, outputs) if first and isinstance(first[0], _PATHS) else Sentences(rows)
 
 
+def _from_pandas(frame: Any) -> pa.Table:
+    """A column of mixed values cannot hold the tokens, and so stands as one of another type."""
+    columns = []
+    for _, column in frame.items():
+        try:
+            columns.append(pa.array(column))
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            columns.append(pa.array([{"mixed": True}] * len(column)))
+    return pa.table(columns, list(map(str, frame.columns)))
+
+
 def _is(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
@@ -95,12 +108,15 @@ def _paths(paths: Iterable[Any], outputs: Sequence[Location]) -> Files | Corpus:
         if not text or "\n" in text or "\0" in text or max(map(len, text.split("/"))) > 255:
             raise RayvecError(f"The input {shown(text)} is not a path. {SENTENCES_HINT}")
         location = Location.of(text)
-        if location.is_folder() and (location / MANIFEST).exists():
+        if _is_prepared(location):
             prepared.append(location)
             continue
         found = _expand(location, text)
-        mine = [o for o in outputs if not o.holds(location)]
-        found = [entry for entry in found if not any(o.holds(entry.path) for o in mine)]
+        found = [
+            entry
+            for entry in found
+            if not any(_is_written(entry.path, o, location) for o in outputs)
+        ]
         if not found:
             raise RayvecError(
                 f"The input {shown(text, 200)} holds no files, apart from hidden ones and markers "
@@ -113,6 +129,18 @@ def _paths(paths: Iterable[Any], outputs: Sequence[Location]) -> Files | Corpus:
             "To combine inputs, prepare them together."
         )
     return Corpus.open(prepared[0]) if prepared else Files(list(entries.values()))
+
+
+def _is_written(path: Location, output: Location, given: Location) -> bool:
+    """Whether the file is one that rayvec writes below `output`, and was not asked for by name."""
+    if path == given or not output.holds(path):
+        return False
+    top = path.uri[len(output.uri) :].split("/")[1]
+    return top in _WRITTEN or top.startswith("rayvec-corpus-")
+
+
+def _is_prepared(folder: Location) -> bool:
+    return folder.is_folder() and (folder / MANIFEST).exists() and (folder / ENCODED).exists()
 
 
 def _expand(location: Location, text: str) -> list[Entry]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
@@ -50,12 +53,36 @@ class CorpusOptions:
 
 
 def tokenizer_name(tokenizer: Tokenizer) -> str:
-    """A function is recorded by its name and a digest of its source; its code is never stored."""
+    """A function is recorded by its name and a digest; its code is never stored."""
     if isinstance(tokenizer, str):
         return tokenizer
     named = tokenizer if hasattr(tokenizer, "__qualname__") else type(tokenizer)
-    try:
-        digest = ":" + hashlib.sha256(inspect.getsource(named).encode()).hexdigest()[:8]
-    except (OSError, TypeError):
-        digest = ""
-    return f"python:{named.__qualname__}{digest}"
+    return (
+        f"python:{named.__qualname__}:{hashlib.sha256(_traits(tokenizer).encode()).hexdigest()[:8]}"
+    )
+
+
+def _traits(value: Any, depth: int = 3) -> str:
+    """What tells one function from another: its source, and the constants that are bound to it."""
+    if isinstance(value, re.Pattern):
+        return repr((value.pattern, value.flags))
+    if isinstance(value, str | bytes | int | float):
+        return repr(value)
+    if not depth:
+        return ""
+    parts: list[Any] = []
+    if isinstance(value, tuple):
+        parts = list(value)
+    elif isinstance(value, functools.partial):
+        parts = [value.func, value.args, tuple(value.keywords.items())]
+    elif callable(value):
+        with contextlib.suppress(OSError, TypeError):
+            parts.append(inspect.getsource(value if inspect.isroutine(value) else type(value)))
+        parts += [
+            getattr(value, name, None) for name in ("__qualname__", "__self__", "__defaults__")
+        ]
+        if inspect.isfunction(value):
+            with contextlib.suppress(ValueError):
+                bound = inspect.getclosurevars(value)
+                parts += [*bound.nonlocals.values(), *bound.globals.values()]
+    return "".join(_traits(part, depth - 1) for part in parts)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from rayvec.compression import Member, compression_of, members
 from rayvec.corpus import text
 from rayvec.corpus.buckets import partitions
-from rayvec.corpus.columns import spool_rows, wanted_columns
+from rayvec.corpus.columns import check_choices, choose_columns, spool_rows
 from rayvec.corpus.delimited import read_delimited
 from rayvec.corpus.inputs import Batches, Files, RayDataset, Source, is_visible
 from rayvec.corpus.options import CorpusOptions
@@ -92,6 +92,7 @@ def spool_source(
     spooled = Spooled()
     for result in results:
         spooled.add(result)
+    check_choices(spooled)
     if spooled.events:
         for result in runtime.map(spool_sessions, partitions(spooled.events), folder, options):
             spooled.add(result)
@@ -147,10 +148,13 @@ def read_part(file: pa.NativeFile, part: Part, spooler: Spooler, size: int) -> N
         )
         _read_text(chunks, kind, label, spooler)
     elif part.span.start == 0:
+        read = 0
         for member in members(file, label):
             if member.label == label or is_visible(member.name):
-                spooler.bytes_done = member.bytes_done
+                spooler.bytes_done, read = member.bytes_done, read + 1
                 _read_member(member, spooler, size)
+        if not read:
+            spooler.account.warn(f"{label} holds no files, apart from hidden ones and markers.")
 
 
 def format_of(name: str, head: bytes, options: CorpusOptions) -> str:
@@ -183,12 +187,12 @@ def _read_member(member: Member, spooler: Spooler, size: int) -> None:
 
 def _read_text(chunks: Iterator[text.Text], kind: str, label: str, spooler: Spooler) -> None:
     options, account = spooler.options, spooler.account
-    if kind in ("csv", "tsv"):
-        for rows in read_delimited(chunks, label, "," if kind == "csv" else "\t", options, account):
+    if kind in ("csv", "tsv", "tsv-unquoted"):
+        for rows in read_delimited(chunks, label, kind, spooler):
             spool_rows(rows, label, spooler, rows.schema.names[0])
     elif kind == "jsonl":
         for chunk in chunks:
-            for rows in read_json_lines(chunk, options, account):
+            for rows in read_json_lines(chunk, spooler):
                 spool_rows(rows, label, spooler, rows.schema.names[0])
     elif options.column or options.group_by:
         raise RayvecError(
@@ -206,7 +210,7 @@ def _read_parquet(file: pa.NativeFile, label: str, span: range, spooler: Spooler
     """Reads the row groups that start within the span."""
     try:
         parquet = pq.ParquetFile(file, buffer_size=2**22, pre_buffer=False)
-        names = wanted_columns(parquet.schema_arrow, spooler.options, label)
+        names = choose_columns(parquet.schema_arrow, label, spooler)
         done = 0
         if isinstance(file, pa.NativeFile):
             spooler.bytes_done = lambda: file.size() * done // parquet.metadata.num_rows

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from rayvec.corpus.account import Account
-from rayvec.corpus.columns import wanted_columns
+from rayvec.corpus.columns import choose_columns
 from rayvec.corpus.inputs import SENTENCES_HINT
 from rayvec.corpus.options import CorpusOptions
+from rayvec.corpus.spool import Spooler
 from rayvec.corpus.text import Text
 from rayvec_workers.errors import RayvecError, shown
 
 _BATCH_TOKENS = 2**18
+_SURROGATE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
+_ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
 _UNCONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError)
 
 
@@ -55,14 +58,14 @@ def sentence_batches(rows: Iterator[Any]) -> Iterator[pa.RecordBatch]:
         yield batch()
 
 
-def read_json_lines(
-    text: Text, options: CorpusOptions, account: Account
-) -> Iterator[pa.RecordBatch]:
+def read_json_lines(text: Text, spooler: Spooler) -> Iterator[pa.RecordBatch]:
     """Each line is an object, or by itself a list of tokens or a string of text."""
-    rows, offset = [], text.offset
+    options, account, rows, offset = spooler.options, spooler.account, [], text.offset
     for number, line in enumerate(text.data.splitlines(keepends=True)):
         content = line.decode().removeprefix("\ufeff").strip()
         if content:
+            if _SURROGATE.search(content):
+                content = _whole_characters(content, f"{text.label}, byte {offset:,}", spooler)
             rows.append(_json_row(content, text.label, offset, options))
         elif number or not text.offset:  # a later chunk starts with the end of the line before
             account.empty_lines += 1
@@ -74,18 +77,41 @@ def read_json_lines(
         for name, value in row.items():
             if examples.get(name) in (None, []):
                 examples[name] = value
-    if all(value is None for value in examples.values()) and options.column in (None, *examples):
+    named = {name for name in (options.column, options.group_by, options.order_by) if name}
+    if all(value is None for value in examples.values()) and (not rows or named <= set(examples)):
         account.null_rows += len(rows)
         return
-    schema = pa.schema((name, _type_of(value)) for name, value in examples.items())
-    yield pa.record_batch(
-        {
-            name: lists_to_arrow(
-                [row.get(name) for row in rows], f"column {shown(name)} of {where}"
+    try:
+        schema = pa.schema((name, _type_of(value)) for name, value in examples.items())
+        names = choose_columns(schema, where, spooler)
+    except RayvecError as error:
+        if named <= set(examples):
+            raise
+        account.null_rows += len(rows)  # as they would be, beside rows that have the key
+        spooler.spooled.lacking = str(error)
+        return
+    columns = [
+        lists_to_arrow([row.get(n) for row in rows], f"column {shown(n)} of {where}") for n in names
+    ]
+    yield pa.record_batch(columns, names)
+
+
+def _whole_characters(line: str, where: str, spooler: Spooler) -> str:
+    """JSON can spell half of a character, such as a cut emoji. That is a decoding error."""
+    errors = spooler.options.encoding_errors
+
+    def mend(match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0]
+        if errors == "strict":
+            raise RayvecError(
+                f"The line at {where} has {match[1]}, which is half of a character. "
+                "Pass --encoding-errors replace."
             )
-            for name in wanted_columns(schema, options, where)
-        }
-    )
+        spooler.account.decoding_errors += 1
+        return "\ufffd" if errors == "replace" else ""
+
+    return _ESCAPE.sub(mend, line)
 
 
 def _json_row(line: str, label: str, offset: int, options: CorpusOptions) -> dict[str, Any]:

@@ -54,7 +54,15 @@ class Spooled:
     events: list[Bucketed] = field(default_factory=list)
     account: Account = field(default_factory=Account)
 
+    # Each column that some file or chunk took its tokens from, or had and did not, and where.
+    chosen: dict[str, str] = field(default_factory=dict)
+    passed_over: dict[str, str] = field(default_factory=dict)
+    lacking: str = ""  # an error to raise, unless another chunk has the columns that one lacked
+
     def add(self, other: Spooled) -> None:
+        self.chosen |= other.chosen
+        self.passed_over |= other.passed_over
+        self.lacking = self.lacking or other.lacking
         self.chunks += other.chunks
         self.events += other.events
         self.account.add(other.account)

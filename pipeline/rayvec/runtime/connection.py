@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from rayvec.runtime import WorkerLostError
-from rayvec.signals import handlers_kept
+from rayvec.signals import handlers_kept, sigterm_blocked
 from rayvec_workers.errors import RayvecError
 
 if TYPE_CHECKING:
@@ -110,6 +110,7 @@ def _private() -> Iterator[None]:
             with (
                 _replaced(node.Node, "start_api_server", _skipped),
                 _replaced(node.Node, "start_monitor", _skipped),
+                sigterm_blocked(),
             ):
                 _init(address="local", include_dashboard=False, num_cpus=_usable_cpus())
             yield

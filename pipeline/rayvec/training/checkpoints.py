@@ -54,7 +54,10 @@ class Checkpoints:
         self.check_lease()
         folder = self.root / f"{state.round:09}-{uuid.uuid4().hex[:8]}"
         try:
-            files = [dataclasses.asdict(file) for file in write_rows(folder)]
+            saved = write_rows(folder)
+            for file in saved:
+                (folder / file.name).confirm()
+            files = [dataclasses.asdict(file) for file in saved]
             content = {"state": dataclasses.asdict(state), "files": files}
             self.check_lease()
             write_manifest(folder / MANIFEST, "checkpoint", content | {"crc32": _checksum(content)})

@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Sequence
 
 from rayvec.progress import Progress
-from rayvec.runtime import Runtime
+from rayvec.runtime import Node, Runtime
 from rayvec.training.placement import Wishes, seat_trainers, shard_nodes
 from rayvec.training.plan import when_schedulable
 from rayvec_workers.errors import RayvecError
@@ -23,11 +23,11 @@ def _unseen(files: Sequence[Location]) -> list[Location]:
     return [file for file in files if not file.exists()]
 
 
-def check_visible(files: Sequence[Location], runtime: Runtime) -> None:
-    """Every node must see these files, which the driver does."""
+def check_visible(files: Sequence[Location], runtime: Runtime, nodes: Sequence[Node] = ()) -> None:
+    """These nodes, or else all, must see the files, which the driver does."""
     if runtime.is_local:
         return
-    nodes = runtime.nodes()
+    nodes = nodes or runtime.nodes()
     for node, unseen in zip(
         nodes, runtime.on_nodes(_unseen, [n.id for n in nodes], files), strict=True
     ):
@@ -50,10 +50,20 @@ def check_cluster(wishes: Wishes, backend: str, runtime: Runtime, progress: Prog
         shard_nodes(nodes, wishes.shard_labels)
         return sorted({seat.node for seat in seat_trainers(nodes, wishes, len(nodes))})
 
-    nodes, packages = (
-        when_schedulable(attempt, runtime, wishes.wait_seconds, progress),
-        _PACKAGES[backend],
+    _check_packages(
+        when_schedulable(attempt, runtime, wishes.wait_seconds, progress), backend, runtime
     )
+
+
+def check_node(node: Node, files: Sequence[Location], backend: str, runtime: Runtime) -> None:
+    """For a node that joins later."""
+    check_visible(files, runtime, [node])
+    if node.gpus or backend != "triton":
+        _check_packages([node.id], backend, runtime)
+
+
+def _check_packages(nodes: Sequence[str], backend: str, runtime: Runtime) -> None:
+    packages = _PACKAGES[backend]
     found = (
         [_missing(packages)] if runtime.is_local else runtime.on_nodes(_missing, nodes, packages)
     )

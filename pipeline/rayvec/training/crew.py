@@ -13,6 +13,7 @@ from rayvec.runtime import Actor, Node, Runtime, Seat, WorkerLostError
 from rayvec.training.needs import Workload
 from rayvec.training.placement import UnschedulableError, Wishes
 from rayvec.training.plan import Plan, make_plan, when_schedulable
+from rayvec_workers.errors import RayvecError
 from rayvec_workers.kernels import Backend
 from rayvec_workers.records import Group, Words
 from rayvec_workers.shard import Shard
@@ -45,14 +46,17 @@ class Crew:
         runtime: Runtime,
         progress: Progress,
         new_shard: Callable[..., Shard] = Shard,
+        inspect: Callable[[Node], None] = lambda node: None,
     ) -> None:
         self.workload, self.wishes, self.backend = workload, wishes, backend
         self.runtime, self.progress, self.new_shard = runtime, progress, new_shard
+        self.inspect = inspect  # raises if a node that joins cannot take part
         self.words = runtime.share(words)
         self.trainers: list[Member] = []
         self.shards: list[Member] = []
         self._known: dict[str, Node] = {}  # each as it was before this run claimed anything there
         self._planned_on: set[str] = set()
+        self._unfit: set[str] = set()
         self._looked = time.monotonic()
 
     def _nodes(self) -> list[Node]:
@@ -60,16 +64,22 @@ class Crew:
         if not self._known and any(node.busy for node in nodes):
             time.sleep(2)  # Ray frees the resources of tasks and actors a moment after they end
             nodes = self.runtime.nodes()
+        joined = [node for node in nodes if self._known and node.id not in self._known]
+        for node in joined:
+            try:
+                self.inspect(node)
+            except (RayvecError, WorkerLostError) as error:
+                self._unfit.add(node.id)
+                self.progress.warn(f"A new node is left unused. {error}")
         for node in nodes:
             known = self._known.get(node.id)
             if known is None or (node.cpus, node.gpus) > (known.cpus, known.gpus):
                 self._known[node.id] = node
-        return [self._known[node.id] for node in nodes]
+        self._planned_on = {node.id for node in nodes}
+        return [self._known[node.id] for node in nodes if node.id not in self._unfit]
 
     def _plan(self) -> Plan:
-        nodes = self._nodes()
-        self._planned_on = {node.id for node in nodes}
-        return make_plan(self.workload, nodes, self.wishes)
+        return make_plan(self.workload, self._nodes(), self.wishes)
 
     def assemble(self) -> None:
         """Plans for the cluster as it is now, and brings up what is missing.
@@ -83,7 +93,11 @@ class Crew:
             plan = dataclasses.replace(plan, shards=[member.seat for member in self.shards])
         self.plan, model, count = plan, self.workload.model, len(plan.shards)
 
-        backend = dataclasses.replace(self.backend, row_bytes=plan.row_bytes)
+        backend = dataclasses.replace(
+            self.backend,
+            row_bytes=plan.row_bytes,
+            gpu_share=min(seat.gpus for seat in plan.trainers) or 1.0,
+        )
         staying = _matched(plan.trainers, self.trainers)
         self._stop([member for member in self.trainers if member not in staying])
         self.trainers = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import time
 import uuid
 from collections.abc import Callable
@@ -14,16 +15,16 @@ from typing import Any
 from rayvec.config import Config
 from rayvec.corpus.inputs import Files, Source, resolve
 from rayvec.corpus.prepare import Preparer, check_size
-from rayvec.corpus.prepared import Corpus
-from rayvec.lease import LEASE, Lease, leased
+from rayvec.corpus.prepared import MANIFEST, Corpus
+from rayvec.lease import Lease, leased
 from rayvec.progress import Progress, counted, showing_progress
-from rayvec.runs import PHRASES, REPORT, Recipe, Run
+from rayvec.runs import LEASE, PHRASES, REPORT, Recipe, Run
 from rayvec.runtime import Runtime
 from rayvec.runtime.connection import connect
 from rayvec.signals import handled_by
 from rayvec.training import recipes
 from rayvec.training.checkpoints import Checkpoints
-from rayvec.training.checks import check_cluster, check_visible
+from rayvec.training.checks import check_cluster, check_node, check_visible
 from rayvec.training.crew import Crew
 from rayvec.training.needs import Workload
 from rayvec.training.placement import UnschedulableError
@@ -62,6 +63,7 @@ def run_training(given: object, config: Config, connector: Connector = connect) 
             if attempt.has_begun and (
                 isinstance(error, DivergedError) or not space.checkpoints.files()
             ):
+                lease.check()
                 space.abandon()
             raise
         finally:
@@ -104,6 +106,8 @@ class _Attempt:
                     return
                 if (job := self._resumable(recipe)) is None:
                     self.space.begin(job := Job(recipe, name))
+                else:  # the same content, and surely still there
+                    self.space.record(job := dataclasses.replace(job, corpus=name))
             self.has_begun = True
             self.space.tidy()
             self._train(job, runtime)
@@ -187,11 +191,21 @@ class _Attempt:
         inherited = self.refresh and self.refresh.inherited(corpus)
         words = Words(corpus.counts, inherited.frozen() if inherited and config.freeze else None)
         backend = Backend(config.backend_name, config.device)
+        shared = [self.space.folder / LEASE, corpus.folder / MANIFEST]
+        inspect = functools.partial(check_node, files=shared, backend=backend.name, runtime=runtime)
         training = Training(
             corpus=corpus,
             course=course,
             keep=keep,
-            crew=Crew(workload, words, recipes.wishes_of(config), backend, runtime, self.progress),
+            crew=Crew(
+                workload,
+                words,
+                recipes.wishes_of(config),
+                backend,
+                runtime,
+                self.progress,
+                inspect=inspect,
+            ),
             checkpoints=Checkpoints(self.space.checkpoints, self.lease.check),
             checkpoint_seconds=config.checkpoint_seconds,
             first_rows=inherited.write_rows if inherited else None,
@@ -203,6 +217,7 @@ class _Attempt:
             self._warn_if_little_was_trained(training)
             self.progress.stage("writing the vectors")
             staged = self.space.staged
+            self.lease.check()
             staged.remove()
             parts = write_tables(training, staged)
             if (corpus.folder / PHRASES).exists():

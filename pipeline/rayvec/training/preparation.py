@@ -8,10 +8,10 @@ from rayvec.config import Config
 from rayvec.corpus.inputs import Files, Source, resolve
 from rayvec.corpus.prepare import Preparer
 from rayvec.corpus.prepared import ENCODED, MANIFEST, VOCABULARY, Corpus
-from rayvec.lease import LEASE, leased
+from rayvec.lease import leased
 from rayvec.progress import showing_progress
 from rayvec.publishing import is_staged, publish
-from rayvec.runs import PHRASES
+from rayvec.runs import LEASE, PHRASES
 from rayvec.runtime.connection import connect
 from rayvec.training.checks import check_visible
 from rayvec.training.recipes import changed_input, changed_settings, corpus_options

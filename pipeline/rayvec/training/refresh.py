@@ -75,12 +75,13 @@ class Refresh:
         counts = self.old.counts
         if counts is None:  # a word2vec file has none: each token starts as just worth keeping
             counts = np.full(len(self.old.tokens), self.config.min_count)
-        decayed = np.floor(counts * self.config.count_decay).astype(np.int64)
+        decayed = np.floor(np.maximum(counts, 1) * self.config.count_decay).astype(np.int64)
         return extend(
             preparer,
             source,
             pa.table({"token": self.old.tokens, "count": decayed}),
             self.old.phrases(),
+            self.config.count_decay < 1,
         )
 
     def inherited(self, corpus: Corpus) -> Inherited:

@@ -63,6 +63,8 @@ def write_tables(training: Training, folder: Location) -> list[list[str]]:
         for number, ids in enumerate(blocks(model.rows(table), model.dim, _PART_BYTES))
     ]
     training.crew.run(_write_part, parts)
+    for part in parts:
+        part.path.confirm()
     return [[part.path.name for part in parts if part.table == table] for table in TABLES]
 
 

@@ -48,6 +48,7 @@ class Training:
         self.resumed_from_round: int | None = None
         self.failures = 0
         self._earlier_seconds = 0.0
+        self._saved = time.monotonic()  # when the rows were last those of a checkpoint
         self._shards_current = False  # they hold the rows as of the cursor
 
     def run(self, finish: Callable[[], Result]) -> Result:
@@ -81,6 +82,9 @@ class Training:
     def _recover(self, error: WorkerLostError, in_a_row: int) -> bool:
         """Returns whether the rows must come from the last checkpoint."""
         self.failures += 1
+        intact = self.crew.bury_the_dead() and self._shards_current
+        if intact and (self.stop.asked or in_a_row > _MOST_FAILURES):
+            self._checkpoint()
         if self.stop.asked:
             raise KeyboardInterrupt from error
         if in_a_row > _MOST_FAILURES:
@@ -88,7 +92,6 @@ class Training:
                 f"Workers were lost {in_a_row} times with no progress between; the last: {error} "
                 "If they ran out of memory, lower --trainer-memory. The same command resumes."
             ) from error
-        intact = self.crew.bury_the_dead() and self._shards_current
         step = "doing the round again" if intact else "going back to the last checkpoint"
         self.progress.warn(f"A worker was lost in round {self.state.round + 1}; {step}.")
         time.sleep(2 ** (in_a_row - 1) - 1)  # Ray takes a while to learn that a node is gone
@@ -109,7 +112,7 @@ class Training:
                 self.progress.note(f"resuming after round {state.round}")
         else:
             state.train_seconds = self.state.train_seconds  # lost work took time too
-        self.state, self._shards_current = state, True
+        self.state, self._shards_current, self._saved = state, True, time.monotonic()
 
     @property
     def total_seconds(self) -> float:
@@ -121,7 +124,7 @@ class Training:
         stream = Stream(
             self.corpus, self.course, self.keep, state.cursor, self.runtime, plan.stream_bytes
         )
-        began, saved = (time.monotonic(), state.cursor), time.monotonic()
+        began = (time.monotonic(), state.cursor)
         origin = time.monotonic() - state.train_seconds
         with contextlib.closing(stream):
             while state.cursor < plan.schedule.end:
@@ -145,10 +148,9 @@ class Training:
                 self.progress.advance(self._status(tally, *began))
                 self._balance()
                 self._score()
-                due = time.monotonic() - saved >= self.checkpoint_seconds
+                due = time.monotonic() - self._saved >= self.checkpoint_seconds
                 if due and state.cursor < plan.schedule.end:
                     self._checkpoint()
-                    saved = time.monotonic()
         self._balance()
         self._score()
         self._flush()
@@ -241,6 +243,7 @@ class Training:
                         f for files in self.crew.on_shards("save", folder) for f in files
                     ],
                 )
+            self._saved = time.monotonic()
 
     def _status(self, tally: Tally, began: float, first: int) -> Status:
         cursor, schedule = self.state.cursor, self.crew.plan.schedule

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, OUTPUT, Array
 from rayvec_workers.storage import Location
 
+_MOST_COPIED_BYTES = 5 * 10**9  # S3 moves an object by a copy, which may be no larger
 _EXTENSIONS = (".bin", ".txt", ".vec", ".parquet", ".safetensors")
 
 
@@ -73,8 +75,16 @@ def replacing(path: Location, model: Stored) -> Iterator[BinaryIO]:
     target = path.parent / f".{uuid.uuid4().hex}.partial" if detour else path
     with target.create() as file:
         yield file
-    if detour:
-        target.move_to(path)
+    if not detour:
+        return
+    try:
+        with target.open() as written:
+            if written.size() < _MOST_COPIED_BYTES:
+                return target.move_to(path)
+            with path.create() as file:
+                shutil.copyfileobj(written, file, 2**26)
+    finally:
+        target.remove()
 
 
 def export(model: Stored, path: Location, which: str = "input", escape: bool = False) -> None:

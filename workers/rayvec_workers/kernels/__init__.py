@@ -18,6 +18,7 @@ class Backend:
     name: str = "numba"
     device: str = "cpu"
     row_bytes: int = 0  # the most that its tables will take
+    gpu_share: float = 1.0
 
 
 class Kernel(Protocol):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -49,13 +51,24 @@ def open_device(backend: Backend, model: Model) -> torch.device:
         ) from error
     if device.type == "cuda":
         need = backend.row_bytes + _WORKING_BYTES + _BYTES_PER_WORD * model.vocabulary_size
-        if need > (free := torch.cuda.mem_get_info(device)[0]):
+        free, total = torch.cuda.mem_get_info(device)
+        if need > (free := min(free, int(total * backend.gpu_share))):
             raise UnfitDeviceError(
                 f"A trainer needs {need / 1e9:.1f} GB of GPU memory, "
                 f"and its GPU has {free / 1e9:.1f} GB "
                 "free. Lower --trainer-memory, --dim or --max-vocab."
             )
     return device
+
+
+@contextlib.contextmanager
+def _memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UnfitDeviceError(
+            "A trainer's GPU ran out of memory. Lower --trainer-memory, --dim or --max-vocab."
+        ) from error
 
 
 class DeviceKernel:
@@ -69,7 +82,7 @@ class DeviceKernel:
         counts: Array,
         objective: Objective,
     ) -> None:
-        self.engine, self.device = engine, device
+        self.engine, self.device, self.model = engine, device, model
         self.objective = DeviceObjective.of(objective, device)
         self.damping = Damping(model, counts, objective, device)
         self.in_flight = max(1, min(engine.lanes, int(counts.sum()) // _TOKENS_FOR_A_LANE))
@@ -77,8 +90,26 @@ class DeviceKernel:
         self.attach([])
 
     def warm_up(self) -> None:
-        """Compiling depends on the rows' width, so it waits for the first wave."""
+        """A wave of two tokens at rate 0, on a row of the real width."""
+        words, width = self.model.vocabulary_size, -(-self.model.dim // self.lanes) * self.lanes
+        self.attach([LocalTable(np.zeros((1, width), np.float32), np.zeros(words, np.int32))] * 2)
+        edges = np.array([0, 2]), np.array([0, 1])
+        try:
+            self.train(
+                Batch(
+                    np.arange(2, dtype=np.int32),
+                    *edges,
+                    np.zeros(1, np.uint64),
+                    np.zeros(1, np.float32),
+                )
+            )
+        except (RuntimeError, subprocess.CalledProcessError) as error:
+            raise UnfitDeviceError(
+                f"The kernels do not run on {self.device}: {str(error).splitlines()[0][:200]} "
+                "Triton needs a C compiler on the node; --backend torch does not."
+            ) from error
 
+    @_memory_explained()
     def attach(self, tables: Sequence[LocalTable]) -> None:
         self.local = tables
         self.tables: list[DeviceTable] = []
@@ -91,7 +122,8 @@ class DeviceKernel:
             self.free.append(
                 None if table.frozen is None else torch.tensor(~table.frozen, device=self.device)
             )
-        if any(table.frozen is not None for table in tables):  # adding 0 would turn −0 into +0
+        # Adding 0 turns −0 into +0, so frozen rows train on a copy even on the CPU.
+        if self.device.type == "cpu" and any(table.frozen is not None for table in tables):
             self.tables = [DeviceTable(table.rows.clone(), table.slots) for table in self.tables]
 
     def sync(self) -> None:
@@ -106,6 +138,7 @@ class DeviceKernel:
                     where=local.frozen is None or values != local.rows[block],
                 )
 
+    @_memory_explained()
     def train(self, batch: Batch) -> Tally:
         results = []
         for pieces, lanes in self._waves(batch):

@@ -77,6 +77,7 @@ class Trainer:
         self.width = -(-model.dim // self.kernel.lanes) * self.kernel.lanes
         self.kept: list[LocalTable] = []
         self.kernel.warm_up()
+        pa.array([0]).to_numpy()  # Arrow takes a while over its first conversion
 
     def ping(self) -> None:
         """Returns once the calls before it have."""

@@ -81,17 +81,20 @@ class Crew:
     def _plan(self) -> Plan:
         return make_plan(self.workload, self._nodes(), self.wishes)
 
-    def assemble(self) -> None:
-        """Plans for the cluster as it is now, and brings up what is missing.
+    def make_plan(self) -> None:
+        """Plans for the cluster as it is now.
 
-        Living shards stay, with their rows. Once one has died, all of them start afresh.
+        Living shards stay where they are, with their rows.
         """
-        wait = self.wishes.wait_seconds
-        plan = when_schedulable(self._plan, self.runtime, wait, self.progress)
+        plan = when_schedulable(self._plan, self.runtime, self.wishes.wait_seconds, self.progress)
         self.runtime.request(self.wishes.bundles() if self.wishes.trainers else [], {})
         if self.shards:
             plan = dataclasses.replace(plan, shards=[member.seat for member in self.shards])
-        self.plan, model, count = plan, self.workload.model, len(plan.shards)
+        self.plan = plan
+
+    def assemble(self) -> None:
+        """Brings up the actors that the plan has and the crew lacks."""
+        plan, model, count = self.plan, self.workload.model, len(self.plan.shards)
 
         backend = dataclasses.replace(
             self.backend,
@@ -109,7 +112,7 @@ class Crew:
             for index, seat in enumerate(plan.shards)
         ]
         actors = [member.actor for member in self.trainers + self.shards]
-        self.runtime.wait_until_started(actors, max(wait, _START_SECONDS))
+        self.runtime.wait_until_started(actors, max(self.wishes.wait_seconds, _START_SECONDS))
         self.on_trainers("connect", self.shard_group)
 
     @property

@@ -16,7 +16,7 @@ from rayvec.progress import Status
 from rayvec.runtime import WorkerLostError
 from rayvec.signals import StopRequest
 from rayvec.training.balance import balance_tables
-from rayvec.training.checkpoints import Checkpoints
+from rayvec.training.checkpoints import Checkpoint, Checkpoints
 from rayvec.training.crew import Crew
 from rayvec.training.state import State
 from rayvec_workers.errors import DivergedError, RayvecError
@@ -57,10 +57,11 @@ class Training:
         try:
             while True:
                 try:
-                    self._assemble(restore)
-                    restore = False
-                    if self._train():
-                        return finish()
+                    with self._setting_out(restore) as stream:
+                        restore = False
+                        if not self._train(stream):
+                            continue
+                    return finish()
                 except WorkerLostError as error:
                     in_a_row = 1 if self.state.cursor > furthest else in_a_row + 1
                     furthest = max(furthest, self.state.cursor)
@@ -68,16 +69,32 @@ class Training:
         finally:
             self.crew.dismiss()
 
-    def _assemble(self, restore: bool) -> None:
-        try:
-            self.crew.assemble()
-        except RayvecError:
-            if not restore:  # no trainer is to be had, but the shards still hold the work
-                self._checkpoint()
-            raise
-        self.progress.note(f"training with {self.crew.plan}")
-        if restore:
-            self._restore()
+    @contextlib.contextmanager
+    def _setting_out(self, restore: bool) -> Iterator[Stream]:
+        """Plans, and starts the stream and the actors; from the last checkpoint if `restore`."""
+        checkpoint = self.checkpoints.latest() if restore and self.checkpoints else None
+        cursor = (checkpoint.state if checkpoint else State() if restore else self.state).cursor
+        with contextlib.ExitStack() as stack:
+            try:
+                self.crew.make_plan()
+                plan = self.crew.plan
+                stream = Stream(
+                    self.corpus, self.course, self.keep, cursor, self.runtime, plan.stream_bytes
+                )
+                stack.callback(stream.close)
+                # Before the actors, which would take the worker processes that have Ray Data
+                # loaded.
+                if cursor < plan.schedule.end:
+                    stream.fetch(cursor + 1)
+                self.crew.assemble()
+            except RayvecError:
+                if not restore:  # the shards still hold the work
+                    self._checkpoint()
+                raise
+            self.progress.note(f"training with {plan}")
+            if restore:
+                self._restore(checkpoint)
+            yield stream
 
     def _recover(self, error: WorkerLostError, in_a_row: int) -> bool:
         """Returns whether the rows must come from the last checkpoint."""
@@ -97,8 +114,7 @@ class Training:
         time.sleep(2 ** (in_a_row - 1) - 1)  # Ray takes a while to learn that a node is gone
         return not intact
 
-    def _restore(self) -> None:
-        checkpoint = self.checkpoints.latest() if self.checkpoints else None
+    def _restore(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint:
             self.crew.on_shards("restore", checkpoint.folder, checkpoint.files)
         else:
@@ -118,39 +134,35 @@ class Training:
     def total_seconds(self) -> float:
         return self._earlier_seconds + time.monotonic() - self.started
 
-    def _train(self) -> bool:
+    def _train(self, stream: Stream) -> bool:
         """Returns False if it stopped early, so that new nodes can join."""
         state, plan = self.state, self.crew.plan
-        stream = Stream(
-            self.corpus, self.course, self.keep, state.cursor, self.runtime, plan.stream_bytes
-        )
         began = (time.monotonic(), state.cursor)
         origin = time.monotonic() - state.train_seconds
-        with contextlib.closing(stream):
-            while state.cursor < plan.schedule.end:
-                if self.stop.asked:
-                    self._checkpoint()
-                    raise KeyboardInterrupt(
-                        f"Stopped after round {state.round}. The same command resumes."
-                    )
-                if self.crew.could_grow():
-                    self._flush()
-                    return False
-                shares = plan.schedule.shares(state.cursor)
-                with self._timed("waiting_for_input"):
-                    work = [stream.share(share.start, share.stop) for share in shares]
-                tally = self._lone_round(work[0]) if plan.keeps_rows else self._round(work)
-                state.train_seconds = time.monotonic() - origin
-                epoch = state.cursor // plan.schedule.pieces
-                state.add_round(epoch, shares[-1].stop, tally, len(shares))
-                del work
-                stream.release(state.cursor)
-                self.progress.advance(self._status(tally, *began))
-                self._balance()
-                self._score()
-                due = time.monotonic() - self._saved >= self.checkpoint_seconds
-                if due and state.cursor < plan.schedule.end:
-                    self._checkpoint()
+        while state.cursor < plan.schedule.end:
+            if self.stop.asked:
+                self._checkpoint()
+                raise KeyboardInterrupt(
+                    f"Stopped after round {state.round}. The same command resumes."
+                )
+            if self.crew.could_grow():
+                self._flush()
+                return False
+            shares = plan.schedule.shares(state.cursor)
+            with self._timed("waiting_for_input"):
+                work = [stream.share(share.start, share.stop) for share in shares]
+            tally = self._lone_round(work[0]) if plan.keeps_rows else self._round(work)
+            state.train_seconds = time.monotonic() - origin
+            epoch = state.cursor // plan.schedule.pieces
+            state.add_round(epoch, shares[-1].stop, tally, len(shares))
+            del work
+            stream.release(state.cursor)
+            self.progress.advance(self._status(tally, *began))
+            self._balance()
+            self._score()
+            due = time.monotonic() - self._saved >= self.checkpoint_seconds
+            if due and state.cursor < plan.schedule.end:
+                self._checkpoint()
         self._balance()
         self._score()
         self._flush()

@@ -150,7 +150,8 @@ class Address:
         return Address(self.code, self.builder.load(self.at(index, 8)._as(I64)))
 
     def prefetch(self) -> None:
-        self.code.call("llvm.prefetch.p0", ir.VoidType(), [self.pointer, I32(0), I32(3), I32(1)])
+        """For writing: a line that another core holds then comes over in one trip, not two."""
+        self.code.call("llvm.prefetch.p0", ir.VoidType(), [self.pointer, I32(1), I32(3), I32(1)])
 
 
 class Code:

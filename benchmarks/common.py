@@ -107,7 +107,7 @@ def show(log: Path | None = None, **row: Any) -> dict[str, Any]:
 
 @dataclass
 class Measured:
-    """Memory is private (anonymous, resident) memory in MB, sampled five times a second."""
+    """Memory is private (anonymous, resident) memory in MB, sampled twice a second."""
 
     seconds: float = 0.0
     output: str = ""
@@ -139,13 +139,10 @@ def measure(command: list[Any], **settings: Any) -> Measured:
     ended = threading.Event()
 
     def sample() -> None:
-        while not ended.wait(0.2):
+        while not ended.wait(0.5):
             with contextlib.suppress(psutil.Error):
-                family = [
-                    process.pid,
-                    *(p.pid for p in psutil.Process(process.pid).children(recursive=True)),
-                ]
-                now = {pid: _private_mb(pid) for pid in family}
+                children = psutil.Process(process.pid).children(recursive=True)
+                now = {pid: _private_mb(pid) for pid in (process.pid, *(p.pid for p in children))}
                 peaks.update({pid: max(value, peaks.get(pid, 0)) for pid, value in now.items()})
                 result.peak = max(result.peak, sum(now.values()))
 

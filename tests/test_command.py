@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 import uuid
 
 import psutil
@@ -27,6 +28,7 @@ from helpers import (
     wait_for,
 )
 from rayvec.cli.main import main
+from rayvec.runtime import Seat
 
 
 @pytest.fixture
@@ -206,6 +208,19 @@ class TestOnOneRay:
             rayvec.prepare(corpus_file, tmp_path / "corpus", max_vocab=9, overwrite=True) == folder
         )
         assert len(rayvec.train(folder, epochs=1, quiet=True).to_numpy()) == 9
+
+    def test_the_streams_worker_lives_on_while_trainers_hold_every_cpu(self, on_ray):
+        import ray
+
+        (node,) = on_ray.nodes()
+        holder = on_ray.start(dict, Seat(node.id, cpus=ray.cluster_resources()["CPU"]))
+        try:
+            on_ray.wait_until_started([holder], 60)
+            (pid,) = on_ray.map(lambda _: os.getpid(), [0])
+            time.sleep(4)  # Ray ends a surplus worker after one idle second
+            assert psutil.Process(pid).status() != "zombie"
+        finally:
+            on_ray.stop(holder)
 
     def test_plan_agrees_with_the_run(self, on_ray, corpus_file, tmp_path, capsys):
         options = flags(trainers=2, threads=1, min_count=90, epochs=2)

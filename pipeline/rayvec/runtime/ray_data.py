@@ -36,7 +36,16 @@ class Rayvec(Datasource):
         ]
 
 
+@functools.cache
+def _stay_alive() -> Future:
+    """Ray keeps no more idle workers than there are free CPUs, and the trainers leave none: it
+    would end this one between two blocks, and the next would spend seconds on imports. A worker
+    that owns an object is spared."""
+    return ray.put(None)
+
+
 def _run(item: Any, shared: Future) -> list[pa.Table]:
+    _stay_alive()
     task, arguments = ray.get(shared)
     return [task(item, *arguments)]
 

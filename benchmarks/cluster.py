@@ -53,6 +53,46 @@ def two_nodes(given: argparse.Namespace) -> None:
             cluster.terminate()
 
 
+def projection(given: argparse.Namespace) -> None:
+    """From the last run of `two_nodes`: 10B words, 2M of them distinct, on 16-core nodes.
+
+    Compute scales with the cores. Exchange costs what it did for each byte, on one core a node,
+    and crosses a 10 Gbit/s network as well. Pulling includes a pass over the tokens, so it counts
+    in both.
+    """
+    from rayvec.runtime import Node
+    from rayvec.training.needs import Workload
+    from rayvec.training.placement import Wishes
+    from rayvec.training.plan import make_plan
+    from rayvec_workers.records import Model
+    from rayvec_workers.sampling import keep_probability
+
+    report, tokens, epochs = json.loads((given.work / "nodes/report.json").read_text()), 10**10, 5
+    seconds, trainers = report["seconds"], report["trainers"]
+    per_word = (seconds["compute"] + seconds["pull"]) * trainers / report["tokens_read"] / epochs
+    exchange = report["train_seconds"] - seconds["compute"]
+    per_byte = exchange * trainers / (report["pulled_bytes"] + report["pushed_bytes"]) + 8 / 1e10
+    zipf = 1 / np.arange(1, 2_000_001)
+    counts = (tokens * zipf / zipf.sum()).astype(np.int64)
+    keep = keep_probability(counts, 1e-4, "word2vec")
+    workload = Workload.of(Model(len(counts)), counts, keep, tokens, tokens // 2000, epochs)
+    per_word *= (
+        workload.kept_per_piece
+        / 2000
+        / (report["epochs"][0]["tokens_trained"] / report["tokens_read"])
+    )
+    for count in (8, 32):
+        plan = make_plan(workload, [Node(f"{n}", 16, 64 * 10**9) for n in range(count)], Wishes())
+        compute, traffic = tokens * epochs * per_word / count / 16, plan.traffic()
+        show(
+            projected_nodes=count,
+            rounds=sum(1 for _ in plan.schedule.rounds()),
+            bytes_per_word=traffic / tokens / epochs,
+            compute_minutes=compute / 60,
+            exchange_minutes=traffic / count * per_byte / 60,
+        )
+
+
 def real_actors(given: argparse.Namespace) -> None:
     for trainers, shards in ((4, 2), (8, 2)):
         run = given.work / f"actors-{trainers}"
@@ -90,7 +130,7 @@ def large_model(given: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (two_nodes, real_actors, large_model)}
+    parts = {part.__name__: part for part in (two_nodes, projection, real_actors, large_model)}
     parser = arguments(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     given = parser.parse_args()

@@ -7,10 +7,12 @@ import pty
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
 
 import psutil
+import pyarrow as pa
 import pytest
 from gensim.models import KeyedVectors
 
@@ -221,6 +223,24 @@ class TestOnOneRay:
             assert psutil.Process(pid).status() != "zombie"
         finally:
             on_ray.stop(holder)
+
+    def test_a_waiting_stream_is_bounded_and_runs_no_execution(self, on_ray, tmp_path):
+        def block(number):
+            (tmp_path / str(number)).touch()
+            return pa.table({"number": [number]})
+
+        def executing():
+            return any(
+                thread.name.startswith("StreamingExecutor") for thread in threading.enumerate()
+            )
+
+        stream = on_ray.stream(block, range(10), ahead=3)
+        first = next(stream)
+        wait_for(lambda: len(os.listdir(tmp_path)) >= 6 and not executing(), 60)
+        assert len(os.listdir(tmp_path)) == 6
+        assert pa.concat_tables(on_ray.get([first, *stream]))["number"].to_pylist() == list(
+            range(10)
+        )
 
     def test_plan_agrees_with_the_run(self, on_ray, corpus_file, tmp_path, capsys):
         options = flags(trainers=2, threads=1, min_count=90, epochs=2)

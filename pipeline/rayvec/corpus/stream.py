@@ -83,14 +83,18 @@ def load_block(visit: Visit, folder: Location, course: Course, end: int, limits:
 
 
 class Stream:
-    """Hands out the pieces from `cursor` on. The driver holds only references to them."""
+    """Hands out the pieces from `cursor` on. The driver holds only references to them.
+
+    At least `ahead` pieces are made in advance.
+    """
 
     def __init__(
         self, corpus: Corpus, course: Course, keep: Array, cursor: int, runtime: Runtime, ahead: int
     ) -> None:
+        files = max(2, -(-ahead * len(corpus.files) // corpus.pieces))
         coming = [v for v in visits(corpus, course) if v.cursor + v.file.pieces > cursor]
         shared = (corpus.folder / ENCODED, course, corpus.pieces * course.epochs, thresholds(keep))
-        self._blocks = runtime.stream(load_block, coming, *shared, ahead=ahead)
+        self._blocks = runtime.stream(load_block, coming, *shared, ahead=files)
         self._coming = iter(coming)
         self._held: deque[tuple[Visit, Future]] = deque()
 

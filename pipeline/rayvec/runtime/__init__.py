@@ -70,7 +70,7 @@ class Runtime(Protocol):
     def stream(
         self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
     ) -> Generator[Future, None, None]:
-        """Like `map`, but the tables stay where they are made, about `ahead` bytes in advance."""
+        """Like `map`, but the tables stay where they are made, at least `ahead` in advance."""
         ...
 
     def share(self, value: Any) -> Future: ...

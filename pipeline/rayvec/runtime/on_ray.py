@@ -174,7 +174,9 @@ class OnRay:
         from rayvec.runtime import ray_data
 
         # A core streams ten times what it trains, and each further task is a further process.
-        return self._execution(ray_data.blocks(task, items, shared, -(-self._cpus() // 4), ahead))
+        return self._execution(
+            ray_data.blocks_ahead(task, items, shared, -(-self._cpus() // 4), ahead)
+        )
 
     def share(self, value: Any) -> Future:
         return ray.put(value)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import queue
+import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
@@ -78,7 +80,6 @@ def blocks(
     items: Sequence[Any],
     shared: Sequence[Any],
     tasks: int,
-    ahead: int | None = None,
 ) -> Generator[Future, None, None]:
     """Tasks claim no CPU, because trainers may hold them all; `tasks` caps how many run at once."""
     common = ray.put((task, shared))
@@ -92,10 +93,51 @@ def blocks(
         )
         context = _configure(dataset).context
         context.target_max_block_size = None  # a block is never split
-        if ahead is not None:
-            limits = context.execution_options.resource_limits
-            context.execution_options.resource_limits = limits.copy(object_store_memory=ahead)
         yield from _block_refs(dataset)
+
+
+def blocks_ahead(
+    task: Callable[..., pa.Table],
+    items: Sequence[Any],
+    shared: Sequence[Any],
+    tasks: int,
+    ahead: int,
+) -> Iterator[Future]:
+    """`blocks` for a slow consumer: executions of `ahead` items, each run to its end one in advance.
+
+    Ray Data's own back pressure would do, but an execution that is held back polls without rest,
+    and takes half a core from the trainers.
+    """
+    made: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    room, closed = threading.Semaphore(2), threading.Event()
+
+    def produce() -> None:
+        try:
+            for start in range(0, len(items), ahead):
+                room.acquire()
+                with contextlib.closing(
+                    blocks(task, items[start : start + ahead], shared, tasks)
+                ) as refs:
+                    while not closed.is_set() and (ref := next(refs, None)):
+                        made.put(ref)
+                if closed.is_set():
+                    return
+        except BaseException as error:
+            made.put(error)
+
+    producer = threading.Thread(target=produce, daemon=True)
+    producer.start()
+    try:
+        for number in range(1, len(items) + 1):
+            if isinstance(ref := made.get(), BaseException):
+                raise ref
+            if number % ahead == 0:
+                room.release()
+            yield ref
+    finally:
+        closed.set()
+        room.release()
+        producer.join(30)
 
 
 def _boxed(task: Callable[..., Any], *arguments: Any) -> pa.Table:

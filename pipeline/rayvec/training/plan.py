@@ -28,6 +28,7 @@ _LEAST_MEMORY = 48 * 2**20
 _PIECES_PER_THREAD = 5000  # several seconds of work, for each exchange
 _LONE_PIECES_PER_THREAD = 1000  # a lone trainer exchanges nothing, and only reports
 _MOST_PIECES = 50_000  # in one share: 400 MB of tokens
+_STREAM_PIECES = 8000
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
 _PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
 
@@ -62,9 +63,9 @@ class Plan:
         return self.workload.shard_memory(len(self.shards))
 
     @property
-    def stream_bytes(self) -> int:
-        """How far the stream runs ahead: a round and a half."""
-        return max(32 * 2**20, int(6 * self.schedule.longest * self.workload.kept_per_piece))
+    def stream_pieces(self) -> int:
+        """How far the stream runs ahead: a round, and enough to be worth an execution's start."""
+        return max(_STREAM_PIECES, self.schedule.longest)
 
     def traffic(self) -> float:
         """Bytes between trainers and shards, over the whole run."""

@@ -79,7 +79,7 @@ class Training:
                 self.crew.make_plan()
                 plan = self.crew.plan
                 stream = Stream(
-                    self.corpus, self.course, self.keep, cursor, self.runtime, plan.stream_bytes
+                    self.corpus, self.course, self.keep, cursor, self.runtime, plan.stream_pieces
                 )
                 stack.callback(stream.close)
                 # Before the actors, which would take the worker processes that have Ray Data

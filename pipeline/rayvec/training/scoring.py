@@ -118,7 +118,9 @@ class Scoring:
 
     def _held_out_loss(self, crew: Crew) -> Tally:
         runtime, pieces, step = crew.runtime, self.validation.pieces, crew.plan.longest_share
-        stream = Stream(self.validation, self.course, self.keep, 0, runtime, crew.plan.stream_bytes)
+        stream = Stream(
+            self.validation, self.course, self.keep, 0, runtime, crew.plan.stream_pieces
+        )
         starts, tally = iter(range(0, pieces, step)), Tally()
         with contextlib.closing(stream):
             while turn := list(zip(crew.trainers, starts, strict=False)):

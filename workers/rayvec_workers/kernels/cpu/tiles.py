@@ -24,7 +24,7 @@ from rayvec_workers.kernels.cpu.simd import (
 from rayvec_workers.records import STEP_INPUTS
 
 TILE = 6  # six rows and their six changes, with three temporaries, fill AVX2's 16 registers
-AHEAD = 2 * TILE  # how far down the list of output rows a tile prefetches
+AHEAD = 4 * TILE  # how far down the list of output rows a tile prefetches
 
 # A thread's float32 state: 8 sums and 8 products, with loss = Σ sums + Σ log(products), then
 # 8 values of g for each input. Multiplying the terms 1 + e^−|x| spares a logarithm for each.

@@ -85,7 +85,7 @@ def kill(actor):
 
 
 def test_trainers_and_shards_are_killed(cluster, calm, corpus_file, tmp_path, capsys):
-    runtime = Watched({("train", 9): kill, ("commit", 21): kill})
+    runtime = Watched({("train", 9): kill, ("commit", 13): kill})
     train_inline(corpus_file, tmp_path, runtime, checkpoint_seconds=0, **TWO)
     assert bytes_of(tmp_path) == calm[2] and report_of(tmp_path)["failures"] == 2
     warnings = capsys.readouterr().err

@@ -162,6 +162,6 @@ def test_frequent_failures_do_not_put_checkpoints_off(corpus_file, tmp_path, mon
     runtime = Churning("train", 6)
     monkeypatch.setattr(rounds, "time", SimpleNamespace(monotonic=lambda: runtime.now, sleep=id))
     monkeypatch.setattr(rounds.Training, "total_seconds", 1.0)
-    train_inline(corpus_file, tmp_path, runtime, trainers=2, checkpoint_seconds=300)
+    train_inline(corpus_file, tmp_path, runtime, trainers=2, epochs=9, checkpoint_seconds=300)
     report = report_of(tmp_path)
     assert report["failures"] > 3 and runtime.saves == (report["rounds"] - 1) // 3

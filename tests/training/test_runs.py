@@ -21,7 +21,7 @@ from rayvec_workers.storage import Location
 class Interrupted(Inline):
     """Stops the driver dead at the nth commit."""
 
-    def __init__(self, nth=6):
+    def __init__(self, nth=4):
         super().__init__()
         self.left = nth
 
@@ -86,7 +86,7 @@ def test_resuming_neither_counts_again_nor_takes_a_new_default(corpus_file, tmp_
     monkeypatch.setitem(config._TUNED_RATES, ("skipgram", "ns"), 0.001)
     train_inline(corpus_file, tmp_path / "run", trainers=2)
     assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
-    assert report_of(tmp_path / "run")["resumed_from_round"] == 5
+    assert report_of(tmp_path / "run")["resumed_from_round"] == 3
     assert not list((tmp_path / "scratch").iterdir())
 
 
@@ -97,7 +97,7 @@ def test_a_run_resumes_on_other_actors(options, tmp_path):
     interrupted(topic_lines(), tmp_path)
     assert purity(train_inline(topic_lines(), tmp_path, **options)) > 0.98
     report = report_of(tmp_path)
-    assert report["resumed_from_round"] == 5
+    assert report["resumed_from_round"] == 3
     assert {epoch["tokens_trained"] for epoch in report["epochs"]} == {report["tokens_read"]}
 
 

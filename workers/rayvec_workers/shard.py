@@ -35,6 +35,14 @@ class Shard:
     def ping(self) -> None:
         """Returns once the calls before it have."""
 
+    def prepare_to_exchange(self) -> None:
+        """Compiles, or loads, the merge: on a row of its own, which two trainers did not change."""
+        from rayvec_workers.merge import curvature_aware, merge
+
+        row, ones = aligned_rows(1, 2), np.ones(2, np.float32)
+        push = Changes(np.zeros(1, np.int32), np.zeros((1, 2), np.uint16), ones[:1])
+        merge(row, [push, push], Stiffness(np.diag(ones), ones), curvature_aware, self.threads)
+
     def initialise(self) -> None:
         inputs, outputs = self.tables
 

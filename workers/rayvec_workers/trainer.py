@@ -82,6 +82,11 @@ class Trainer:
     def ping(self) -> None:
         """Returns once the calls before it have."""
 
+    def prepare_to_exchange(self) -> None:
+        """Compiles, or loads, what only rounds with an exchange need."""
+        self.loads.of(Batch.empty())
+        pack_changes(aligned_rows(1, self.width), readonly(aligned_rows(1, self.model.dim)))
+
     def connect(self, shards: Group) -> None:
         """Takes the shards to work with, and forgets any rows that it kept."""
         self.shards, self.kept = shards, []

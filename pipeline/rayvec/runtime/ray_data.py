@@ -103,7 +103,7 @@ def blocks_ahead(
     tasks: int,
     ahead: int,
 ) -> Iterator[Future]:
-    """`blocks` for a slow consumer: executions of `ahead` items, each run to its end one in advance.
+    """`blocks` for a slow consumer: executions of `ahead` items, run to their end one in advance.
 
     Ray Data's own back pressure would do, but an execution that is held back polls without rest,
     and takes half a core from the trainers.

@@ -113,6 +113,8 @@ class Crew:
         ]
         actors = [member.actor for member in self.trainers + self.shards]
         self.runtime.wait_until_started(actors, max(self.wishes.wait_seconds, _START_SECONDS))
+        if not plan.keeps_rows:
+            self._on(self.trainers + self.shards, "prepare_to_exchange", ())
         self.on_trainers("connect", self.shard_group)
 
     @property

@@ -13,7 +13,7 @@ def growth(trainers: int) -> float:
     Rows move fastest early on, so that is when trainers must not drift far apart. Few trainers
     leave the merge little to get wrong, and so get longer rounds, with less traffic.
     """
-    return max(0.1, 1 / trainers)
+    return 1.0 if trainers == 2 else max(0.1, 1 / trainers)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rayvec.corpus.pieces import PIECE_TOKENS
 from rayvec_workers.records import Array, Model
 from rayvec_workers.sampling import noise_distribution
 
-# Private memory of a process before it holds any rows, as measured on Linux.
+# Private memory of a process before it holds any rows, roughly.
 _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
 
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayvec_workers.records import INPUT, OUTPUT, Array, Model, Moment
+from rayvec_workers.records import INPUT, OUTPUT, Array, Batch, LocalTable, Model, Moment
 
 SAMPLES = 4096  # rows in one round's estimate, over all the trainers
+_WIDEST_WINDOW = 8  # a wider one has a steadier mean, so this errs on the stiff side
 
 # The sigmoid's mean slope, with a margin: taking rows for half as stiff as they are makes 64
 # trainers oscillate, while taking them for too stiff only slows them a little. Under hierarchical
@@ -24,8 +25,6 @@ _SLOPES = {
     ("cbow", "ns"): 0.13,
     ("cbow", "hs"): 0.2,
 }
-# CBOW's h is a window's mean. It has their common direction in full, and this much of the rest.
-_MEAN_SPREAD = 0.35
 
 
 def sample_moment(rows: Array, loads: Array, samples: int) -> Moment:
@@ -38,6 +37,28 @@ def sample_moment(rows: Array, loads: Array, samples: int) -> Moment:
     return Moment(drawn.T @ drawn / samples, float(cumulative[-1]))
 
 
+def window_moment(
+    model: Model, batch: Batch, inputs: LocalTable, load: float, samples: int
+) -> Moment:
+    """The same for CBOW's h, a window's mean.
+
+    In prose that varies far less than its words do, and in sessions of one topic hardly less.
+    """
+    if not load or not len(inputs.rows):
+        return Moment(np.zeros((model.dim,) * 2, np.float32), 0.0)
+    widest, numbers = min(model.window, _WIDEST_WINDOW), np.arange(samples)
+    at = (numbers * len(batch.tokens) // samples)[:, None]
+    line = batch.line_starts.searchsorted(at, "right")
+    places = at + np.arange(-widest, widest + 1)
+    reach = widest if model.fixed_window else 1 + numbers[:, None] % widest
+    real = (places >= batch.line_starts[line - 1]) & (places < batch.line_starts[line])
+    real &= (places != at) & (np.abs(places - at) <= reach)
+    rows = inputs.rows[inputs.slots[batch.tokens[np.where(real, places, at)]], : model.dim]
+    weights = (real / np.maximum(1, real.sum(axis=1, keepdims=True))).astype(np.float32)
+    means = np.einsum("sw,swd->sd", weights, rows)
+    return Moment(means.T @ means / max(1, int(real.any(axis=1).sum())), load)
+
+
 @dataclass(frozen=True)
 class Stiffness:
     """H = Q diag(λ) Qᵀ."""
@@ -46,20 +67,15 @@ class Stiffness:
     values: Array  # λ
 
     @classmethod
-    def of(cls, moments: Sequence[Moment], slope: float = 1.0, spread: float = 1.0) -> Stiffness:
-        """From the trainers' moments of the other table. `spread` scales all but the largest λ."""
+    def of(cls, moments: Sequence[Moment], slope: float = 1.0) -> Stiffness:
+        """From the trainers' moments of the other table."""
         total = sum(moment.load for moment in moments) or 1.0
         mean = np.sum([m.mean.astype(np.float64) * (m.load / total) for m in moments], axis=0)
         values, directions = np.linalg.eigh(slope * mean)
-        values[:-1] *= spread
         return cls(directions.astype(np.float32), np.maximum(values, 1e-9).astype(np.float32))
 
 
 def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[Stiffness]:
     """From each trainer's moments of both tables."""
     slope = _SLOPES[model.architecture, model.loss]
-    spread = _MEAN_SPREAD if model.architecture == "cbow" else 1.0
-    return [
-        Stiffness.of([own[OUTPUT] for own in moments], slope),
-        Stiffness.of([own[INPUT] for own in moments], slope, spread),
-    ]
+    return [Stiffness.of([own[other] for own in moments], slope) for other in (OUTPUT, INPUT)]

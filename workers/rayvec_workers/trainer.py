@@ -18,6 +18,8 @@ from rayvec_workers.kernels import Backend, make_kernel
 from rayvec_workers.loads import Loads
 from rayvec_workers.packing import pack_changes
 from rayvec_workers.records import (
+    INPUT,
+    OUTPUT,
     TABLES,
     Array,
     Batch,
@@ -31,7 +33,7 @@ from rayvec_workers.records import (
 )
 from rayvec_workers.rows import aligned_rows, blocks
 from rayvec_workers.shard import Push, read_range, write_range
-from rayvec_workers.stiffness import sample_moment
+from rayvec_workers.stiffness import sample_moment, window_moment
 from rayvec_workers.threads import Threads
 
 Result = TypeVar("Result")
@@ -107,6 +109,9 @@ class Trainer:
                 sample_moment(table.rows[:, : self.model.dim], touched.loads, samples)
                 for table, touched in zip(pulled.tables, pulled.touched, strict=True)
             )
+            if self.model.architecture == "cbow":
+                inputs, load = pulled.tables[INPUT], moments[INPUT].load
+                moments = (window_moment(self.model, batch, inputs, load, samples), moments[OUTPUT])
         rows = sum(len(touched.ids) for touched in pulled.touched)
         exchange = Tally(
             pulled_bytes=rows * (4 + 4 * self.model.dim),

@@ -21,6 +21,9 @@ from rayvec_workers.sampling import noise_distribution
 
 _SLOPES = {"ns": 0.13, "hs": 0.2}  # the sigmoid's mean slope
 _LEAST_STIFFNESS = 1.0  # fresh rows are tiny, but grow within a wave
+# Under negative sampling a very frequent word is hot in both tables, so both correct the same error
+# at once. Rows far past x = 1 lose nothing by taking only a part of their step.
+_HOT, _MOST_MARGIN = 4.0, 8.0
 _SAMPLES = 1024
 
 
@@ -57,7 +60,9 @@ class Damping:
         for table, other in ((INPUT, OUTPUT), (OUTPUT, INPUT)):
             stiffness = self._stiffness(tables[other], shares[other]).clamp(min=_LEAST_STIFFNESS)
             load = shares[table] * (updates[table] * wave.top_rate * (wave.lanes - 1))
-            factors.append(1 / (_SLOPES[self.model.loss] * stiffness * load).clamp(min=1))
+            x = _SLOPES[self.model.loss] * stiffness * load
+            margin = 1.0 if self.hierarchical else (x / _HOT).clamp(1, _MOST_MARGIN)
+            factors.append(1 / (x.clamp(min=1) * margin))
         return factors
 
     def _stiffness(self, table: DeviceTable, shares: Tensor) -> Tensor:

@@ -33,9 +33,11 @@ def examples(model, objective, pieces, keys):
     """Each position's (piece, context words, output rows with their signs)."""
     negative = model.negative if model.loss == "ns" else 0
     for number, (lines, key) in enumerate(zip(pieces, keys, strict=True)):
-        counters = itertools.count(0, negative + 1)
+        places = itertools.count()
         for line in lines:
-            for (at, word), counter in zip(enumerate(line), counters, strict=False):
+            for (at, word), place in zip(enumerate(line), places, strict=False):
+                counter = place * (negative + 1)
+                shared = (place // 64 * 64 + place % 16) * (negative + 1)
                 reach = (
                     model.window
                     if model.fixed_window
@@ -43,7 +45,7 @@ def examples(model, objective, pieces, keys):
                 )
                 outputs = [(word, 1)] if negative else path_of(word, objective.tree)
                 for k in range(negative):
-                    high, low = divmod(splitmix(key, counter + 1 + k), 2**32)
+                    high, low = divmod(splitmix(key, shared + 1 + k), 2**32)
                     drawn = high * model.vocabulary_size >> 32
                     threshold, alias = divmod(int(objective.noise[drawn]), 2**32)
                     drawn = drawn if low < threshold else alias
@@ -154,8 +156,10 @@ def awkward_cases(architecture, loss, length=12):
         "one dimension, one negative": case(dim=1, negative=1, window=1),
         "seven dimensions, fifteen negatives": case(dim=7, negative=15, words=9),
         "three hundred dimensions, long paths": case(dim=300, words=3000, lengths=(5, 1, 2)),
+        "a row of two stretches": case(dim=120, lengths=(3, 1, 2)),
         "two words": case(dim=8, words=2),
         "a window of several steps": case(dim=5, window=50, fixed_window=True, lengths=(19, 3)),
         "badly wrong pairs": case(dim=16, scale=4.0),
+        "positions that share negatives": case(dim=3, lengths=(1, 69, 3)),
         "one-token lines": case(dim=4, lengths=(1, 1, 1)),
     }

@@ -83,11 +83,11 @@ from rayvec_workers.kernels.cpu import simd, tiles
 
 triple, cpu = sys.argv[1:]
 module = ir.Module()
-kinds = [simd.I64] * 6 + [simd.F32] + [simd.I64] * 2
-function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), "tile")
+function = ir.Function(module, ir.FunctionType(ir.VoidType(), [simd.I64] * 8), "step")
 code = simd.Code(ir.IRBuilder(function.append_basic_block()))
-values = [a if n in (2, 6, 7) else simd.Address(code, a) for n, a in enumerate(function.args)]
-tiles._tile(code, tiles.TILE, *values)
+values = [simd.Address(code, a) if n in (0, 2, 4) else a for n, a in enumerate(function.args)]
+tiles.score.emit(code, *values[:7])
+tiles.add_sums.emit(code, *values)
 code.builder.ret_void()
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
@@ -115,7 +115,8 @@ def test_tiles_are_vector_code_on_other_processors(triple, cpu, features, instru
     if "compatible with triple" in done.stderr:
         pytest.skip(f"this LLVM cannot generate code for {triple}")
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(instruction, done.stdout)) >= 30  # 12 + 6 in the scores, 12 in the update
+    in_scores, in_updates = 3 * sum(range(7)), sum(range(15))  # of every size that is unrolled
+    assert len(re.findall(instruction, done.stdout)) >= in_scores + in_updates
 
 
 def test_sixteen_lanes_agree_with_autograd(tmp_path):

@@ -68,10 +68,9 @@ def test_drawn_negatives_and_windows_match_their_formulas():
     objective, batch = Objective.of(case.model, case.counts), case.batch()
     drawn = Examples.room_for(batch, objective)
     draw_examples(Pieces.of(batch), 0, objective, drawn)
-    end = drawn.starts[size]
-    seen = np.bincount(drawn.outputs[:end][drawn.signs[:end] < 0], minlength=20)
-    expected = 4 * size * case.counts**0.75 / (case.counts**0.75).sum()
-    expected[target] = 0
+    own = drawn.negatives[np.arange(size) % 64 < 16]
+    seen = np.bincount(own.ravel(), minlength=20)
+    expected = own.size * case.counts**0.75 / (case.counts**0.75).sum()
     assert (np.abs(seen - expected) <= 4 * np.sqrt(expected)).all()
     reaches = np.bincount((np.arange(size) - drawn.left)[5:])
     assert reaches[0] == 0 and len(reaches) == 6

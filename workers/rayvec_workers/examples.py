@@ -1,7 +1,8 @@
 """From a piece of text to its training examples: each position's window and output rows.
 
 Position i of a piece owns the generator's counters from i · (negative + 1): the first draws its
-window, the others its negatives, which the whole window shares.
+window, the others its negatives, which the whole window shares. Positions 16, 32 and 48 further
+on use the same negatives, and do not draw their own.
 """
 
 from __future__ import annotations
@@ -18,6 +19,11 @@ from rayvec_workers.records import Array, Batch, Model
 
 SLACK = 32  # spare entries after the output lists, for vector loads and prefetches past the end
 
+# Positions that differ only in these bits share their negatives. They are near enough for the rows
+# to be still in the cache, and far enough apart that no word meets the same negatives twice: shared
+# between adjacent positions, they cost CBOW four analogy points.
+SHARING_BITS = 0b110000
+
 
 class Objective(NamedTuple):
     """A model's objective, as compiled code takes it."""
@@ -30,22 +36,25 @@ class Objective(NamedTuple):
     most_outputs: int  # of one position
     noise: Array  # the alias table; empty under hierarchical softmax
     tree: Array  # the Huffman tree's links; empty under negative sampling
+    path_lengths: Array  # of each word, in that tree
 
     @classmethod
     def of(cls, model: Model, counts: Array) -> Objective:
         hierarchical = model.loss == "hs"
         tree = huffman_tree(counts) if hierarchical else np.empty(0, np.uint32)
+        lengths = code_lengths(tree) if hierarchical else np.empty(0)
         return cls(
             cbow=model.architecture == "cbow",
             hierarchical=hierarchical,
             window=model.window,
             fixed_window=model.fixed_window,
             negative=0 if hierarchical else model.negative,
-            most_outputs=int(code_lengths(tree).max()) if hierarchical else model.negative + 1,
+            most_outputs=int(lengths.max()) if hierarchical else model.negative + 1,
             noise=np.empty(0, np.uint64)
             if hierarchical
             else alias_table(counts, model.ns_exponent),
             tree=tree,
+            path_lengths=lengths.astype(np.uint8),
         )
 
 
@@ -64,28 +73,35 @@ class Pieces(NamedTuple):
 
 
 class Examples(NamedTuple):
-    """One piece's examples. Position i's window is positions left[i] to right[i], without i.
-
-    Its output rows and their signs are entries starts[i] to starts[i + 1]. A position with no
-    neighbour has none.
-    """
+    """One piece's draws. Position i's window is positions left[i] to right[i], without i."""
 
     left: Array
     right: Array
-    starts: Array
-    outputs: Array
-    signs: Array
+    negatives: Array  # position i's are in row i & ~SHARING_BITS
 
     @classmethod
     def room_for(cls, batch: Batch, objective: Objective) -> Examples:
         size = int(np.diff(batch.line_starts[batch.piece_lines]).max(initial=0))
-        outputs = size * objective.most_outputs + SLACK
+        negatives = np.empty((size, objective.negative), np.uint32)
+        return cls(np.empty(size, np.int64), np.empty(size, np.int64), negatives)
+
+
+class Outputs(NamedTuple):
+    """Position i's output rows and their signs are entries starts[i] to starts[i + 1].
+
+    A position with no neighbour has none.
+    """
+
+    starts: Array
+    rows: Array
+    signs: Array
+
+    @classmethod
+    def room_for(cls, examples: Examples, objective: Objective) -> Outputs:
+        size = len(examples.left)
+        room = size * objective.most_outputs + SLACK
         return cls(
-            left=np.empty(size, np.int64),
-            right=np.empty(size, np.int64),
-            starts=np.empty(size + 1, np.int64),
-            outputs=np.zeros(outputs, np.uint32),
-            signs=np.zeros(outputs, np.float32),
+            np.empty(size + 1, np.int64), np.zeros(room, np.uint32), np.zeros(room, np.float32)
         )
 
 
@@ -106,44 +122,54 @@ def _below(bits: np.uint64, bound: int) -> np.uint64:
 
 @compiled
 def draw_examples(pieces: Pieces, piece: int, objective: Objective, into: Examples) -> Array:
-    """Fills `into` for one piece, and returns the piece's tokens."""
+    """Fills in one piece's windows and negatives, and returns its tokens."""
     first_line, end_line = pieces.piece_lines[piece], pieces.piece_lines[piece + 1]
     line_starts, key = pieces.line_starts, pieces.keys[piece]
     origin = line_starts[first_line]
     tokens = pieces.tokens[origin : line_starts[end_line]]
-    left, right, starts, outputs, signs = into
-    noise, tree, negative = objective.noise, objective.tree, objective.negative
-    low_half = np.uint64(2**32 - 1)
-    n = 0
+    left, right, negatives = into.left, into.right, into.negatives
+    noise, negative, window = objective.noise, objective.negative, objective.window
     for line in range(first_line, end_line):
         begin, end = line_starts[line] - origin, line_starts[line + 1] - origin
         for i in range(begin, end):
-            counter = i * (negative + 1)
-            reach = objective.window
-            if not objective.fixed_window:
-                reach = 1 + int(np.int64(_below(_draw(key, counter), reach)))
-            left[i], right[i], starts[i] = max(begin, i - reach), min(end, i + reach + 1), n
-            if end - begin == 1:
-                continue
-            target = tokens[i]
-            if objective.hierarchical:
-                node = len(tree) // 2 + target
-                while node:
-                    link = np.int64(tree[np.uint64(node)])
-                    node = link >> 1
-                    outputs[np.uint64(n)], signs[np.uint64(n)] = node, 1 - 2 * (link & 1)
-                    n += 1
-                continue
-            outputs[n], signs[n] = target, 1
-            n += 1
-            for k in range(negative):
-                bits = _draw(key, counter + 1 + k)
-                word = _below(bits, len(noise))
-                entry = noise[word]
-                # All ones where the alias is taken: a branch here would be a coin toss.
-                take = np.uint64(0) - np.uint64((bits & low_half) >= (entry >> np.uint64(32)))
-                word ^= (word ^ (entry & low_half)) & take
-                outputs[np.uint64(n)], signs[np.uint64(n)] = word, -1
-                n += np.int64(word) != target  # a negative equal to the target is skipped
-    starts[len(tokens)] = n
+            drawn = 1 + np.int64(_below(_draw(key, i * (negative + 1)), window))
+            reach = window if objective.fixed_window else drawn
+            left[np.uint64(i)], right[np.uint64(i)] = max(begin, i - reach), min(end, i + reach + 1)
+
+    low_half = np.uint64(2**32 - 1)
+    for i in range(len(tokens)):
+        for k in range(0 if i & SHARING_BITS else negative):
+            bits = _draw(key, i * (negative + 1) + 1 + k)
+            word = _below(bits, len(noise))
+            entry = noise[word]
+            # All ones where the alias is taken: a branch here would be a coin toss.
+            take = np.uint64(0) - np.uint64((bits & low_half) >= (entry >> np.uint64(32)))
+            negatives[i, k] = word ^ ((word ^ (entry & low_half)) & take)
     return tokens
+
+
+@compiled
+def list_outputs(tokens: Array, objective: Objective, examples: Examples, into: Outputs) -> None:
+    left, right, negatives = examples
+    starts, rows, signs = into
+    tree, one = objective.tree, np.uint64(1)
+    n = np.uint64(0)  # unsigned indexes need no check for Python's negative ones
+    for i in range(len(tokens)):
+        starts[i], target = n, np.uint32(tokens[i])
+        if right[i] - left[i] == 1:
+            continue
+        if objective.hierarchical:
+            node = np.uint64(len(tree) // 2) + target
+            for _ in range(objective.path_lengths[target]):  # a known count lets walks overlap
+                link = np.uint64(tree[node])
+                node = link >> one
+                rows[n], signs[n] = node, 1 - 2 * np.int32(link & one)
+                n += one
+            continue
+        rows[n], signs[n] = target, 1
+        n += one
+        for k in range(objective.negative):
+            word = negatives[np.uint64(i & ~SHARING_BITS), k]
+            rows[n], signs[n] = word, -1
+            n += np.uint64(word != target)  # a negative equal to the target is skipped
+    starts[len(tokens)] = n

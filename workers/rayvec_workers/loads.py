@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from rayvec_workers.compiled import compiled
-from rayvec_workers.examples import Examples, Objective, Pieces, draw_examples
-from rayvec_workers.huffman import code_lengths, subtree_sums
+from rayvec_workers.examples import SHARING_BITS, Examples, Objective, Pieces, draw_examples
+from rayvec_workers.huffman import subtree_sums
 from rayvec_workers.records import INPUT, OUTPUT, Array, Batch
 from rayvec_workers.threads import Threads
 
@@ -19,11 +21,7 @@ class Loads:
     """A row's load is Σ learning rate, over the (input, output) pair updates that touch it."""
 
     def __init__(self, objective: Objective, words: int, threads: Threads) -> None:
-        self.words, self.threads = words, threads
-        self.tree = objective.tree if objective.hierarchical else None
-        # Paths need no walking: a word's load passes to all the nodes above it.
-        self.objective = objective._replace(hierarchical=False)
-        self.path_lengths = np.empty(0, np.int32) if self.tree is None else code_lengths(self.tree)
+        self.objective, self.words, self.threads = objective, words, threads
 
     def of(self, batch: Batch) -> tuple[Array, Array]:
         """The load of every row of the input and the output table; 0 where it is untouched."""
@@ -36,13 +34,14 @@ class Loads:
                 Examples.room_for(batch, self.objective),
             )
             mine = np.arange(thread, len(batch.keys), self.threads.count)
-            _tally(pieces, mine, self.objective, self.path_lengths, examples, private, shared)
+            _tally(pieces, mine, self.objective, examples, private, shared)
             return private
 
         shared[:, :private_words] = sum(self.threads.on_each(work))
-        if self.tree is None:
+        if not self.objective.hierarchical:
             return shared[INPUT], shared[OUTPUT]
-        return shared[INPUT], subtree_sums(self.tree, shared[OUTPUT])
+        # Paths need no walking: a word's load passes to all the nodes above it.
+        return shared[INPUT], subtree_sums(self.objective.tree, shared[OUTPUT])
 
 
 @compiled
@@ -50,36 +49,42 @@ def _tally(
     pieces: Pieces,
     chosen: Array,
     objective: Objective,
-    path_lengths: Array,
     examples: Examples,
     private: Array,
     shared: Array,
 ) -> None:
-    left, right, starts, outputs, _ = examples
-    limit = private.shape[1]
+    left, right, negatives = examples
+    limit, negative = np.uint32(private.shape[1]), objective.negative
+
+    def add(table: int, row: Any, load: float) -> None:
+        if np.uint32(row) < limit:
+            private[table, np.uint32(row)] += load
+        elif load:
+            shared[table, np.uint32(row)] += load
+
     steps = np.empty(len(left) + 1, np.int64)
+    inputs = np.empty(negatives.shape, np.int32)
     for piece in chosen:
         tokens = draw_examples(pieces, piece, objective, examples)
         rate = max(np.float64(pieces.rates[piece]), 1e-30)  # rows are read even at rate 0
         steps[:] = 0  # differences of the number of updates that each position gets as an input
+        inputs[:] = 0  # how many meet each of the negatives
         for i in range(len(tokens)):
-            if starts[i] == starts[i + 1]:
-                continue
-            updates = path_lengths[tokens[i]] if len(path_lengths) else starts[i + 1] - starts[i]
-            steps[left[i]] += updates
+            target, size = np.uint32(tokens[i]), right[i] - left[i] - 1
+            count, drawn = min(size, 1) if objective.cbow else size, np.uint64(i & ~SHARING_BITS)
+            add(OUTPUT, target, rate * count)
+            updates = np.int64(objective.path_lengths[target] if objective.hierarchical else 1)
+            for k in range(negative):
+                used = negatives[drawn, k] != target
+                inputs[drawn, k] += count * used
+                updates += used
+            steps[np.uint64(left[i])] += updates
             steps[i] -= updates
             steps[i + 1] += updates
-            steps[right[i]] -= updates
-            load = rate * (1 if objective.cbow else right[i] - left[i] - 1)
-            for n in range(starts[i], starts[i + 1]):
-                if outputs[n] < limit:
-                    private[OUTPUT, outputs[n]] += load
-                else:
-                    shared[OUTPUT, outputs[n]] += load
+            steps[np.uint64(right[i])] -= updates
         updates = 0
         for i in range(len(tokens)):
             updates += steps[i]
-            if tokens[i] < limit:
-                private[INPUT, tokens[i]] += rate * updates
-            elif updates:
-                shared[INPUT, tokens[i]] += rate * updates
+            add(INPUT, tokens[i], rate * updates)
+            for k in range(0 if i & SHARING_BITS else negative):
+                add(OUTPUT, negatives[i, k], rate * inputs[i, k])

@@ -78,10 +78,6 @@ class Vector:
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return self._like(self.builder.shuffle_vector(self.value, self._operand(other), mask))
 
-    def first(self, count: int, fill: float) -> Vector:
-        """Keeps the first lanes and fills the rest."""
-        return self.shuffle(fill, [i + self.lanes * (i >= count) for i in range(self.lanes)])
-
     def _bits(self) -> ir.Value:
         return self.builder.bitcast(self.value, ir.VectorType(I32, self.lanes))
 
@@ -174,7 +170,7 @@ class Code:
 
     @contextlib.contextmanager
     def loop(self, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
-        """for i in range(0, stop, step), where stop is positive."""
+        """for i in range(0, stop, step), and at least once."""
         b = self.builder
         before, body = b.block, b.append_basic_block("loop")
         b.branch(body)
@@ -193,6 +189,23 @@ class Code:
         node.__class__ = _LoopNode
         back.set_metadata("llvm.loop", node)
         b.position_at_end(after)
+
+    def unrolled(self, size: ir.Value, most: int, emit: Callable[[int], None]) -> None:
+        """Runs the code of emit(min(size, most)), where size is positive."""
+        b = self.builder
+        cases = [b.append_basic_block(f"size{n + 1}") for n in range(most)]
+        done, switch = b.append_basic_block("done"), b.switch(size, cases[-1])
+        for n, case in enumerate(cases, 1):
+            switch.add_case(I64(n), case)
+            b.position_at_end(case)
+            emit(n)
+            b.branch(done)
+        b.position_at_end(done)
+
+    def ones_first(self, count: ir.Value) -> Vector:
+        """Eight lanes: ones in the first `count`, then zeros."""
+        numbers = Vector(self, ir.Constant(ir.VectorType(F32, 8), [float(n) for n in range(8)]))
+        return (self.splat(self.builder.sitofp(count, F32), 8) - numbers).if_above(0.0, 1.0, 0.0)
 
     def sums(self, vectors: Sequence[Vector]) -> Vector:
         """Eight lanes, of which lane k is the sum of vectors[k]."""
@@ -242,7 +255,9 @@ def generated(*arguments: Any) -> Callable[[Callable[..., None]], Any]:
             return types.void(types.StarArgTuple.from_types(values)), lower
 
         typer.__name__ = emit.__name__
-        return intrinsic(typer)
+        function = intrinsic(typer)
+        function.emit = emit  # to generate its code for another processor
+        return function
 
     return decorate
 

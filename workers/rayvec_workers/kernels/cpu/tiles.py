@@ -1,13 +1,16 @@
-"""The arithmetic of training, in registers: a few input vectors against up to six output rows.
+"""The arithmetic of training, in registers: a few input vectors against a position's output rows.
 
 Both objectives are sums of log σ(s · u·h) with a sign s = ±1 for each output row u: negative
 sampling has + for the target and − for each negative, hierarchical softmax the bits of the
 target's path. With g = lr · s · σ(−s · u·h), a step is  h += Σ_u g·u  and  u += Σ_h g·h.
 
-Rows are named by address, and `stride` is a padded row's size in bytes.
+Rows are named by address, and `stride` is a padded row's size in bytes. A list of rows is an array
+of addresses. The scores, and then g, form a matrix with a line of `pitch` bytes for each input.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -21,15 +24,20 @@ from rayvec_workers.kernels.cpu.simd import (
     Vector,
     generated,
 )
-from rayvec_workers.records import STEP_INPUTS
+from rayvec_workers.rows import CACHE_LINE
 
-TILE = 6  # six rows and their six changes, with three temporaries, fill AVX2's 16 registers
-AHEAD = 4 * TILE  # how far down the list of output rows a tile prefetches
+# Both fill AVX2's 16 registers.
+_TILE = 6  # output rows that two inputs are scored against at once
+_STRETCH = 14  # the most vectors of one row that are held at once
+_CHAINS = 8  # the fewest that keep the multiply-add units busy
 
-# A thread's float32 state: 8 sums and 8 products, with loss = Σ sums + Σ log(products), then
-# 8 values of g for each input. Multiplying the terms 1 + e^−|x| spares a logarithm for each.
-SUMS, PRODUCTS, GRADIENTS = 0, 8, 16
-STATE_SIZE = GRADIENTS + 8 * (STEP_INPUTS + 1)
+AHEAD = 24  # how far down the list of output rows an update prefetches
+
+# A thread's loss is 8 sums and 8 products, in float32: Σ sums + Σ log(products). Multiplying the
+# terms 1 + e^−|x| spares a logarithm for each.
+SUMS, PRODUCTS, LOSS_SIZE = 0, 8, 16
+
+_INT = types.int64
 
 
 def _dot_products(
@@ -46,151 +54,151 @@ def _dot_products(
     return [code.sums([variable.get() for variable in total]) for total in totals]
 
 
-def _gradients(
-    code: Code, size: int, count: ir.Value, signs: Address, rate: ir.Value, state: Address
-) -> None:
-    """Turns the dot products in the state into g, and adds their loss."""
-    sign = signs.load(8)
-    step = sign * code.splat(rate, 8)
-    linear = Variable(code.constant(0.0, 8))
-    product = Variable(state.at(PRODUCTS, 4).load(8))
-    with code.loop(count) as i:
-        cell = state.at(GRADIENTS, 4).at(i, 32)
-        x = cell.load(8) * sign
-        distance = abs(x)
-        # The cap keeps subnormal numbers, which are slow, out of the tables.
-        e = (distance.if_above(30.0, 30.0, distance) * -1.0).exp()
-        cell.store(step * x.if_above(0.0, e, 1.0) / (e + 1.0))
-        # −log σ(x) = max(−x, 0) + log(1 + e^−|x|)
-        linear.set(linear.get() + x.if_above(0.0, 0.0, distance))
-        product.set(product.get() * (e + 1.0))
-    mantissa, exponent = product.get().first(size, 1.0).frexp()
-    kept = state.at(PRODUCTS, 4).load(8)
-    state.at(PRODUCTS, 4).store(mantissa.shuffle(kept, [k + 8 * (k >= size) for k in range(8)]))
-    sums = state.at(SUMS, 4)
-    sums.store(sums.load(8) + exponent.times_plus(math.log(2), linear.get().first(size, 0.0)))
-
-
-def _tile(
+@generated(Address, _INT, Address, _INT, Address, _INT, _INT)
+def score(
     code: Code,
-    size: int,
     inputs: Address,
-    input_rows: Address,
     count: ir.Value,
     outputs: Address,
-    output_rows: Address,
+    size: ir.Value,
+    matrix: Address,
+    pitch: ir.Value,
+    stride: ir.Value,
+) -> None:
+    """matrix[j, k] = inputs[j] · outputs[k]. Overwrites up to 7 cells past each line's end."""
+    b = code.builder
+    even = b.and_(count, I64(-2))
+    with code.loop(size, _TILE) as first_output:
+
+        def tile(rows: int) -> None:
+            us = [outputs.at(first_output, 8).follow(k) for k in range(rows)]
+
+            def lines(first: ir.Value, together: int) -> None:
+                hs = [inputs.at(first, 8).follow(n) for n in range(together)]
+                for n, dots in enumerate(_dot_products(code, hs, us, stride)):
+                    matrix.at(first, pitch).at(n, pitch).at(first_output, 4).store(dots)
+
+            with b.if_then(b.icmp_signed(">", even, I64(0))), code.loop(even, 2) as j:
+                lines(j, 2)  # two inputs at once halve the loads and hide the latency
+            with b.if_then(b.icmp_signed("<", even, count)):
+                lines(even, 1)
+
+        code.unrolled(b.sub(size, first_output), _TILE, tile)
+
+
+@generated(Address, _INT, _INT, _INT, Address, types.float32, Address)
+def gradients(
+    code: Code,
+    matrix: Address,
+    count: ir.Value,
+    size: ir.Value,
+    pitch: ir.Value,
     signs: Address,
     rate: ir.Value,
-    stride: ir.Value,
-    state: Address,
+    loss: Address,
 ) -> None:
+    """Turns the scores into g, and adds their loss."""
+    sums, products = loss.at(SUMS, 4), loss.at(PRODUCTS, 4)
+    with code.loop(size, 8) as first:
+        real = code.ones_first(code.builder.sub(size, first))
+        sign = signs.at(first, 4).load(8) * real
+        step = sign * code.splat(rate, 8)
+        linear, product = Variable(sums.load(8)), Variable(products.load(8))
+        with code.loop(count) as j:
+            cell = matrix.at(j, pitch).at(first, 4)
+            x = cell.load(8) * sign
+            distance = abs(x)
+            # The cap keeps subnormal numbers, which are slow, out of the tables.
+            e = (distance.if_above(30.0, 30.0, distance) * -1.0).exp()
+            term = e.times_plus(real, 1.0)
+            cell.store(step * x.if_above(0.0, e, 1.0) / term)
+            # −log σ(x) = max(−x, 0) + log(1 + e^−|x|)
+            linear.set(linear.get() + x.if_above(0.0, 0.0, distance))
+            product.set(product.get() * term)
+        mantissa, exponent = product.get().frexp()
+        products.store(mantissa)
+        sums.store(exponent.times_plus(math.log(2), linear.get()))
+
+
+def _stretches(code: Code, stride: ir.Value, emit: Callable[[ir.Value, range], None]) -> None:
+    """Cuts rows into stretches that fit the registers: emit(its offset, its vectors' offsets)."""
     b = code.builder
-    gradients = state.at(GRADIENTS, 4)
-    sources = [outputs.follow(k) for k in range(size)]
+    vectors = b.udiv(stride, I64(VECTOR_BYTES))
+    # Stretches of _CHAINS vectors, until what is left fits.
+    last = b.sub(vectors, I64(_STRETCH - _CHAINS))
+    with code.loop(last, _CHAINS) as first:
+        left = b.sub(vectors, first)
+        length = b.select(b.icmp_signed(">", left, I64(_STRETCH)), I64(_CHAINS), left)
+        offset = b.mul(first, I64(VECTOR_BYTES))
+        code.unrolled(
+            length, _STRETCH, lambda n: emit(offset, range(0, n * VECTOR_BYTES, VECTOR_BYTES))
+        )
 
-    def score(first: ir.Value, together: int) -> None:
-        rows = [inputs.at(first, stride).at(n, stride) for n in range(together)]
-        for n, dots in enumerate(_dot_products(code, rows, sources, stride)):
-            gradients.at(first, 32).at(n, 32).store(dots)
 
-    even = b.and_(count, I64(-2))
-    with b.if_then(b.icmp_signed(">", even, I64(0))), code.loop(even, 2) as i:
-        score(i, 2)  # two inputs at once halve the loads and hide the latency
-    with b.if_then(b.icmp_signed("<", even, count)):
-        score(even, 1)
-    _gradients(code, size, count, signs, rate, state)
+def _weighted_sums(adding: bool, prefetching: bool = False) -> Any:
+    def emit(
+        code: Code,
+        targets: Address,
+        target_count: ir.Value,
+        sources: Address,
+        source_count: ir.Value,
+        weights: Address,
+        target_step: ir.Value,
+        source_step: ir.Value,
+        stride: ir.Value,
+    ) -> None:
+        def stretch(offset: ir.Value, columns: range) -> None:
+            with code.loop(target_count) as t:
+                target = targets.follow(t).at(offset)
+                totals = [
+                    Variable(target.at(column).load() if adding else code.constant(0.0))
+                    for column in columns
+                ]
+                if prefetching:
+                    coming = targets.at(AHEAD, 8).follow(t).at(offset)
+                    for column in range(0, columns.stop, CACHE_LINE):
+                        coming.at(column).prefetch()
+                with code.loop(source_count) as s:
+                    source = sources.follow(s).at(offset)
+                    weight = weights.at(t, target_step).at(s, source_step).broadcast()
+                    for column, total in zip(columns, totals, strict=True):
+                        total.set(weight.times_plus(source.at(column).load(), total.get()))
+                for column, total in zip(columns, totals, strict=True):
+                    target.at(column).store(total.get())
 
-    with code.loop(stride, VECTOR_BYTES) as column:
-        us = [row.at(column).load() for row in sources]
-        changes = [Variable(code.constant(0.0)) for _ in us]
+        _stretches(code, stride, stretch)
+
+    emit.__name__ = f"weighted_sums_{adding}_{prefetching}"
+    return generated(Address, _INT, Address, _INT, Address, _INT, _INT, _INT)(emit)
+
+
+# f(targets, their count, sources, their count, weights, target_step, source_step, stride) gives
+# target t the sum over s of sources[s] times the weight t · target_step + s · source_step bytes in.
+set_sums = _weighted_sums(adding=False)
+add_sums = _weighted_sums(adding=True)
+add_sums_and_prefetch = _weighted_sums(adding=True, prefetching=True)
+
+
+@generated(Address, Address, _INT, _INT)
+def copy_rows(
+    code: Code, targets: Address, sources: Address, count: ir.Value, stride: ir.Value
+) -> None:
+    def stretch(offset: ir.Value, columns: range) -> None:
         with code.loop(count) as i:
-            h = inputs.at(i, stride).at(column).load()
-            home = input_rows.follow(i).at(column)
-            updated = home.load()
-            for k, (u, change) in enumerate(zip(us, changes, strict=True)):
-                g = gradients.at(i, 32).at(k, 4).broadcast()
-                updated = g.times_plus(u, updated)
-                change.set(g.times_plus(h, change.get()))
-            home.store(updated)
-        for k, change in enumerate(changes):
-            home = output_rows.follow(k).at(column)
-            home.store(home.load() + change.get())
-            output_rows.follow(k + AHEAD).at(column).prefetch()
+            target, source = targets.follow(i).at(offset), sources.follow(i).at(offset)
+            for column in columns:
+                target.at(column).store(source.at(column).load())
+
+    _stretches(code, stride, stretch)
 
 
-@generated(
-    types.int64,
-    Address,
-    Address,
-    types.int64,
-    Address,
-    Address,
-    Address,
-    types.float32,
-    types.int64,
-    Address,
-)
-def train_tile(code: Code, size: ir.Value, *arguments: ir.Value) -> None:
-    """train_tile(size, inputs, input_rows, count, outputs, output_rows, signs, rate, stride, state)
-
-    Reads `count` input vectors, which lie one after another at `inputs`, and the `size` rows that
-    `outputs` lists. Adds their changes to the rows that `input_rows` and `output_rows` list.
-    Reading and writing are apart so that a row that a step names twice gets its exact gradient.
-    """
-    b = code.builder
-    done = b.append_basic_block("done")
-    switch = b.switch(size, done)
-    for n in range(1, TILE + 1):
-        case = b.append_basic_block(f"tile{n}")
-        switch.add_case(I64(n), case)
-        b.position_at_end(case)
-        _tile(code, n, *arguments)
-        b.branch(done)
-    b.position_at_end(done)
-
-
-@generated(Address, types.int64, Address, types.int64)
-def gather_rows(
-    code: Code, rows: Address, count: ir.Value, copies: Address, stride: ir.Value
-) -> None:
-    """Copies the listed rows to consecutive places."""
-    with code.loop(count) as i:
-        row, copy = rows.follow(i), copies.at(i, stride)
-        with code.loop(stride, VECTOR_BYTES) as column:
-            copy.at(column).store(row.at(column).load())
-
-
-@generated(Address, types.int64, Address, Address, types.int64)
-def average_rows(
-    code: Code, rows: Address, count: ir.Value, mean: Address, zeroed: Address, stride: ir.Value
-) -> None:
-    """CBOW's h: the mean of the listed rows. Also clears the row that will gather h's change."""
-    scale = code.constant(1.0) / code.splat(code.builder.sitofp(count, ir.FloatType()))
-    with code.loop(stride, VECTOR_BYTES) as column:
-        total = Variable(code.constant(0.0))
-        with code.loop(count) as i:
-            total.set(total.get() + rows.follow(i).at(column).load())
-        mean.at(column).store(total.get() * scale)
-        zeroed.at(column).store(code.constant(0.0))
-
-
-@generated(Address, types.int64, Address, types.int64)
-def add_to_rows(
-    code: Code, rows: Address, count: ir.Value, change: Address, stride: ir.Value
-) -> None:
-    with code.loop(count) as i:
-        row = rows.follow(i)
-        with code.loop(stride, VECTOR_BYTES) as column:
-            row.at(column).store(row.at(column).load() + change.at(column).load())
-
-
-@generated(Address, types.int64)
+@generated(Address, _INT)
 def prefetch_row(code: Code, row: Address, stride: ir.Value) -> None:
-    with code.loop(stride, 64) as column:
+    with code.loop(stride, CACHE_LINE) as column:
         row.at(column).prefetch()
 
 
-@generated(Address, types.int64, Address, Address, types.float32, types.int64)
+@generated(Address, _INT, Address, Address, types.float32, _INT)
 def add_differences(
     code: Code,
     rows: Address,
@@ -200,8 +208,8 @@ def add_differences(
     scale: ir.Value,
     stride: ir.Value,
 ) -> None:
-    """Adds scale · (after − before) to the listed rows; both lie one row after another."""
+    """Adds scale · (after − before) to the rows; all three are lists."""
     with code.loop(count) as i, code.loop(stride, VECTOR_BYTES) as column:
         cell = rows.follow(i).at(column)
-        change = after.at(i, stride).at(column).load() - before.at(i, stride).at(column).load()
+        change = after.follow(i).at(column).load() - before.follow(i).at(column).load()
         cell.store(change.times_plus(code.splat(scale), cell.load()))

@@ -8,19 +8,28 @@ from typing import NamedTuple
 import numpy as np
 
 from rayvec_workers.compiled import compiled, inlined, readonly
-from rayvec_workers.examples import SLACK, Examples, Objective, Pieces, draw_examples
+from rayvec_workers.examples import (
+    SLACK,
+    Examples,
+    Objective,
+    Outputs,
+    Pieces,
+    draw_examples,
+    list_outputs,
+)
 from rayvec_workers.kernels.cpu.simd import LANES, take_ticket
 from rayvec_workers.kernels.cpu.tiles import (
+    LOSS_SIZE,
     PRODUCTS,
-    STATE_SIZE,
     SUMS,
-    TILE,
     add_differences,
-    add_to_rows,
-    average_rows,
-    gather_rows,
+    add_sums,
+    add_sums_and_prefetch,
+    copy_rows,
+    gradients,
     prefetch_row,
-    train_tile,
+    score,
+    set_sums,
 )
 from rayvec_workers.records import INPUT, OUTPUT, STEP_INPUTS, Array, Batch, LocalTable, Tally
 from rayvec_workers.rows import aligned_rows
@@ -30,6 +39,7 @@ from rayvec_workers.threads import Threads
 # Each trains a piece on its own copy of these nodes instead. They see so much data that they
 # converge within a piece, so the threads' changes are averaged, as the merge rule would have it.
 _PRIVATE_NODES = 63
+_SINK = STEP_INPUTS  # its place among the spare rows
 _NONE = np.empty(0, bool)
 
 
@@ -47,14 +57,15 @@ class Scratch(NamedTuple):
 
     token_rows: Array  # of each token of the piece
     window_rows: Array  # of the current window's words
-    output_rows: Array  # of each entry of the piece's `Examples.outputs`
+    output_rows: Array  # of each entry of the piece's `Outputs.rows`
     window_homes: Array  # where their changes go: the same rows, or for frozen ones the sink
     output_homes: Array
-    copy_rows: Array  # of the rows of `copies`
-    copies: Array  # a step's input vectors, then its output vectors, then the sink
-    state: Array
+    spare_rows: Array  # of `spare`
     top_rows: Array  # of the nodes that this thread trains privately, if any
-    top: Array  # its copies of them, and then their values when the piece began
+    spare: Array  # a step's inputs; the sink; those nodes; and their values when the piece began
+    matrix: Array
+    loss: Array
+    weight: Array  # one number
     top_share: float
 
 
@@ -89,6 +100,7 @@ class CpuKernel:
 
         def work(_: int) -> Tally:
             examples = Examples.room_for(batch, self.objective)
+            listed = Outputs.room_for(examples, self.objective)
             loss, pairs = _train(
                 pieces,
                 tickets,
@@ -96,35 +108,40 @@ class CpuKernel:
                 rows[INPUT],
                 rows[OUTPUT],
                 examples,
-                self._scratch(examples, min(self.threads.count, len(batch.keys))),
+                listed,
+                self._scratch(listed, min(self.threads.count, len(batch.keys))),
             )
             return Tally(pairs=pairs, loss=loss)
 
         return sum(self.threads.on_each(work), Tally(tokens=len(batch.tokens)))
 
-    def _scratch(self, examples: Examples, threads: int) -> Scratch:
+    def _scratch(self, listed: Outputs, threads: int) -> Scratch:
         table = self.tables[OUTPUT]
         shares_tree = self.objective.hierarchical and threads > 1 and len(table.rows)
         top = min(_PRIVATE_NODES, len(table.slots)) if shares_tree else 0
         width = self.tables[INPUT].rows.shape[1]
-        copies = aligned_rows(STEP_INPUTS + self.objective.most_outputs + 1, width)
-        window_rows = np.zeros(len(examples.left), np.int64)
-        output_rows = np.zeros(len(examples.outputs), np.int64)
+        spare = aligned_rows(_SINK + 1 + 2 * top, width)
+        window_rows = np.zeros(len(listed.starts), np.int64)
+        output_rows = np.zeros(len(listed.rows), np.int64)
         freezing = self.tables[INPUT].frozen is not None
         return Scratch(
-            token_rows=np.zeros(len(examples.left) + SLACK, np.int64),
+            token_rows=np.zeros(len(listed.starts) + SLACK, np.int64),
             window_rows=window_rows,
             output_rows=output_rows,
             window_homes=window_rows.copy() if freezing else window_rows,
             output_homes=output_rows.copy() if freezing else output_rows,
-            copy_rows=copies.ctypes.data + copies.strides[0] * np.arange(len(copies)),
-            copies=copies,
-            state=aligned_rows(1, STATE_SIZE)[0],
-            top_rows=table.rows.ctypes.data
-            + table.rows.strides[0] * table.slots[:top].astype(np.int64),
-            top=aligned_rows(2 * top, width),
+            spare_rows=_addresses(spare, np.arange(len(spare))),
+            top_rows=_addresses(table.rows, table.slots[:top]),
+            spare=spare,
+            matrix=aligned_rows(STEP_INPUTS, (self.objective.most_outputs + 14) // 8 * 8),
+            loss=aligned_rows(1, LOSS_SIZE)[0],
+            weight=np.zeros(1, np.float32),
             top_share=1 / max(1, threads),
         )
+
+
+def _addresses(rows: Array, indexes: Array) -> Array:
+    return rows.ctypes.data + rows.strides[0] * indexes.astype(np.int64)
 
 
 @inlined
@@ -140,43 +157,45 @@ def _train(
     inputs: Rows,
     outputs: Rows,
     examples: Examples,
+    listed: Outputs,
     scratch: Scratch,
 ) -> tuple[float, int]:
     """Trains pieces until none is left; returns their summed loss and their number of pairs."""
-    token_rows, window_rows, output_rows, window_homes, output_homes, copy_rows = scratch[:6]
-    state, top_rows, top = scratch.state, scratch.top_rows, len(scratch.top_rows)
-    freezing, sink = len(inputs.frozen) > 0, copy_rows[-1]
-    left, right, starts, output_ids, signs = examples
-    stride, cbow = inputs.stride, objective.cbow
+    token_rows, window_rows, output_rows, window_homes, output_homes, spare_rows = scratch[:6]
+    (left, right, _), (starts, output_ids, signs) = examples, listed
+    stride, cbow, freezing = inputs.stride, objective.cbow, len(inputs.frozen) > 0
+    matrix, pitch = _address(scratch.matrix, 0), scratch.matrix.strides[0]
+    terms, weight = scratch.loss, scratch.weight
+    copies, change, sink = _address(spare_rows, 0), _address(spare_rows, 1), spare_rows[_SINK]
+    top, shared_top = len(scratch.top_rows), _address(scratch.top_rows, 0)
+    own_top, old_top = _address(spare_rows, _SINK + 1), _address(spare_rows, _SINK + 1 + top)
     lead = min(objective.window + 2, SLACK)
-    own_top, old_top = _address(scratch.top, 0), _address(scratch.top, 0) + top * stride
     loss, pairs = 0.0, 0
     while True:
         piece = take_ticket(tickets)
         if piece >= len(pieces.keys):
             break
         tokens = draw_examples(pieces, piece, objective, examples)
+        list_outputs(tokens, objective, examples, listed)
         rate = pieces.rates[piece]
         for i in range(len(tokens)):
             token_rows[i] = inputs.origin + inputs.slots[np.uint32(tokens[i])] * stride
         for n in range(starts[len(tokens)]):
             row = np.int64(output_ids[n])
             shared = outputs.origin + outputs.slots[output_ids[n]] * stride
-            output_rows[n] = own_top + row * stride if row < top else shared
-        if top:
-            gather_rows(_address(top_rows, 0), top, own_top, stride)
-            for node in range(top):
-                for column in range(scratch.top.shape[1]):
-                    scratch.top[top + node, column] = scratch.top[node, column]
+            output_rows[n] = sink + (1 + row) * stride if row < top else shared
         for n in range(starts[len(tokens)] if freezing else 0):
             output_homes[n] = sink if outputs.frozen[output_ids[n]] else output_rows[n]
+        if top:
+            copy_rows(own_top, shared_top, top, stride)
+            copy_rows(old_top, own_top, top, stride)
         for lane in range(8):
-            state[SUMS + lane], state[PRODUCTS + lane] = 0, 1
+            terms[SUMS + lane], terms[PRODUCTS + lane] = 0, 1
 
         for i in range(len(tokens)):
             prefetch_row(token_rows[i + lead], stride)
-            begin, end = starts[i], starts[i + 1]
-            if begin == end:
+            begin, rows = starts[i], starts[i + 1] - starts[i]
+            if not rows:
                 continue
             size = right[i] - left[i] - 1
             for j in range(size):
@@ -187,40 +206,30 @@ def _train(
                 window_homes[j] = sink if inputs.frozen[word] else window_rows[j]
             pairs += 1 if cbow else size
 
-            done = 0
-            while done < size:
-                window = _address(window_rows, done)
-                if cbow:  # one input, the window's mean, whose change gathers in the second copy
-                    count, homes = 1, _address(copy_rows, 1)
-                    average_rows(window, size, copy_rows[0], copy_rows[1], stride)
-                    done = size
+            # A step reads every row before it changes any, so one named twice gets its exact
+            # gradient: the inputs change first, and the outputs then see their copies.
+            us, u_homes = _address(output_rows, begin), _address(output_homes, begin)
+            for done in range(0, 1 if cbow else size, STEP_INPUTS):
+                window, homes = _address(window_rows, done), _address(window_homes, done)
+                count = 1 if cbow else min(size - done, STEP_INPUTS)
+                if cbow:
+                    weight[0] = np.float32(1) / np.float32(size)
+                    set_sums(copies, 1, window, size, _address(weight, 0), 0, 0, stride)
                 else:
-                    count, homes = min(size - done, STEP_INPUTS), _address(window_homes, done)
-                    gather_rows(window, count, copy_rows[0], stride)
-                    done += count
-                sources = _address(output_rows, begin)
-                if end - begin > TILE and not objective.hierarchical:
-                    # A negative may come again in a later tile, which must see it unchanged.
-                    gather_rows(sources, end - begin, copy_rows[STEP_INPUTS], stride)
-                    sources = _address(copy_rows, STEP_INPUTS)
-                for n in range(begin, end, TILE):
-                    train_tile(
-                        min(end - n, TILE),
-                        copy_rows[0],
-                        homes,
-                        count,
-                        sources + 8 * (n - begin),
-                        _address(output_homes, n),
-                        _address(signs, n),
-                        rate,
-                        stride,
-                        _address(state, 0),
-                    )
+                    copy_rows(copies, window, count, stride)
+                score(copies, count, us, rows, matrix, pitch, stride)
+                its_signs = _address(signs, begin)
+                gradients(matrix, count, rows, pitch, its_signs, rate, _address(terms, 0))
                 if cbow:  # as in word2vec.c, every word of the window gets the undivided change
-                    add_to_rows(_address(window_homes, 0), size, copy_rows[1], stride)
+                    set_sums(change, 1, us, rows, matrix, 0, 4, stride)
+                    weight[0] = 1
+                    add_sums(homes, size, change, 1, _address(weight, 0), 0, 0, stride)
+                else:
+                    add_sums(homes, count, us, rows, matrix, pitch, 4, stride)
+                add_sums_and_prefetch(u_homes, rows, copies, count, matrix, 4, pitch, stride)
 
         if top:
-            add_differences(_address(top_rows, 0), top, own_top, old_top, scratch.top_share, stride)
+            add_differences(shared_top, top, own_top, old_top, scratch.top_share, stride)
         for lane in range(8):
-            loss += state[SUMS + lane] + np.log(np.float64(state[PRODUCTS + lane]))
+            loss += terms[SUMS + lane] + np.log(np.float64(terms[PRODUCTS + lane]))
     return loss, pairs

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, softplus
 
+from rayvec_workers.examples import SHARING_BITS
 from rayvec_workers.generator import GOLDEN, MIX_1, MIX_2
 from rayvec_workers.kernels.gpu.device import Engine
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
@@ -34,7 +35,7 @@ def _below(bits: Tensor, bound: int) -> Tensor:
 
 
 def _outputs(
-    targets: Tensor, keys: Tensor, counters: Tensor, objective: DeviceObjective
+    targets: Tensor, keys: Tensor, places: Tensor, objective: DeviceObjective
 ) -> tuple[Tensor, Tensor]:
     """Each position's output rows and their signs; the sign of padding is 0."""
     if objective.host.hierarchical:
@@ -45,6 +46,7 @@ def _outputs(
             nodes.append(node := link >> 1)
         return torch.stack(nodes, 1), torch.stack(turns, 1).float()
     numbers = torch.arange(1, objective.host.negative + 1, device=targets.device)
+    counters = (places & ~SHARING_BITS) * (objective.host.negative + 1)
     bits = _draw(keys[:, None], counters[:, None] + numbers)
     words = _below(bits, len(objective.noise))
     entries = objective.noise[words]
@@ -65,7 +67,7 @@ def _step(
     reach = host.window if host.fixed_window else 1 + _below(_draw(keys, counters), host.window)
     left = torch.maximum(wave.begins[at], at - reach)
     sizes = (torch.minimum(wave.ends[at], at + reach + 1) - left - 1)[:, None]
-    output_ids, signs = _outputs(wave.tokens[at], keys, counters, objective)
+    output_ids, signs = _outputs(wave.tokens[at], keys, wave.places[at], objective)
     output_slots, rates = outputs.slots[output_ids].long(), wave.rates[at, None, None]
 
     # Windows are padded to the widest, and taken STEP_INPUTS words at a time.

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rayvec_workers import generator
-from rayvec_workers.examples import Objective
+from rayvec_workers.examples import SHARING_BITS, Objective
 from rayvec_workers.kernels.gpu.device import Engine
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
 from rayvec_workers.records import INPUT, OUTPUT, STEP_INPUTS
@@ -29,7 +29,7 @@ SPAN = 128
 MOST_OUTPUTS = 32  # in one step; a position with more takes several
 
 GOLDEN, MIX_1, MIX_2 = map(tl.constexpr, (generator.GOLDEN, generator.MIX_1, generator.MIX_2))
-INPUTS = tl.constexpr(STEP_INPUTS)
+INPUTS, UNSHARED = tl.constexpr(STEP_INPUTS), tl.constexpr(~SHARING_BITS)
 
 
 @triton.jit
@@ -106,7 +106,8 @@ def wave_kernel(
     for at in range(lane * span, tl.minimum((lane + 1) * span, size)):
         target, rate = tl.load(tokens + at), tl.load(rates + at)
         key = tl.load(keys + at).to(tl.uint64, bitcast=True)
-        counter = tl.load(places + at) * (NEGATIVE + 1)
+        place = tl.load(places + at)
+        counter = place * (NEGATIVE + 1)
         reach = window if FIXED_WINDOW else 1 + _below(_draw(key, counter), window)
         left = tl.maximum(tl.load(begins + at), at - reach)
         context = tl.minimum(tl.load(ends + at), at + reach + 1) - left - 1
@@ -131,7 +132,7 @@ def wave_kernel(
                         depth += 1
                 else:
                     number = step * OUTPUTS + numbers
-                    bits = _draw(key, counter + number)
+                    bits = _draw(key, (place & UNSHARED) * (NEGATIVE + 1) + number)
                     ids = _below(bits, words)
                     entry = tl.load(noise_or_tree + ids, number <= NEGATIVE, 0).to(
                         tl.uint64, bitcast=True

@@ -58,7 +58,7 @@ def test_threads_average_their_changes_to_the_top_of_the_tree():
     case = Case(Model(300, 20, loss="hs"), [[[0, 299, 7, 150, 1]], []])
     case.attach(kernel := CpuKernel(case.objective, Threads(2)))
     tables, loss, pairs = case.expected()
-    tables[1][:63] = (tables[1][:63] + case.tables[1][:63]) / 2
+    tables[1][:255] = (tables[1][:255] + case.tables[1][:255]) / 2
     case.check(case.trained(kernel), (tables, loss, pairs))
 
 

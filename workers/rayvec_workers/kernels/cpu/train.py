@@ -38,7 +38,7 @@ from rayvec_workers.threads import Threads
 # Every position changes the top of the Huffman tree, so threads would fight over its cache lines.
 # Each trains a piece on its own copy of these nodes instead. They see so much data that they
 # converge within a piece, so the threads' changes are averaged, as the merge rule would have it.
-_PRIVATE_NODES = 63
+_PRIVATE_NODES = 255
 _SINK = STEP_INPUTS  # its place among the spare rows
 _NONE = np.empty(0, bool)
 

@@ -7,16 +7,13 @@ import dataclasses
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayvec.arrow_types import is_list, is_text
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.spool import Spooled, Spooler
-from rayvec.corpus.tokens import as_tokens, is_present, is_text, list_items, split_text
+from rayvec.corpus.tokens import as_tokens, is_present, list_items, split_text
 from rayvec_workers.errors import RayvecError, shown
 
 _SLICE_BYTES = 8 * 2**20
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:

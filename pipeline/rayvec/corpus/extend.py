@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from rayvec.corpus.buckets import sum_by
 from rayvec.corpus.encode import RARE, encode
 from rayvec.corpus.inputs import Source
-from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, write_phrases
+from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, join_phrases, write_phrases
 from rayvec.corpus.pieces import EncodedFile, Pieces
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.corpus.prepared import ENCODED, Corpus
@@ -78,8 +78,6 @@ def _common_type(old: pa.Table, new: pa.Array) -> pa.DataType:
 
 def _count(file: EncodedFile, folder: Location, joins: Sequence[Joins]) -> tuple[Array, Array, int]:
     """After joining: the ids in a file, their counts, and the number of joins."""
-    pieces = Pieces.read(folder, file)
-    for step in joins:
-        pieces, _ = step.apply(pieces)
+    pieces = join_phrases(Pieces.read(folder, file), joins)
     ids, times = np.unique(pieces.tokens[pieces.tokens != RARE], return_counts=True)
     return ids, times, file.tokens - len(pieces.tokens)

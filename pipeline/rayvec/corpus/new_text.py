@@ -11,7 +11,7 @@ import pyarrow as pa
 from rayvec.corpus.account import Account
 from rayvec.corpus.encode import RARE, cut_long_lines
 from rayvec.corpus.options import CorpusOptions
-from rayvec.corpus.phrase_table import Phrase, Phraser
+from rayvec.corpus.phrase_table import Phrase, Phraser, join_phrases
 from rayvec.corpus.pieces import Pieces
 from rayvec.corpus.text import Text, lines_of
 from rayvec.corpus.tokens import list_items, split_text, tokenize
@@ -39,9 +39,8 @@ class Splitter:
         )
         ids = np.where(ids == RARE, known + np.arange(len(ids)), ids).astype(np.int32)
         starts = np.append(cut_long_lines(np.append(0, tokens.breaks)), len(ids))
-        joined = self.phraser.apply(
-            Pieces(np.zeros(1), np.array([0, len(starts) - 1]), starts, ids)
-        )
+        pieces = Pieces(np.zeros(1), np.array([0, len(starts) - 1]), starts, ids)
+        joined = join_phrases(pieces, self.phraser.passes)
         return [
             names[at - known] if at >= known else self.phraser.names[at].as_py()
             for at in joined.tokens.tolist()

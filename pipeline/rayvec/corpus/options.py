@@ -9,9 +9,12 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rayvec_workers.errors import RayvecError
+
+if TYPE_CHECKING:
+    from rayvec.config import Config
 
 Tokenizer: TypeAlias = str | Callable[[str], Iterable[str]]
 
@@ -31,6 +34,10 @@ class CorpusOptions:
     phrases: int = 0
     phrase_threshold: float = 100.0
     phrase_min_count: int = 5
+
+    @classmethod
+    def of(cls, config: Config) -> CorpusOptions:
+        return cls(**{field.name: getattr(config, field.name) for field in fields(cls)})
 
     @classmethod
     def from_record(

@@ -77,6 +77,12 @@ class Joins:
         return joined.keeping(keep), np.bincount(match[places], minlength=len(self.keys))
 
 
+def join_phrases(pieces: Pieces, passes: Sequence[Joins]) -> Pieces:
+    for joins in passes:
+        pieces, _ = joins.apply(pieces)
+    return pieces
+
+
 @dataclass(frozen=True)
 class Phraser:
     """A table made ready for new text. Ids index `names`, of which the first `words` are words."""
@@ -102,8 +108,3 @@ class Phraser:
     def word_ids(self, tokens: pa.Array) -> Array:
         found = pc.index_in(tokens, value_set=self.names[: self.words])
         return found.fill_null(RARE).to_numpy()
-
-    def apply(self, pieces: Pieces) -> Pieces:
-        for joins in self.passes:
-            pieces, _ = joins.apply(pieces)
-        return pieces

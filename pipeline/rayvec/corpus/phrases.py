@@ -18,7 +18,7 @@ from rayvec.corpus.buckets import (
 )
 from rayvec.corpus.encode import RARE
 from rayvec.corpus.options import CorpusOptions
-from rayvec.corpus.phrase_table import Joins, Phrase, pair_keys
+from rayvec.corpus.phrase_table import Joins, Phrase, join_phrases, pair_keys
 from rayvec.corpus.pieces import EncodedFile, Pieces
 from rayvec.runtime import Runtime
 from rayvec_workers.records import Array
@@ -127,9 +127,7 @@ def renumber(
     joins: Sequence[Joins] = (),
 ) -> EncodedFile:
     """Applies `joins`, gives every token its final id, and drops those that have none."""
-    pieces = Pieces.read(folder, file)
-    for step in joins:
-        pieces, _ = step.apply(pieces)
+    pieces = join_phrases(Pieces.read(folder, file), joins)
     tokens = np.append(final_ids, np.int32(RARE))[pieces.tokens]  # index RARE is that last entry
     pieces = Pieces(pieces.numbers, pieces.piece_lines, pieces.line_starts, tokens)
     return pieces.keeping(tokens != RARE).write(target / file.name)

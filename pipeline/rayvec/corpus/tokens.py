@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayvec.arrow_types import is_text
 from rayvec.corpus.account import Account
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.text import MAX_TOKEN_BYTES
@@ -104,16 +105,6 @@ def as_tokens(values: pa.Array, where: str) -> pa.Array:
     raise RayvecError(
         f"{where} holds tokens of type {values.type}. Tokens must be strings or integers: "
         "cast them."
-    )
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return kind in (
-        pa.string(),
-        pa.large_string(),
-        pa.string_view(),
-        pa.binary(),
-        pa.large_binary(),
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rayvec.config import Config
 from rayvec.corpus.account import Account
 from rayvec.corpus.inputs import Files, resolve
+from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.pieces import PIECE_TOKENS
 from rayvec.corpus.prepare import check_size
 from rayvec.corpus.prepared import Corpus
@@ -76,7 +77,7 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         )
     else:
         assert isinstance(source, Files)
-        found = estimate(source.entries, recipes.corpus_options(config))
+        found = estimate(source.entries, CorpusOptions.of(config))
         tokens, counts, fraction = found.tokens, found.counts, found.fraction
         pieces = -(-tokens // PIECE_TOKENS)
     check_size(len(counts), Account(tokens_read=tokens), config.min_count)

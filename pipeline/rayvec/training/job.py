@@ -14,6 +14,7 @@ from typing import Any
 
 from rayvec.config import Config
 from rayvec.corpus.inputs import Files, Source, resolve
+from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.corpus.prepared import MANIFEST, Corpus
 from rayvec.lease import Lease, leased
@@ -155,7 +156,7 @@ class _Attempt:
         if self.config.work_dir:
             (folder / "probe.json").write_json({}, durable=False)
             check_visible([folder / "probe.json"], runtime)
-        preparer = Preparer(folder, recipes.corpus_options(self.config), runtime, self.progress)
+        preparer = Preparer(folder, CorpusOptions.of(self.config), runtime, self.progress)
         if self.refresh:
             return name, self.refresh.prepare(preparer, self.source)
         assert not isinstance(self.source, Corpus)

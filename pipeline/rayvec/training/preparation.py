@@ -14,7 +14,7 @@ from rayvec.publishing import is_staged, publish
 from rayvec.runs import LEASE, PHRASES
 from rayvec.runtime.connection import connect
 from rayvec.training.checks import check_visible
-from rayvec.training.recipes import changed_input, changed_settings, corpus_options
+from rayvec.training.recipes import changed_input, changed_settings
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage import Location
 
@@ -37,7 +37,7 @@ def samples_of(source: Source | Corpus) -> list[Location]:
 
 
 def run_preparation(given: object, config: Config) -> Corpus:
-    folder, options = output_of(config), corpus_options(config)
+    folder, options = output_of(config)(config)
     source, staged = resolve(given, [folder]), folder / _STAGED
     if isinstance(source, Corpus):
         raise RayvecError(f"{source.folder} is already prepared. Give it to `rayvec train`.")

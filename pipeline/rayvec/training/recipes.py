@@ -20,10 +20,6 @@ from rayvec_workers.storage import Location
 _TUNED = ("lr", "min_lr")
 
 
-def corpus_options(config: Config) -> CorpusOptions:
-    return CorpusOptions(**{name: getattr(config, name) for name in options_in(options.INPUT)})
-
-
 def wishes_of(config: Config) -> Wishes:
     return Wishes(
         trainers=config.trainers,
@@ -70,7 +66,7 @@ def as_configured(corpus: Corpus, config: Config) -> Corpus:
     """A prepared corpus decides the input's options; a run may only narrow its vocabulary."""
     have = corpus.options
     given = {
-        k: v for k, v in corpus_options(config).recorded().items() if k in config.model_fields_set
+        k: v for k, v in CorpusOptions.of(config).recorded().items() if k in config.model_fields_set
     }
     min_count, max_vocab = given.pop("min_count", have["min_count"]), given.pop("max_vocab", None)
     if min_count < have["min_count"]:

@@ -21,7 +21,6 @@ from rayvec.corpus.stream import Course, Stream
 from rayvec.runs import PHRASES
 from rayvec.runtime import Runtime
 from rayvec.training.crew import Crew
-from rayvec.training.recipes import corpus_options
 from rayvec.vectors.evaluation import Score, evaluate
 from rayvec.vectors.questions import Questions, read_questions
 from rayvec_workers.errors import RayvecError
@@ -70,7 +69,7 @@ class Scoring:
             raise RayvecError(
                 f"--validation takes files as they are, and {held_out.folder} is a prepared corpus."
             )
-        options = corpus_options(config)
+        options = CorpusOptions.of(config)
         return cls(
             config, [read_questions(Location.of(path), options) for path in config.eval], held_out
         )

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rayvec.arrow_types import is_list
 from rayvec.vectors.stored import Stored, check_finite, check_tokens
 from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.records import Array
@@ -115,9 +116,8 @@ class ParquetRows:
 
 def _dimension(file: pq.ParquetFile, path: Location) -> int | None:
     schema = file.schema_arrow
-    kind = schema.field("vector").type if schema.names.count("vector") == 1 else None
-    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-    if not is_list or not pa.types.is_floating(kind.value_type) or "token" not in schema.names:  # type: ignore[union-attr]
+    kind = schema.field("vector").type if schema.names.count("vector") == 1 else pa.null()
+    if not (is_list(kind) and pa.types.is_floating(kind.value_type) and "token" in schema.names):
         raise RayvecError(
             f"{path} is not a vector file: it needs a column `token`, and a column `vector` of "
             f"lists of floats. It has {', '.join(map(repr, schema.names[:20]))}."

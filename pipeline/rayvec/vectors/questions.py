@@ -66,8 +66,7 @@ def session_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> Co
 
     names = [name for name in ("tokenizer", "lowercase") if name in settings]
     lent = {name: settings[name] for name in names if not str(settings[name]).startswith("python:")}
-    config = make_config({**lent, **given})
-    return CorpusOptions(**{name: getattr(config, name) for name in vars(CorpusOptions())})
+    return CorpusOptions.of(make_config({**lent, **given}))
 
 
 def read_questions(path: Location, options: CorpusOptions, kind: str = "auto") -> Questions:

@@ -64,7 +64,7 @@ def test_similarities_agree_with_gensim(data, name, tmp_path):
         "# by someone\r\nT0W0\tt0w1\t9\r\nt0w0\tt1w0\t1.5\r\n\r\nt2w0\tt2w3\t8\r\nt2w0\tz z\t2\r\n",
         '\ufeffWord 1,Word 2,Human (mean)\n"t0w0",t0w1,9\nt0w0, t1w0, '
         '1.5\nt2w0,t2w3,8\nt2w0,"z,z",2\n,,\n',
-        "w1;w2;score\nt0w0;t0w1;9\nt0w0;t1w0;1,5\nt2w0;t2w3;8\nt2w0;zzz;2",
+        "Ratings\nw1;w2;score\nt0w0;t0w1;9\nt0w0;t1w0;1,5\nt2w0;t2w3;8\nt2w0;zzz;2",
         "w1\tw2\tPOS\tSim\tconc\nt0w0\tt0w1\tA\t9\t1\nt0w0\tt1w0\tA\t1.5\t2\nt2w0\tt2w3\tN\t8\t3\nt2w0\tz\tV\t2\t4",
         ",w1,w2,sim\n0,t0w0,t0w1,9\n1,t0w0,t1w0,1.5\n2,t2w0,t2w3,8\n3,t2w0,z,2",
     ],
@@ -86,15 +86,24 @@ def test_similarity_files_as_published(run, text, tmp_path):
     ("text", "message"),
     [
         ("a b 1\nc d 2\ne f\ng h 3", "Line 3 .* not two words and a rating"),
+        *(
+            (
+                f"{head}a,b,{rating}\nc,d,2\ne,f,3\ng,h,4",
+                f"Line {line} .* not two words and a rating",
+            )
+            for head, line in [("", 1), ("w1,w2,score\n", 2)]
+            for rating in ("", "NaN", "-inf", "n/a", "#DIV/0!", "about 1.5")
+        ),
+        ("score,w1,w2\n1,a,b\n2,c,d", "read as sessions"),
         (": s\na b c d\r\na b c d\r\na b c\n", "Line 4 .* not an analogy"),
         ("# nothing\n", "holds no questions"),
         ("a\nb b\n", "no session of two different items"),
     ],
 )
 def test_bad_files_are_named(run, text, message, tmp_path):
-    (tmp_path / "a.txt").write_bytes(text.encode())
+    (path := tmp_path / ("a.csv" if "," in text else "a.txt")).write_bytes(text.encode())
     with pytest.raises(RayvecError, match=message):
-        rayvec.load(run).evaluate(tmp_path / "a.txt")
+        rayvec.load(run).evaluate(path)
 
 
 def test_no_coverage_is_no_score(run, tmp_path, capsys):

@@ -29,6 +29,7 @@ from rayvec_workers.storage import Location
 
 KINDS = ("auto", "analogy", "similarity", "sessions")
 _RATING = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_BAD_RATING = re.compile(r"^\W*(nan?|n/a|null|none|inf(inity)?|\d.*|#.*)?$|\d[.,]\d", re.IGNORECASE)
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _SAMPLE_LINES = 200
 
@@ -102,7 +103,15 @@ def read_questions(path: Location, options: CorpusOptions, kind: str = "auto") -
         elif all(len(row) == 4 and not any(map(_RATING.fullmatch, row)) for row in rows):
             kind = "analogy"
         else:
-            return _sessions(path, options)
+            try:
+                return _sessions(path, options)
+            except RayvecError as error:
+                if "--kind" in str(error):
+                    raise
+                raise RayvecError(
+                    f"{error} (It was read as sessions. A line of a similarity file is two "
+                    "words and then a rating; --kind says what the file is.)"
+                ) from error
     if kind == "analogy":
         return _analogies(path, _lines(path, options), four)
     return _rated_pairs(path, _lines(path, options), rated)
@@ -154,18 +163,27 @@ def _pair(fields: list[str]) -> tuple[str, str, float] | None:
 
 
 def _rated_pairs(path: Location, lines: Iterator[Line], separator: str) -> RatedPairs:
-    rows, heads = [], 0
-    for number, line in lines:
-        if row := _pair(_fields(line, separator)):
-            rows.append(row)
-        elif rows or (heads := heads + 1) > 5:  # a title and a header may come first
+    numbered = [(number, line, _fields(line, separator)) for number, line in lines]
+    rows = []
+    for number, line, fields in numbered[_heading_lines([it[2] for it in numbered[:5]]) :]:
+        if not (row := _pair(fields)):
             raise RayvecError(
                 f"Line {number:,} of {path} is not two words and a rating: {shown(line)}. "
                 "Mend it, or start it with # to skip it."
             )
+        rows.append(row)
     if not rows:
         raise RayvecError(f"{path} holds no line of two words and a rating. Check --kind.")
     return RatedPairs(str(path), [row[:2] for row in rows], [row[2] for row in rows])
+
+
+def _heading_lines(first: list[list[str]]) -> int:
+    """How many lines are titles and one header. A pair with a bad rating must not pass for one."""
+    unrated = list(itertools.takewhile(lambda fields: not _pair(fields), first))
+    for count, fields in enumerate(unrated, 1):
+        if len(fields) > 2:
+            return 0 if _BAD_RATING.search(fields[2]) else count
+    return len(unrated) if all(len(fields) == 1 for fields in unrated) else 0
 
 
 def _analogies(path: Location, lines: Iterator[Line], separator: str) -> Analogies:

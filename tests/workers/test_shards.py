@@ -10,7 +10,7 @@ import torch
 from rayvec.runtime.inline import InlineGroup
 from rayvec_workers.errors import DamagedCheckpointError, DivergedError
 from rayvec_workers.merge import Sums, curvature_aware
-from rayvec_workers.packing import add_packed, pack_changes
+from rayvec_workers.packing import add_packed, pack_changes, unpack_rows
 from rayvec_workers.records import Changes, Model
 from rayvec_workers.shard import Shard, read_ids, read_range, write_ids, write_range
 from rayvec_workers.stiffness import Stiffness, sample_moment
@@ -19,13 +19,32 @@ from rayvec_workers.storage import Location
 rng = np.random.default_rng(0)
 
 
+def packed(changes):
+    halves = np.empty(changes.shape, np.uint16)
+    pack_changes(changes, np.zeros_like(halves), halves)
+    return halves
+
+
 def test_changes_travel_as_bfloat16():
     values = (rng.normal(size=(50, 9)) * 10.0 ** rng.integers(-20, 20, (50, 9))).astype(np.float32)
     values[0, :4] = [np.inf, -np.inf, 1.00390625, 1.01171875]  # the last two are ties
     values.view(np.uint32)[0, 4] = 0xFFFFFFFF
     sums = np.zeros_like(values)
-    add_packed(sums, np.arange(50), pack_changes(values, np.zeros_like(values)))
+    add_packed(sums, np.arange(50), packed(values))
     np.testing.assert_array_equal(sums, torch.tensor(values).bfloat16().float().numpy())
+
+
+def test_a_pull_is_rounded_and_the_rounding_is_no_change():
+    shard = Shard(Model(9, 5), 0, 1, threads=2)
+    shard.initialise()
+    wanted = np.array([7, 0, 3], np.int32)
+    pulled, _ = shard.pull(wanted, wanted[:0])
+    rows = np.zeros((3, 8), np.float32)
+    unpack_rows(pulled, rows)
+    expected = torch.tensor(shard.tables[0][wanted]).bfloat16().float().numpy()
+    assert (rows[:, :5] == expected).all() and not rows[:, 5:].any()
+    pack_changes(rows, pulled, changes := np.ones_like(pulled))
+    assert not changes.any()
 
 
 def random_stiffness(dim):
@@ -83,9 +102,7 @@ def whole(shards, table):
 def test_staging_changes_nothing_and_a_redone_round_counts_once():
     (shard,) = shards = shards_of(Model(4, 2), 1)
     before, ones = whole(shards, 0), np.ones((1, 2), np.float32)
-    push = [
-        Changes(np.array([2], np.int32), pack_changes(ones, 0 * ones), np.ones(1, np.float32))
-    ] * 2
+    push = [Changes(np.array([2], np.int32), packed(ones), np.ones(1, np.float32))] * 2
     shard.stage(7, push)
     shard.stage(7, push)
     assert (whole(shards, 0) == before).all()

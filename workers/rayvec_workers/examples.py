@@ -15,14 +15,9 @@ from rayvec_workers.compiled import compiled, inlined, readonly
 from rayvec_workers.generator import GOLDEN, MIX_1, MIX_2
 from rayvec_workers.huffman import code_lengths, huffman_tree
 from rayvec_workers.noise import alias_table
-from rayvec_workers.records import Array, Batch, Model
+from rayvec_workers.records import SHARING_BITS, Array, Batch, Model
 
 SLACK = 32  # spare entries after the output lists, for vector loads and prefetches past the end
-
-# Positions that differ only in these bits share their negatives. They are near enough for the rows
-# to be still in the cache, and far enough apart that no word meets the same negatives twice: shared
-# between adjacent positions, they cost CBOW four analogy points.
-SHARING_BITS = 0b110000
 
 
 class Objective(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from rayvec_workers.compiled import compiled
-from rayvec_workers.examples import SHARING_BITS, Examples, Objective, Pieces, draw_examples
+from rayvec_workers.examples import Examples, Objective, Pieces, draw_examples
 from rayvec_workers.huffman import subtree_sums
-from rayvec_workers.records import INPUT, OUTPUT, Array, Batch
+from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, Array, Batch
 from rayvec_workers.threads import Threads
 
 # Each thread tallies the most frequent words for itself. The rest share one tally, where two

@@ -20,6 +20,11 @@ TABLE_NAMES = ("input", "output")
 # before any is applied, so a wider step would overshoot the output rows that its words share.
 STEP_INPUTS = 16
 
+# Positions that differ only in these bits share their negatives. They are near enough for the rows
+# to be still in the cache, and far enough apart that no word meets the same negatives twice: shared
+# between adjacent positions, they cost CBOW four analogy points.
+SHARING_BITS = 0b110000
+
 
 @dataclass(frozen=True)
 class Model:

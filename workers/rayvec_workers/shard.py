@@ -42,6 +42,7 @@ class Shard:
         row, ones = aligned_rows(1, 2), np.ones(2, np.float32)
         push = Changes(np.zeros(1, np.int32), np.zeros((1, 2), np.uint16), ones[:1])
         merge(row, [push, push], Stiffness(np.diag(ones), ones), curvature_aware, self.threads)
+        self._packed(row, push.rows)
 
     def initialise(self) -> None:
         inputs, outputs = self.tables
@@ -55,8 +56,18 @@ class Shard:
         self.staged = None
 
     def pull(self, *rows: Array) -> list[Array]:
-        """The rows with these indexes within the shard, for each table."""
-        return [self.take(table, indexes) for table, indexes in enumerate(rows)]
+        """The rows with these indexes within the shard, packed, for each table."""
+        return [self._packed(*pair) for pair in zip(self.tables, rows, strict=True)]
+
+    def _packed(self, table: Array, rows: Array) -> Array:
+        from rayvec_workers.compiled import readonly
+        from rayvec_workers.packing import pack_rows
+
+        packed = np.empty((len(rows), self.model.dim), np.uint16)
+        self.threads.on_parts(
+            lambda part: pack_rows(table, readonly(rows[part]), packed[part]), len(rows)
+        )
+        return packed
 
     def stage(self, round_number: int, *pushes: Push) -> None:
         """Takes hold of a round's pushes, in trainer order, and changes no row yet."""

@@ -16,7 +16,7 @@ from rayvec_workers.compiled import readonly
 from rayvec_workers.examples import Objective
 from rayvec_workers.kernels import Backend, make_kernel
 from rayvec_workers.loads import Loads
-from rayvec_workers.packing import pack_changes
+from rayvec_workers.packing import pack_changes, unpack_rows
 from rayvec_workers.records import (
     INPUT,
     OUTPUT,
@@ -78,6 +78,7 @@ class Trainer:
         self.kernel = make_kernel(backend, model, words.counts, objective, self.threads)
         self.width = -(-model.dim // self.kernel.lanes) * self.kernel.lanes
         self.kept: list[LocalTable] = []
+        self._memory = aligned_rows(0, self.width)  # reused, as fresh pages are slow to touch
         self.kernel.warm_up()
         pa.array([0]).to_numpy()  # Arrow takes a while over its first conversion
 
@@ -87,11 +88,14 @@ class Trainer:
     def prepare_to_exchange(self) -> None:
         """Compiles, or loads, what only rounds with an exchange need."""
         self.loads.of(Batch.empty())
-        pack_changes(aligned_rows(1, self.width), readonly(aligned_rows(1, self.model.dim)))
+        row, packed = aligned_rows(2, self.width), np.zeros((2, self.model.dim), np.uint16)
+        self._changes(row, packed)
+        self._unpack(packed, row)
 
     def connect(self, shards: Group) -> None:
         """Takes the shards to work with, and forgets any rows that it kept."""
         self.shards, self.kept = shards, []
+        self._memory = aligned_rows(0, self.width)
         self.kernel.attach([])
 
     def train(self, samples: int, parts: Sequence[slice], *blocks: pa.Table) -> tuple[Any, ...]:
@@ -103,7 +107,7 @@ class Trainer:
         started = time.perf_counter()
         self.kernel.sync()
         self.kernel.attach([])
-        pushes = self.threads.map(lambda shard: self._push(pulled, shard), range(len(self.shards)))
+        pushes = [self._push(pulled, shard) for shard in range(len(self.shards))]
         with np.errstate(all="ignore"):  # the driver reports divergence
             moments = tuple(
                 sample_moment(table.rows[:, : self.model.dim], touched.loads, samples)
@@ -114,7 +118,7 @@ class Trainer:
                 moments = (window_moment(self.model, batch, inputs, load, samples), moments[OUTPUT])
         rows = sum(len(touched.ids) for touched in pulled.touched)
         exchange = Tally(
-            pulled_bytes=rows * (4 + 4 * self.model.dim),
+            pulled_bytes=rows * (4 + 2 * self.model.dim),
             pushed_bytes=rows * (8 + 2 * self.model.dim),
             pull_seconds=pull_seconds,
             push_seconds=time.perf_counter() - started,
@@ -158,19 +162,18 @@ class Trainer:
         shards = range(len(self.shards))
         touched = [_Touched.of(loads, len(shards)) for loads in self.loads.of(batch)]
         values = self.shards.each("pull", [tuple(t.within(k) for t in touched) for k in shards])
-        tables = []
+        inputs, outputs = (len(rows.ids) for rows in touched)
+        if len(self._memory) < inputs + outputs:
+            self.kernel.attach([])
+            del self._memory
+            self._memory = aligned_rows(inputs + outputs, self.width)
+        tables, memory = [], np.split(self._memory[: inputs + outputs], [inputs])
         for table, rows in enumerate(touched):
             slots = np.zeros(self.model.rows(table), np.int32)
             slots[rows.ids] = np.arange(len(rows.ids))
-            tables.append(
-                LocalTable(aligned_rows(len(rows.ids), self.width), slots, self.frozen[table])
-            )
-
-        def place(shard: int) -> None:
-            for local, rows, part in zip(tables, touched, values[shard], strict=True):
-                local.rows[rows.by_shard[shard], : self.model.dim] = part
-
-        self.threads.map(place, shards)
+            tables.append(LocalTable(memory[table], slots, self.frozen[table]))
+            for shard in shards:
+                self._unpack(values[shard][table], memory[table][rows.by_shard[shard]])
         self.kernel.attach(tables)
         return _Pulled(touched, values, tables)
 
@@ -188,14 +191,23 @@ class Trainer:
         seconds = time.perf_counter() - started
         return Tally(pulled_bytes=self.model.table_bytes, pull_seconds=seconds)
 
-    @staticmethod
-    def _push(pulled: _Pulled, shard: int) -> Push:
+    def _unpack(self, packed: Array, rows: Array) -> None:
+        self.threads.on_parts(lambda at: unpack_rows(readonly(packed[at]), rows[at]), len(rows))
+
+    def _changes(self, after: Array, before: Array) -> Array:
+        packed = np.empty_like(before)
+        self.threads.on_parts(
+            lambda at: pack_changes(after[at], readonly(before[at]), packed[at]), len(packed)
+        )
+        return packed
+
+    def _push(self, pulled: _Pulled, shard: int) -> Push:
         push = []
         for touched, local, before in zip(
             pulled.touched, pulled.tables, pulled.values[shard], strict=True
         ):
             own = touched.by_shard[shard]
-            values = pack_changes(local.rows[own], readonly(before))
+            values = self._changes(local.rows[own], before)
             free = slice(None) if local.frozen is None else ~local.frozen[touched.ids[own]]
             push.append(
                 Changes(touched.within(shard)[free], values[free], touched.loads[own][free])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayvec.corpus.pieces import PIECE_TOKENS
-from rayvec_workers.records import Array, Model
+from rayvec_workers.records import SHARING_BITS, Array, Model
 from rayvec_workers.sampling import noise_distribution
 
 # Private memory of a process before it holds any rows, roughly.
@@ -48,14 +48,15 @@ class Workload:
 
         inputs = distinct(self.as_input)
         if self.model.loss == "ns":
-            return inputs + distinct(self.as_input + self.model.negative * self.as_negative)
+            drawn = self.model.negative / 2 ** SHARING_BITS.bit_count()
+            return inputs + distinct(self.as_input + drawn * self.as_negative)
         # A word is 2^-k of the inner node k levels above it, which is 2^k times as frequent.
         return inputs + sum(distinct(self.as_input * 2**k) / 2**k for k in range(1, 24))
 
     @property
     def bytes_per_row(self) -> int:
         """In a round: the trainer's copy, the pulled one to compare it with, and the push."""
-        return 10 * self.model.dim + 40
+        return 8 * self.model.dim + 40
 
     def longest_share(self, memory: int, limit: int) -> int:
         """The most pieces, up to `limit`, whose rows fit in `memory`."""
@@ -66,7 +67,7 @@ class Workload:
 
     def traffic(self, pieces: float) -> float:
         """Bytes that one trainer pulls and pushes for a share of so many pieces."""
-        return self.rows_touched(pieces) * (6 * self.model.dim + 12)
+        return self.rows_touched(pieces) * (4 * self.model.dim + 12)
 
     def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
         """Private memory. Pulled rows lie in Ray's object store, and are not counted."""

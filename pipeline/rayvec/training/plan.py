@@ -25,9 +25,9 @@ Result = TypeVar("Result")
 # These depend on the threads and not on free memory, so that a run's rounds can be repeated.
 MEMORY_PER_THREAD = 768 * 2**20
 _LEAST_MEMORY = 48 * 2**20
-_PIECES_PER_THREAD = 5000  # several seconds of work, for each exchange
+_PIECES_PER_THREAD = 12_000  # ten seconds of work or more, for each exchange
 _LONE_PIECES_PER_THREAD = 1000  # a lone trainer exchanges nothing, and only reports
-_MOST_PIECES = 50_000  # in one share: 400 MB of tokens
+_MOST_PIECES = 200_000  # in one share: 1.6 GB of tokens before subsampling
 _STREAM_PIECES = 8000
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
 _PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers

@@ -17,10 +17,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rayvec_workers import generator
-from rayvec_workers.examples import SHARING_BITS, Objective
+from rayvec_workers.examples import Objective
 from rayvec_workers.kernels.gpu.device import Engine
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
-from rayvec_workers.records import INPUT, OUTPUT, STEP_INPUTS
+from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, STEP_INPUTS
 
 WARPS = 4
 PROGRAMS_PER_SM = 16  # of four warps each: the 2,048 threads that one holds at most

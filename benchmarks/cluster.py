@@ -56,9 +56,9 @@ def two_nodes(given: argparse.Namespace) -> None:
 def projection(given: argparse.Namespace) -> None:
     """From the last run of `two_nodes`: 10B words, 2M of them distinct, on 16-core nodes.
 
-    Compute scales with the cores. Exchange costs what it did for each byte, on one core a node,
-    and crosses a 10 Gbit/s network as well. Pulling includes a pass over the tokens, so it counts
-    in both.
+    Compute scales with the cores. All the rest of that run's time is charged to the bytes that it
+    exchanged, which also cross a 10 Gbit/s network. Packing and merging use a node's threads, and
+    Ray's copies may not: so the two figures are for all of that work on 16 cores, and on one.
     """
     from rayvec.runtime import Node
     from rayvec.training.needs import Workload
@@ -69,9 +69,9 @@ def projection(given: argparse.Namespace) -> None:
 
     report, tokens, epochs = json.loads((given.work / "nodes/report.json").read_text()), 10**10, 5
     seconds, trainers = report["seconds"], report["trainers"]
-    per_word = (seconds["compute"] + seconds["pull"]) * trainers / report["tokens_read"] / epochs
+    per_word = seconds["compute"] * trainers / report["tokens_read"] / epochs
     exchange = report["train_seconds"] - seconds["compute"]
-    per_byte = exchange * trainers / (report["pulled_bytes"] + report["pushed_bytes"]) + 8 / 1e10
+    per_byte = exchange * trainers / (report["pulled_bytes"] + report["pushed_bytes"])
     zipf = 1 / np.arange(1, 2_000_001)
     counts = (tokens * zipf / zipf.sum()).astype(np.int64)
     keep = keep_probability(counts, 1e-4, "word2vec")
@@ -89,7 +89,9 @@ def projection(given: argparse.Namespace) -> None:
             rounds=sum(1 for _ in plan.schedule.rounds()),
             bytes_per_word=traffic / tokens / epochs,
             compute_minutes=compute / 60,
-            exchange_minutes=traffic / count * per_byte / 60,
+            exchange_minutes=[
+                round(traffic / count * (per_byte / cores + 8 / 1e10) / 60, 1) for cores in (16, 1)
+            ],
         )
 
 

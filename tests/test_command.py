@@ -118,9 +118,8 @@ def test_a_signal_to_the_group_checkpoints_and_ray_stays_on_loopback(
         end.ip.removeprefix("::ffff:") for it in sockets for end in (it.laddr, it.raddr) if end
     }
     assert addresses and addresses <= {"127.0.0.1", "::1"}
-    assert not [
-        line for line in commands if "dashboard.py" in line
-    ]  # it would ask metadata addresses
+    unwanted = ("dashboard.py", "log_monitor.py", "_StatsActor", "_AutoscalingCoordinator")
+    assert not [line for line in commands if any(name in line for name in unwanted)]
     assert (
         process.returncode == 1 and "━".encode() in screen and b"The same command resumes" in screen
     )

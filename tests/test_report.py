@@ -57,6 +57,18 @@ def test_the_page_is_whole_and_needs_nothing_else(page):
     )
 
 
+def test_numbers_stay_on_one_line(page):
+    page.set_viewport_size({"width": 160, "height": 720})
+    broken = """[...document.querySelectorAll("td")].filter((cell) => {
+        const range = document.createRange();
+        range.selectNodeContents(cell);
+        return /^[\\d,.]+$/.test(cell.textContent) && range.getClientRects().length > 1;
+    }).length"""
+    count = page.evaluate(broken)
+    page.set_viewport_size({"width": 1280, "height": 720})
+    assert count == 0
+
+
 def test_search_and_clicks_show_neighbours(page):
     page.fill("#search", "t3w0")
     tokens = page.locator("#neighbors li span:first-child").all_inner_texts()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Iterable, Sequence
 
 from rayvec.progress import printable
@@ -25,7 +26,13 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
     return Html(f"<{name}{listed}>{join(children)}</{name}>")
 
 
+def _cell(content: object) -> Html:
+    """Long text may break anywhere; a number must not."""
+    is_figure = re.fullmatch(r"[-\d,.%]{1,20}( \w{1,2})?", str(content))
+    return tag("td", content, class_="figure") if is_figure else tag("td", content)
+
+
 def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> Html:
     lines = [tag("tr", *(tag("th", name) for name in header))] if header else []
-    lines += [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
+    lines += [tag("tr", *map(_cell, row)) for row in rows]
     return tag("table", *lines)

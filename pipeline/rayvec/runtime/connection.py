@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from rayvec.runtime import WorkerLostError
+from rayvec.runtime.lean import fewer_processes, no_data_actors, replaced
 from rayvec.signals import handlers_kept, sigterm_blocked
 from rayvec_workers.errors import RayvecError
 
@@ -26,6 +27,7 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes the address loopback
     "OPENBLAS_NUM_THREADS": "1",
 }
+_EARLY_WORKERS = 4  # as many as even a small corpus keeps busy
 _QUIET = {"RAY_DISABLE_IMPORT_WARNING": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
@@ -102,30 +104,36 @@ def _private() -> Iterator[None]:
     others = set(me.children(recursive=True))
     with contextlib.ExitStack() as stack:
         stack.enter_context(_environment(_PRIVATE))
-        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         try:
-            # Even with the dashboard and usage statistics off, Ray starts a process for the latter,
-            # which asks cloud metadata addresses where it runs. No option prevents that, nor the
-            # autoscaler's monitor; a private cluster needs neither.
-            with (
-                _replaced(node.Node, "start_api_server", _skipped),
-                _replaced(node.Node, "start_monitor", _skipped),
-                sigterm_blocked(),
-            ):
+            with fewer_processes(), sigterm_blocked():
                 _init(address="local", include_dashboard=False, num_cpus=_usable_cpus())
-            yield
+            _load_ray_data_everywhere()
+            with no_data_actors():
+                yield
         finally:
             # Ray's own shutdown waits on each process in turn, and misses those of a broken start.
             mine = [p for p in me.children(recursive=True) if p not in others and _is_rays(p)]
             try:
-                with _replaced(node.Node, "kill_all_processes", lambda *_, **__: _end(mine)):
+                with replaced(node.Node, "kill_all_processes", lambda *_, **__: _end(mine)):
                     _shutdown()
             finally:
                 _end(mine)
 
 
-def _skipped(*_: Any, **__: Any) -> None:
-    """Stands in for the start of a process that is not wanted."""
+def _load_ray_data() -> None:
+    import rayvec.runtime.ray_data  # noqa: F401
+
+
+def _load_ray_data_everywhere() -> None:
+    """The import takes over a second, in the driver and in each worker: so, all at once."""
+    import ray
+
+    task: Any = ray.remote(num_cpus=0)(_load_ray_data)
+    workers = min(int(ray.cluster_resources()["CPU"]), _EARLY_WORKERS)
+    loading = [task.remote() for _ in range(workers)]
+    _load_ray_data()
+    ray.wait(loading, num_returns=workers, timeout=30)  # or the first tasks would start others
 
 
 def _is_rays(process: psutil.Process) -> bool:
@@ -184,7 +192,7 @@ def _without_chatter() -> Iterator[None]:
     }
     with contextlib.ExitStack() as stack:
         for handler in consoles:
-            stack.enter_context(_replaced(handler, "level", logging.CRITICAL))
+            stack.enter_context(replaced(handler, "level", logging.CRITICAL))
         yield
 
 
@@ -208,19 +216,6 @@ def _stderr_held() -> Iterator[None]:
             sys.stderr.flush()
             os.dup2(original, 2)
             os.close(original)
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    if not hasattr(owner, name):  # another version of Ray: it then behaves as it does by default
-        yield
-        return
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 @contextlib.contextmanager

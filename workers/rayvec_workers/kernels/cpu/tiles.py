@@ -198,6 +198,17 @@ def prefetch_row(code: Code, row: Address, stride: ir.Value) -> None:
         row.at(column).prefetch()
 
 
+@generated(Address, _INT, Address, Address, _INT)
+def copy_twice(
+    code: Code, rows: Address, count: ir.Value, first: Address, second: Address, stride: ir.Value
+) -> None:
+    """Reads each row once, as another thread may be changing it; all three are lists."""
+    with code.loop(count) as i, code.loop(stride, VECTOR_BYTES) as column:
+        value = rows.follow(i).at(column).load()
+        for copies in (first, second):
+            copies.follow(i).at(column).store(value)
+
+
 @generated(Address, _INT, Address, Address, types.float32, _INT)
 def add_differences(
     code: Code,

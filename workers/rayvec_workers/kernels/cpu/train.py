@@ -26,6 +26,7 @@ from rayvec_workers.kernels.cpu.tiles import (
     add_sums,
     add_sums_and_prefetch,
     copy_rows,
+    copy_twice,
     gradients,
     prefetch_row,
     score,
@@ -187,8 +188,7 @@ def _train(
         for n in range(starts[len(tokens)] if freezing else 0):
             output_homes[n] = sink if outputs.frozen[output_ids[n]] else output_rows[n]
         if top:
-            copy_rows(own_top, shared_top, top, stride)
-            copy_rows(old_top, own_top, top, stride)
+            copy_twice(shared_top, top, own_top, old_top, stride)
         for lane in range(8):
             terms[SUMS + lane], terms[PRODUCTS + lane] = 0, 1
 
@@ -220,12 +220,13 @@ def _train(
                 score(copies, count, us, rows, matrix, pitch, stride)
                 its_signs = _address(signs, begin)
                 gradients(matrix, count, rows, pitch, its_signs, rate, _address(terms, 0))
+                sources, source_count, weights, step = us, rows, matrix, pitch
                 if cbow:  # as in word2vec.c, every word of the window gets the undivided change
                     set_sums(change, 1, us, rows, matrix, 0, 4, stride)
                     weight[0] = 1
-                    add_sums(homes, size, change, 1, _address(weight, 0), 0, 0, stride)
-                else:
-                    add_sums(homes, count, us, rows, matrix, pitch, 4, stride)
+                    sources, source_count, weights, step = change, 1, _address(weight, 0), 0
+                words = size if cbow else count
+                add_sums(homes, words, sources, source_count, weights, step, 4, stride)
                 add_sums_and_prefetch(u_homes, rows, copies, count, matrix, 4, pitch, stride)
 
         if top:

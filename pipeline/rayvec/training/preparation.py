@@ -6,6 +6,7 @@ import contextlib
 
 from rayvec.config import Config
 from rayvec.corpus.inputs import Files, Source, resolve
+from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer
 from rayvec.corpus.prepared import ENCODED, MANIFEST, VOCABULARY, Corpus
 from rayvec.lease import leased
@@ -37,7 +38,7 @@ def samples_of(source: Source | Corpus) -> list[Location]:
 
 
 def run_preparation(given: object, config: Config) -> Corpus:
-    folder, options = output_of(config)(config)
+    folder, options = output_of(config), CorpusOptions.of(config)
     source, staged = resolve(given, [folder]), folder / _STAGED
     if isinstance(source, Corpus):
         raise RayvecError(f"{source.folder} is already prepared. Give it to `rayvec train`.")

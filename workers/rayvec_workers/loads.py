@@ -82,7 +82,7 @@ def _tally(
             steps[i] -= updates
             steps[i + 1] += updates
             steps[np.uint64(right[i])] -= updates
-        updates = 0
+        updates = np.int64(0)
         for i in range(len(tokens)):
             updates += steps[i]
             add(INPUT, tokens[i], rate * updates)

@@ -49,7 +49,9 @@ def test_a_pull_is_rounded_and_the_rounding_is_no_change():
 
 def random_stiffness(dim):
     rows = rng.normal(size=(500, dim)) * np.geomspace(1e-3, 3, dim)
-    return Stiffness.of([sample_moment(rows.astype(np.float32), np.ones(500), 500)])
+    return Stiffness.of(
+        sample_moment(rows.astype(np.float32), np.ones(500), 500).mean.astype(float)
+    )
 
 
 def test_merge_rule_matches_its_formula():
@@ -106,11 +108,11 @@ def test_staging_changes_nothing_and_a_redone_round_counts_once():
     shard.stage(7, push)
     shard.stage(7, push)
     assert (whole(shards, 0) == before).all()
-    shard.commit(7, [random_stiffness(2)] * 2)
+    shard.commit(7, [np.eye(2)] * 2)
     before[2] += 1
     assert (whole(shards, 0) == before).all()
     with pytest.raises(RuntimeError, match="has not staged round 7"):
-        shard.commit(7, [random_stiffness(2)] * 2)
+        shard.commit(7, [np.eye(2)] * 2)
 
 
 @pytest.mark.parametrize("count", [1, 3, 20])

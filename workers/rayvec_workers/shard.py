@@ -73,7 +73,7 @@ class Shard:
         """Takes hold of a round's pushes, in trainer order, and changes no row yet."""
         self.staged = (round_number, pushes)
 
-    def commit(self, round_number: int, stiffness: Sequence[Stiffness]) -> None:
+    def commit(self, round_number: int, stiffness: Sequence[Array]) -> None:
         from rayvec_workers.merge import curvature_aware, merge  # a lone trainer's needs no Numba
 
         if self.staged is None or self.staged[0] != round_number:
@@ -82,7 +82,7 @@ class Shard:
         for table in TABLES:
             changes = [push[table] for push in pushes]
             rule = self.rule or curvature_aware
-            merge(self.tables[table], changes, stiffness[table], rule, self.threads)
+            merge(self.tables[table], changes, Stiffness.of(stiffness[table]), rule, self.threads)
 
     def stretch(self, direction: Array, factors: Sequence[float]) -> None:
         """Scales each table's rows along one unit direction."""

@@ -67,15 +67,20 @@ class Stiffness:
     values: Array  # λ
 
     @classmethod
-    def of(cls, moments: Sequence[Moment], slope: float = 1.0) -> Stiffness:
-        """From the trainers' moments of the other table."""
-        total = sum(moment.load for moment in moments) or 1.0
-        mean = np.sum([m.mean.astype(np.float64) * (m.load / total) for m in moments], axis=0)
-        values, directions = np.linalg.eigh(slope * mean)
+    def of(cls, matrix: Array) -> Stiffness:
+        values, directions = np.linalg.eigh(matrix)
         return cls(directions.astype(np.float32), np.maximum(values, 1e-9).astype(np.float32))
 
 
-def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[Stiffness]:
-    """From each trainer's moments of both tables."""
+def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[Array]:
+    """Each table's H, from each trainer's moments of both.
+
+    The shards decompose it: in the driver, BLAS's threads would spin on long after they were done.
+    """
+
+    def mean(of_a_table: list[Moment]) -> Array:
+        total = sum(moment.load for moment in of_a_table) or 1.0
+        return np.sum([m.mean.astype(np.float64) * (m.load / total) for m in of_a_table], axis=0)
+
     slope = _SLOPES[model.architecture, model.loss]
-    return [Stiffness.of([own[other] for own in moments], slope) for other in (OUTPUT, INPUT)]
+    return [slope * mean([own[other] for own in moments]) for other in (OUTPUT, INPUT)]

@@ -13,7 +13,7 @@ def growth(trainers: int) -> float:
     Rows move fastest early on, so that is when trainers must not drift far apart. Few trainers
     leave the merge little to get wrong, and so get longer rounds, with less traffic.
     """
-    return 1.0 if trainers == 2 else max(0.1, 1 / trainers)
+    return max(0.1, 1 / trainers)
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,16 @@ class Schedule:
     def end(self) -> int:
         return self.pieces * self.epochs
 
+    @property
+    def shortest(self) -> int:
+        """A piece a trainer. Two can start with enough to outweigh the cost of an exchange."""
+        trainers = len(self.weights)
+        return max(trainers, min(512, self.pieces // 16) if trainers == 2 else 0)
+
     def stop(self, cursor: int) -> int:
         """Where the round that starts at `cursor` ends."""
-        trainers = len(self.weights)
-        wanted = self.longest if self.lone else max(trainers, int(cursor * growth(trainers)))
+        grown = int(cursor * growth(len(self.weights)))
+        wanted = self.longest if self.lone else max(self.shortest, grown)
         wanted, left = min(wanted, self.longest), self.pieces - cursor % self.pieces
         if left <= min(self.longest, 1.25 * wanted):
             return cursor + left

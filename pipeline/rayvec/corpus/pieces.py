@@ -53,7 +53,19 @@ class Pieces:
         return Pieces(self.numbers, self.piece_lines, starts, self.tokens.take(kept))
 
     def taking(self, order: Array) -> Pieces:
-        return Pieces.from_arrow(self.numbers[order], self.nested().take(order))
+        """These pieces, in this order. Each is copied whole, which Arrow's `take` would not do."""
+        firsts, stops = self.piece_lines[order], self.piece_lines[order + 1]
+
+        def joined(values: Array, starts: Array, ends: Array) -> Array:
+            spans = zip(starts.tolist(), ends.tolist(), strict=True)
+            return np.concatenate([values[:0], *(values[a:b] for a, b in spans)])
+
+        return Pieces(
+            self.numbers[order],
+            np.append(0, np.cumsum(stops - firsts)),
+            np.append(0, np.cumsum(joined(np.diff(self.line_starts), firsts, stops))),
+            joined(self.tokens, self.line_starts[firsts], self.line_starts[stops]),
+        )
 
     def write(self, path: Location, durable: bool = True) -> EncodedFile:
         rows = pa.record_batch({"piece": self.numbers, "lines": self.nested()})

@@ -21,6 +21,8 @@ from rayvec_workers.generator import PIECE_KEYS, SHUFFLE, SUBSAMPLE, derive, dra
 from rayvec_workers.records import Array
 from rayvec_workers.storage import Location
 
+_CACHED_TOKENS = 2**15  # subsampled at once
+
 
 @dataclass(frozen=True)
 class Course:
@@ -71,14 +73,17 @@ def load_block(visit: Visit, folder: Location, course: Course, end: int, limits:
     pieces = Pieces.read(folder, visit.file)
     # NumPy promises that a bit generator's raw stream never changes.
     bits = np.random.PCG64(derive(course.seed, SUBSAMPLE, visit.epoch, visit.number))
-    chance = bits.random_raw(len(pieces.tokens) // 2 + 1).view(np.uint32)[: len(pieces.tokens)]
-    chance >>= 1
-    pieces = pieces.keeping(chance < limits.take(pieces.tokens, mode="clip"))
+    keep = np.empty(len(pieces.tokens), bool)
+    for start in range(0, len(keep), _CACHED_TOKENS):
+        tokens = pieces.tokens[start : start + _CACHED_TOKENS]
+        chance = bits.random_raw(-(-len(tokens) // 2)).view(np.uint32)[: len(tokens)] >> 1
+        keep[start : start + len(tokens)] = chance < limits.take(tokens, mode="clip")
+    pieces = pieces.keeping(keep)
     keys = draw(derive(course.seed, PIECE_KEYS, visit.epoch), pieces.numbers)
     order = np.argsort(keys)
     rates = course.learning_rate((visit.cursor + np.arange(len(order)) + 0.5) / end)
     return pa.table(
-        {"lines": pieces.nested().take(order), "key": keys[order], "rate": np.float32(rates)}
+        {"lines": pieces.taking(order).nested(), "key": keys[order], "rate": np.float32(rates)}
     )
 
 

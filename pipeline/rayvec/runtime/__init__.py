@@ -75,6 +75,10 @@ class Runtime(Protocol):
 
     def share(self, value: Any) -> Future: ...
 
+    def rehearse(self, make: Callable[..., Any], *arguments: Any) -> None:
+        """May run `make` now, in the process that a later `start` of it will get, loaded."""
+        ...
+
     def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> Actor: ...
 
     def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:

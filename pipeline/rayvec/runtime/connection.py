@@ -27,7 +27,6 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes the address loopback
     "OPENBLAS_NUM_THREADS": "1",
 }
-_EARLY_WORKERS = 4  # as many as even a small corpus keeps busy
 _QUIET = {"RAY_DISABLE_IMPORT_WARNING": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
@@ -108,7 +107,6 @@ def _private() -> Iterator[None]:
         try:
             with fewer_processes(), sigterm_blocked():
                 _init(address="local", include_dashboard=False, num_cpus=_usable_cpus())
-            _load_ray_data_everywhere()
             with no_data_actors():
                 yield
         finally:
@@ -119,21 +117,6 @@ def _private() -> Iterator[None]:
                     _shutdown()
             finally:
                 _end(mine)
-
-
-def _load_ray_data() -> None:
-    import rayvec.runtime.ray_data  # noqa: F401
-
-
-def _load_ray_data_everywhere() -> None:
-    """The import takes over a second, in the driver and in each worker: so, all at once."""
-    import ray
-
-    task: Any = ray.remote(num_cpus=0)(_load_ray_data)
-    workers = min(int(ray.cluster_resources()["CPU"]), _EARLY_WORKERS)
-    loading = [task.remote() for _ in range(workers)]
-    _load_ray_data()
-    ray.wait(loading, num_returns=workers, timeout=30)  # or the first tasks would start others
 
 
 def _is_rays(process: psutil.Process) -> bool:

@@ -48,6 +48,9 @@ class Inline:
     def share(self, value: Any) -> Future:
         return value
 
+    def rehearse(self, make: Callable[..., Any], *arguments: Any) -> None:
+        """Nothing runs meanwhile in one process."""
+
     def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> Actor:
         return make(*arguments)
 

@@ -7,6 +7,7 @@ take a third of a short run.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +42,13 @@ def fewer_processes() -> Iterator[None]:
     """Around `ray.init`."""
     from ray._private import node, utils
 
+    start_raylet = node.Node.start_raylet
+
+    def then_import_ray_data(*arguments: Any, **options: Any) -> None:
+        """The driver would only wait for the node now, and the import takes over a second."""
+        start_raylet(*arguments, **options)
+        importlib.import_module("ray.data")
+
     # Even with the dashboard and usage statistics off, Ray starts a process for the latter, which
     # asks cloud metadata addresses where it runs.
     with contextlib.ExitStack() as stack:
@@ -50,6 +58,7 @@ def fewer_processes() -> Iterator[None]:
             stack.enter_context(replaced(node.Node, "start_log_monitor", _skipped))
             # Makes the node's agent that of a minimal install, which collects no metrics.
             stack.enter_context(replaced(utils, "get_dashboard_dependency_error", ImportError))
+            stack.enter_context(replaced(node.Node, "start_raylet", then_import_ray_data))
         yield
 
 

@@ -100,6 +100,7 @@ class OnRay:
         # Ray must never repeat a stateful call by itself: the round loop decides what to redo.
         self._host: Any = ray.remote(max_restarts=0, max_task_retries=0)(Host)
         self._requested = False
+        self._rehearsed: dict[Callable[..., Any], Any] = {}
         self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def close(self) -> None:
@@ -181,9 +182,15 @@ class OnRay:
     def share(self, value: Any) -> Future:
         return ray.put(value)
 
+    def rehearse(self, make: Callable[..., Any], *arguments: Any) -> None:
+        if self.is_local:  # so the node is known, and there is nobody to claim its CPUs from
+            self._rehearsed[make] = handle = self._host.options(num_cpus=0).remote()
+            handle.create.remote(make, *arguments)
+
     def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> RayActor:
-        options = {"num_cpus": seat.cpus, "num_gpus": seat.gpus}
-        handle = self._host.options(scheduling_strategy=_pinned(seat.node), **options).remote()
+        if (handle := self._rehearsed.pop(make, None)) is None:
+            options = {"num_cpus": seat.cpus, "num_gpus": seat.gpus}
+            handle = self._host.options(scheduling_strategy=_pinned(seat.node), **options).remote()
         return RayActor(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
 
     def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:

@@ -6,7 +6,9 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from rayvec.progress import Progress
 from rayvec.runtime import Actor, Node, Runtime, Seat, WorkerLostError
@@ -15,7 +17,7 @@ from rayvec.training.placement import UnschedulableError, Wishes
 from rayvec.training.plan import Plan, make_plan, when_schedulable
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.kernels import Backend
-from rayvec_workers.records import Group, Words
+from rayvec_workers.records import Group, Model, Words
 from rayvec_workers.shard import Shard
 
 _SECONDS_BETWEEN_LOOKS = 2.0
@@ -32,6 +34,14 @@ def _new_trainer(*arguments: Any) -> Any:
     from rayvec_workers.trainer import Trainer  # Numba loads in the trainer's process alone
 
     return Trainer(*arguments)
+
+
+def start_early(runtime: Runtime, backend: str, loss: Literal["ns", "hs"]) -> None:
+    """Lets a trainer and a shard load their code, or compile it, while the corpus is counted."""
+    model = Model(2, loss=loss)
+    if backend == "numba":  # the others may need a GPU, which only a plan can give
+        runtime.rehearse(_new_trainer, model, Words(np.ones(2, np.int64)), 1, Backend())
+    runtime.rehearse(Shard, model, 0, 1)
 
 
 class Crew:

@@ -26,7 +26,7 @@ from rayvec.signals import handled_by
 from rayvec.training import recipes
 from rayvec.training.checkpoints import Checkpoints
 from rayvec.training.checks import check_cluster, check_node, check_visible
-from rayvec.training.crew import Crew
+from rayvec.training.crew import Crew, start_early
 from rayvec.training.needs import Workload
 from rayvec.training.placement import UnschedulableError
 from rayvec.training.preparation import output_of, samples_of
@@ -99,6 +99,7 @@ class _Attempt:
                 recipes.wishes_of(self.config), self.config.backend_name, runtime, self.progress
             )
             check_visible([self.space.folder / LEASE, *samples_of(self.source)], runtime)
+            start_early(runtime, self.config.backend_name, self.config.loss)
             if job is None:
                 name, corpus = self._prepare(runtime)
                 # Input in memory is known by its content, once it is read.

@@ -7,7 +7,7 @@ demo: $(VENV)/.product
 	$(VENV)/bin/rayvec demo
 
 test: $(VENV)/.development
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.development
 	$(VENV)/bin/ruff check .

@@ -32,6 +32,14 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `make test`, one process runs the clusters in turn, and the other takes whole files."""
+    for item in items:
+        starts_clusters = item.path.parent.name == "cluster" or item.path.stem == "test_command"
+        item.add_marker(pytest.mark.xdist_group("ray" if starts_clusters else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def data():
     if not (folder := os.environ.get("RAYVEC_DATA")):

@@ -95,9 +95,14 @@ def scores(model: Path, data: Path | None) -> dict[str, float]:
     return found
 
 
+def _rounded(value: Any) -> Any:
+    """To three decimals, unless that would leave nothing."""
+    return (round(value, 3) or value) if isinstance(value, float) else value
+
+
 def show(log: Path | None = None, **row: Any) -> dict[str, Any]:
     """Prints a line of JSON, and appends it to `log`."""
-    line = json.dumps({key: round(v, 3) if isinstance(v, float) else v for key, v in row.items()})
+    line = json.dumps({key: _rounded(value) for key, value in row.items()})
     print(line, flush=True)
     if log:
         with log.open("a") as file:

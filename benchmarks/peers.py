@@ -1,8 +1,8 @@
 """rayvec beside gensim (corpus_file mode) and fastText (subwords off), one command at a time.
 
 Each case runs every tool on the same corpus, settings and threads, and prints the whole command's
-time, training words/s, peak private memory and scores. `quick` is rayvec alone, with settings that
-aim at gensim's score in little time; `defaults` gives no tool any option.
+time, training words/s, peak private memory and scores. `defaults` gives no tool any option, and
+`quick` is rayvec's defaults with 3 epochs.
 """
 
 from __future__ import annotations
@@ -126,11 +126,13 @@ def plot(rows: list[dict[str, Any]], picture: Path) -> None:
                 textcoords="offset points",
                 fontsize=8,
             )
-    panel.set(
-        xlabel="seconds, whole command",
-        ylabel="analogies, %",
-        xlim=(0, 1.2 * max(row["seconds"] for row in rows)),
-    )
+    ticks = [10, 20, 50, 100, 200, 500, 1000, 2000, 5000]
+    times = [row["seconds"] for row in rows]
+    panel.set(xscale="log", xlabel="seconds, whole command", ylabel="analogies, %")
+    panel.set_xticks(ticks, ticks)
+    panel.set_xticks([], minor=True)
+    panel.set_xlim(min(times) / 1.2, max(times) * 1.6)
+    panel.margins(y=0.1)
     panel.legend(frameon=False, loc="lower right")
     figure.savefig(picture, dpi=110)
 

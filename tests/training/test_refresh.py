@@ -54,6 +54,24 @@ def test_frozen_rows_are_unchanged_to_the_bit(old, options, tmp_path):
     assert all(near.startswith("t7") for near, _ in after.most_similar("t7w0"))
 
 
+@pytest.mark.parametrize("decay", [1, 0.5])
+def test_a_row_ends_between_its_old_and_trained_values_by_their_counts(
+    old, decay, tmp_path, monkeypatch
+):
+    options = {"init_from": old, "count_decay": decay, "shards": 2}
+    before, blended = rayvec.load(old), train_inline(NEW, tmp_path / "a", **options)
+    monkeypatch.setattr("rayvec.training.refresh.Inherited.blend", lambda *_: None)
+    trained = train_inline(NEW, tmp_path / "b", **options)
+    for token, table in [("t2w3", "input"), ("t0w0", "output"), ("t0dead", "output")]:
+        a, b, got = (
+            it.to_numpy(table)[it.tokens.index(token)] for it in (before, trained, blended)
+        )
+        weights = [int(count(OLD)[token] * decay), count(NEW)[token]]
+        assert np.abs(a - b).max() > 1e-3
+        np.testing.assert_allclose(got, np.average([a, b], 0, weights), atol=1e-6)
+    assert (blended["t7w0"] == trained["t7w0"]).all()
+
+
 def test_decay_retires_dead_tokens_and_spares_those_still_seen(old, tmp_path):
     vectors = train_inline(NEW, tmp_path / "a", init_from=old, count_decay=0.5, min_count=5)
     assert "t0dead" not in vectors and report_of(tmp_path / "a")["refresh"]["tokens_retired"] == 1

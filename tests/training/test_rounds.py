@@ -77,7 +77,7 @@ def test_a_lone_trainer_without_room_for_the_model_exchanges_rows(tmp_path):
 
 def test_balancing_changes_no_score(corpus_file, tmp_path, monkeypatch):
     balanced = train_inline(corpus_file, tmp_path / "a", trainers=8)
-    monkeypatch.setattr(rounds, "balance_tables", lambda crew: None)
+    monkeypatch.setattr("rayvec.training.job.balance_tables", lambda crew: None)
     plain = train_inline(corpus_file, tmp_path / "b", trainers=8)
     scores = [it.to_numpy() @ it.to_numpy("output").T for it in (balanced, plain)]
     np.testing.assert_allclose(*scores, atol=1e-4)

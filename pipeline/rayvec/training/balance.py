@@ -19,6 +19,8 @@ _FREQUENT, _SAMPLES = 2**15, 4096
 
 def balance_tables(crew: Crew) -> None:
     model = crew.workload.model
+    if model.loss != "ns":
+        return
     words = min(model.vocabulary_size, _FREQUENT)
     ids = np.arange(0, words, -(-words // _SAMPLES))
     inputs, outputs = (

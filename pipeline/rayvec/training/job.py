@@ -24,6 +24,7 @@ from rayvec.runtime import Runtime
 from rayvec.runtime.connection import connect
 from rayvec.signals import handled_by
 from rayvec.training import recipes
+from rayvec.training.balance import balance_tables
 from rayvec.training.checkpoints import Checkpoints
 from rayvec.training.checks import check_cluster, check_node, check_visible
 from rayvec.training.crew import Crew, start_early
@@ -192,6 +193,8 @@ class _Attempt:
         )
         inherited = self.refresh and self.refresh.inherited(corpus)
         words = Words(corpus.counts, inherited.frozen() if inherited and config.freeze else None)
+        # A continued model is not balanced, as its vectors must stay comparable with the old.
+        last_step = (None if config.freeze else inherited.blend) if inherited else balance_tables
         backend = Backend(config.backend_name, config.device)
         shared = [self.space.folder / LEASE, corpus.folder / MANIFEST]
         inspect = functools.partial(check_node, files=shared, backend=backend.name, runtime=runtime)
@@ -211,6 +214,7 @@ class _Attempt:
             checkpoints=Checkpoints(self.space.checkpoints, self.lease.check),
             checkpoint_seconds=config.checkpoint_seconds,
             first_rows=inherited.write_rows if inherited else None,
+            last_step=last_step,
             score=self.scoring.score if self.scoring.wanted else None,
             started=self.started,
         )

@@ -71,23 +71,29 @@ class Refresh:
                 )
         return cls(old, make_config(lent | given), old.identity)
 
-    def prepare(self, preparer: Preparer, source: Source | Corpus) -> Corpus:
+    @property
+    def old_counts(self) -> Array:
+        """After the decay."""
         counts = self.old.counts
         if counts is None:  # a word2vec file has none: each token starts as just worth keeping
             counts = np.full(len(self.old.tokens), self.config.min_count)
-        decayed = np.floor(np.maximum(counts, 1) * self.config.count_decay).astype(np.int64)
+        return np.floor(np.maximum(counts, 1) * self.config.count_decay).astype(np.int64)
+
+    def prepare(self, preparer: Preparer, source: Source | Corpus) -> Corpus:
         return extend(
             preparer,
             source,
-            pa.table({"token": self.old.tokens, "count": decayed}),
+            pa.table({"token": self.old.tokens, "count": self.old_counts}),
             self.old.phrases(),
             self.config.count_decay < 1,
         )
 
     def inherited(self, corpus: Corpus) -> Inherited:
         tokens = corpus.tokens()
-        ids = pc.index_in(self.old.tokens.cast(tokens.type), value_set=tokens)
-        return Inherited(self.old, ids.fill_null(-1).to_numpy(), corpus.words)
+        found = pc.index_in(self.old.tokens.cast(tokens.type), value_set=tokens)
+        ids, shares = found.fill_null(-1).to_numpy(), np.zeros(corpus.words, np.float32)
+        shares[ids[ids >= 0]] = self.old_counts[ids >= 0] / corpus.counts[ids[ids >= 0]].clip(1)
+        return Inherited(self.old, ids, shares)
 
 
 @dataclass(frozen=True)
@@ -96,10 +102,10 @@ class Inherited:
 
     old: Stored
     ids: Array  # each old row's new id, or −1 if it has retired
-    words: int
+    shares: Array  # for each new id, how much of its count is old
 
     def frozen(self) -> tuple[Array, Array]:
-        masks = np.zeros((2, self.words), bool)
+        masks = np.zeros((2, len(self.shares)), bool)
         masks[: len(self.old.tables), self.ids[self.ids >= 0]] = True
         return masks[INPUT], masks[OUTPUT]
 
@@ -115,6 +121,15 @@ class Inherited:
             for ids, values in self._blocks(table):
                 write_ids(crew.shard_group, table, ids, values)
 
+    def blend(self, crew: Crew) -> None:
+        """Training on the new data alone forgets the old. So each row ends as the mean of its old
+        and its trained value, weighted by the counts behind them."""
+        for table in TABLES[: len(self.old.tables)]:
+            for ids, old in self._blocks(table):
+                new = read_ids(crew.shard_group, table, ids, self.old.dim)
+                blended = old + (1 - self.shares[ids, None]) * (new - old)
+                write_ids(crew.shard_group, table, ids, blended)
+
     def drift(self, crew: Crew) -> dict[str, Any]:
         """Drift is one minus the cosine between a kept token's old and new vector."""
         cosines = [
@@ -126,7 +141,7 @@ class Inherited:
         most = np.argsort(-drift, kind="stable")[:20]
         return {
             "tokens_kept": len(drift),
-            "tokens_added": self.words - len(drift),
+            "tokens_added": len(self.shares) - len(drift),
             "tokens_retired": len(self.ids) - len(drift),
             "mean_drift": float(drift.mean()) if len(drift) else 0.0,
             "median_drift": float(np.median(drift)) if len(drift) else 0.0,

@@ -38,6 +38,7 @@ class Training:
     checkpoints: Checkpoints | None = None
     checkpoint_seconds: float = 300.0
     first_rows: Callable[[Crew], None] | None = None  # writes over the random start
+    last_step: Callable[[Crew], None] | None = balance_tables  # on the trained rows
     score: Callable[[Crew, int], dict[str, Any]] | None = None  # after each epoch
     started: float = field(default_factory=time.monotonic)  # when the command began
     stop: StopRequest = field(default_factory=StopRequest)
@@ -158,12 +159,12 @@ class Training:
             del work
             stream.release(state.cursor)
             self.progress.advance(self._status(tally, *began))
-            self._balance()
+            self._conclude()
             self._score()
             due = time.monotonic() - self._saved >= self.checkpoint_seconds
             if due and state.cursor < plan.schedule.end:
                 self._checkpoint()
-        self._balance()
+        self._conclude()
         self._score()
         self._flush()
         return True
@@ -216,14 +217,12 @@ class Training:
             self.state.add_exchange(self.crew.on_trainers("flush")[0], 1)
             self._shards_current = True
 
-    def _balance(self) -> None:
-        """Not for a model that is continued, whose vectors must stay comparable with the old."""
-        state, plan = self.state, self.crew.plan
-        wanted = plan.workload.model.loss == "ns" and not self.first_rows
-        if wanted and state.cursor == plan.schedule.end and not state.balanced:
+    def _conclude(self) -> None:
+        state = self.state
+        if self.last_step and state.cursor == self.crew.plan.schedule.end and not state.balanced:
             self._flush()
             with self._changing_rows():
-                balance_tables(self.crew)
+                self.last_step(self.crew)
             state.balanced = True
 
     @contextlib.contextmanager

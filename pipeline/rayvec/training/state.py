@@ -46,7 +46,7 @@ class State:
     round: int = 0
     train_seconds: float = 0.0
     earlier_seconds: float = 0.0  # the whole time of the commands before this one
-    balanced: bool = False
+    balanced: bool = False  # the last step is done: balancing, or a refresh's blend
     pulled_bytes: int = 0
     pushed_bytes: int = 0
     seconds: Seconds = field(default_factory=Seconds)

@@ -126,12 +126,13 @@ def test_a_signal_to_the_group_checkpoints_and_ray_stays_on_loopback(
     assert list(tmp_path.glob("work/checkpoint/*/checkpoint.json")) and not family()
 
 
-def test_ctrl_c_while_ray_starts_leaves_nothing(family, corpus_file, tmp_path):
+@pytest.mark.parametrize("processes", [2, 3, 4])
+def test_ctrl_c_while_ray_starts_leaves_nothing(processes, family, corpus_file, tmp_path):
     arguments = [*RAYVEC, "train", corpus_file, "--output", tmp_path / "run"]
     with subprocess.Popen(
         arguments, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as process:
-        wait_for(lambda: len(family()) > 2)
+        wait_for(lambda: len(family()) >= processes)
         os.killpg(process.pid, signal.SIGINT)
         assert process.communicate()[1].endswith("rayvec: Interrupted.\n")
     wait_for(lambda: not family(), 5)

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -100,16 +101,19 @@ def _private() -> Iterator[None]:
     from ray._private import node, ray_constants
 
     me = psutil.Process()
-    others = set(me.children(recursive=True))
+    others, started = set(me.children(recursive=True)), False
     with contextlib.ExitStack() as stack:
         stack.enter_context(_environment(_PRIVATE))
         stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         try:
             with fewer_processes(), sigterm_blocked():
                 _init(address="local", include_dashboard=False, num_cpus=_usable_cpus())
+            started = True
             with no_data_actors():
                 yield
         finally:
+            if not started:
+                time.sleep(0.5)  # a process that was only just forked does not yet look like Ray's
             # Ray's own shutdown waits on each process in turn, and misses those of a broken start.
             mine = [p for p in me.children(recursive=True) if p not in others and _is_rays(p)]
             try:
@@ -130,7 +134,15 @@ def _is_rays(process: psutil.Process) -> bool:
     return False
 
 
-def _end(processes: list[psutil.Process]) -> None:
+def _end(roots: list[psutil.Process]) -> None:
+    """With their descendants. Each is halted first, so that it starts none that would be missed."""
+    processes, coming = set(), list(roots)
+    while coming:
+        if (process := coming.pop()) not in processes:
+            processes.add(process)
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+                coming += process.children()
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()

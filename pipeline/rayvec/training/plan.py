@@ -30,6 +30,7 @@ _LONE_PIECES_PER_THREAD = 1000  # a lone trainer exchanges nothing, and only rep
 _MOST_PIECES = 200_000  # in one share: 1.6 GB of tokens before subsampling
 _STREAM_PIECES = 8000
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
+_GRACE = 3.0  # seconds of silent waiting: Ray is slow to free the CPUs of a run that has ended
 _PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
 
 
@@ -160,7 +161,9 @@ def when_schedulable(
         except UnschedulableError as error:
             if time.monotonic() >= deadline or runtime.is_local:
                 raise
-            if not told:
+            if not told and (
+                seconds <= 2 * _GRACE or deadline - time.monotonic() < seconds - _GRACE
+            ):
                 progress.warn(f"{error} Waiting up to {seconds:g} s (--wait-seconds).")
                 runtime.request(error.bundles, error.labels)
                 told = True

@@ -72,10 +72,7 @@ def run_case(name: str, corpus: Path, given: argparse.Namespace) -> list[dict[st
     tools = ["rayvec"] + ["gensim"] * (name != "quick") + ["fasttext"] * (name in given.fasttext)
     rows = []
     for tool in tools:
-        shortened = {"epochs": given.peer_epochs} if given.peer_epochs and tool != "rayvec" else {}
-        measured, speed, model = TOOLS[tool](
-            corpus, given.work / f"{tool}-{name}", settings | shortened
-        )
+        measured, speed, model = TOOLS[tool](corpus, given.work / f"{tool}-{name}", settings)
         figures = {
             "seconds": measured.seconds,
             "words_per_second": round(speed),
@@ -86,14 +83,13 @@ def run_case(name: str, corpus: Path, given: argparse.Namespace) -> list[dict[st
                 given.work / "peers.jsonl",
                 case=name,
                 tool=tool,
-                **shortened,
                 **figures,
                 **scores(model, given.data),
             )
         )
     for peer in rows[1:]:
         training = rows[0]["words_per_second"] / peer["words_per_second"]
-        whole = None if given.peer_epochs else peer["seconds"] / rows[0]["seconds"]
+        whole = peer["seconds"] / rows[0]["seconds"]
         show(case=name, against=peer["tool"], training=training, whole_command=whole)
     return rows
 
@@ -144,9 +140,6 @@ def main() -> None:
         "--fasttext", nargs="*", choices=list(CASES)[:5], default=list(CASES)[:5], help="its cases"
     )
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument(
-        "--peer-epochs", type=int, help="shorten the peers' runs, for words/s alone"
-    )
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
     if given.fasttext and not shutil.which("fasttext"):

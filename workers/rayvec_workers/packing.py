@@ -35,7 +35,7 @@ def pack_rows(table: Array, rows: Array, packed: Array) -> None:
 
 @compiled
 def unpack_rows(packed: Array, rows: Array) -> None:
-    """rows = packed. The former may be padded."""
+    """rows = packed, where `rows` may be padded."""
     for row in range(len(packed)):
         for column in range(packed.shape[1]):
             rows[row, column] = _unpacked(packed[row, column])

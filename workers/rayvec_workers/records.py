@@ -21,7 +21,7 @@ TABLE_NAMES = ("input", "output")
 STEP_INPUTS = 16
 
 # Positions that differ only in these bits share their negatives. They are near enough for the rows
-# to be still in the cache, and far enough apart that no word meets the same negatives twice: shared
+# to be still in the cache, and far enough apart that windows of up to 7 do not overlap: shared
 # between adjacent positions, they cost CBOW four analogy points.
 SHARING_BITS = 0b110000
 

@@ -154,16 +154,15 @@ def when_schedulable(
     attempt: Callable[[], Result], runtime: Runtime, seconds: float, progress: Progress
 ) -> Result:
     """Repeats `attempt` while the cluster lacks something, for at most `seconds`."""
-    deadline, told = time.monotonic() + seconds, False
+    began, told = time.monotonic(), False
+    deadline, silent_until = began + seconds, began + (_GRACE if seconds > 2 * _GRACE else 0)
     while True:
         try:
             return attempt()
         except UnschedulableError as error:
             if time.monotonic() >= deadline or runtime.is_local:
                 raise
-            if not told and (
-                seconds <= 2 * _GRACE or deadline - time.monotonic() < seconds - _GRACE
-            ):
+            if not told and time.monotonic() >= silent_until:
                 progress.warn(f"{error} Waiting up to {seconds:g} s (--wait-seconds).")
                 runtime.request(error.bundles, error.labels)
                 told = True

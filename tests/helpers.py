@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from rayvec.config import make_config
 from rayvec.corpus.inputs import resolve
@@ -67,6 +68,25 @@ def train_inline(source, output, runtime=None, **options):
     config = make_config({**SMALL, **options, "output": output})
     run_training(source, config, lambda _: contextlib.nullcontext(runtime or Inline()))
     return load(output)
+
+
+class Interrupted(Inline):
+    """Stops the driver dead at the nth commit."""
+
+    def __init__(self, nth=4):
+        super().__init__()
+        self.left = nth
+
+    def call(self, actor, method, *arguments):
+        self.left -= method == "commit"
+        if not self.left:
+            raise KeyboardInterrupt
+        return super().call(actor, method, *arguments)
+
+
+def interrupted(source, folder, **options):
+    with pytest.raises(KeyboardInterrupt):
+        train_inline(source, folder, Interrupted(), trainers=2, checkpoint_seconds=0, **options)
 
 
 def prepare(source, folder, part_bytes=PART_BYTES, runtime=None, **options):

@@ -31,6 +31,7 @@ from helpers import (
 )
 from rayvec.cli.main import main
 from rayvec.runtime import Seat
+from rayvec.runtime.on_ray import OnRay
 
 
 @pytest.fixture
@@ -215,7 +216,7 @@ class TestOnOneRay:
         import ray
 
         (node,) = on_ray.nodes()
-        holder = on_ray.start(dict, Seat(node.id, cpus=ray.cluster_resources()["CPU"]))
+        holder = OnRay().start(dict, Seat(node.id, cpus=ray.cluster_resources()["CPU"]))
         try:
             on_ray.wait_until_started([holder], 60)
             (pid,) = on_ray.map(lambda _: os.getpid(), [0])

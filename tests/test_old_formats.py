@@ -11,6 +11,7 @@ from helpers import ROOT, counts_of, lines_of, report_of, train_inline
 from rayvec.cli.main import main
 from rayvec.corpus.prepared import Corpus
 from rayvec.manifests import VERSIONS
+from rayvec.training.claims import claimants
 from rayvec_workers.storage import Location
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -54,3 +55,19 @@ def test_an_unfinished_run_of_version_1_resumes(v1):
     np.testing.assert_allclose(
         vectors.to_numpy(), rayvec.load(v1 / "run.txt").to_numpy(), atol=1e-4
     )
+
+
+def test_a_claim_of_version_1():
+    assert claimants(Location.of(FIXTURES / "claim-v1")) == [Location("/runs/a")]
+
+
+def test_a_corpus_that_version_1_put_in_a_work_dir_outlives_a_copy_of_its_run(v1, capsys):
+    (inside,) = v1.glob("unfinished/work/corpus-*")
+    outside = inside.rename(v1 / f"rayvec-{inside.name}")
+    for path in v1.glob("unfinished/work/*.json"):
+        path.write_text(path.read_text().replace(inside.name, str(outside)))
+    shutil.copytree(v1 / "unfinished", v1 / "copy")
+    train_inline(LINES, v1 / "copy", overwrite=True)
+    assert (outside / "corpus.json").exists() and f"{outside} does not" in capsys.readouterr().err
+    train_inline(LINES, v1 / "unfinished", **OPTIONS)
+    assert report_of(v1 / "unfinished")["resumed_from_round"] == 2

@@ -177,6 +177,9 @@ class Config(pydantic.BaseModel):
     wait_seconds: Number = _option(
         45.0, CLUSTER, "how long to wait for resources that the cluster lacks", ge=0
     )
+    stall_seconds: Number = _option(
+        60.0, CLUSTER, "replace an actor that gives no sign of life for so long", ge=1
+    )
 
     output: PathText | None = _option(None, RUN, "folder for the result")
     work_dir: PathText | None = _option(

@@ -22,7 +22,8 @@ import psutil
 
 from rayvec.progress import Progress
 from rayvec.runs import LEASE
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import DamagedFileError, MissingFileError, OutageError, RayvecError
+from rayvec_workers.retries import best_effort
 from rayvec_workers.storage import Location
 
 RENEWAL, EXPIRY = 2.0, 15.0
@@ -57,8 +58,10 @@ class Lease:
     def _holder(self) -> dict[str, Any] | None:
         try:
             return self.path.read_json()
-        except RayvecError:
-            return {} if self.path.exists() else None
+        except MissingFileError:
+            return None
+        except DamagedFileError:  # its holder may be writing it
+            return {}
 
     def _content(self) -> dict[str, Any]:
         self.renewals += 1
@@ -81,8 +84,9 @@ class Lease:
                 return True
             except FileExistsError:
                 return False
-            except OSError:
-                pass  # the ordinary write below says why
+            except OSError:  # the ordinary write below says why
+                with best_effort():
+                    self.path.remove()  # a full disk leaves an empty file
         self.path.write_json(self._content(), durable=False)
         return True
 
@@ -118,20 +122,36 @@ class Lease:
         """Raises if another command has taken over, as it may after this one was frozen."""
         with self._lock:
             holder = self._holder()
-        if holder and holder.get("id") != self.id:
+        if holder is None:
+            raise RayvecError(
+                f"{self.path} is gone: another rayvec has had the folder while this one stood "
+                "still, or the file was removed. Run the same command again."
+            )
+        if holder.get("id") != self.id:
             raise self._refusal(holder)
 
-    def renew_until_released(self) -> None:
+    def renew_until_released(self, progress: Progress) -> None:
+        """Also tells of an outage, since workers wait for storage in silence."""
+        told = False
         while not self._ended.wait(RENEWAL):
-            with contextlib.suppress(RayvecError):  # a full disk stops the run by itself
-                self.check()
-                with self._lock:
-                    self.path.write_json(self._content(), durable=False)
+            with best_effort():  # a lost lease or a full disk stops the run by itself
+                try:
+                    began = time.monotonic()
+                    self.check()
+                    with self._lock:
+                        if time.monotonic() - began < EXPIRY / 2:  # or the check is out of date
+                            self.path.write_json(self._content(), durable=False)
+                    told = False
+                except OutageError as error:
+                    if not told:
+                        progress.warn(f"{error} Work that needs it waits.")
+                    told = True
 
     def release(self, renewer: threading.Thread) -> None:
         self._ended.set()
-        renewer.join()
-        with contextlib.suppress(RayvecError):
+        if renewer.is_alive():
+            renewer.join()
+        with best_effort():
             self.check()
             self.path.remove()
 
@@ -142,13 +162,13 @@ def leased(folder: Location, progress: Progress) -> Iterator[Lease]:
     if folder.entry():
         raise RayvecError(f"The output {folder} is a file. Name a folder.")
     is_new, lease = not folder.exists(), Lease(folder)
-    lease.acquire(progress)
-    renewer = threading.Thread(target=lease.renew_until_released, daemon=True)
-    renewer.start()
+    renewer = threading.Thread(target=lease.renew_until_released, args=[progress], daemon=True)
     try:
+        lease.acquire(progress)
+        renewer.start()
         yield lease
     finally:
         lease.release(renewer)
-        with contextlib.suppress(RayvecError):
-            if is_new and not folder.files():
-                folder.remove()
+        with best_effort():
+            if is_new:
+                folder.remove_if_empty()

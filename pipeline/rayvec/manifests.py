@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +11,16 @@ from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.storage import Location
 
 # The newest version of each kind. A reader of version n must go on reading all before it.
-VERSIONS = {"corpus": 1, "run": 1, "work": 1, "job": 1, "checkpoint": 1}
+VERSIONS = {"corpus": 1, "run": 1, "work": 1, "job": 1, "checkpoint": 1, "claim": 1}
 
 
 def write_manifest(path: Location, kind: str, content: dict[str, Any]) -> None:
     path.write_json({"format": f"rayvec {kind}", "format_version": VERSIONS[kind], **content})
+
+
+def is_manifest(path: Location, kind: str) -> bool:
+    """By its first bytes, as a user's file of that name may be of any size."""
+    return bool(re.search(rf'[{{,]\s*"format":\s*"rayvec {kind}"'.encode(), path.head(2**16)))
 
 
 def read_manifest(path: Location, kind: str) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rayvec_workers.retries import warnings_to
+
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -116,6 +118,12 @@ class Bar(Progress):
 
 @contextlib.contextmanager
 def showing_progress(quiet: bool = False) -> Iterator[Progress]:
+    with _display(quiet) as progress, warnings_to(progress.warn):
+        yield progress
+
+
+@contextlib.contextmanager
+def _display(quiet: bool) -> Iterator[Progress]:
     if quiet or not sys.stderr.isatty():
         yield Quiet() if quiet else Lines()
         return

@@ -12,8 +12,7 @@ from rayvec_workers.storage import Location
 
 MANIFEST, REPORT, PAGE, PHRASES = "run.json", "report.json", "report.html", "phrases.jsonl"
 TABLE_FOLDERS = ("vectors", "output_vectors")
-WORK, LEASE = "work", "lease.json"
-RESULT = (MANIFEST, *TABLE_FOLDERS, REPORT, PAGE, PHRASES)
+WORK, STAGED, LEASE = "work", "staged", "lease.json"
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Run:
     @classmethod
     def open(cls, folder: Location) -> Run:
         if not (folder / MANIFEST).exists():
-            if (folder / WORK).exists():
+            if (folder / WORK).is_folder() and (folder / WORK).children():
                 raise RayvecError(
                     f"The run in {folder} is not finished. Run its `rayvec train` command again."
                 )
@@ -49,6 +48,14 @@ class Run:
         content = dataclasses.asdict(self)
         del content["folder"]
         write_manifest(self.folder / MANIFEST, "run", content)
+
+    def phrase_file(self) -> Location | None:
+        """A continued model has a phrase table only if the old one had phrases."""
+        path, settings = self.folder / PHRASES, self.recipe.settings
+        if settings["phrases"]:
+            return path if path.exists() else None
+        is_inherited = settings["init_from"] and path.head(12).startswith(b'{"phrase": "')
+        return path if is_inherited else None
 
     def files(self, table: int) -> list[Location]:
         return [self.folder / TABLE_FOLDERS[table] / name for name in self.parts[table]]

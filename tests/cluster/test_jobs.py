@@ -5,49 +5,21 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 
-import boto3
 import numpy as np
 import psutil
 import pytest
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
 
 from helpers import ROOT, command, wait_for
+from stores import S3
 
 pytestmark = pytest.mark.timeout(400)
 
 
 @pytest.fixture(scope="module")
 def s3():
-    """A client, with the server's environment and the sizes of the encoded reads that it served."""
-    application, reads = DomainDispatcherApplication(create_backend_app), []
-
-    def counting(request, start_response):
-        def started(status, headers, *rest):
-            if request["REQUEST_METHOD"] == "GET" and "/encoded/" in request["PATH_INFO"]:
-                reads.append(int({key.lower(): value for key, value in headers}["content-length"]))
-            return start_response(status, headers, *rest)
-
-        return application(request, started)
-
-    server = make_server("127.0.0.1", 0, counting, threaded=True)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    url = f"http://127.0.0.1:{server.port}"
-    client = boto3.client(
-        "s3", "us-east-1", endpoint_url=url, aws_access_key_id="a", aws_secret_access_key="b"
-    )
-    client.create_bucket(Bucket="bucket")
-    client.reads = reads
-    client.variables = {
-        "AWS_ENDPOINT_URL": url,
-        "AWS_ACCESS_KEY_ID": "a",
-        "AWS_SECRET_ACCESS_KEY": "b",
-        "AWS_DEFAULT_REGION": "us-east-1",
-    }
-    yield client
-    server.shutdown()
+    with S3() as store:
+        yield store
 
 
 @pytest.fixture(scope="module")
@@ -66,14 +38,11 @@ def dashboard():
 
 
 def keys(s3, prefix):
-    return {
-        item["Key"]: item["Size"]
-        for item in s3.list_objects_v2(Bucket="bucket", Prefix=prefix).get("Contents", [])
-    }
+    return {key: size for key, size in s3.sizes().items() if key.startswith(prefix)}
 
 
 def read_json(s3, key):
-    return json.load(s3.get_object(Bucket="bucket", Key=key)["Body"])
+    return json.loads(s3.get(key))
 
 
 def test_a_job_trains_from_s3_to_s3_and_resumes_when_killed(s3, dashboard, tmp_path):
@@ -81,7 +50,7 @@ def test_a_job_trains_from_s3_to_s3_and_resumes_when_killed(s3, dashboard, tmp_p
     for part in range(2):
         lines = rng.integers(8, size=(40_000, 1)) * 100 + rng.integers(25, size=(40_000, 20))
         text = "\n".join(" ".join(map(str, line)) for line in lines.tolist())
-        s3.put_object(Bucket="bucket", Key=f"in put/part-{part}", Body=text.encode())
+        s3.put(f"in put/part-{part}", text.encode())
     (tmp_path / "my.yaml").write_text(
         f"dim: 16\nsample: 0\nepochs: {epochs}\nshard_labels: market=on-demand"
     )
@@ -104,7 +73,7 @@ def test_a_job_trains_from_s3_to_s3_and_resumes_when_killed(s3, dashboard, tmp_p
     )
     psutil.Process(read_json(s3, "run/lease.json")["pid"]).kill()
     encoded = sum(size for key, size in keys(s3, "run/work/").items() if "/encoded/" in key)
-    s3.reads.clear()
+    s3.requests.clear()
 
     second = command(*submit, *train)
     assert second.returncode == 0, second.stderr
@@ -114,7 +83,8 @@ def test_a_job_trains_from_s3_to_s3_and_resumes_when_killed(s3, dashboard, tmp_p
         2,
         1_600_000,
     )
-    assert 0.8 < sum(s3.reads) / (epochs * encoded) <= 1.2 and min(s3.reads) > 2e6
+    reads = [it.sent for it in s3.requests if it.method == "GET" and "/encoded/" in it.path]
+    assert 0.8 < sum(reads) / (epochs * encoded) <= 1.2 and min(reads) > 2e6
     assert not [
         key for key, size in keys(s3, "run/").items() if size and ("work" in key or "lease" in key)
     ]

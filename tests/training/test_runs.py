@@ -10,31 +10,20 @@ import pyarrow.parquet as pq
 import pytest
 
 import rayvec
-from helpers import bytes_of, prepare, purity, report_of, snapshot, topic_lines, train_inline
+from helpers import (
+    bytes_of,
+    interrupted,
+    prepare,
+    purity,
+    report_of,
+    snapshot,
+    topic_lines,
+    train_inline,
+)
 from rayvec import RayvecError, config, lease
 from rayvec.corpus.prepare import Preparer
 from rayvec.progress import SILENT
-from rayvec.runtime.inline import Inline
 from rayvec_workers.storage import Location
-
-
-class Interrupted(Inline):
-    """Stops the driver dead at the nth commit."""
-
-    def __init__(self, nth=4):
-        super().__init__()
-        self.left = nth
-
-    def call(self, actor, method, *arguments):
-        self.left -= method == "commit"
-        if not self.left:
-            raise KeyboardInterrupt
-        return super().call(actor, method, *arguments)
-
-
-def interrupted(source, folder, **options):
-    with pytest.raises(KeyboardInterrupt):
-        train_inline(source, folder, Interrupted(), trainers=2, checkpoint_seconds=0, **options)
 
 
 def test_a_finished_run_is_as_documented(corpus_file, tmp_path):
@@ -147,6 +136,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus_file, tmp_path, mon
 
     with monkeypatch.context() as patch, pytest.raises(RayvecError, match="No space left"):
         patch.setattr(os, "fsync", fsync)
+        patch.setenv("RAYVEC_STORAGE_SECONDS", "0.3")
         train_inline(corpus_file, tmp_path / "run", trainers=2, checkpoint_seconds=0)
     assert snapshot(tmp_path / "run") == before
     train_inline(corpus_file, tmp_path / "run", trainers=2)

@@ -105,6 +105,7 @@ def test_staging_changes_nothing_and_a_redone_round_counts_once():
     (shard,) = shards = shards_of(Model(4, 2), 1)
     before, ones = whole(shards, 0), np.ones((1, 2), np.float32)
     push = [Changes(np.array([2], np.int32), packed(ones), np.ones(1, np.float32))] * 2
+    shard.seal(0, 7)
     shard.stage(7, push)
     shard.stage(7, push)
     assert (whole(shards, 0) == before).all()
@@ -131,26 +132,27 @@ def test_saved_rows_load_on_another_number_of_shards(tmp_path, before, after):
     model, folder = Model(23, 5, loss="hs"), Location.of(tmp_path)
     old, new = shards_of(model, before), shards_of(Model(23, 5, loss="hs", seed=1), after)
     write_range(old, 1, slice(0, 22), rng.normal(size=(22, 5)))
-    saved = [file for shard in old for file in shard.save(folder)]
-    new.each("restore", [(folder, saved)] * after)
+    old.each("seal", [(0, 4)] * before)
+    saved = [file for shard in old for file in shard.save(folder, 4)]
+    new.each("restore", [(folder, saved, 4)] * after)
     assert all((whole(old, table) == whole(new, table)).all() for table in (0, 1))
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-4], lambda data: b"\1" + data[1:]])
 def test_damaged_rows_are_detected(tmp_path, damage):
     (shard,) = shards_of(Model(9, 2), 1)
-    saved = shard.save(Location.of(tmp_path))
+    saved = shard.save(Location.of(tmp_path), 0)
     path = tmp_path / saved[1].name
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(DamagedCheckpointError, match=path.name):
-        shard.restore(Location.of(tmp_path), saved)
+        shard.restore(Location.of(tmp_path), saved, 0)
 
 
 def test_a_nan_is_never_saved(tmp_path):
     (shard,) = shards_of(Model(9, 2), 1)
     shard.tables[0][8, 1] = np.nan
     with pytest.raises(DivergedError):
-        shard.save(Location.of(tmp_path))
+        shard.save(Location.of(tmp_path), 0)
     assert not list(tmp_path.iterdir())
 
 

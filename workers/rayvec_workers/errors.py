@@ -20,6 +20,26 @@ class UnfitDeviceError(RayvecError):
     """The device cannot be used, or has too little memory."""
 
 
+class OutageError(RayvecError):
+    """Storage failed in a way that may pass by itself."""
+
+
+class StorageTimeoutError(RayvecError):
+    """Storage did not come back, or get room, within the time limit."""
+
+
+class MissingFileError(RayvecError):
+    """A file that was to be read is not there."""
+
+
+class UnwritableError(RayvecError):
+    """Storage refused a write."""
+
+
+class DiskFullError(UnwritableError):
+    """The disk, or the user's quota on it, has no room."""
+
+
 class DamagedFileError(RayvecError):
     @classmethod
     def at(cls, path: object, reason: object) -> DamagedFileError:

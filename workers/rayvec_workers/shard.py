@@ -22,6 +22,8 @@ Push = Sequence[Changes]  # by table
 
 
 class Shard:
+    """It knows which round its rows stand after, and is never saved or merged as another."""
+
     def __init__(
         self, model: Model, index: int, count: int, threads: int = 1, rule: Rule | None = None
     ) -> None:
@@ -31,6 +33,8 @@ class Shard:
             aligned_rows(len(range(index, model.rows(table), count)), model.dim) for table in TABLES
         ]
         self.staged: tuple[int, Sequence[Push]] | None = None
+        self.round: int | None = None  # None until it has rows
+        self.is_changing = False  # some rows have been overwritten, and others may follow
 
     def ping(self) -> None:
         """Returns once the calls before it have."""
@@ -53,7 +57,21 @@ class Shard:
             outputs[block] = 0
 
         self.threads.map(fill, blocks(len(inputs), self.model.dim, 2**19))
-        self.staged = None
+        self.staged, self.round, self.is_changing = None, 0, False
+
+    def _check_holds(self, round_number: int) -> None:
+        if self.round != round_number or self.is_changing:
+            held = "no rows" if self.round is None else f"the rows after round {self.round}"
+            raise RuntimeError(
+                f"shard {self.index} holds {held}{', half changed' if self.is_changing else ''}, "
+                f"not those after round {round_number}"
+            )
+
+    def seal(self, before: int, after: int) -> None:
+        """Ends the overwriting of rows. Those that were after round `before` are after `after`."""
+        self.is_changing = False
+        self._check_holds(before)
+        self.round = after
 
     def pull(self, *rows: Array) -> list[Array]:
         """The rows with these indexes within the shard, packed, for each table."""
@@ -78,14 +96,17 @@ class Shard:
 
         if self.staged is None or self.staged[0] != round_number:
             raise RuntimeError(f"shard {self.index} has not staged round {round_number}")
-        pushes, self.staged = self.staged[1], None
+        self._check_holds(round_number)
+        pushes, self.staged, self.is_changing = self.staged[1], None, True
         for table in TABLES:
             changes = [push[table] for push in pushes]
             rule = self.rule or curvature_aware
             merge(self.tables[table], changes, Stiffness.of(stiffness[table]), rule, self.threads)
+        self.seal(round_number, round_number + 1)
 
     def stretch(self, direction: Array, factors: Sequence[float]) -> None:
         """Scales each table's rows along one unit direction."""
+        self.is_changing = True
         for table, factor in zip(self.tables, factors, strict=True):
             for block in blocks(len(table), self.model.dim, 2**19):
                 along = (table[block] * direction).sum(axis=1, keepdims=True)
@@ -99,24 +120,28 @@ class Shard:
         return self.tables[table][self._own(ids)]
 
     def write(self, table: int, ids: slice, values: Array) -> None:
+        self.is_changing = True
         self.tables[table][self._own(ids)] = values
 
     def take(self, table: int, rows: Array) -> Array:
         return self.tables[table].take(rows, axis=0)
 
     def put(self, table: int, rows: Array, values: Array) -> None:
+        self.is_changing = True
         self.tables[table][rows] = values
 
-    def save(self, folder: Location) -> list[SavedRows]:
+    def save(self, folder: Location, round_number: int) -> list[SavedRows]:
+        self._check_holds(round_number)
         return [
             save_rows(folder, table, self.index, self.count, self.tables[table]) for table in TABLES
         ]
 
-    def restore(self, folder: Location, saved: Sequence[SavedRows]) -> None:
+    def restore(self, folder: Location, saved: Sequence[SavedRows], round_number: int) -> None:
         """Loads this shard's rows from a checkpoint, whatever number of shards made it."""
+        self.round = None
         for part in saved:
             load_rows(folder, part, self.index, self.count, self.tables[part.table])
-        self.staged = None
+        self.staged, self.round, self.is_changing = None, round_number, False
 
 
 def _strides(shards: Group, ids: slice) -> list[slice]:

@@ -78,6 +78,7 @@ class Trainer:
         self.kernel = make_kernel(backend, model, words.counts, objective, self.threads)
         self.width = -(-model.dim // self.kernel.lanes) * self.kernel.lanes
         self.kept: list[LocalTable] = []
+        self.rounds_ahead = 0  # of the shards, in the kept rows
         self._memory = aligned_rows(0, self.width)  # reused, as fresh pages are slow to touch
         self.kernel.warm_up()
         pa.array([0]).to_numpy()  # Arrow takes a while over its first conversion
@@ -94,7 +95,7 @@ class Trainer:
 
     def connect(self, shards: Group) -> None:
         """Takes the shards to work with, and forgets any rows that it kept."""
-        self.shards, self.kept = shards, []
+        self.shards, self.kept, self.rounds_ahead = shards, [], 0
         self._memory = aligned_rows(0, self.width)
         self.kernel.attach([])
 
@@ -128,26 +129,29 @@ class Trainer:
     def train_kept(self, parts: Sequence[slice], *blocks: pa.Table) -> RoundReport:
         """A lone trainer's round. Nothing it holds goes stale, so it keeps every row."""
         exchange = Tally() if self.kept else self._pull_all()
+        self.rounds_ahead += 1
         return RoundReport(self._compute(_batch(parts, blocks)) + exchange)
 
-    def flush(self) -> Tally:
-        """Overwrites the shards' rows with those that it kept."""
-        if not self.kept:
-            return Tally()
+    def flush(self, round_number: int) -> Tally:
+        """Overwrites the shards' rows with those that it kept, which are after that round."""
         started = time.perf_counter()
         self.kernel.sync()
         for table, local in enumerate(self.kept):
             for ids in blocks(len(local.rows), self.model.dim):
                 write_range(self.shards, table, ids, local.rows[ids, : self.model.dim])
-        seconds = time.perf_counter() - started
+        rounds = (round_number - self.rounds_ahead, round_number)
+        self.shards.each("seal", [rounds] * len(self.shards))
+        self.rounds_ahead, seconds = 0, time.perf_counter() - started
         return Tally(pushed_bytes=self.model.table_bytes, push_seconds=seconds)
 
-    def measure(self, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
+    def measure(self, keeps_rows: bool, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
         """The loss of some pieces, with nothing learned from them."""
         batch = _batch(parts, blocks)
         batch = dataclasses.replace(batch, rates=np.zeros_like(batch.rates))
-        if not self.kept:
+        if not keeps_rows:
             self._pull(batch)
+        elif not self.kept:
+            self._pull_all()
         return self._compute(batch)
 
     def run(self, job: Callable[..., Result], *arguments: Any) -> Result:

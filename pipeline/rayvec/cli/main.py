@@ -8,9 +8,10 @@ import os
 import sys
 
 from rayvec.cli.parser import parse
-from rayvec.progress import printable
+from rayvec.progress import Quiet, printable
 from rayvec.signals import handled_by, interrupt
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.retries import warnings_to
 
 _MODULES = {
     "train": "training",
@@ -25,7 +26,7 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with handled_by(interrupt):
+        with handled_by(interrupt), warnings_to(Quiet().warn):
             parsed = parse(sys.argv[1:] if arguments is None else arguments)
             module = importlib.import_module(f"rayvec.cli.{_MODULES.get(parsed.verb, 'queries')}")
             status = getattr(module, f"run_{parsed.verb}")(parsed)

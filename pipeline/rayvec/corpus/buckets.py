@@ -5,6 +5,7 @@ of buckets from every file, with one request a file. The driver sees offsets, ne
 from __future__ import annotations
 
 import itertools
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -31,10 +32,7 @@ class Segment:
     stop: int
 
     def read(self) -> pa.Table:
-        with self.path.open() as file:
-            data = (
-                file.read_at(self.stop - self.start, self.start) if self.stop > self.start else b""
-            )
+        data = self.path.read_range(self.start, self.stop)
         messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(data))
         batches = [pa.ipc.read_record_batch(message, self.schema) for message in messages]
         return pa.Table.from_batches(batches, self.schema).combine_chunks()
@@ -82,10 +80,16 @@ def write_buckets(file: BinaryIO, path: Location, rows: pa.RecordBatch, buckets:
     return Bucketed(path, rows.schema, np.array(offsets))
 
 
-def save_buckets(path: Location, rows: pa.RecordBatch, buckets: Array) -> Bucketed:
-    order = np.argsort(buckets, kind="stable")
-    with path.create(durable=False) as file:
-        return write_buckets(file, path, rows.take(order), buckets[order])
+def new_path(folder: Location) -> Location:
+    """A name that was never used: Ray may run a task again, and readers keep files open."""
+    return folder / uuid.uuid4().hex
+
+
+def save_buckets(folder: Location, rows: pa.RecordBatch, buckets: Array) -> Bucketed:
+    path, order = new_path(folder), np.argsort(buckets, kind="stable")
+    return path.write_with(
+        lambda file: write_buckets(file, path, rows.take(order), buckets[order]), durable=False
+    )
 
 
 def partitions(files: Sequence[Bucketed]) -> list[list[Segment]]:

@@ -102,7 +102,7 @@ def encode(
         }
         files = max(1, round(sum(map(len, own)) / file_tokens))
         tasks.append(_Task(number, own, [placed[index] for index in sorted(needed)], files))
-    results = runtime.map(_encode, tasks, tokens, folder, keep_rare)
+    results = runtime.map(_encode, tasks, tokens, folder.make_folder(), keep_rare)
     return [file for files in results for file in files]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -40,7 +39,9 @@ def extend(
                     f"{source.folder} was prepared without the old model's phrase table. "
                     "With phrases, give --init-from the input as it is."
                 )
-            account = dataclasses.replace(source.account)
+            # Not narrowed: an old token counts however rare it is in the new input.
+            source = Corpus.open(source.folder)
+            account = source.account
             folder, files, counts = source.folder / ENCODED, source.files, source.counts
             names = source.tokens().cast(_common_type(old, source.tokens()))
         else:

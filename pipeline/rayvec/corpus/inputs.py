@@ -11,17 +11,19 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
 
-from rayvec import runs
-from rayvec.corpus.prepared import ENCODED, MANIFEST, VOCABULARY, Corpus
+from rayvec import written
+from rayvec.corpus.prepared import ENCODED, MANIFEST, Corpus
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage import Entry, Location
 
+if TYPE_CHECKING:
+    from rayvec.config import Config
+
 _PATHS = (str, os.PathLike, Location)
-_WRITTEN = {*runs.RESULT, runs.WORK, runs.LEASE, MANIFEST, VOCABULARY, ENCODED}
 _WILDCARD = re.compile(r"[*?\[]")
 SENTENCES_HINT = (
     "A string is always a path; pass sentences as lists of tokens, "
@@ -58,10 +60,16 @@ class RayDataset:
 Source: TypeAlias = Files | Sentences | Batches | RayDataset
 
 
-def resolve(given: Any, outputs: Sequence[Location] = ()) -> Source | Corpus:
-    """What rayvec writes below `outputs` is left out, so that a run may lie inside its input."""
+def written_by(config: Config) -> list[Location]:
+    """What rayvec has written to this command's --output and --work-dir."""
+    places = written.in_output(Location.of(config.output)) if config.output else []
+    return places + (written.in_work_dir(Location.of(config.work_dir)) if config.work_dir else [])
+
+
+def resolve(given: Any, ours: Sequence[Location] = ()) -> Source | Corpus:
+    """The files and folders in `ours` are left out, so that a run may lie inside its input."""
     if isinstance(given, _PATHS):
-        return _paths([given], outputs)
+        return _paths([given], ours)
     if _is(given, "ray.data", "Dataset"):
         return RayDataset(given)
     if _is(given, "pandas", "DataFrame"):
@@ -80,7 +88,7 @@ def resolve(given: Any, outputs: Sequence[Location] = ()) -> Source | Corpus:
     rows = iter(given)
     first = list(itertools.islice(rows, 1))
     rows = itertools.chain(first, rows)
-    return _paths(rows, outputs) if first and isinstance(first[0], _PATHS) else Sentences(rows)
+    return _paths(rows, ours) if first and isinstance(first[0], _PATHS) else Sentences(rows)
 
 
 def _from_pandas(frame: Any) -> pa.Table:
@@ -98,9 +106,9 @@ def _is(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def _paths(paths: Iterable[Any], outputs: Sequence[Location]) -> Files | Corpus:
+def _paths(paths: Iterable[Any], ours: Sequence[Location]) -> Files | Corpus:
     entries: dict[Location, Entry] = {}  # a file that two arguments name is read once
-    prepared = []
+    prepared, is_ours = [], written.among(ours)
     for path in paths:
         if not isinstance(path, _PATHS):
             raise RayvecError(f"The input mixes paths with {shown(path)}. {SENTENCES_HINT}")
@@ -108,15 +116,15 @@ def _paths(paths: Iterable[Any], outputs: Sequence[Location]) -> Files | Corpus:
         if not text or "\n" in text or "\0" in text or max(map(len, text.split("/"))) > 255:
             raise RayvecError(f"The input {shown(text)} is not a path. {SENTENCES_HINT}")
         location = Location.of(text)
+        if is_ours(location.real):
+            raise RayvecError(
+                f"The input {location} is part of what this command would replace or remove. "
+                "Copy it elsewhere, or choose another --output."
+            )
         if _is_prepared(location):
             prepared.append(location)
             continue
-        found = _expand(location, text)
-        found = [
-            entry
-            for entry in found
-            if not any(_is_written(entry.path, o, location) for o in outputs)
-        ]
+        found = [entry for entry in _expand(location, text) if not is_ours(entry.path)]
         if not found:
             raise RayvecError(
                 f"The input {shown(text, 200)} holds no files, apart from hidden ones and markers "
@@ -129,14 +137,6 @@ def _paths(paths: Iterable[Any], outputs: Sequence[Location]) -> Files | Corpus:
             "To combine inputs, prepare them together."
         )
     return Corpus.open(prepared[0]) if prepared else Files(list(entries.values()))
-
-
-def _is_written(path: Location, output: Location, given: Location) -> bool:
-    """Whether the file is one that rayvec writes below `output`, and was not asked for by name."""
-    if path == given or not output.holds(path):
-        return False
-    top = path.uri[len(output.uri) :].split("/")[1]
-    return top in _WRITTEN or top.startswith("rayvec-corpus-")
 
 
 def _is_prepared(folder: Location) -> bool:

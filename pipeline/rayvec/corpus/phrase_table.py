@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -30,12 +31,14 @@ class Phrase:
 
 
 def write_phrases(path: Location, phrases: Sequence[Phrase]) -> None:
-    with path.create() as file:
+    def fill(file: BinaryIO) -> None:
         for phrase in phrases:
             row = {("pass" if key == "step" else key): value for key, value in vars(phrase).items()}
             line = json.dumps(row, ensure_ascii=False)
             safe = line if line.isprintable() else json.dumps(row)
             file.write(safe.encode() + b"\n")
+
+    path.write_with(fill)
 
 
 def read_phrases(path: Location) -> list[Phrase]:

@@ -67,7 +67,8 @@ def learn_phrases(
     folder, files, counts = corpus.folder, corpus.files, corpus.counts["count"].to_numpy()
     phrases = []
     for step in range(1, options.phrases + 1):
-        pairs = list(runtime.map(_count_pairs, files, folder, scratch / f"pairs-{step}"))
+        pairs_folder = (scratch / f"pairs-{step}").make_folder()
+        pairs = list(runtime.map(_count_pairs, files, folder, pairs_folder))
         total, threshold = sum(f.tokens for f in files), options.phrase_threshold / 2 ** (step - 1)
         scored = runtime.map(
             _score, partitions(pairs), counts, options.phrase_min_count, total, threshold
@@ -81,7 +82,7 @@ def learn_phrases(
             phrases.append(Phrase(phrase, left, right, step, row["count"], round(row["score"], 2)))
 
         target, uses = scratch / f"joined-{step}", np.zeros(len(keys), np.int64)
-        results = runtime.map(_join, files, folder, target, Joins(keys, ids))
+        results = runtime.map(_join, files, folder, target.make_folder(), Joins(keys, ids))
         files = []
         for file, joined, times in results:
             files.append(file)
@@ -89,7 +90,7 @@ def learn_phrases(
         counts = np.append(counts, np.zeros(len(names.names) - len(counts), np.int64))
         for numbers, change in ((ids, uses), (lefts, -uses), (rights, -uses)):
             np.add.at(counts, numbers, change)
-        for spent in (folder, scratch / f"pairs-{step}"):
+        for spent in (folder, pairs_folder):
             spent.remove()
         folder = target
     table = pa.table({"token": pa.array(names.names, pa.string()), "count": counts})
@@ -99,7 +100,7 @@ def learn_phrases(
 def _count_pairs(file: EncodedFile, folder: Location, target: Location) -> Bucketed:
     keys, counts = np.unique(pair_keys(Pieces.read(folder, file)), return_counts=True)
     rows = pa.record_batch({"pair": keys, "count": counts}).slice(keys.searchsorted(0))
-    return save_buckets(target / file.name, rows, bucket_of_numbers(rows["pair"].to_numpy()))
+    return save_buckets(target, rows, bucket_of_numbers(rows["pair"].to_numpy()))
 
 
 def _score(

@@ -73,8 +73,7 @@ class Pieces:
         with pa.ipc.new_file(sink, rows.schema) as writer:
             writer.write_batch(rows)
         data = sink.getvalue()
-        with path.create(durable) as file:
-            file.write(data)
+        path.write(data, durable)
         content = zlib.crc32(self.tokens.data, zlib.crc32(self.line_starts.astype("<i8").data))
         return EncodedFile(
             path.name, len(rows), len(self.tokens), len(data), zlib.crc32(data), content

@@ -23,6 +23,7 @@ from rayvec.progress import SILENT, Progress
 from rayvec.runs import PHRASES
 from rayvec.runtime import Runtime
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.retries import best_effort
 from rayvec_workers.storage import Location
 
 SCRATCH = "_scratch"
@@ -82,7 +83,7 @@ class Preparer:
         try:
             yield scratch
         finally:
-            with contextlib.suppress(RayvecError):  # tasks may still be writing, after a failure
+            with best_effort():  # tasks may still be writing, after a failure
                 scratch.remove()
 
     def spool(self, source: Source, scratch: Location) -> tuple[list[Placed], Account]:
@@ -150,9 +151,8 @@ class Preparer:
         joins: Sequence[Joins],
     ) -> list[EncodedFile]:
         final_ids = pc.index_in(names, value_set=tokens).fill_null(RARE).to_numpy()
-        return list(
-            self.runtime.map(renumber, files, folder, self.folder / ENCODED, final_ids, joins)
-        )
+        target = (self.folder / ENCODED).make_folder()
+        return list(self.runtime.map(renumber, files, folder, target, final_ids, joins))
 
     def save(
         self,

@@ -21,6 +21,7 @@ from rayvec_workers.records import Array
 from rayvec_workers.storage import Location
 
 MANIFEST, VOCABULARY, ENCODED = "corpus.json", "vocabulary.parquet", "encoded"
+STAGED = "_rayvec-staged"  # where `rayvec prepare` makes a corpus, before it moves it in
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,7 @@ class Corpus:
         """The manifest comes last: a folder that has one is whole."""
         data = io.BytesIO()
         pq.write_table(vocabulary, data, use_dictionary=False, write_page_checksum=True)
-        with (folder / VOCABULARY).create() as file:
-            file.write(data.getbuffer())
+        (folder / VOCABULARY).write(data.getbuffer())
         digest = _digest(vocabulary, files)
         corpus = cls(
             folder, options, source or {"digest": digest}, digest, account, files, len(vocabulary)

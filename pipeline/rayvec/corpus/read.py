@@ -73,6 +73,7 @@ def spool_source(
     size: int = PART_BYTES,
 ) -> Spooled:
     results: Iterable[Spooled]
+    folder.make_folder()
     if isinstance(source, Files):
         results = runtime.map(read_parts, plan_parts(source.entries, size), folder, options, size)
     elif isinstance(source, RayDataset):

@@ -6,15 +6,15 @@ and the dictionary with its counts, in hash buckets.
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.account import Account
-from rayvec.corpus.buckets import Bucketed, bucket_of_tokens, save_buckets, write_buckets
+from rayvec.corpus.buckets import Bucketed, bucket_of_tokens, new_path, save_buckets, write_buckets
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.tokens import Words, count_unsegmented, tokenize
 from rayvec_workers.records import Array
@@ -42,8 +42,8 @@ class Chunk:
         return self._read(self.tokens, self.breaks)
 
     def _read(self, start: int, count: int) -> Array:
-        with self.dictionary.path.open() as file:
-            return np.frombuffer(file.read_at(4 * count, 4 * start) if count else b"", np.int32)
+        data = self.dictionary.path.read_range(4 * start, 4 * (start + count))
+        return np.frombuffer(data, np.int32)
 
 
 @dataclass
@@ -108,11 +108,8 @@ class Spooler:
         if self._events:
             events = pa.concat_batches(self._events)
             buckets = bucket_of_tokens(events["session"])
-            self.spooled.events.append(save_buckets(self._new_path(), events, buckets))
+            self.spooled.events.append(save_buckets(self.folder, events, buckets))
         self._words, self._events, self._held = [], [], 0
-
-    def _new_path(self) -> Location:
-        return self.folder / uuid.uuid4().hex  # a task that Ray runs again must not collide
 
     def _write_chunk(self) -> Chunk:
         tokens = tokenize(self._words, self.options)
@@ -128,10 +125,13 @@ class Spooler:
         self.account.empty_lines += len(tokens.breaks)  # until the lines that hold tokens are known
         if self._words[0].from_text:
             self.account.tokens_unsegmented += count_unsegmented(tokens.dictionary, counts)
-        path = self._new_path()
-        with path.create(durable=False) as file:
+        path = new_path(self.folder)
+
+        def fill(file: BinaryIO) -> Bucketed:
             file.write(rank.take(tokens.ids).data)
             file.write(breaks.data)
-            dictionary = write_buckets(file, path, rows, buckets[order])
+            return write_buckets(file, path, rows, buckets[order])
+
+        dictionary = path.write_with(fill, durable=False)
         first, last = (int(breaks[0]), int(breaks[-1])) if len(breaks) else (0, 0)
         return Chunk(dictionary, len(tokens.ids), len(breaks), first, last)

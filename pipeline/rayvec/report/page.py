@@ -22,6 +22,8 @@ from rayvec.runs import PAGE, REPORT, Run
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.search import Queries, nearest, unit
 from rayvec.vectors.stored import Stored
+from rayvec.written import is_page
+from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import INPUT
 from rayvec_workers.storage import Location
 
@@ -32,6 +34,8 @@ Report = dict[str, Any]
 
 def write_report(folder: Location) -> Location:
     Run.open(folder)
+    if (folder / PAGE).exists() and not is_page(folder / PAGE):
+        raise RayvecError(f"{folder / PAGE} exists and was not written by rayvec. Move it away.")
     model, report = open_model(folder), (folder / REPORT).read_json()
     with fields_of(folder / REPORT):
         sections = [
@@ -62,8 +66,7 @@ def write_report(folder: Location) -> Location:
         ),
         lang="en",
     )
-    with (folder / PAGE).create() as file:
-        file.write(f"<!doctype html>\n{page}\n".encode())
+    (folder / PAGE).write(f"<!doctype html>\n{page}\n".encode())
     return folder / PAGE
 
 

@@ -79,7 +79,13 @@ class Runtime(Protocol):
         """May run `make` now, in the process that a later `start` of it will get, loaded."""
         ...
 
-    def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> Actor: ...
+    def start(
+        self, make: Callable[..., Any], seat: Seat, *arguments: Any, name: str = "An actor"
+    ) -> Actor: ...
+
+    def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
+        """From now on, ends any actor that gives no sign of life for `limit()` seconds."""
+        ...
 
     def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:
         """Raises if one has no process after `seconds`, or if its constructor failed."""

@@ -8,9 +8,11 @@ import os
 import socket
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -31,24 +33,59 @@ _PRIVATE = {
 _QUIET = {"RAY_DISABLE_IMPORT_WARNING": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
+class _Connection:
+    """A process has one connection to Ray. Calls in several threads share it; the last ends it."""
+
+    def __init__(self) -> None:
+        self.lock, self.users, self.stack = threading.Lock(), 0, contextlib.ExitStack()
+        self.address: str | None = None  # None if the program made the connection itself
+
+    def open(self, address: str | None) -> None:
+        import ray
+
+        with contextlib.ExitStack() as stack:
+            self.address = None
+            if not ray.is_initialized():
+                stack.enter_context(_environment(_QUIET))
+                address = address or os.environ.get("RAY_ADDRESS") or _running_cluster()
+                self.address = address or "local"
+                stack.enter_context(_private() if self.address == "local" else _joined(address))
+            stack.enter_context(_without_chatter())
+            self.stack = stack.pop_all()
+
+    @contextlib.contextmanager
+    def used(self, address: str | None) -> Iterator[None]:
+        with self.lock:
+            if not self.users:
+                self.open(address)
+            elif self.address and address not in (None, "auto", self.address):
+                raise RayvecError(
+                    f"Another call in this process is using Ray at {self.address}, so this one "
+                    f"cannot use {address}. Wait for it, or use a process of its own."
+                )
+            self.users += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.users -= 1
+                if not self.users:
+                    self.stack.close()
+
+
+_connection = _Connection()
+
+
 @contextlib.contextmanager
 def connect(address: str | None = None) -> Iterator[OnRay]:
     """Uses the program's own connection if it has one. Otherwise `address`, RAY_ADDRESS, a cluster
     running on this machine, or else a private one; "local" asks for the last."""
-    import ray
-
     from rayvec.runtime.on_ray import OnRay
 
-    with contextlib.ExitStack() as stack:
-        private = False
-        if not ray.is_initialized():
-            stack.enter_context(_environment(_QUIET))
-            address = address or os.environ.get("RAY_ADDRESS") or _running_cluster()
-            private = address in (None, "local")
-            stack.enter_context(_private() if private else _joined(address))
-        stack.enter_context(_without_chatter())
-        runtime = OnRay(is_local=private)
-        stack.callback(runtime.close)
+    with (
+        _connection.used(address),
+        contextlib.closing(OnRay(is_local=_connection.address == "local")) as runtime,
+    ):
         try:
             yield runtime
         except WorkerLostError as error:  # outside the round loop, which recovers by itself
@@ -106,8 +143,10 @@ def _private() -> Iterator[None]:
         stack.enter_context(_environment(_PRIVATE))
         stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         try:
-            with fewer_processes(), sigterm_blocked():
-                _init(address="local", include_dashboard=False, num_cpus=_usable_cpus())
+            if threading.current_thread() is threading.main_thread():
+                _start_private()
+            else:  # Linux ends Ray's processes with the thread that started them
+                stack.enter_context(ThreadPoolExecutor(1)).submit(_start_private).result()
             started = True
             with no_data_actors():
                 yield
@@ -121,6 +160,11 @@ def _private() -> Iterator[None]:
                     _shutdown()
             finally:
                 _end(mine)
+
+
+def _start_private() -> None:
+    with fewer_processes(), sigterm_blocked():
+        _init(address="local", include_dashboard=False, num_cpus=_usable_cpus())
 
 
 def _is_rays(process: psutil.Process) -> bool:

@@ -51,8 +51,11 @@ class Inline:
     def rehearse(self, make: Callable[..., Any], *arguments: Any) -> None:
         """Nothing runs meanwhile in one process."""
 
-    def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> Actor:
+    def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any, name: str = "") -> Actor:
         return make(*arguments)
+
+    def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
+        """These actors freeze only with the driver."""
 
     def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:
         """They started at once."""

@@ -15,6 +15,7 @@ from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayvec.runtime import Actor, Future, Node, Result, Seat, WorkerLostError
+from rayvec.runtime.watchdog import Watchdog
 from rayvec_workers.errors import RayvecError
 
 _LOSSES = (
@@ -58,7 +59,9 @@ class Host:
     It holds a plain object, a trainer or a shard, and passes calls on.
     """
 
+    @ray.method(concurrency_group="pulse")
     def pid(self) -> int:
+        """It has a thread of its own, and so answers while another call runs."""
         return os.getpid()
 
     def create(self, make: Callable[..., Any], *arguments: Any) -> None:
@@ -98,15 +101,21 @@ class OnRay:
     def __init__(self, is_local: bool = False) -> None:
         self.is_local = is_local
         # Ray must never repeat a stateful call by itself: the round loop decides what to redo.
-        self._host: Any = ray.remote(max_restarts=0, max_task_retries=0)(Host)
+        options: Any = {"max_restarts": 0, "max_task_retries": 0}
+        options["concurrency_groups"] = {"pulse": 1}
+        self._host: Any = ray.remote(**options)(Host)
+        self._watchdog = Watchdog()
         self._requested = False
         self._rehearsed: dict[Callable[..., Any], Any] = {}
         self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def close(self) -> None:
         """Ends the executions that an error left half read, and withdraws any request."""
+        self._watchdog.clear()
         for execution in list(self._executions):
             execution.close()
+        while self._rehearsed:
+            ray.kill(self._rehearsed.popitem()[1])
         self.request([], {})
 
     def _execution(self, results: Iterator[Result]) -> Generator[Result, None, None]:
@@ -175,8 +184,9 @@ class OnRay:
         from rayvec.runtime import ray_data
 
         # A core streams ten times what it trains, and each further task is a further process.
+        tasks, watchdog = -(-self._cpus() // 4), self._watchdog
         return self._execution(
-            ray_data.blocks_ahead(task, items, shared, -(-self._cpus() // 4), ahead)
+            ray_data.blocks_ahead(task, items, shared, tasks, ahead, watchdog.limit, watchdog.warn)
         )
 
     def share(self, value: Any) -> Future:
@@ -187,11 +197,19 @@ class OnRay:
             self._rehearsed[make] = handle = self._host.options(num_cpus=0).remote()
             handle.create.remote(make, *arguments)
 
-    def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> RayActor:
+    def start(
+        self, make: Callable[..., Any], seat: Seat, *arguments: Any, name: str = "An actor"
+    ) -> RayActor:
         if (handle := self._rehearsed.pop(make, None)) is None:
-            options = {"num_cpus": seat.cpus, "num_gpus": seat.gpus}
+            # Runs in two threads share a private Ray's cores, as two commands would.
+            options = {"num_cpus": 0 if self.is_local else seat.cpus, "num_gpus": seat.gpus}
             handle = self._host.options(scheduling_strategy=_pinned(seat.node), **options).remote()
-        return RayActor(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
+        actor = RayActor(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
+        self._watchdog.add(handle, name, _pinned(seat.node))
+        return actor
+
+    def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
+        self._watchdog.limit, self._watchdog.warn = limit, warn
 
     def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:
         waiting = [actor.scheduled for actor in actors]
@@ -219,4 +237,5 @@ class OnRay:
         return RayGroup([actor.handle for actor in actors])
 
     def stop(self, actor: Actor) -> None:
+        self._watchdog.remove(actor.handle)
         ray.kill(actor.handle)

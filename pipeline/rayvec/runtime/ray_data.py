@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -14,11 +15,13 @@ import ray
 from ray import cloudpickle
 from ray.data import DataContext, Dataset, Datasource, ReadTask, TaskPoolStrategy
 from ray.data.block import BlockMetadata
+from ray.data.exceptions import ExecutionTimeoutError
 
 from rayvec.runtime import Future, Result
 from rayvec_workers.errors import RayvecError
 
 _TASKS_IN_AN_EXECUTION = 2000  # an execution's start grows with its tasks: 27 s for 20,000
+_LEAST_STALL_SECONDS = 30.0  # a task's process may have to start first
 
 
 class Rayvec(Datasource):
@@ -80,6 +83,7 @@ def blocks(
     items: Sequence[Any],
     shared: Sequence[Any],
     tasks: int,
+    stall_seconds: float = math.inf,
 ) -> Generator[Future, None, None]:
     """Tasks claim no CPU, because trainers may hold them all; `tasks` caps how many run at once."""
     common = ray.put((task, shared))
@@ -93,6 +97,8 @@ def blocks(
         )
         context = _configure(dataset).context
         context.target_max_block_size = None  # a block is never split
+        if stall_seconds < math.inf:
+            context.execution_no_progress_timeout_s = stall_seconds
         yield from _block_refs(dataset)
 
 
@@ -102,6 +108,8 @@ def blocks_ahead(
     shared: Sequence[Any],
     tasks: int,
     ahead: int,
+    stall_seconds: Callable[[], float],
+    warn: Callable[[str], None],
 ) -> Iterator[Future]:
     """`blocks` for a slow consumer: executions of `ahead` items, run to their end one in advance.
 
@@ -111,15 +119,26 @@ def blocks_ahead(
     made: queue.SimpleQueue[Any] = queue.SimpleQueue()
     room, closed = threading.Semaphore(2), threading.Event()
 
+    def execute(left: Sequence[Any]) -> None:
+        """A frozen task cannot be told from a slow one. But tasks change nothing, so either is run
+        again, with twice the time."""
+        limit = max(stall_seconds(), _LEAST_STALL_SECONDS)
+        while left and not closed.is_set():
+            try:
+                with contextlib.closing(blocks(task, left, shared, tasks, limit)) as refs:
+                    while not closed.is_set() and (ref := next(refs, None)):
+                        made.put(ref)
+                        left = left[1:]
+                return
+            except ExecutionTimeoutError:
+                warn(f"No block of the corpus has come for {limit:g} s, so it is read again.")
+                limit *= 2
+
     def produce() -> None:
         try:
             for start in range(0, len(items), ahead):
                 room.acquire()
-                with contextlib.closing(
-                    blocks(task, items[start : start + ahead], shared, tasks)
-                ) as refs:
-                    while not closed.is_set() and (ref := next(refs, None)):
-                        made.put(ref)
+                execute(items[start : start + ahead])
                 if closed.is_set():
                     return
         except BaseException as error:

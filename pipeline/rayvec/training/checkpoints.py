@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
+import re
 import uuid
 import zlib
 from collections.abc import Callable, Sequence
@@ -13,7 +13,8 @@ from typing import Any
 
 from rayvec.manifests import read_manifest, write_manifest
 from rayvec.training.state import State
-from rayvec_workers.errors import DamagedCheckpointError, DamagedFileError, RayvecError
+from rayvec_workers.errors import DamagedCheckpointError, DamagedFileError, DiskFullError
+from rayvec_workers.retries import best_effort, retry
 from rayvec_workers.saved_rows import SavedRows
 from rayvec_workers.storage import Location
 
@@ -36,8 +37,11 @@ class Checkpoints:
     root: Location
     check_lease: Callable[[], None] = lambda: None
 
+    def _folders(self) -> list[Location]:
+        return [it for it in self.root.children() if re.fullmatch(r"\d{9}-[0-9a-f]{8}", it.name)]
+
     def latest(self) -> Checkpoint | None:
-        for folder in reversed(self.root.children() if self.root.is_folder() else []):
+        for folder in reversed(self._folders()):
             if (path := folder / MANIFEST).exists():
                 try:
                     content = read_manifest(path, "checkpoint")
@@ -51,10 +55,23 @@ class Checkpoints:
 
     def save(self, state: State, write_rows: Callable[[Location], Sequence[SavedRows]]) -> None:
         """Older checkpoints go only once this one is whole; a failure leaves them be."""
+        folder = retry(DiskFullError, lambda: self._write(state, write_rows))
+        with best_effort():  # the next checkpoint tries again
+            for other in self._folders():
+                if other != folder:
+                    _remove(other)
+
+    def _write(
+        self, state: State, write_rows: Callable[[Location], Sequence[SavedRows]]
+    ) -> Location:
         self.check_lease()
+        for leftover in self._folders():  # they take room that this one may need
+            if not (leftover / MANIFEST).exists():
+                with best_effort():
+                    leftover.remove()
         folder = self.root / f"{state.round:09}-{uuid.uuid4().hex[:8]}"
         try:
-            saved = write_rows(folder)
+            saved = write_rows(folder.make_folder())
             for file in saved:
                 (folder / file.name).confirm()
             files = [dataclasses.asdict(file) for file in saved]
@@ -62,11 +79,17 @@ class Checkpoints:
             self.check_lease()
             write_manifest(folder / MANIFEST, "checkpoint", content | {"crc32": _checksum(content)})
         except Exception:
-            with contextlib.suppress(RayvecError):
-                folder.remove()
+            with best_effort():
+                _remove(folder)
             raise
-        for other in self.root.children():
-            if other != folder:
-                with contextlib.suppress(RayvecError):  # the next checkpoint tries again
-                    (other / MANIFEST).remove()
-                    other.remove()
+        return folder
+
+    def clear(self) -> None:
+        for folder in self._folders():
+            _remove(folder)
+        self.root.remove_if_empty()
+
+
+def _remove(folder: Location) -> None:
+    (folder / MANIFEST).remove()  # first, so that what is left is never taken for a checkpoint
+    folder.remove()

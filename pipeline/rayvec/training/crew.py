@@ -22,6 +22,7 @@ from rayvec_workers.shard import Shard
 
 _SECONDS_BETWEEN_LOOKS = 2.0
 _START_SECONDS = 60.0  # the least that a process is given to start
+_STALL_SECONDS_WHEN_STOPPING = 10.0  # a scheduler gives a stopped job half a minute or so
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,12 @@ class Crew:
         self._unfit: set[str] = set()
         self._looked = time.monotonic()
 
+    def watch(self, is_stopping: Callable[[], bool]) -> None:
+        """From now on, an actor that freezes is ended, and so counts as lost."""
+        usual = self.wishes.stall_seconds
+        hurried = min(usual, _STALL_SECONDS_WHEN_STOPPING)
+        self.runtime.watch(lambda: hurried if is_stopping() else usual, self.progress.warn)
+
     def _nodes(self) -> list[Node]:
         nodes = self.runtime.nodes()
         if not self._known and any(node.busy for node in nodes):
@@ -114,11 +121,14 @@ class Crew:
         staying = _matched(plan.trainers, self.trainers)
         self._stop([member for member in self.trainers if member not in staying])
         self.trainers = [
-            member or self._start(_new_trainer, seat, model, self.words, seat.threads, backend)
-            for seat, member in zip(plan.trainers, staying, strict=True)
+            member
+            or self._start(
+                f"Trainer {index}", _new_trainer, seat, model, self.words, seat.threads, backend
+            )
+            for index, (seat, member) in enumerate(zip(plan.trainers, staying, strict=True))
         ]
         self.shards = self.shards or [
-            self._start(self.new_shard, seat, model, index, count, seat.threads)
+            self._start(f"Shard {index}", self.new_shard, seat, model, index, count, seat.threads)
             for index, seat in enumerate(plan.shards)
         ]
         actors = [member.actor for member in self.trainers + self.shards]
@@ -131,8 +141,9 @@ class Crew:
     def shard_group(self) -> Group:
         return self.runtime.group([member.actor for member in self.shards])
 
-    def _start(self, make: Callable[..., Any], seat: Seat, *arguments: Any) -> Member:
-        return Member(seat, self.runtime.start(make, seat, *arguments))
+    def _start(self, name: str, make: Callable[..., Any], seat: Seat, *arguments: Any) -> Member:
+        name = f"{name} on {self._known[seat.node].name}"
+        return Member(seat, self.runtime.start(make, seat, *arguments, name=name))
 
     def bury_the_dead(self) -> bool:
         """Forgets the actors that no longer answer. Returns whether the shards all live."""

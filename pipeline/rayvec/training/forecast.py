@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rayvec.config import Config
 from rayvec.corpus.account import Account
-from rayvec.corpus.inputs import Files, resolve
+from rayvec.corpus.inputs import Files, resolve, written_by
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.pieces import PIECE_TOKENS
 from rayvec.corpus.prepare import check_size
@@ -19,7 +19,6 @@ from rayvec.training.needs import Workload
 from rayvec.training.plan import make_plan
 from rayvec.training.refresh import Refresh
 from rayvec_workers.sampling import keep_probability
-from rayvec_workers.storage import Location
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,8 @@ class Forecast:
 
 
 def forecast(paths: list[str], config: Config) -> Forecast:
-    config = Refresh.of(config).config if config.init_from else config
-    source = resolve(paths, [Location.of(config.output)] if config.output else [])
+    source = resolve(paths, ours := written_by(config))
+    config = Refresh.of(config, source, ours).config if config.init_from else config
     if isinstance(source, Corpus):
         corpus = recipes.as_configured(source, config)
         tokens, counts, pieces, fraction = (

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayvec.config import Config
-from rayvec.corpus.inputs import Files, Source, resolve
+from rayvec.corpus.inputs import Files, Source, resolve, written_by
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.corpus.prepared import MANIFEST, Corpus
@@ -36,9 +36,16 @@ from rayvec.training.results import report_of, write_tables
 from rayvec.training.rounds import Training
 from rayvec.training.scoring import Scoring
 from rayvec.training.workspace import Job, Workspace
-from rayvec_workers.errors import DivergedError, RayvecError, UnfitDeviceError
+from rayvec_workers.errors import (
+    DiskFullError,
+    DivergedError,
+    RayvecError,
+    UnfitDeviceError,
+    UnwritableError,
+)
 from rayvec_workers.kernels import Backend
 from rayvec_workers.records import Words
+from rayvec_workers.retries import best_effort, retry
 from rayvec_workers.sampling import keep_probability
 from rayvec_workers.storage import Location
 
@@ -47,19 +54,26 @@ Connector = Callable[[str | None], AbstractContextManager[Runtime]]
 
 def run_training(given: object, config: Config, connector: Connector = connect) -> Location:
     started, folder = time.monotonic(), output_of(config)
-    refresh = Refresh.of(config) if config.init_from else None
-    config = refresh.config if refresh else config
-    source = resolve(given, [folder, *map(Location.of, filter(None, [config.work_dir]))])
-    if isinstance(source, Corpus):
-        source = recipes.as_configured(source, config)
-        check_size(source.words, source.account, source.options["min_count"])
-    scoring = Scoring.of(config)
-    with showing_progress(config.quiet) as progress, leased(folder, progress) as lease:
-        space = Workspace(folder)
-        space.settle()
-        attempt = _Attempt(source, config, refresh, scoring, space, lease, progress, started)
+    with showing_progress(config.quiet) as progress, contextlib.ExitStack() as stack:
+        ours = written_by(config)
+        source = resolve(given, ours)
+        refresh = Refresh.of(config, source, ours) if config.init_from else None
+        config = refresh.config if refresh else config
+        if isinstance(source, Corpus):
+            source = recipes.as_configured(source, config)
+            if not refresh:
+                check_size(source.words, source.account, source.options["min_count"])
+        space, scoring = Workspace(folder, progress), Scoring.of(config, ours)
+        attempt = _Attempt(source, config, refresh, scoring, space, progress, started)
         try:
-            attempt.run(connector)
+            lease = stack.enter_context(leased(folder, progress))
+        except UnwritableError:  # a finished run needs nothing written
+            if (recipe := attempt.recipe_of_files()) and attempt.is_finished(recipe):
+                return folder
+            raise
+        space.settle()
+        try:
+            attempt.run(connector, lease)
         except (DivergedError, UnschedulableError, UnfitDeviceError) as error:
             # Their cures change the settings, and should need no --overwrite if nothing is lost.
             if attempt.has_begun and (
@@ -69,7 +83,7 @@ def run_training(given: object, config: Config, connector: Connector = connect) 
                 space.abandon()
             raise
         finally:
-            with contextlib.suppress(RayvecError):
+            with best_effort():
                 lease.check()
                 space.tidy()
     return folder
@@ -84,16 +98,17 @@ class _Attempt:
     refresh: Refresh | None
     scoring: Scoring
     space: Workspace
-    lease: Lease
     progress: Progress
     started: float
     has_begun: bool = False  # the folder's job is this one
 
-    def run(self, connector: Connector) -> None:
-        recipe = self._recipe_of_files()
-        if recipe and self._is_finished(recipe):
+    def run(self, connector: Connector, lease: Lease) -> None:
+        recipe = self.recipe_of_files()
+        if recipe and self.is_finished(recipe):
             return
         job = self._resumable(recipe) if recipe else None
+        if recipe or not self.space.finished():  # input in memory may yet prove to be the run's
+            self.space.check_names()
         self.progress.stage("starting Ray")
         with connector(self.config.address) as runtime:
             check_cluster(
@@ -105,17 +120,20 @@ class _Attempt:
                 name, corpus = self._prepare(runtime)
                 # Input in memory is known by its content, once it is read.
                 recipe = recipe or self._recipe(corpus.source)
-                if self._is_finished(recipe):
+                if self.is_finished(recipe):
                     return
+                self.space.check_names()
+                lease.check()
                 if (job := self._resumable(recipe)) is None:
                     self.space.begin(job := Job(recipe, name))
                 else:  # the same content, and surely still there
                     self.space.record(job := dataclasses.replace(job, corpus=name))
             self.has_begun = True
-            self.space.tidy()
-            self._train(job, runtime)
+            lease.check()
+            self.space.take_up(job)
+            self._train(job, runtime, lease)
 
-    def _recipe_of_files(self) -> Recipe | None:
+    def recipe_of_files(self) -> Recipe | None:
         if isinstance(self.source, Corpus):
             return self._recipe({"digest": self.source.digest})
         return self._recipe(self.source.identity()) if isinstance(self.source, Files) else None
@@ -126,7 +144,7 @@ class _Attempt:
             self.config, identity, self.source if isinstance(self.source, Corpus) else None
         )
 
-    def _is_finished(self, recipe: Recipe) -> bool:
+    def is_finished(self, recipe: Recipe) -> bool:
         run = self.space.finished()
         if run is None or recipes.differences(run.recipe, recipe):
             return False
@@ -176,7 +194,7 @@ class _Attempt:
             return corpus
         return Corpus.open(self.space.locate(job.corpus))
 
-    def _train(self, job: Job, runtime: Runtime) -> None:
+    def _train(self, job: Job, runtime: Runtime, lease: Lease) -> None:
         config, settings, corpus = self.config, job.recipe.settings, self._corpus(job, runtime)
         account = corpus.account
         self.progress.note(
@@ -188,6 +206,7 @@ class _Attempt:
         self.progress.stage("starting the trainers")
         keep = keep_probability(corpus.counts, settings["sample"], settings["sample_rule"])
         model, course = recipes.model_of(settings, corpus.words), recipes.course_of(settings)
+        self.space.check_room(model.table_bytes, corpus.tokens().nbytes + corpus.counts.nbytes)
         workload = Workload.of(
             model, corpus.counts, keep, account.tokens_kept, corpus.pieces, course.epochs
         )
@@ -211,7 +230,7 @@ class _Attempt:
                 self.progress,
                 inspect=inspect,
             ),
-            checkpoints=Checkpoints(self.space.checkpoints, self.lease.check),
+            checkpoints=Checkpoints(self.space.checkpoints, lease.check),
             checkpoint_seconds=config.checkpoint_seconds,
             first_rows=inherited.write_rows if inherited else None,
             last_step=last_step,
@@ -220,22 +239,25 @@ class _Attempt:
         )
 
         def stage_result() -> None:
-            self._warn_if_little_was_trained(training)
-            self.progress.stage("writing the vectors")
+            lease.check()
             staged = self.space.staged
-            self.lease.check()
             staged.remove()
             parts = write_tables(training, staged)
             if (corpus.folder / PHRASES).exists():
-                with (staged / PHRASES).create() as file:
-                    file.write((corpus.folder / PHRASES).read())
+                (staged / PHRASES).write((corpus.folder / PHRASES).read())
             drift = {"refresh": inherited.drift(training.crew)} if inherited else {}
             (staged / REPORT).write_json(report_of(training, settings) | drift)
-            self.lease.check()
+            lease.check()
             Run(staged, job.recipe, uuid.uuid4().hex, corpus.words, parts).save()
 
+        def finish() -> None:
+            self._warn_if_little_was_trained(training)
+            self.progress.stage("writing the vectors")
+            retry(DiskFullError, stage_result)
+
         with handled_by(training.stop):
-            training.run(stage_result)
+            training.run(finish)
+            lease.check()
             self.space.publish()
 
     def _warn_if_little_was_trained(self, training: Training) -> None:

@@ -18,7 +18,7 @@ class UnschedulableError(RayvecError):
     def __init__(
         self,
         message: str,
-        bundles: Sequence[Mapping[str, float]],
+        bundles: Sequence[Mapping[str, float]] = (),  # pickle passes the message alone
         labels: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
@@ -36,6 +36,7 @@ class Wishes:
     trainer_memory: int | None = None
     gpus: bool = False
     wait_seconds: float = 45.0
+    stall_seconds: float = 60.0
 
     def bundles(self) -> list[dict[str, float]]:
         """The trainers, as an autoscaler takes them."""

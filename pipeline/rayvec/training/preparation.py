@@ -5,22 +5,21 @@ from __future__ import annotations
 import contextlib
 
 from rayvec.config import Config
-from rayvec.corpus.inputs import Files, Source, resolve
+from rayvec.corpus.inputs import Files, Source, resolve, written_by
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer
-from rayvec.corpus.prepared import ENCODED, MANIFEST, VOCABULARY, Corpus
+from rayvec.corpus.prepared import ENCODED, MANIFEST, STAGED, VOCABULARY, Corpus
 from rayvec.lease import leased
 from rayvec.progress import showing_progress
-from rayvec.publishing import is_staged, publish
+from rayvec.publishing import check_free, is_staged, publish
 from rayvec.runs import LEASE, PHRASES
 from rayvec.runtime.connection import connect
 from rayvec.training.checks import check_visible
 from rayvec.training.recipes import changed_input, changed_settings
-from rayvec_workers.errors import RayvecError
+from rayvec.written import corpus_names
+from rayvec_workers.errors import RayvecError, UnwritableError
+from rayvec_workers.retries import best_effort
 from rayvec_workers.storage import Location
-
-_STAGED = "_rayvec-staged"
-_RESULT = (MANIFEST, VOCABULARY, PHRASES, ENCODED)
 
 
 def output_of(config: Config) -> Location:
@@ -39,37 +38,42 @@ def samples_of(source: Source | Corpus) -> list[Location]:
 
 def run_preparation(given: object, config: Config) -> Corpus:
     folder, options = output_of(config), CorpusOptions.of(config)
-    source, staged = resolve(given, [folder]), folder / _STAGED
+    source, staged = resolve(given, written_by(config)), folder / STAGED
     if isinstance(source, Corpus):
         raise RayvecError(f"{source.folder} is already prepared. Give it to `rayvec train`.")
-    with showing_progress(config.quiet) as progress, leased(folder, progress):
-        if is_staged(staged, MANIFEST):
-            publish(staged, folder, _RESULT)
-        old = Corpus.open(folder) if (folder / MANIFEST).exists() else None
-        for path in [] if old else [folder / name for name in _RESULT]:
-            if path.exists():
-                raise RayvecError(
-                    f"{path} exists and is not part of a prepared corpus, so it will not be "
-                    "replaced. Move it away, or choose another --output."
-                )
 
-        def is_done(identity: dict[str, object]) -> bool:
-            if old is None:
-                return False
-            changes = changed_settings(old.options, options.recorded()) + changed_input(
-                old.source, identity
+    def is_done(identity: dict[str, object]) -> bool:
+        if not (folder / MANIFEST).exists():
+            return False
+        old = Corpus.open(folder)
+        changes = changed_settings(old.options, options.recorded())
+        changes += changed_input(old.source, identity)
+        if changes and not config.overwrite:
+            raise RayvecError(
+                f"{folder} holds another prepared corpus: {'; '.join(changes)}. "
+                "Pass --overwrite to replace it, or choose another --output."
             )
-            if changes and not config.overwrite:
-                raise RayvecError(
-                    f"{folder} holds another prepared corpus: {'; '.join(changes)}. "
-                    "Pass --overwrite to replace it, or choose another --output."
-                )
-            return not changes
+        return not changes
 
-        if isinstance(source, Files) and is_done(source.identity()):
+    def is_prepared() -> bool:
+        if done := isinstance(source, Files) and is_done(source.identity()):
             progress.note(f"{folder} is already prepared")
-            return Corpus.open(folder)
+        return done
+
+    with showing_progress(config.quiet) as progress, contextlib.ExitStack() as stack:
+        try:
+            lease = stack.enter_context(leased(folder, progress))
+        except UnwritableError:
+            if is_prepared():
+                return Corpus.open(folder)
+            raise
+        if is_staged(staged, MANIFEST):
+            publish(staged, folder, MANIFEST, corpus_names)
         staged.remove()
+        if is_prepared():
+            return Corpus.open(folder)
+        ours = corpus_names(folder)
+        check_free(folder, [MANIFEST, VOCABULARY, PHRASES, *([] if ours else [ENCODED])], ours)
         try:
             progress.stage("starting Ray")
             with connect(config.address) as runtime:
@@ -77,10 +81,17 @@ def run_preparation(given: object, config: Config) -> Corpus:
                 corpus = Preparer(staged, options, runtime, progress).prepare(source)
             done = is_done(corpus.source)
         except BaseException:
-            with contextlib.suppress(RayvecError):
-                staged.remove()
+            with best_effort():
+                lease.check()
+                _discard(staged)
             raise
+        lease.check()
         if not done:
-            publish(staged, folder, _RESULT)
-        staged.remove()
+            publish(staged, folder, MANIFEST, corpus_names)
+        _discard(staged)
         return Corpus.open(folder)
+
+
+def _discard(staged: Location) -> None:
+    (staged / MANIFEST).remove()  # first, or a part of the corpus could be taken for the whole
+    staged.remove()

@@ -29,6 +29,7 @@ def wishes_of(config: Config) -> Wishes:
         trainer_memory=config.trainer_memory and int(config.trainer_memory),
         gpus=config.device == "cuda",
         wait_seconds=config.wait_seconds,
+        stall_seconds=config.stall_seconds,
     )
 
 

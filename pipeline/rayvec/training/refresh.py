@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from rayvec.training.crew import Crew
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.search import unit
 from rayvec.vectors.stored import Stored
+from rayvec.written import among
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, OUTPUT, TABLES, Array
 from rayvec_workers.shard import read_ids, write_ids
@@ -36,13 +37,18 @@ class Refresh:
     identity: str
 
     @classmethod
-    def of(cls, config: Config) -> Refresh:
+    def of(cls, config: Config, source: Source | Corpus, ours: Sequence[Location]) -> Refresh:
+        """`ours` is what the run may replace."""
         path = Location.of(config.init_from or "")
-        if path == Location.of(config.output or ""):
+        if config.output and path.is_same(Location.of(config.output)):
             raise RayvecError(
                 "--init-from and --output name the same folder. Choose a new --output."
             )
-        old, given = open_model(path), config.given()
+        old, given, is_ours = open_model(path), config.given(), among(ours)
+        if any(is_ours(file.real) for file in old.files):
+            raise RayvecError(
+                f"--init-from {path} is part of the run in --output. Choose a new --output."
+            )
         settings = {**old.settings, "dim": old.dim}
         if "hs" in (settings.get("loss"), given.get("loss")):
             raise RayvecError(
@@ -55,6 +61,8 @@ class Refresh:
                 "--init-from uses the old model's phrases and learns none. Drop --phrases."
             )
         lent = {name: settings[name] for name in (*_FIXED, *_DEFAULTS) if name in settings}
+        if isinstance(source, Corpus) and "min_count" in lent:  # its rarer tokens are gone
+            lent["min_count"] = max(lent["min_count"], source.options["min_count"])
         if lent.get("tokenizer", "").startswith("python:"):
             if not callable(config.tokenizer):
                 raise RayvecError(

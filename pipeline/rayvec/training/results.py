@@ -41,10 +41,8 @@ def _write_part(shards: Group, part: _Part) -> None:
             raise DivergedError
         return values
 
-    with part.path.create() as file:
-        write_parquet(
-            file, part.words, part.dim, map(rows, blocks(part.ids.stop - part.ids.start, part.dim))
-        )
+    ranges = list(blocks(part.ids.stop - part.ids.start, part.dim))
+    part.path.write_with(lambda file: write_parquet(file, part.words, part.dim, map(rows, ranges)))
 
 
 def write_tables(training: Training, folder: Location) -> list[list[str]]:
@@ -62,6 +60,8 @@ def write_tables(training: Training, folder: Location) -> list[list[str]]:
         for table in TABLES
         for number, ids in enumerate(blocks(model.rows(table), model.dim, _PART_BYTES))
     ]
+    for name in TABLE_FOLDERS:
+        (folder / name).make_folder()
     training.crew.run(_write_part, parts)
     for part in parts:
         part.path.confirm()

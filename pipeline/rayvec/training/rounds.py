@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -19,14 +20,25 @@ from rayvec.training.balance import balance_tables
 from rayvec.training.checkpoints import Checkpoint, Checkpoints
 from rayvec.training.crew import Crew
 from rayvec.training.state import State
-from rayvec_workers.errors import DivergedError, RayvecError
+from rayvec_workers.errors import DivergedError, RayvecError, StorageTimeoutError
 from rayvec_workers.records import Array, RoundReport, Tally
+from rayvec_workers.retries import best_effort
+from rayvec_workers.saved_rows import SavedRows
 from rayvec_workers.stiffness import SAMPLES, stiffness_by_table
+from rayvec_workers.storage import Location
 
 Result = TypeVar("Result")
 
 _MOST_FAILURES = 5  # in a row, with no new ground gained between them
 _DIVERGED = 20  # times the loss of a model that knows nothing
+
+
+class _Rows(enum.Enum):
+    """Who holds the rows as of the cursor."""
+
+    NOWHERE = enum.auto()
+    IN_SHARDS = enum.auto()
+    IN_TRAINER = enum.auto()  # a lone one
 
 
 @dataclass
@@ -50,86 +62,99 @@ class Training:
         self.failures = 0
         self._earlier_seconds = 0.0
         self._saved = time.monotonic()  # when the rows were last those of a checkpoint
-        self._shards_current = False  # they hold the rows as of the cursor
+        self._saved_round = 0
+        self._rows = _Rows.NOWHERE
+        self.crew.watch(lambda: self.stop.asked)
 
     def run(self, finish: Callable[[], Result]) -> Result:
         """Trains to the end, then calls `finish` with the final rows in the shards."""
-        in_a_row, furthest, restore = 0, 0, True
+        in_a_row, furthest = 0, 0
         try:
             while True:
                 try:
-                    with self._setting_out(restore) as stream:
-                        restore = False
+                    with self._setting_out() as stream:
                         if not self._train(stream):
                             continue
                     return finish()
                 except WorkerLostError as error:
                     in_a_row = 1 if self.state.cursor > furthest else in_a_row + 1
                     furthest = max(furthest, self.state.cursor)
-                    restore = self._recover(error, in_a_row) or restore
+                    self._recover(error, in_a_row)
+        except DivergedError:
+            raise
+        except RayvecError as error:  # the cluster, the input or storage failed, and not the model
+            has_waited = isinstance(error, StorageTimeoutError)
+            with best_effort() if has_waited else contextlib.suppress(RayvecError):
+                self._save_what_is_left()
+            raise
         finally:
             self.crew.dismiss()
 
     @contextlib.contextmanager
-    def _setting_out(self, restore: bool) -> Iterator[Stream]:
-        """Plans, and starts the stream and the actors; from the last checkpoint if `restore`."""
+    def _setting_out(self) -> Iterator[Stream]:
+        """Plans, and starts the stream and the actors; from the last checkpoint if need be."""
+        restore = self._rows is _Rows.NOWHERE
         checkpoint = self.checkpoints.latest() if restore and self.checkpoints else None
         cursor = (checkpoint.state if checkpoint else State() if restore else self.state).cursor
-        with contextlib.ExitStack() as stack:
-            try:
-                self.crew.make_plan()
-                plan = self.crew.plan
-                stream = Stream(
-                    self.corpus, self.course, self.keep, cursor, self.runtime, plan.stream_pieces
-                )
-                stack.callback(stream.close)
-                # Before the actors, which would take the worker processes that have Ray Data
-                # loaded.
-                if cursor < plan.schedule.end:
-                    stream.fetch(cursor + 1)
-                self.crew.assemble()
-            except RayvecError:
-                if not restore:  # the shards still hold the work
-                    self._checkpoint()
-                raise
+        self.crew.make_plan()
+        plan = self.crew.plan
+        stream = Stream(
+            self.corpus, self.course, self.keep, cursor, self.runtime, plan.stream_pieces
+        )
+        with contextlib.closing(stream):
+            # Before the actors, which would take the worker processes that have Ray Data loaded.
+            if cursor < plan.schedule.end:
+                stream.fetch(cursor + 1)
+            self.crew.assemble()
             self.progress.note(f"training with {plan}")
             if restore:
                 self._restore(checkpoint)
             yield stream
 
-    def _recover(self, error: WorkerLostError, in_a_row: int) -> bool:
-        """Returns whether the rows must come from the last checkpoint."""
+    def _recover(self, error: WorkerLostError, in_a_row: int) -> None:
         self.failures += 1
-        intact = self.crew.bury_the_dead() and self._shards_current
-        if intact and (self.stop.asked or in_a_row > _MOST_FAILURES):
-            self._checkpoint()
+        if not self.crew.bury_the_dead() or self._rows is not _Rows.IN_SHARDS:
+            self._rows = _Rows.NOWHERE
         if self.stop.asked:
-            raise KeyboardInterrupt from error
+            self._save_what_is_left()
+            raise self._stopped() from error
         if in_a_row > _MOST_FAILURES:
             raise RayvecError(
                 f"Workers were lost {in_a_row} times with no progress between; the last: {error} "
                 "If they ran out of memory, lower --trainer-memory. The same command resumes."
             ) from error
+        intact = self._rows is _Rows.IN_SHARDS
         step = "doing the round again" if intact else "going back to the last checkpoint"
         self.progress.warn(f"A worker was lost in round {self.state.round + 1}; {step}.")
         time.sleep(2 ** (in_a_row - 1) - 1)  # Ray takes a while to learn that a node is gone
-        return not intact
+
+    def _save_what_is_left(self) -> None:
+        """Before the run ends unfinished. If a worker is lost now, the last checkpoint stands."""
+        if self._rows is not _Rows.NOWHERE and self.state.round > self._saved_round:
+            with contextlib.suppress(WorkerLostError):
+                self._checkpoint()
+
+    def _stopped(self) -> KeyboardInterrupt:
+        where = f" after round {self._saved_round}" if self._saved_round else ""
+        return KeyboardInterrupt(f"Stopped{where}. The same command resumes.")
 
     def _restore(self, checkpoint: Checkpoint | None) -> None:
+        state = checkpoint.state if checkpoint else State()
         if checkpoint:
-            self.crew.on_shards("restore", checkpoint.folder, checkpoint.files)
+            self.crew.on_shards("restore", checkpoint.folder, checkpoint.files, state.round)
         else:
             self.crew.on_shards("initialise")
             if self.first_rows:
                 self.first_rows(self.crew)
-        state = checkpoint.state if checkpoint else State()
+                self.crew.on_shards("seal", 0, 0)
         if self.resumed_from_round is None:
             self.resumed_from_round, self._earlier_seconds = state.round, state.earlier_seconds
             if checkpoint:
                 self.progress.note(f"resuming after round {state.round}")
         else:
             state.train_seconds = self.state.train_seconds  # lost work took time too
-        self.state, self._shards_current, self._saved = state, True, time.monotonic()
+        self.state, self._rows = state, _Rows.IN_SHARDS
+        self._saved, self._saved_round = time.monotonic(), state.round
 
     @property
     def total_seconds(self) -> float:
@@ -143,9 +168,7 @@ class Training:
         while state.cursor < plan.schedule.end:
             if self.stop.asked:
                 self._checkpoint()
-                raise KeyboardInterrupt(
-                    f"Stopped after round {state.round}. The same command resumes."
-                )
+                raise self._stopped()
             if self.crew.could_grow():
                 self._flush()
                 return False
@@ -170,9 +193,9 @@ class Training:
         return True
 
     def _lone_round(self, share: Share) -> Tally:
-        self._shards_current = False
-        report: RoundReport = self.crew.on_trainers("train_kept", share.parts, *share.blocks)[0]
-        return self._checked(report.tally)
+        with self._changing_rows(_Rows.IN_TRAINER):
+            reports = self.crew.on_trainers("train_kept", share.parts, *share.blocks)
+        return self._checked(reports[0].tally)
 
     def _round(self, work: list[Share]) -> Tally:
         runtime, shards, number = self.runtime, self.crew.shards, self.state.round
@@ -213,9 +236,9 @@ class Training:
         return tally
 
     def _flush(self) -> None:
-        if not self._shards_current:
-            self.state.add_exchange(self.crew.on_trainers("flush")[0], 1)
-            self._shards_current = True
+        if self._rows is _Rows.IN_TRAINER:
+            with self._changing_rows():
+                self.state.add_exchange(self.crew.on_trainers("flush", self.state.round)[0], 1)
 
     def _conclude(self) -> None:
         state = self.state
@@ -223,14 +246,16 @@ class Training:
             self._flush()
             with self._changing_rows():
                 self.last_step(self.crew)
+                self.crew.on_shards("seal", state.round, state.round)
             state.balanced = True
+            self.crew.on_trainers("connect", self.crew.shard_group)  # rows that they kept are stale
 
     @contextlib.contextmanager
-    def _changing_rows(self) -> Iterator[None]:
-        """A failure inside leaves the shards at odds, and so needs the last checkpoint."""
-        self._shards_current = False
+    def _changing_rows(self, then: _Rows = _Rows.IN_SHARDS) -> Iterator[None]:
+        """A failure inside leaves the rows half changed, and so needs the last checkpoint."""
+        self._rows = _Rows.NOWHERE
         yield
-        self._shards_current = True
+        self._rows = then
 
     def _score(self) -> None:
         state = self.state
@@ -247,14 +272,15 @@ class Training:
     def _checkpoint(self) -> None:
         if self.checkpoints and self.state.round:
             self._flush()
+            state = dataclasses.replace(self.state, earlier_seconds=self.total_seconds)
+
+            def write_rows(folder: Location) -> list[SavedRows]:
+                saved = self.crew.on_shards("save", folder, state.round)
+                return [file for files in saved for file in files]
+
             with self._timed("checkpoint"):
-                self.checkpoints.save(
-                    dataclasses.replace(self.state, earlier_seconds=self.total_seconds),
-                    lambda folder: [
-                        f for files in self.crew.on_shards("save", folder) for f in files
-                    ],
-                )
-            self._saved = time.monotonic()
+                self.checkpoints.save(state, write_rows)
+            self._saved, self._saved_round = time.monotonic(), state.round
 
     def _status(self, tally: Tally, began: float, first: int) -> Status:
         cursor, schedule = self.state.cursor, self.crew.plan.schedule

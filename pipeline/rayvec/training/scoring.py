@@ -62,9 +62,9 @@ class Scoring:
     held_out: Source | None
 
     @classmethod
-    def of(cls, config: Config) -> Scoring:
+    def of(cls, config: Config, ours: Sequence[Location]) -> Scoring:
         """Reads the files now, so that a bad one stops the run before any work."""
-        held_out = resolve(list(config.validation)) if config.validation else None
+        held_out = resolve(list(config.validation), ours) if config.validation else None
         if isinstance(held_out, Corpus):
             raise RayvecError(
                 f"--validation takes files as they are, and {held_out.folder} is a prepared corpus."
@@ -126,7 +126,8 @@ class Scoring:
                 calls = []
                 for member, start in turn:
                     share = stream.share(start, min(pieces, start + step))
-                    calls.append(runtime.call(member.actor, "measure", share.parts, *share.blocks))
+                    work = (crew.plan.keeps_rows, share.parts, *share.blocks)
+                    calls.append(runtime.call(member.actor, "measure", *work))
                 tally = sum(runtime.get(calls), tally)
                 stream.release(turn[-1][1])
         return tally

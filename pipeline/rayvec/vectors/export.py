@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -18,12 +15,14 @@ from rayvec.vectors.parquet import write_parquet
 from rayvec.vectors.safetensors import write_safetensors
 from rayvec.vectors.search import Queries, nearest
 from rayvec.vectors.stored import Rows, Stored
+from rayvec.vectors.targets import write_target
 from rayvec.vectors.word2vec import writable_tokens, write_word2vec
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, OUTPUT, Array
 from rayvec_workers.storage import Location
 
-_MOST_COPIED_BYTES = 5 * 10**9  # S3 moves an object by a copy, which may be no larger
+_MOST_NEIGHBORS, _FEW_PAIRS = 10_000, 10**7  # a tiny model may list all its pairs
+_PAIRS_AT_ONCE = 2**21
 _EXTENSIONS = (".bin", ".txt", ".vec", ".parquet", ".safetensors")
 
 
@@ -62,31 +61,6 @@ def chosen_rows(model: Stored, which: str) -> Rows:
     return outputs if which == "output" else _MeanRows(inputs, outputs, inputs.count, inputs.dim)
 
 
-@contextlib.contextmanager
-def replacing(path: Location, model: Stored) -> Iterator[BinaryIO]:
-    if path.is_folder():
-        raise RayvecError(f"{path} is a folder. Name a file.")
-    if path == model.path or (
-        model.settings and path.parent.parent == model.path and path.parent.name.endswith("vectors")
-    ):
-        raise RayvecError(f"{path} is part of the model itself. Name another file.")
-    # An object store would commit a failed stream over the old file.
-    detour = not path.is_local and path.exists()
-    target = path.parent / f".{uuid.uuid4().hex}.partial" if detour else path
-    with target.create() as file:
-        yield file
-    if not detour:
-        return
-    try:
-        with target.open() as written:
-            if written.size() < _MOST_COPIED_BYTES:
-                return target.move_to(path)
-            with path.create() as file:
-                shutil.copyfileobj(written, file, 2**26)
-    finally:
-        target.remove()
-
-
 def export(model: Stored, path: Location, which: str = "input", escape: bool = False) -> None:
     extension, rows = os.path.splitext(path.name)[1].lower(), chosen_rows(model, which)
     if extension not in _EXTENSIONS:
@@ -95,7 +69,8 @@ def export(model: Stored, path: Location, which: str = "input", escape: bool = F
         )
     is_word2vec = extension in _EXTENSIONS[:3]
     tokens = writable_tokens(model.tokens, escape) if is_word2vec else model.tokens
-    with replacing(path, model) as file:
+
+    def fill(file: BinaryIO) -> None:
         if is_word2vec:
             write_word2vec(file, tokens, rows.dim, rows.blocks(), binary=extension == ".bin")
         elif extension == ".safetensors":
@@ -106,6 +81,8 @@ def export(model: Stored, path: Location, which: str = "input", escape: bool = F
                 file, pa.table({"token": _plain(tokens), **counts}), rows.dim, rows.blocks()
             )
 
+    write_target(path, model, fill)
+
 
 def _plain(tokens: pa.Array) -> pa.Array:
     return tokens.cast(pa.string()) if tokens.type == pa.large_string() else tokens
@@ -115,7 +92,12 @@ def export_neighbors(model: Stored, rows: Rows, path: Location, count: int) -> N
     """Every token's neighbours, as Parquet: `token`, and the lists `neighbors` and `cosines`."""
     if not path.name.lower().endswith(".parquet"):
         raise RayvecError(f"All the neighbours are written as Parquet. End {path} with .parquet.")
-    tokens, count, start = _plain(model.tokens), min(count, rows.count - 1), 0
+    if count > _MOST_NEIGHBORS and rows.count * min(count, rows.count) > _FEW_PAIRS:
+        raise RayvecError(
+            f"--topn {count:,} is too many for each of {rows.count:,} tokens. "
+            f"With --all, ask for {_MOST_NEIGHBORS:,} or fewer."
+        )
+    tokens, count = _plain(model.tokens), min(count, rows.count - 1)
     schema = pa.schema(
         {
             "token": tokens.type,
@@ -123,11 +105,20 @@ def export_neighbors(model: Stored, rows: Rows, path: Location, count: int) -> N
             "cosines": pa.list_(pa.float32()),
         }
     )
-    with replacing(path, model) as file, pq.ParquetWriter(file, schema) as writer:
-        for block in rows.blocks():
-            own = np.arange(start, start := start + len(block))
-            ids, cosines = nearest(rows, Queries.barring(block, own), max(1, count))
-            offsets = np.arange(len(own) + 1, dtype=np.int32) * count
-            flat = (tokens.take(ids[:, :count].reshape(-1)), cosines[:, :count].reshape(-1))
-            lists = [pa.ListArray.from_arrays(offsets, values) for values in flat]
-            writer.write_table(pa.table([tokens.take(own), *lists], schema=schema))
+
+    def neighbors(own: Array, vectors: Array) -> pa.Table:
+        ids, cosines = nearest(rows, Queries.barring(vectors, own), max(1, count))
+        offsets = np.arange(len(own) + 1, dtype=np.int32) * count
+        flat = (tokens.take(ids[:, :count].reshape(-1)), cosines[:, :count].reshape(-1))
+        lists = [pa.ListArray.from_arrays(offsets, values) for values in flat]
+        return pa.table([tokens.take(own), *lists], schema=schema)
+
+    def fill(file: BinaryIO) -> None:
+        with pq.ParquetWriter(file, schema) as writer:
+            start, step = 0, _PAIRS_AT_ONCE // max(1, count)
+            for block in rows.blocks():
+                own = np.arange(start, start := start + len(block))
+                for at in range(0, len(block), step):
+                    writer.write_table(neighbors(own[at : at + step], block[at : at + step]))
+
+    write_target(path, model, fill)

@@ -39,7 +39,8 @@ def load(path: str | os.PathLike[str]) -> Vectors:
 
 def open_model(path: Location) -> Stored:
     if entry := path.entry():
-        return dataclasses.replace(_open_file(path), identity=f"{entry.size} {entry.modified_ns}")
+        identity = f"{entry.size} {entry.modified_ns}"
+        return dataclasses.replace(_open_file(path), files=[path], identity=identity)
     if not path.exists():
         raise RayvecError(f"The model {path} does not exist. Name a run's folder or a vector file.")
     parts = [child for child in path.children() if re.fullmatch(r"[^._].*\.parquet", child.name)]
@@ -51,7 +52,7 @@ def open_model(path: Location) -> Stored:
 
 
 def _open_run(run: Run) -> Stored:
-    settings, phrases = run.recipe.settings, run.folder / runs.PHRASES
+    settings = run.recipe.settings
     stored = read_parquet(run.folder, run.files(INPUT), settings["dim"])
     tables = list(stored.tables)
     if settings["loss"] == "ns" and run.files(OUTPUT)[0].exists():  # queries do without them
@@ -63,9 +64,10 @@ def _open_run(run: Run) -> Stored:
     return dataclasses.replace(
         stored,
         tables=tables,
+        files=[*run.files(INPUT), *run.files(OUTPUT)],
         identity=run.id,
         settings=settings,
-        phrase_file=phrases if phrases.exists() else None,
+        phrase_file=run.phrase_file(),
     )
 
 

@@ -142,4 +142,4 @@ def read_parquet(path: Location, parts: Sequence[Location], dim: int | None = No
     words = pa.concat_tables(tables)
     counts = words["count"].fill_null(0).to_numpy() if "count" in words.column_names else None
     tokens = words["token"].combine_chunks()
-    return Stored(path, tokens if dim else check_tokens(tokens, path), counts, [rows])
+    return Stored(path, tokens if dim else check_tokens(tokens, path), counts, [rows], parts)

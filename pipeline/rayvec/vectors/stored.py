@@ -44,6 +44,7 @@ class Stored:
     tokens: pa.Array  # strings or int64
     counts: Array | None
     tables: Sequence[Rows]  # the input vectors, and the output vectors if they belong to the words
+    files: Sequence[Location] = ()  # those that hold the tables
     identity: str = ""
     settings: dict[str, Any] = field(default_factory=dict)  # a run's
     phrase_file: Location | None = None

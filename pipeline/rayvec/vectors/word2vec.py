@@ -19,10 +19,12 @@ from rayvec.progress import printable
 from rayvec.vectors.stored import ScratchRows, check_finite, check_tokens
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
+from rayvec_workers.rows import blocks
 
 _HEADER = re.compile(rb"\s*(\d{1,19})[ \t]+(\d{1,19})\s*")
 _NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
 _MAX_DIM, _MAX_LINE, _MAX_TOKEN, _BLOCK = 2**16, 2**21, 2**18, 2**22
+_WRITTEN_AT_ONCE = 2**19  # bytes of vectors; as text and its copies they take ten times as much
 # Readers split at whitespace, Unicode's too, and C stops at a zero.
 _UNSAFE = r"[\x00-\x20\x7f\x{85}\pZ\x{feff}]"
 
@@ -56,7 +58,7 @@ def write_word2vec(
 ) -> None:
     file.write(b"%d %d\n" % (len(tokens), dim))
     start = 0
-    for block in values:
+    for block in (it[part] for it in values for part in blocks(len(it), dim, _WRITTEN_AT_ONCE)):
         names = tokens.slice(start, len(block)).cast(pa.large_binary()).to_pylist()
         start += len(block)
         if binary:

@@ -1,0 +1,129 @@
+"""Ends actors that have frozen, so that whoever waits for one sees it die.
+
+An actor is frozen only if two things hold. It has not answered a call, which it takes in a thread
+of its own, for the whole limit. And a task on its node finds that its process has used no CPU time
+for half of that: native code may keep Python's threads waiting, but Ray's own threads go on. So
+neither a long call nor a slow node counts. A node that runs no task is left to Ray's health checks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import RayError
+
+from rayvec.runtime import Future
+
+# Time is counted in ticks, which stop when the driver itself stands still.
+_TICK = 0.25
+
+
+def _activity(pid: int) -> tuple[float, int] | None:
+    """Counters that stand still only when all of a process's threads do."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        switches = 0  # CPU time is coarse, and an idle actor uses little
+        for thread in process.threads():
+            with contextlib.suppress(psutil.Error):  # only on Linux is a thread a process
+                switches += sum(psutil.Process(thread.id).num_ctx_switches())
+        return sum(process.cpu_times()[:2]), switches
+    return None
+
+
+@dataclass
+class _Watched:
+    handle: Any
+    name: str
+    placement: Any
+    pulse: Future
+    pid: int | None = None  # once it has started
+    asked: float = 0.0  # seconds since the pulse was sent
+    looks: list[Future] = field(default_factory=list)
+    looked: float = 0.0  # seconds since the last look was sent
+    activity: object = ()
+    still: float = 0.0  # seconds since that was first seen
+
+    def is_frozen(self, limit: float, look: Any) -> bool:
+        """Called once a tick."""
+        self.asked, self.looked, self.still = (
+            seconds + _TICK for seconds in (self.asked, self.looked, self.still)
+        )
+        if ray.wait([self.pulse], timeout=0)[0]:
+            (self.pid,), self.looks, self.activity = ray.get([self.pulse]), [], ()
+            if self.asked >= min(limit / 4, 2):
+                self.pulse, self.asked = self.handle.pid.remote(), 0.0
+            return False
+        if self.pid is None or self.asked < limit / 4:
+            return False
+        if self.looked >= limit / 4 and len(self.looks) < 4:  # one may get a frozen worker itself
+            self.looks.append(look.options(scheduling_strategy=self.placement).remote(self.pid))
+            self.looked = 0.0
+        ready, self.looks = ray.wait(self.looks, timeout=0)
+        for activity in ray.get(ready):
+            if activity != self.activity:
+                self.activity, self.still = activity, 0.0
+            elif self.asked >= limit and self.still >= limit / 2:
+                return True
+        return False
+
+
+class Watchdog:
+    """Its thread runs for as long as it has actors."""
+
+    def __init__(self) -> None:
+        self.limit: Callable[[], float] = lambda: math.inf
+        self.warn: Callable[[str], None] = lambda text: None
+        self._look: Any = ray.remote(num_cpus=0)(_activity)
+        self._watched: dict[Any, _Watched] = {}
+        self._lock, self._running = threading.Lock(), False
+
+    def add(self, handle: Any, name: str, placement: Any) -> None:
+        if self.limit() == math.inf:
+            return
+        with self._lock:
+            self._watched[handle] = _Watched(handle, name, placement, handle.pid.remote())
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, daemon=True).start()
+
+    def remove(self, handle: Any) -> None:
+        with self._lock:
+            self._watched.pop(handle, None)
+
+    def clear(self) -> None:
+        """After this the thread calls Ray no more, which would start one if none were running."""
+        with self._lock:
+            self._watched.clear()
+
+    def _run(self) -> None:
+        while self._running:
+            time.sleep(_TICK)
+            with self._lock:
+                for actor in list(self._watched.values()):
+                    self._check(actor)
+                if not self._watched:
+                    self._running = False
+                    return
+
+    def _check(self, actor: _Watched) -> None:
+        limit = self.limit()
+        try:
+            if not actor.is_frozen(limit, self._look):
+                return
+        except RayError:  # it has died, or its node has; whoever calls it will hear of that
+            actor.pulse, actor.asked, actor.looks = actor.handle.pid.remote(), 0.0, []
+            return
+        self.warn(
+            f"{actor.name} (process {actor.pid}) has given no sign of life for {limit:g} s "
+            "(--stall-seconds), and is ended."
+        )
+        del self._watched[actor.handle]
+        ray.kill(actor.handle)

@@ -1,0 +1,85 @@
+"""The file that an export goes to: what it may not be, and how an old one is replaced."""
+
+from __future__ import annotations
+
+import shutil
+import uuid
+from collections.abc import Callable
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from rayvec import runs
+from rayvec.manifests import is_manifest
+from rayvec.runs import Run
+from rayvec.vectors.stored import Stored
+from rayvec.written import is_in_result
+from rayvec_workers.errors import RayvecError
+from rayvec_workers.retries import best_effort
+from rayvec_workers.storage import Location
+
+_MOST_COPIED_BYTES = 5 * 10**9  # S3 moves an object by a copy, which may be no larger
+
+
+def write_target(path: Location, model: Stored, fill: Callable[[BinaryIO], None]) -> None:
+    _check(path, model)
+    pa.default_memory_pool().release_unused()  # what loading the tokens left
+    if path.is_local or not path.exists():
+        return path.write_with(fill, parts=1)
+    # An object store would commit a failed stream over the old file.
+    detour = path.parent / f".{uuid.uuid4().hex}.partial"
+
+    def copy(file: BinaryIO) -> None:
+        with detour.open() as written:
+            shutil.copyfileobj(written, file, 2**23)
+
+    try:
+        detour.write_with(fill, parts=1)
+        if (entry := detour.entry()) and entry.size >= _MOST_COPIED_BYTES:
+            path.write_with(copy, parts=1)
+        else:
+            detour.move_to(path)
+    finally:
+        with best_effort():
+            detour.remove()
+
+
+def _check(path: Location, model: Stored) -> None:
+    if path.is_folder():
+        raise RayvecError(f"{path} is a folder. Name a file.")
+    # Any Parquet file in a folder of parts would be read as one of them.
+    joins_parts = model.settings or path.real.name.endswith(".parquet")
+    folders = {file.parent for file in model.files if joins_parts and file != model.path}
+    if any(map(path.is_same, model.files)) or any(map(path.real.parent.is_same, folders)):
+        raise RayvecError(f"{path} is part of the model itself. Name another file.")
+    if not path.exists():
+        return
+    if is_in_result(path):
+        raise RayvecError(f"{path} is part of a run or a prepared corpus. Name another file.")
+    if (run := _run_of(model)) and _is_input(path, run):
+        raise RayvecError(f"{path} is the input of the run in {run.folder}. Name another file.")
+
+
+def _run_of(model: Stored) -> Run | None:
+    """Also where only a table's folder, or one of its parts, was loaded."""
+    for table in (model.files[0].parent, model.files[0].real.parent):
+        if table.name in runs.TABLE_FOLDERS and is_manifest(table.parent / runs.MANIFEST, "run"):
+            return Run.open(table.parent)
+    return None
+
+
+def _is_input(path: Location, run: Run) -> bool:
+    source = run.recipe.source
+    listed = [Location(uri) for uri, *_ in source.get("first_files", [])]
+    if any(map(path.is_same, listed)):
+        return True
+    if source.get("files", 0) == len(listed):
+        return False
+    # A run lists only its first files. The others are taken to lie beside those, older than it.
+    folder = listed[0].parent
+    while not folder.holds(listed[-1].parent) and folder != folder.parent:
+        folder = folder.parent
+    entry, manifest = path.entry(), (run.folder / runs.MANIFEST).entry()
+    return bool(
+        entry and manifest and folder.holds(path) and entry.modified_ns < manifest.modified_ns
+    )

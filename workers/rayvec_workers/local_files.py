@@ -1,0 +1,80 @@
+"""Writing to a mounted file system, so that a file appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import stat
+import uuid
+from collections.abc import Iterator
+from typing import BinaryIO
+
+# What a network or FUSE mount answers while its server is away.
+OUTAGE_CODES = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTUNREACH}
+FULL_CODES = {errno.ENOSPC, errno.EDQUOT}
+
+
+def is_partial(name: str) -> bool:
+    """Whether this is what a killed `create` leaves."""
+    return bool(re.fullmatch(r"\.[0-9a-f]{12}\.partial", name))
+
+
+@contextlib.contextmanager
+def create(path: str, durable: bool) -> Iterator[BinaryIO]:
+    """A file that is replaced keeps its permissions, and a link to it stays a link."""
+    old = os.stat(path) if os.path.exists(path) else None
+    if old and not stat.S_ISREG(old.st_mode):  # a pipe or a device is written to, not replaced
+        with open(path, "wb") as file:
+            yield file
+        return
+    path = os.path.realpath(path)
+    folder = os.path.dirname(path)
+    partial = os.path.join(folder, f".{uuid.uuid4().hex[:12]}.partial")
+    try:
+        with open(partial, "wb") as file:
+            if old:
+                _inherit(file.fileno(), old)
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+        if durable:
+            descriptor = os.open(folder, os.O_RDONLY)
+            with contextlib.suppress(OSError):  # some network file systems refuse this
+                os.fsync(descriptor)
+            os.close(descriptor)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+
+
+def _inherit(descriptor: int, old: os.stat_result) -> None:
+    # Only root may give a file away, and some mounts have neither owners nor modes.
+    for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, *owner)
+    with contextlib.suppress(OSError):
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
+def move(source: str, target: str) -> None:
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # a link leads to another disk
+            raise
+        with open(source, "rb") as file, create(target, durable=True) as copy:
+            shutil.copyfileobj(file, copy, 2**22)
+        os.unlink(source)
+
+
+def remove(path: str) -> None:
+    """Of a link, only the link."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    else:
+        os.unlink(path)

@@ -1,0 +1,76 @@
+"""Waiting, for a limited time, until storage is back or has room."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+from rayvec_workers.errors import RayvecError, StorageTimeoutError, shown
+
+Result = TypeVar("Result")
+
+VARIABLE, DEFAULT_SECONDS = "RAYVEC_STORAGE_SECONDS", 600
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0
+
+_waits = ContextVar("waits", default=True)
+_warn: ContextVar[Callable[[str], None]] = ContextVar("warn", default=warnings.warn)
+
+
+def limit_seconds() -> float:
+    """It comes from the environment, as credentials do, since every process touches storage."""
+    text = os.environ.get(VARIABLE) or str(DEFAULT_SECONDS)
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise RayvecError(f"{VARIABLE} must be a number of seconds, not {shown(text)}.")
+
+
+def retry(kind: type[RayvecError], operation: Callable[[], Result]) -> Result:
+    """Repeats `operation` while it raises `kind`, with growing pauses, up to the time limit.
+
+    The last error is of another kind, so that an enclosing `retry` does not wait again.
+    """
+    limit, deadline, pause = limit_seconds(), None, _FIRST_PAUSE
+    while True:
+        try:
+            return operation()
+        except kind as error:
+            if not _waits.get():
+                raise
+            if deadline is None:
+                deadline = time.monotonic() + limit
+                _warn.get()(f"{error} Trying again for up to {limit:g} s.")
+            if (left := deadline - time.monotonic()) <= 0:
+                raise StorageTimeoutError(
+                    f"{error} Gave up after {limit:g} s ({VARIABLE}). "
+                    "When that is mended, run the same command again."
+                ) from error
+        time.sleep(min(left, pause * random.uniform(0.5, 1)))  # so that workers do not act as one
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+@contextlib.contextmanager
+def best_effort() -> Iterator[None]:
+    """For cleaning up: storage is not waited for, and the first error ends the block in silence."""
+    token = _waits.set(False)
+    try:
+        with contextlib.suppress(RayvecError):
+            yield
+    finally:
+        _waits.reset(token)
+
+
+@contextlib.contextmanager
+def warnings_to(warn: Callable[[str], None]) -> Iterator[None]:
+    """Who is told, in this thread, that a wait begins."""
+    token = _warn.set(warn)
+    try:
+        yield
+    finally:
+        _warn.reset(token)

@@ -195,6 +195,43 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     assert {"two", "four"} & set(rows["three"]) and "smaller" in rows["larger"]
 
 
+OVERLAPPING = """
+import sys, threading
+import rayvec
+
+lines = [line.split() for line in open(sys.argv[1])]
+options = {"dim": 16, "sample": 0, "epochs": 2, "threads": 1, "min_count": 1, "trainers": 2}
+reading = {name: threading.Event() for name in "ab"}
+
+def sentences(name, wait):
+    yield from lines[:100]
+    reading[name].set()
+    wait()
+    yield from lines[100:]
+
+def train(name, wait):
+    rayvec.train(sentences(name, wait), f"{sys.argv[2]}/{name}", quiet=True, **options)
+
+first = threading.Thread(target=train, args=["a", reading["b"].wait])
+first.start()
+reading["a"].wait()
+try:
+    rayvec.train(lines, address="127.0.0.1:9")
+except rayvec.RayvecError as error:
+    print(error)
+train("b", first.join)  # so the thread that started Ray ends while this call needs it
+"""
+
+
+def test_calls_in_two_threads_share_one_ray(family, corpus_file, tmp_path):
+    script = [sys.executable, "-c", OVERLAPPING, corpus_file, tmp_path]
+    done = subprocess.run(script, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0 and not family(), done.stderr
+    assert "Another call in this process is using Ray at local" in done.stdout
+    train_inline(corpus_file, tmp_path / "inline", trainers=2)
+    assert bytes_of(tmp_path / "a") == bytes_of(tmp_path / "b") == bytes_of(tmp_path / "inline")
+
+
 class TestOnOneRay:
     def test_python_front_with_more_actors_than_cores(self, on_ray, corpus_file, tmp_path):
         options = SMALL | {"trainers": 3, "shards": 2}

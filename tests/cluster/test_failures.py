@@ -1,11 +1,15 @@
 """Real actors on a real cluster of several nodes, and real deaths."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
+import pyarrow as pa
 import pytest
 import ray
 from ray.cluster_utils import Cluster
@@ -21,8 +25,10 @@ from helpers import (
     wait_for,
 )
 from rayvec import RayvecError
+from rayvec.runtime import Seat
 from rayvec.runtime.on_ray import OnRay
 from rayvec.training import crew
+from rayvec.training.placement import UnschedulableError
 
 TWO = {"trainers": 2, "shards": 2, "epochs": 4}
 SAFE = {"shard_labels": "market=on-demand"}
@@ -90,6 +96,106 @@ def test_trainers_and_shards_are_killed(cluster, calm, corpus_file, tmp_path, ca
     assert bytes_of(tmp_path) == calm[2] and report_of(tmp_path)["failures"] == 2
     warnings = capsys.readouterr().err
     assert "doing the round again" in warnings and "back to the last checkpoint" in warnings
+
+
+@pytest.fixture
+def freeze():
+    """Stops an actor's process, and checks afterwards that the run has ended it."""
+    frozen = []
+
+    def freeze(actor):
+        frozen.append(psutil.Process(ray.get(actor.scheduled)))
+        frozen[-1].suspend()
+
+    freeze.processes = frozen
+    yield freeze
+    left = psutil.wait_procs(frozen, 20)[1]
+    left = [process for process in left if process.status() != "zombie"]
+    for process in left:
+        process.kill()
+    assert frozen and not left
+
+
+def test_a_frozen_trainer_and_a_frozen_shard_are_named_and_replaced(
+    cluster, calm, freeze, corpus_file, tmp_path, capsys
+):
+    runtime = Watched({("train", 6): freeze, ("commit", 13): freeze})
+    train_inline(corpus_file, tmp_path, runtime, checkpoint_seconds=0, stall_seconds=3, **TWO)
+    assert bytes_of(tmp_path) == calm[2]
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "no sign of life" in line]
+    for line, name, process in zip(
+        warnings, ["Trainer 1", "Shard 0"], freeze.processes, strict=True
+    ):
+        assert line.startswith(f"warning: {name} on ") and f"(process {process.pid})" in line
+
+
+def test_sigterm_gets_its_checkpoint_while_a_trainer_is_frozen(
+    cluster, freeze, corpus_file, tmp_path, monkeypatch
+):
+    def freeze_and_stop(actor):
+        freeze(actor)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(crew, "_STALL_SECONDS_WHEN_STOPPING", 2)
+    runtime = Watched({("train", 5): freeze_and_stop})
+    with pytest.raises(KeyboardInterrupt, match=r"Stopped after round [23]"):
+        train_inline(corpus_file, tmp_path, runtime, stall_seconds=10_000, **TWO)
+    assert list(tmp_path.glob("work/checkpoint/*/checkpoint.json"))
+
+
+def test_a_long_call_or_a_slow_node_is_not_taken_for_a_frozen_one(cluster):
+    class Slow:
+        def sleep(self):
+            time.sleep(7)
+
+        def hold_the_gil(self):
+            ctypes.PyDLL(None).sleep(7)
+
+    runtime, warnings = OnRay(), []
+    runtime.watch(lambda: 2, warnings.append)
+    actors = [runtime.start(Slow, Seat(runtime.nodes()[0].id)) for _ in range(3)]
+    try:
+        runtime.wait_until_started(actors, 60)
+        methods = ["sleep", "hold_the_gil", "sleep"]
+        calls = [runtime.call(*pair) for pair in zip(actors, methods, strict=True)]
+        starved = psutil.Process(ray.get(actors[2].scheduled))
+        for _ in range(8):  # it gets a tenth of the time
+            starved.suspend()
+            time.sleep(0.72)
+            starved.resume()
+            time.sleep(0.08)
+        assert runtime.get(calls) == [None] * 3 and not warnings
+    finally:
+        for actor in actors:
+            runtime.stop(actor)
+
+
+def test_a_frozen_task_of_the_stream_is_run_again(cluster, tmp_path, monkeypatch):
+    def block(number):
+        if number == 2 and not (tmp_path / "pid").exists():
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return pa.table({"number": [number]})
+
+    monkeypatch.setattr("rayvec.runtime.ray_data._LEAST_STALL_SECONDS", 5)
+    runtime, warnings = OnRay(), []
+    runtime.watch(lambda: 1, warnings.append)
+    try:
+        blocks = runtime.get(list(runtime.stream(block, range(5), ahead=4)))
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+    assert pa.concat_tables(blocks)["number"].to_pylist() == list(range(5))
+    assert "is read again" in warnings[0]
+
+
+def test_our_errors_come_back_from_a_task(cluster):
+    def refuse():
+        raise UnschedulableError("Too few.", [{"GPU": 1.0}])
+
+    with pytest.raises(UnschedulableError, match="Too few") as caught:
+        OnRay().on_nodes(refuse, [OnRay().nodes()[0].id])
+    assert caught.value.bundles == [{"GPU": 1.0}]
 
 
 def test_a_lone_trainer_is_killed(cluster, calm, corpus_file, tmp_path):

@@ -131,7 +131,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def finish(source, monkeypatch):
-    """Repeats the command until nothing strikes it. Gives the round saved by each unfinished try."""
+    """Repeats the command until nothing strikes it. Gives each unfinished try's saved round."""
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None)
     for module in (rounds, retries):
         monkeypatch.setattr(module, "time", clock)

@@ -1,13 +1,17 @@
 """--init-from, --eval and --validation."""
 
+import contextlib
 from collections import Counter
 
 import numpy as np
 import pytest
 
 import rayvec
-from helpers import prepare, purity, report_of, topic_lines, train_inline
+from helpers import bytes_of, prepare, purity, report_of, topic_lines, train_inline
 from rayvec import RayvecError
+from rayvec.config import make_config
+from rayvec.runtime.inline import Inline
+from rayvec.training.job import run_training
 
 OLD = [*topic_lines(topics=6), *[["t0dead", "t0w0"]] * 8]
 NEW = [*topic_lines(seed=1, topics=8)[:3000], ["t1w0", "rare"]]
@@ -146,3 +150,32 @@ def test_each_epoch_is_scored_and_training_is_not_disturbed(trainers, corpus_fil
         > epochs[-1]["validation_loss"]
         == pytest.approx(epochs[-1]["loss"], rel=0.05)
     )
+
+
+def test_a_prepared_corpus_may_have_a_lower_min_count_than_the_old_model(old, tmp_path):
+    lines = [*NEW, ["t0dead", "t0w0"]]  # rare here, and kept since it is old
+    corpus = prepare(lines, tmp_path / "c", min_count=1, lowercase=True).folder
+    for name, source in {"prepared": corpus, "direct": lines}.items():
+        config = make_config({"init_from": old, "output": tmp_path / name, "threads": 1})
+        run_training(source, config, lambda _: contextlib.nullcontext(Inline()))
+    assert bytes_of(tmp_path / "prepared") == bytes_of(tmp_path / "direct")
+    vectors = rayvec.load(tmp_path / "prepared")
+    assert "rare" not in vectors and vectors.counts[vectors.tokens.index("t0dead")] == 9
+
+
+def test_a_prepared_corpus_may_have_a_higher_min_count_than_the_old_model(old, tmp_path):
+    corpus = prepare(NEW, tmp_path / "c", min_count=9, lowercase=True).folder
+    config = make_config({"init_from": old, "output": tmp_path / "run", "epochs": 1})
+    run_training(corpus, config, lambda _: contextlib.nullcontext(Inline()))
+    assert {"t0dead", "t7w0"} <= set(rayvec.load(tmp_path / "run"))
+
+
+def test_the_last_validation_loss_is_that_of_the_blended_rows(old, corpus_file, tmp_path):
+    options = {"validation": corpus_file, "epochs": 1, "count_decay": 1}
+    train_inline(NEW, tmp_path / "a", init_from=old, **options)
+    # Frozen, the same rows are measured again. The negatives follow the counts, which stay close.
+    train_inline(
+        [["t0w0", "t0w1"]], tmp_path / "b", init_from=tmp_path / "a", freeze=True, **options
+    )
+    last, again = (report_of(tmp_path / name)["epochs"][-1]["validation_loss"] for name in "ab")
+    assert last == pytest.approx(again, rel=1e-3)

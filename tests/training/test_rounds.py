@@ -4,6 +4,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,8 @@ from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
 from rayvec.training import rounds
 from rayvec.training.schedule import Schedule
+from rayvec_workers import loads
+from rayvec_workers.generator import initial_rows
 from rayvec_workers.kernels.cpu.train import CpuKernel
 
 
@@ -47,6 +50,49 @@ def test_every_mode_learns(architecture, loss, trainers, backend, corpus_file, t
     assert purity(train_inline(corpus_file, tmp_path, **options)) > 0.98
     first, second = report_of(tmp_path)["epochs"]
     assert first["loss"] > second["loss"] > 0
+
+
+@pytest.mark.parametrize(("architecture", "loss"), MODES)
+def test_the_merge_passes_a_quality_test_that_the_plain_mean_fails(
+    architecture, loss, tmp_path, monkeypatch
+):
+    lines = topic_lines(8000, words=100)  # rare words, of which a mean keeps a sixteenth
+    options = {"architecture": architecture, "loss": loss, "trainers": 16}
+    merged = purity(train_inline(lines, tmp_path / "merged", **options))
+    monkeypatch.setattr("rayvec_workers.merge.curvature_aware", lambda sums, _: sums.changes / 16)
+    assert merged > 0.9 > purity(train_inline(lines, tmp_path / "mean", **options))
+
+
+@pytest.mark.parametrize(("architecture", "loss"), MODES)
+def test_several_trainers_of_several_threads_learn_as_those_of_one_do(
+    architecture, loss, corpus_file, tmp_path
+):
+    options = {"architecture": architecture, "loss": loss, "trainers": 3, "shards": 2, "epochs": 3}
+    train_inline(corpus_file, tmp_path / "one", **options)
+    assert purity(train_inline(corpus_file, tmp_path / "four", threads=4, **options)) > 0.98
+    one, four = report_of(tmp_path / "one"), report_of(tmp_path / "four")
+    assert (four["trainers"], four["threads"]) == (3, 4)
+    assert [epoch["pairs"] for epoch in four["epochs"]] == [it["pairs"] for it in one["epochs"]]
+    assert four["epochs"][-1]["loss"] == pytest.approx(one["epochs"][-1]["loss"], rel=0.05)
+
+
+@pytest.mark.parametrize("loss", ["ns", "hs"])
+def test_threads_train_the_words_past_those_that_each_tallies_alone(loss, tmp_path):
+    words = loads._PRIVATE_WORDS + 9000
+    ids = np.concatenate([np.random.default_rng(seed).permutation(words) for seed in range(2)])
+    lines = pa.array(ids.reshape(-1, 8).tolist())
+    options = {"loss": loss, "trainers": 2, "shards": 2, "dim": 8, "epochs": 1, "window": 2}
+    start = initial_rows(0, np.arange(words), 8)
+    one, four = (
+        train_inline(lines, tmp_path / str(threads), threads=threads, **options).to_numpy() - start
+        for threads in (1, 4)
+    )
+    rare = slice(loads._PRIVATE_WORDS, None)
+    assert four[rare].any(axis=1).mean() == pytest.approx(one[rare].any(axis=1).mean(), abs=0.01)
+    assert np.corrcoef(one[rare].ravel(), four[rare].ravel())[0, 1] > 0.8
+    first, second = (report_of(tmp_path / name)["epochs"][0] for name in "14")
+    assert first["pairs"] == second["pairs"]
+    assert first["loss"] == pytest.approx(second["loss"], rel=0.01)
 
 
 def test_an_untrained_models_loss_is_log_2_for_each_output(tmp_path):

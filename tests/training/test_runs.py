@@ -23,6 +23,7 @@ from helpers import (
 from rayvec import RayvecError, config, lease
 from rayvec.corpus.prepare import Preparer
 from rayvec.progress import SILENT
+from rayvec.runtime.inline import Inline
 from rayvec_workers.storage import Location
 
 
@@ -270,3 +271,25 @@ def test_a_silent_holder_loses_its_lease_and_learns_of_it(quick_leases, tmp_path
         (idle := threading.Thread(target=int)).start()
         frozen.release(idle)
         assert second.path.exists()
+
+
+def test_a_silent_holder_learns_of_a_successor_that_has_finished(quick_leases, tmp_path):
+    frozen = lease.Lease(Location.of(tmp_path))
+    frozen.acquire(SILENT)
+    with lease.leased(Location.of(tmp_path), SILENT):
+        pass
+    with pytest.raises(RayvecError, match="another rayvec has had the folder"):
+        frozen.check()
+
+
+def test_a_run_that_lost_its_lease_leaves_its_successors_result(corpus_file, tmp_path):
+    class Overtaken(Inline):
+        def call(self, actor, method, *arguments):
+            if method == "flush":
+                (tmp_path / "lease.json").unlink()
+                train_inline(corpus_file, tmp_path, dim=4, overwrite=True)
+            return super().call(actor, method, *arguments)
+
+    with pytest.raises(RayvecError, match="another rayvec has had the folder"):
+        train_inline(corpus_file, tmp_path, Overtaken())
+    assert rayvec.load(tmp_path).dim == 4 and not (tmp_path / "work").exists()

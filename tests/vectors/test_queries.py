@@ -121,3 +121,18 @@ def test_neighbours_of_a_model_twice_the_memory_cap(tmp_path):
     )
     (tmp_path / "a.parquet").unlink()
     assert done.stdout.split() == ["5", "1.000", str(rows - len(block) + 5)], done.stderr
+
+
+def test_all_neighbours_are_limited_and_written_in_batches(tmp_path, monkeypatch, capsys):
+    values = np.random.default_rng(0).normal(size=(4000, 2))
+    for name, count in {"large": 4000, "tiny": 50}.items():
+        vectors = vectors_of(tmp_path / f"{name}.parquet", np.arange(count), values[:count])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("rayvec.vectors.export._PAIRS_AT_ONCE", 1000)
+    everything = ["--all", "--topn", "1000000000", "--output", "n.parquet"]
+    assert main(["neighbors", "large.parquet", *everything]) == 2
+    assert "10,000 or fewer" in capsys.readouterr().err and not (tmp_path / "n.parquet").exists()
+    assert main(["neighbors", "tiny.parquet", *everything]) == 0
+    file = pq.ParquetFile("n.parquet")
+    expected = [[near for near, _ in row] for row in vectors.most_similar_batch(range(50), topn=49)]
+    assert file.num_row_groups == 3 and file.read()["neighbors"].to_pylist() == expected

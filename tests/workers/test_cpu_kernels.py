@@ -9,7 +9,7 @@ import pytest
 from helpers import MODES, ROOT
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.cpu.train import CpuKernel
-from rayvec_workers.loads import Loads
+from rayvec_workers.loads import _PRIVATE_WORDS, Loads
 from rayvec_workers.records import LocalTable, Model
 from rayvec_workers.threads import Threads
 from reference import Case, awkward_cases, examples
@@ -38,6 +38,18 @@ def test_loads_count_every_pair_update(name, threads):
     loads = Loads(case.objective, model.vocabulary_size, Threads(threads)).of(case.batch())
     for got, wanted in zip(loads, expected, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["ns", "hs"])
+def test_threads_miss_no_row_past_those_that_each_tallies_alone(loss):
+    words = _PRIVATE_WORDS + 5000
+    ids = np.random.default_rng(0).integers(_PRIVATE_WORDS - 5000, words, (200, 1, 50))
+    case = Case(Model(words, 2, loss=loss), ids.tolist())
+    alone, together = (Loads(case.objective, words, Threads(n)).of(case.batch()) for n in (1, 4))
+    assert set(np.flatnonzero(alone[0])) == set(ids.ravel())
+    for exact, shared in zip(alone, together, strict=True):
+        assert ((shared > 0) == (exact > 0)).all() and (shared <= exact * (1 + 1e-9)).all()
+        assert shared.sum() == pytest.approx(exact.sum(), rel=0.01)
 
 
 @pytest.mark.parametrize("architecture", ["skipgram", "cbow"])

@@ -169,3 +169,19 @@ def test_a_nan_is_never_saved(tmp_path):
 def test_processes_import_nothing_heavy_that_they_do_not_use(module, absent):
     script = f"import sys, {module}; print(*[m for m in {absent.split()} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
+
+
+def test_a_shard_is_saved_only_as_the_round_that_it_holds(tmp_path):
+    shard, folder = Shard(Model(9, 2), 0, 1), Location.of(tmp_path)
+    for method, arguments in [("save", (folder, 3)), ("seal", (0, 3))]:
+        with pytest.raises(RuntimeError, match="holds no rows"):
+            getattr(shard, method)(*arguments)
+    shard.initialise()
+    with pytest.raises(RuntimeError, match="after round 0, not those after round 3"):
+        shard.save(folder, 3)
+    shard.put(0, np.array([1]), np.ones((1, 2)))
+    with pytest.raises(RuntimeError, match="half changed"):
+        shard.save(folder, 0)
+    assert not list(tmp_path.iterdir())
+    shard.seal(0, 3)
+    assert len(shard.save(folder, 3)) == 2

@@ -104,14 +104,18 @@ class Watchdog:
             self._watched.clear()
 
     def _run(self) -> None:
-        while self._running:
+        time.sleep(_TICK)
+        while self._tick():
             time.sleep(_TICK)
-            with self._lock:
-                for actor in list(self._watched.values()):
-                    self._check(actor)
-                if not self._watched:
-                    self._running = False
-                    return
+
+    def _tick(self) -> bool:
+        # Nothing of Ray's may outlive the lock: dropping it during a shutdown ends the process.
+        with self._lock:
+            for handle in list(self._watched):
+                self._check(self._watched[handle])
+            handle = None
+            self._running = bool(self._watched)
+            return self._running
 
     def _check(self, actor: _Watched) -> None:
         limit = self.limit()

@@ -15,7 +15,6 @@ from rayvec.runtime.inline import Inline
 from rayvec.training import rounds
 from rayvec.training.schedule import Schedule
 from rayvec_workers import loads
-from rayvec_workers.generator import initial_rows
 from rayvec_workers.kernels.cpu.train import CpuKernel
 
 
@@ -78,21 +77,25 @@ def test_several_trainers_of_several_threads_learn_as_those_of_one_do(
 
 @pytest.mark.parametrize("loss", ["ns", "hs"])
 def test_threads_train_the_words_past_those_that_each_tallies_alone(loss, tmp_path):
-    words = loads._PRIVATE_WORDS + 9000
-    ids = np.concatenate([np.random.default_rng(seed).permutation(words) for seed in range(2)])
-    lines = pa.array(ids.reshape(-1, 8).tolist())
-    options = {"loss": loss, "trainers": 2, "shards": 2, "dim": 8, "epochs": 1, "window": 2}
-    start = initial_rows(0, np.arange(words), 8)
-    one, four = (
-        train_inline(lines, tmp_path / str(threads), threads=threads, **options).to_numpy() - start
-        for threads in (1, 4)
-    )
-    rare = slice(loads._PRIVATE_WORDS, None)
-    assert four[rare].any(axis=1).mean() == pytest.approx(one[rare].any(axis=1).mean(), abs=0.01)
-    assert np.corrcoef(one[rare].ravel(), four[rare].ravel())[0, 1] > 0.8
-    first, second = (report_of(tmp_path / name)["epochs"][0] for name in "14")
+    words = loads._PRIVATE_WORDS + 8000
+    groups = np.random.default_rng(0).permutation(words).reshape(-1, 4)
+    lines = pa.array(np.tile(groups, 2).tolist())
+    options = {"loss": loss, "trainers": 2, "shards": 2, "dim": 16, "epochs": 3, "lr": 0.1}
+
+    def learnt(threads):
+        """The share of rare words that are nearer to a word of their line than to another."""
+        vectors = train_inline(lines, tmp_path / str(threads), threads=threads, **options)
+        rows = vectors.to_numpy() - vectors.to_numpy().mean(0)
+        rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+        word, mate = np.argsort(np.array(vectors.tokens, int))[groups[:, :2]].T
+        nearer = (rows[word] * (rows[mate] - rows[np.roll(mate, 1)])).sum(1) > 0
+        return nearer[word >= loads._PRIVATE_WORDS].mean()
+
+    one, four = learnt(1), learnt(4)
+    assert four > 0.6 and four == pytest.approx(one, abs=0.04)
+    first, second = (report_of(tmp_path / name)["epochs"][-1] for name in "14")
     assert first["pairs"] == second["pairs"]
-    assert first["loss"] == pytest.approx(second["loss"], rel=0.01)
+    assert second["loss"] < 1.01 * first["loss"]  # averaging the tree's top nodes can lower it
 
 
 def test_an_untrained_models_loss_is_log_2_for_each_output(tmp_path):

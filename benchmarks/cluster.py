@@ -60,12 +60,12 @@ def projection(given: argparse.Namespace) -> None:
     exchanged, which also cross a 10 Gbit/s network. Packing and merging use a node's threads, and
     Ray's copies may not: so the two figures are for all of that work on 16 cores, and on one.
     """
+    from rayvec.cluster.needs import Workload
+    from rayvec.cluster.placement import Wishes
+    from rayvec.cluster.plan import make_plan
     from rayvec.runtime import Node
-    from rayvec.training.needs import Workload
-    from rayvec.training.placement import Wishes
-    from rayvec.training.plan import make_plan
+    from rayvec_workers.method.sampling import keep_probability
     from rayvec_workers.records import Model
-    from rayvec_workers.sampling import keep_probability
 
     report, tokens, epochs = json.loads((given.work / "nodes/report.json").read_text()), 10**10, 5
     seconds, trainers = report["seconds"], report["trainers"]

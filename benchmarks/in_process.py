@@ -9,24 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from rayvec.corpus.inputs import resolve
+from rayvec.cluster.actors import Crew
+from rayvec.cluster.needs import Workload
+from rayvec.cluster.placement import Wishes
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer
-from rayvec.corpus.prepared import Corpus
 from rayvec.corpus.stream import Course
 from rayvec.progress import SILENT
+from rayvec.readers.sources import resolve
 from rayvec.runtime.inline import Inline
-from rayvec.training.crew import Crew
-from rayvec.training.needs import Workload
-from rayvec.training.placement import Wishes
+from rayvec.store.prepared import Corpus
+from rayvec.store.state import State
 from rayvec.training.rounds import Training
-from rayvec.training.state import State
-from rayvec.vectors.word2vec import write_word2vec
+from rayvec.vectors.formats.word2vec import write_word2vec
 from rayvec_workers.kernels import Backend
+from rayvec_workers.method.sampling import keep_probability
 from rayvec_workers.records import INPUT, Model, Words
-from rayvec_workers.sampling import keep_probability
 from rayvec_workers.shard import Shard, read_range
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 
 def prepared(corpus: Path, folder: Path) -> Corpus:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from common import RAYVEC, arguments, corpus_of, flags, show
-from rayvec.vectors.parquet import write_parquet
+from rayvec.vectors.formats.parquet import write_parquet
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from stores import S3

@@ -62,9 +62,9 @@ def kernels(corpus: Path, work: Path) -> None:
     """Useful work only: three multiply-adds a dimension for each pair and output row, and each
     position's new rows (one input, and its outputs) read and written once."""
     from in_process import prepared, train_here
-    from rayvec.training.placement import Wishes
-    from rayvec_workers.huffman import code_lengths, huffman_tree
-    from rayvec_workers.sampling import keep_probability
+    from rayvec.cluster.placement import Wishes
+    from rayvec_workers.method.huffman import code_lengths, huffman_tree
+    from rayvec_workers.method.sampling import keep_probability
 
     peak, bandwidth, encoded = (
         peak_multiply_adds(),

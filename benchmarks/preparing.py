@@ -118,9 +118,9 @@ def ten_times(corpus: Path, work: Path) -> None:
 
 def sessions(_: Path, work: Path) -> None:
     """User u's event t is the item (u + 7t) mod 100,003, so every session can be checked."""
-    from rayvec.corpus.pieces import Pieces
-    from rayvec.corpus.prepared import ENCODED, Corpus
-    from rayvec_workers.storage import Location
+    from rayvec.store.pieces import Pieces
+    from rayvec.store.prepared import ENCODED, Corpus
+    from rayvec_workers.storage.location import Location
 
     users, length, items, path = 2_000_000, 10, 100_003, work / "events.parquet"
     user, step = np.divmod(np.random.default_rng(0).permutation(users * length), length)

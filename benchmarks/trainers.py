@@ -15,7 +15,7 @@ from typing import Any
 
 from common import MODES, arguments, corpus_of, scores, show, standard
 from in_process import prepared, train_here
-from rayvec.training.placement import Wishes
+from rayvec.cluster.placement import Wishes
 from rayvec_workers.errors import DivergedError
 
 

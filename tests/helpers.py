@@ -13,15 +13,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from rayvec.config import make_config
-from rayvec.corpus.inputs import resolve
 from rayvec.corpus.options import CorpusOptions
-from rayvec.corpus.pieces import Pieces
 from rayvec.corpus.prepare import Preparer
-from rayvec.corpus.read import PART_BYTES
+from rayvec.readers.files import PART_BYTES
+from rayvec.readers.sources import resolve
 from rayvec.runtime.inline import Inline
+from rayvec.store.pieces import Pieces
 from rayvec.training.job import run_training
 from rayvec.vectors.loading import load
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 MODES = [("skipgram", "ns"), ("skipgram", "hs"), ("cbow", "ns"), ("cbow", "hs")]
 RAYVEC = [sys.executable, "-m", "rayvec"]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.nn.functional import logsigmoid
 
-from rayvec_workers.examples import Objective
 from rayvec_workers.kernels import make_kernel
+from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import STEP_INPUTS, Batch, LocalTable, Model
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads

@@ -8,7 +8,7 @@ import pytest
 
 import rayvec
 import rayvec_workers
-from rayvec.training.placement import UnschedulableError
+from rayvec.cluster.placement import UnschedulableError
 
 
 def our_errors():

@@ -9,10 +9,10 @@ import pytest
 import rayvec
 from helpers import ROOT, counts_of, lines_of, report_of, train_inline
 from rayvec.cli.main import main
-from rayvec.corpus.prepared import Corpus
-from rayvec.manifests import VERSIONS
-from rayvec.training.claims import claimants
-from rayvec_workers.storage import Location
+from rayvec.store.claims import claimants
+from rayvec.store.manifests import VERSIONS
+from rayvec.store.prepared import Corpus
+from rayvec_workers.storage.location import Location
 
 FIXTURES = ROOT / "tests/fixtures"
 # What the fixtures were made from.

@@ -291,7 +291,7 @@ def read_config_file(name: str) -> dict[str, Any]:
     """A YAML file, or one of the shipped ones by name."""
     import yaml
 
-    from rayvec_workers.storage import Location
+    from rayvec_workers.storage.location import Location
 
     path, shipped = Location.of(name), shipped_configs()
     if not path.entry():

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rayvec_workers.retries import warnings_to
+from rayvec_workers.storage.retries import warnings_to
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -25,10 +25,9 @@ from helpers import (
     wait_for,
 )
 from rayvec import RayvecError
+from rayvec.cluster.placement import UnschedulableError
 from rayvec.runtime import Seat
 from rayvec.runtime.on_ray import OnRay
-from rayvec.training import crew
-from rayvec.training.placement import UnschedulableError
 
 TWO = {"trainers": 2, "shards": 2, "epochs": 4}
 SAFE = {"shard_labels": "market=on-demand"}
@@ -136,7 +135,7 @@ def test_sigterm_gets_its_checkpoint_while_a_trainer_is_frozen(
         freeze(actor)
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(crew, "_STALL_SECONDS_WHEN_STOPPING", 2)
+    monkeypatch.setattr("rayvec.cluster.actors._STALL_SECONDS_WHEN_STOPPING", 2)
     runtime = Watched({("train", 5): freeze_and_stop})
     with pytest.raises(KeyboardInterrupt, match=r"Stopped after round [23]"):
         train_inline(corpus_file, tmp_path, runtime, stall_seconds=10_000, **TWO)
@@ -214,7 +213,7 @@ def test_a_node_with_a_trainer_and_a_shard_is_killed(cluster, calm, corpus_file,
 def test_a_run_takes_on_a_node_and_goes_on_without_it(
     cluster, corpus_file, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(crew, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("rayvec.cluster.actors._SECONDS_BETWEEN_LOOKS", 0)
     nodes = []
     runtime = Watched(
         {
@@ -222,7 +221,7 @@ def test_a_run_takes_on_a_node_and_goes_on_without_it(
             ("train", 4): lambda _: cluster.remove_node(nodes[0], allow_graceful=False),
         }
     )
-    monkeypatch.setattr("rayvec.training.plan._PIECES_FOR_A_TRAINER", 1)
+    monkeypatch.setattr("rayvec.cluster.plan._PIECES_FOR_A_TRAINER", 1)
     vectors = train_inline(corpus_file, tmp_path, runtime, epochs=6, quiet=False, **SAFE)
     crews = [
         line.split()[2]
@@ -272,7 +271,7 @@ def test_the_driver_is_killed_again_and_again(cluster, calm, corpus_file, tmp_pa
     assert done.stderr == "rayvec: Stopped after round 3. The same command resumes.\n"
     # The rows of round 6 are written, and their manifest is not.
     done, saved = harmed(
-        "rayvec.training.checkpoints", "write_manifest", 3, int(signal.SIGKILL), seconds=0
+        "rayvec.store.checkpoints", "write_manifest", 3, int(signal.SIGKILL), seconds=0
     )
     assert (done.returncode, saved) == (-9, [5]) and len(
         os.listdir(tmp_path / "work/checkpoint")
@@ -284,7 +283,7 @@ def test_the_driver_is_killed_again_and_again(cluster, calm, corpus_file, tmp_pa
 
 @pytest.mark.parametrize(("trainers", "devices"), [(None, ["0", "1"]), (4, ["0", "0", "1", "1"])])
 def test_cuda_gives_each_trainer_its_gpu(cluster, trainers, devices):
-    from rayvec.training.placement import Wishes, seat_trainers
+    from rayvec.cluster.placement import Wishes, seat_trainers
 
     runtime = OnRay()
     wait_for(lambda: not any(node.busy for node in runtime.nodes()))

@@ -15,8 +15,8 @@ import pytest
 
 from helpers import prepare
 from rayvec import RayvecError
-from rayvec.corpus.prepared import Corpus
-from rayvec_workers.storage import Location
+from rayvec.store.prepared import Corpus
+from rayvec_workers.storage.location import Location
 
 TEXT = " ".join(map(str, np.random.default_rng(0).integers(10**6, size=3000))).encode()
 

@@ -8,9 +8,9 @@ from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.sample import estimate, scale_counts
 from rayvec.corpus.stream import Course, Stream
 from rayvec.runtime.inline import Inline
+from rayvec_workers.method.sampling import keep_probability
 from rayvec_workers.records import Batch
-from rayvec_workers.sampling import keep_probability
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import pytest
 from helpers import bytes_of, report_of, snapshot, train_inline
 from rayvec import RayvecError
 from rayvec.runtime.inline import Inline
-from rayvec_workers import retries
 from rayvec_workers.errors import OutageError
-from rayvec_workers.storage import Location
+from rayvec_workers.storage import retries
+from rayvec_workers.storage.location import Location
 
 
 @pytest.fixture(scope="module")

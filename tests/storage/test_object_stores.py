@@ -18,9 +18,9 @@ import pytest
 import rayvec
 from helpers import Interrupted, bytes_of, counts_of, prepare, train_inline, vectors_of
 from rayvec import RayvecError
-from rayvec.corpus.inputs import resolve
-from rayvec_workers import object_stores
-from rayvec_workers.storage import Location
+from rayvec.readers.sources import resolve
+from rayvec_workers.storage import object_stores
+from rayvec_workers.storage.location import Location
 from stores import GCS, S3
 
 on_s3 = pytest.mark.parametrize("store", [S3], indirect=True)

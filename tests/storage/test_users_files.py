@@ -14,7 +14,7 @@ from helpers import bytes_of, interrupted, prepare, report_of, snapshot, topic_l
 from rayvec import RayvecError
 from rayvec.cli.main import main
 from rayvec.runtime.inline import Inline
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 TEXT = "\n".join(map(" ".join, topic_lines(300)))
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from helpers import prepare, report_of, topic_lines, train_inline
 from rayvec import RayvecError
+from rayvec.cluster.needs import Workload
+from rayvec.cluster.placement import Wishes, seat_trainers
+from rayvec.cluster.plan import make_plan
 from rayvec.runtime import Node, Seat
 from rayvec.runtime.inline import Inline
-from rayvec.training.needs import Workload
-from rayvec.training.placement import Wishes, seat_trainers
-from rayvec.training.plan import make_plan
 from rayvec_workers.records import Model
 
 GB = 10**9

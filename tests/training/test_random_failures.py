@@ -25,9 +25,9 @@ from rayvec.runtime.inline import Inline
 from rayvec.signals import handled_by, interrupt
 from rayvec.training import rounds
 from rayvec.training.job import run_training
-from rayvec_workers import retries
 from rayvec_workers.shard import Shard
-from rayvec_workers.storage import Location
+from rayvec_workers.storage import retries
+from rayvec_workers.storage.location import Location
 
 SEEDS, BATCH = int(os.environ.get("RAYVEC_SEEDS", 300)), 100
 KINDS = ["trainer", "shard", "SIGTERM", "outage", "full disk", "storage gone"]

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import MODES, bytes_of, purity, report_of, topic_lines, train_inline
+from rayvec.cluster.schedule import Schedule
 from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
 from rayvec.training import rounds
-from rayvec.training.schedule import Schedule
-from rayvec_workers import loads
 from rayvec_workers.kernels.cpu.train import CpuKernel
+from rayvec_workers.method import loads
 
 
 @pytest.mark.parametrize("trainers", [1, 2, 3, 7])
@@ -58,7 +58,9 @@ def test_the_merge_passes_a_quality_test_that_the_plain_mean_fails(
     lines = topic_lines(8000, words=100)  # rare words, of which a mean keeps a sixteenth
     options = {"architecture": architecture, "loss": loss, "trainers": 16}
     merged = purity(train_inline(lines, tmp_path / "merged", **options))
-    monkeypatch.setattr("rayvec_workers.merge.curvature_aware", lambda sums, _: sums.changes / 16)
+    monkeypatch.setattr(
+        "rayvec_workers.method.merge.curvature_aware", lambda sums, _: sums.changes / 16
+    )
     assert merged > 0.9 > purity(train_inline(lines, tmp_path / "mean", **options))
 
 

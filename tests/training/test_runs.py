@@ -20,11 +20,12 @@ from helpers import (
     topic_lines,
     train_inline,
 )
-from rayvec import RayvecError, config, lease
+from rayvec import RayvecError, config
 from rayvec.corpus.prepare import Preparer
 from rayvec.progress import SILENT
 from rayvec.runtime.inline import Inline
-from rayvec_workers.storage import Location
+from rayvec.store import lease
+from rayvec_workers.storage.location import Location
 
 
 def test_a_finished_run_is_as_documented(corpus_file, tmp_path):

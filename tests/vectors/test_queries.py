@@ -11,7 +11,7 @@ from helpers import command, vectors_of
 from rayvec import RayvecError
 from rayvec.cli.main import main
 from rayvec.vectors import cached, search
-from rayvec.vectors.parquet import write_parquet
+from rayvec.vectors.formats.parquet import write_parquet
 
 
 @pytest.fixture(params=["whole", "in pieces"])

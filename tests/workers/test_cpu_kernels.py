@@ -9,7 +9,7 @@ import pytest
 from helpers import MODES, ROOT
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.cpu.train import CpuKernel
-from rayvec_workers.loads import _PRIVATE_WORDS, Loads
+from rayvec_workers.method.loads import _PRIVATE_WORDS, Loads
 from rayvec_workers.records import LocalTable, Model
 from rayvec_workers.threads import Threads
 from reference import Case, awkward_cases, examples

@@ -129,7 +129,7 @@ _COMPILE = """
 import sys
 import numpy as np, triton
 from triton.backends.compiler import GPUTarget
-from rayvec_workers.examples import Objective
+from rayvec_workers.method.examples import Objective
 from rayvec_workers.kernels.gpu import triton_engine as engine
 from rayvec_workers.records import Model
 

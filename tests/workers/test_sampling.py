@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayvec_workers.examples import Examples, Objective, Pieces, draw_examples
-from rayvec_workers.generator import draw, initial_rows
-from rayvec_workers.huffman import code_lengths, huffman_tree, leaf_ranges
-from rayvec_workers.noise import alias_table
+from rayvec_workers.method.examples import Examples, Objective, Pieces, draw_examples
+from rayvec_workers.method.generator import draw, initial_rows
+from rayvec_workers.method.huffman import code_lengths, huffman_tree, leaf_ranges
+from rayvec_workers.method.noise import alias_table
 from rayvec_workers.records import Model
 from reference import Case, path_of, splitmix
 

@@ -9,12 +9,12 @@ import torch
 
 from rayvec.runtime.inline import InlineGroup
 from rayvec_workers.errors import DamagedCheckpointError, DivergedError
-from rayvec_workers.merge import Sums, curvature_aware
+from rayvec_workers.method.merge import Sums, curvature_aware
+from rayvec_workers.method.stiffness import Stiffness, sample_moment
 from rayvec_workers.packing import add_packed, pack_changes, unpack_rows
 from rayvec_workers.records import Changes, Model
 from rayvec_workers.shard import Shard, read_ids, read_range, write_ids, write_range
-from rayvec_workers.stiffness import Stiffness, sample_moment
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 rng = np.random.default_rng(0)
 

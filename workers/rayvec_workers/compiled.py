@@ -1,4 +1,4 @@
-"""Numba's `njit`, with a disk cache that notices a change in any of this package's files."""
+"""Numba's `njit`, with a disk cache that notices a change in any file that it compiles from."""
 
 import contextlib
 import functools
@@ -12,13 +12,17 @@ import numba
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
+# Compiled code may use functions and constants from these files alone.
+_SOURCES = ("compiled.py", "packing.py", "records.py", "rows.py", "method/*.py", "kernels/cpu/*.py")
+
+
+def sources() -> list[Path]:
+    return sorted(file for pattern in _SOURCES for file in Path(__file__).parent.glob(pattern))
 
 
 @functools.cache
 def _fingerprint() -> str:
-    digest = hashlib.sha256()
-    for file in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(file.read_bytes())
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources()))
     return digest.hexdigest()[:12]
 
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rayvec_workers.generator import initial_rows
+from rayvec_workers.method.generator import initial_rows
+from rayvec_workers.method.stiffness import Stiffness
 from rayvec_workers.records import TABLES, Array, Changes, Group, Model
 from rayvec_workers.rows import aligned_rows, blocks
-from rayvec_workers.saved_rows import SavedRows, load_rows, save_rows
-from rayvec_workers.stiffness import Stiffness
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
+from rayvec_workers.storage.saved_rows import SavedRows, load_rows, save_rows
 from rayvec_workers.threads import Threads
 
 if TYPE_CHECKING:
-    from rayvec_workers.merge import Rule
+    from rayvec_workers.method.merge import Rule
 
 Push = Sequence[Changes]  # by table
 
@@ -41,7 +41,7 @@ class Shard:
 
     def prepare_to_exchange(self) -> None:
         """Compiles, or loads, the merge: on a row of its own, which two trainers did not change."""
-        from rayvec_workers.merge import curvature_aware, merge
+        from rayvec_workers.method.merge import curvature_aware, merge
 
         row, ones = aligned_rows(1, 2), np.ones(2, np.float32)
         push = Changes(np.zeros(1, np.int32), np.zeros((1, 2), np.uint16), ones[:1])
@@ -92,7 +92,10 @@ class Shard:
         self.staged = (round_number, pushes)
 
     def commit(self, round_number: int, stiffness: Sequence[Array]) -> None:
-        from rayvec_workers.merge import curvature_aware, merge  # a lone trainer's needs no Numba
+        from rayvec_workers.method.merge import (  # a lone trainer's needs no Numba
+            curvature_aware,
+            merge,
+        )
 
         if self.staged is None or self.staged[0] != round_number:
             raise RuntimeError(f"shard {self.index} has not staged round {round_number}")

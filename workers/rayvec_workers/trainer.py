@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec_workers.compiled import readonly
-from rayvec_workers.examples import Objective
 from rayvec_workers.kernels import Backend, make_kernel
-from rayvec_workers.loads import Loads
+from rayvec_workers.method.examples import Objective
+from rayvec_workers.method.loads import Loads
+from rayvec_workers.method.stiffness import sample_moment, window_moment
 from rayvec_workers.packing import pack_changes, unpack_rows
 from rayvec_workers.records import (
     INPUT,
@@ -33,7 +34,6 @@ from rayvec_workers.records import (
 )
 from rayvec_workers.rows import aligned_rows, blocks
 from rayvec_workers.shard import Push, read_range, write_range
-from rayvec_workers.stiffness import sample_moment, window_moment
 from rayvec_workers.threads import Threads
 
 Result = TypeVar("Result")

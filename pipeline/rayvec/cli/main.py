@@ -11,7 +11,7 @@ from rayvec.cli.parser import parse
 from rayvec.progress import Quiet, printable
 from rayvec.signals import handled_by, interrupt
 from rayvec_workers.errors import RayvecError
-from rayvec_workers.retries import warnings_to
+from rayvec_workers.storage.retries import warnings_to
 
 _MODULES = {
     "train": "training",

@@ -13,7 +13,7 @@ from rayvec.vectors.export import export_neighbors
 from rayvec.vectors.loading import load
 from rayvec.vectors.model import Neighbors
 from rayvec_workers.errors import RayvecError
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 
 def _as_json(neighbors: Neighbors) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ from rayvec.cli.parser import LIST_OPTIONS, PREPARE_OPTIONS, options_of, parse
 from rayvec.config import flag, make_config
 from rayvec.progress import printable
 from rayvec_workers.errors import RayvecError, shown
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 _PATH_OPTIONS = ("output", "work_dir", "init_from", *LIST_OPTIONS)
 _PATH_ARGUMENTS = ("model", "file", "files", "run", "output")

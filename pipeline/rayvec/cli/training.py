@@ -9,7 +9,7 @@ import json
 from rayvec.cli.parser import options_of
 from rayvec.config import make_config
 from rayvec.progress import counted, printable
-from rayvec.runs import REPORT
+from rayvec.store.runs import REPORT
 
 
 def run_train(parsed: argparse.Namespace) -> None:

@@ -13,9 +13,9 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from rayvec_workers.generator import draw
+from rayvec_workers.method.generator import draw
 from rayvec_workers.records import Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 BUCKETS = 256
 REDUCER_BYTES = 16 * 2**20

@@ -18,13 +18,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.pieces import PIECE_TOKENS, EncodedFile, Pieces
 from rayvec.corpus.spool import Chunk
-from rayvec.corpus.tokens import running_total
+from rayvec.readers.tokens import running_total
 from rayvec.runtime import Runtime
-from rayvec_workers.generator import SCATTER, derive, permutation
+from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces
+from rayvec_workers.method.generator import SCATTER, derive, permutation
 from rayvec_workers.records import Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 STRIPE_TOKENS = 128 * PIECE_TOKENS
 STRIPES_IN_A_TASK = 36

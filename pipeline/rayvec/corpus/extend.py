@@ -10,16 +10,16 @@ import pyarrow.compute as pc
 
 from rayvec.corpus.buckets import sum_by
 from rayvec.corpus.encode import RARE, encode
-from rayvec.corpus.inputs import Source
 from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, join_phrases, write_phrases
-from rayvec.corpus.pieces import EncodedFile, Pieces
 from rayvec.corpus.prepare import Preparer, check_size
-from rayvec.corpus.prepared import ENCODED, Corpus
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
-from rayvec.runs import PHRASES
+from rayvec.readers.sources import Source
+from rayvec.store.pieces import EncodedFile, Pieces
+from rayvec.store.prepared import ENCODED, Corpus
+from rayvec.store.runs import PHRASES
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 
 def extend(

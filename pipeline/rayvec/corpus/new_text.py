@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayvec.corpus.account import Account
 from rayvec.corpus.encode import RARE, cut_long_lines
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.phrase_table import Phrase, Phraser, join_phrases
-from rayvec.corpus.pieces import Pieces
-from rayvec.corpus.text import Text, lines_of
-from rayvec.corpus.tokens import list_items, split_text, tokenize
+from rayvec.readers.decoding import Text, lines_of
+from rayvec.readers.tokens import list_items, split_text, tokenize
+from rayvec.store.account import Account
+from rayvec.store.pieces import Pieces
 
 
 class Splitter:

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.corpus.encode import RARE
-from rayvec.corpus.pieces import Pieces
+from rayvec.store.pieces import Pieces
 from rayvec_workers.errors import DamagedFileError
 from rayvec_workers.records import Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 
 @dataclass(frozen=True)

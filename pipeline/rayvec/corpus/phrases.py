@@ -19,10 +19,10 @@ from rayvec.corpus.buckets import (
 from rayvec.corpus.encode import RARE
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.phrase_table import Joins, Phrase, join_phrases, pair_keys
-from rayvec.corpus.pieces import EncodedFile, Pieces
 from rayvec.runtime import Runtime
+from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec_workers.records import Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 
 def phrase_score(together: Array, left: Array, right: Array, discount: int, total: int) -> Array:

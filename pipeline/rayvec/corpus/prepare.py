@@ -9,22 +9,22 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.account import Account
 from rayvec.corpus.encode import RARE, Placed, encode, place_chunks
-from rayvec.corpus.inputs import Files, Source
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, write_phrases
 from rayvec.corpus.phrases import Phrased, learn_phrases, renumber
-from rayvec.corpus.pieces import EncodedFile
-from rayvec.corpus.prepared import ENCODED, Corpus
-from rayvec.corpus.read import PART_BYTES, spool_source
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
 from rayvec.progress import SILENT, Progress
-from rayvec.runs import PHRASES
+from rayvec.readers.files import PART_BYTES, spool_source
+from rayvec.readers.sources import Files, Source
 from rayvec.runtime import Runtime
+from rayvec.store.account import Account
+from rayvec.store.pieces import EncodedFile
+from rayvec.store.prepared import ENCODED, Corpus
+from rayvec.store.runs import PHRASES
 from rayvec_workers.errors import RayvecError
-from rayvec_workers.retries import best_effort
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
+from rayvec_workers.storage.retries import best_effort
 
 SCRATCH = "_scratch"
 

@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from rayvec.corpus.buckets import partitions, sum_counts
 from rayvec.corpus.options import CorpusOptions
-from rayvec.corpus.read import Part, is_read_by_range, read_part
 from rayvec.corpus.sessions import spool_sessions
 from rayvec.corpus.spool import Spooled, Spooler
-from rayvec.corpus.tokens import Words
+from rayvec.readers.files import Part, is_read_by_range, read_part
+from rayvec.readers.tokens import Words
 from rayvec_workers.records import Array
-from rayvec_workers.storage import Entry, Location
+from rayvec_workers.storage.location import Entry, Location
 
 _SAMPLE_TOKENS, _PART_BYTES, _MOST_PARTS = 8_000_000, 2**20, 2000
 _RELIABLE = 4  # a word that the sample saw so often has about the frequency that it showed

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from rayvec.corpus.buckets import Segment, bucket_of_tokens
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.spool import Spooled, Spooler
-from rayvec.corpus.tokens import Words
+from rayvec.readers.tokens import Words
 from rayvec_workers.errors import RayvecError, shown
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 
 def spool_sessions(

@@ -13,12 +13,12 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from rayvec.corpus.account import Account
 from rayvec.corpus.buckets import Bucketed, bucket_of_tokens, new_path, save_buckets, write_buckets
 from rayvec.corpus.options import CorpusOptions
-from rayvec.corpus.tokens import Words, count_unsegmented, tokenize
+from rayvec.readers.tokens import Words, count_unsegmented, tokenize
+from rayvec.store.account import Account
 from rayvec_workers.records import Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 _FLUSH_BYTES = 12 * 2**20
 

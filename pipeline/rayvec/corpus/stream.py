@@ -14,12 +14,19 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from rayvec.corpus.pieces import EncodedFile, Pieces
-from rayvec.corpus.prepared import ENCODED, Corpus
 from rayvec.runtime import Future, Runtime
-from rayvec_workers.generator import PIECE_KEYS, SHUFFLE, SUBSAMPLE, derive, draw, permutation
+from rayvec.store.pieces import EncodedFile, Pieces
+from rayvec.store.prepared import ENCODED, Corpus
+from rayvec_workers.method.generator import (
+    PIECE_KEYS,
+    SHUFFLE,
+    SUBSAMPLE,
+    derive,
+    draw,
+    permutation,
+)
 from rayvec_workers.records import Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 _CACHED_TOKENS = 2**15  # subsampled at once
 

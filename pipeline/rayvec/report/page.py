@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 
 from rayvec.config import flag
-from rayvec.manifests import fields_of
 from rayvec.progress import duration, printable, size
 from rayvec.report.charts import bar, line_chart, short
 from rayvec.report.markup import Html, join, table, tag
 from rayvec.report.projection import project
-from rayvec.runs import PAGE, REPORT, Run
+from rayvec.store.manifests import fields_of
+from rayvec.store.runs import PAGE, REPORT, Run
+from rayvec.store.written import is_page
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.search import Queries, nearest, unit
 from rayvec.vectors.stored import Stored
-from rayvec.written import is_page
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import INPUT
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 _MAPPED, _NEIGHBORS, _PHRASES = 1000, 10, 30
 

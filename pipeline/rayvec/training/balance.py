@@ -9,7 +9,7 @@ that noise away. So every run ends by setting the split, whatever its number of 
 
 import numpy as np
 
-from rayvec.training.crew import Crew
+from rayvec.cluster.actors import Crew
 from rayvec_workers.records import TABLES
 from rayvec_workers.shard import read_ids
 

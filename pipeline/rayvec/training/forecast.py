@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rayvec.cluster.needs import Workload
+from rayvec.cluster.plan import make_plan
 from rayvec.config import Config
-from rayvec.corpus.account import Account
-from rayvec.corpus.inputs import Files, resolve, written_by
 from rayvec.corpus.options import CorpusOptions
-from rayvec.corpus.pieces import PIECE_TOKENS
 from rayvec.corpus.prepare import check_size
-from rayvec.corpus.prepared import Corpus
 from rayvec.corpus.sample import estimate
 from rayvec.progress import size
+from rayvec.readers.sources import Files, resolve, written_by
 from rayvec.runtime.connection import connect
+from rayvec.store.account import Account
+from rayvec.store.pieces import PIECE_TOKENS
+from rayvec.store.prepared import Corpus
 from rayvec.training import recipes
-from rayvec.training.needs import Workload
-from rayvec.training.plan import make_plan
 from rayvec.training.refresh import Refresh
-from rayvec_workers.sampling import keep_probability
+from rayvec_workers.method.sampling import keep_probability
 
 
 @dataclass(frozen=True)

@@ -12,30 +12,30 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from rayvec.cluster.actors import Crew, start_early
+from rayvec.cluster.checks import check_cluster, check_node, check_visible
+from rayvec.cluster.needs import Workload
+from rayvec.cluster.placement import UnschedulableError
 from rayvec.config import Config
-from rayvec.corpus.inputs import Files, Source, resolve, written_by
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer, check_size
-from rayvec.corpus.prepared import MANIFEST, Corpus
-from rayvec.lease import Lease, leased
 from rayvec.progress import Progress, counted, showing_progress
-from rayvec.runs import LEASE, PHRASES, REPORT, Recipe, Run
+from rayvec.readers.sources import Files, Source, resolve, written_by
 from rayvec.runtime import Runtime
 from rayvec.runtime.connection import connect
 from rayvec.signals import handled_by
+from rayvec.store.checkpoints import Checkpoints
+from rayvec.store.lease import Lease, leased
+from rayvec.store.prepared import MANIFEST, Corpus
+from rayvec.store.runs import LEASE, PHRASES, REPORT, Recipe, Run
+from rayvec.store.workspace import Job, Workspace
 from rayvec.training import recipes
 from rayvec.training.balance import balance_tables
-from rayvec.training.checkpoints import Checkpoints
-from rayvec.training.checks import check_cluster, check_node, check_visible
-from rayvec.training.crew import Crew, start_early
-from rayvec.training.needs import Workload
-from rayvec.training.placement import UnschedulableError
 from rayvec.training.preparation import output_of, samples_of
 from rayvec.training.refresh import Refresh
 from rayvec.training.results import report_of, write_tables
 from rayvec.training.rounds import Training
 from rayvec.training.scoring import Scoring
-from rayvec.training.workspace import Job, Workspace
 from rayvec_workers.errors import (
     DiskFullError,
     DivergedError,
@@ -44,10 +44,10 @@ from rayvec_workers.errors import (
     UnwritableError,
 )
 from rayvec_workers.kernels import Backend
+from rayvec_workers.method.sampling import keep_probability
 from rayvec_workers.records import Words
-from rayvec_workers.retries import best_effort, retry
-from rayvec_workers.sampling import keep_probability
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
+from rayvec_workers.storage.retries import best_effort, retry
 
 Connector = Callable[[str | None], AbstractContextManager[Runtime]]
 

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import contextlib
 
+from rayvec.cluster.checks import check_visible
 from rayvec.config import Config
-from rayvec.corpus.inputs import Files, Source, resolve, written_by
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer
-from rayvec.corpus.prepared import ENCODED, MANIFEST, STAGED, VOCABULARY, Corpus
-from rayvec.lease import leased
 from rayvec.progress import showing_progress
-from rayvec.publishing import check_free, is_staged, publish
-from rayvec.runs import LEASE, PHRASES
+from rayvec.readers.sources import Files, Source, resolve, written_by
 from rayvec.runtime.connection import connect
-from rayvec.training.checks import check_visible
+from rayvec.store.lease import leased
+from rayvec.store.prepared import ENCODED, MANIFEST, STAGED, VOCABULARY, Corpus
+from rayvec.store.publishing import check_free, is_staged, publish
+from rayvec.store.runs import LEASE, PHRASES
+from rayvec.store.written import corpus_names
 from rayvec.training.recipes import changed_input, changed_settings
-from rayvec.written import corpus_names
 from rayvec_workers.errors import RayvecError, UnwritableError
-from rayvec_workers.retries import best_effort
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
+from rayvec_workers.storage.retries import best_effort
 
 
 def output_of(config: Config) -> Location:

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from rayvec import config as options
+from rayvec.cluster.placement import Wishes
 from rayvec.config import Config, flag, options_in
 from rayvec.corpus.options import CorpusOptions, tokenizer_name
-from rayvec.corpus.pieces import PIECE_TOKENS
-from rayvec.corpus.prepared import Corpus
 from rayvec.corpus.stream import Course
-from rayvec.runs import Recipe
-from rayvec.training.placement import Wishes
+from rayvec.store.pieces import PIECE_TOKENS
+from rayvec.store.prepared import Corpus
+from rayvec.store.runs import Recipe
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Model
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 _TUNED = ("lr", "min_lr")
 

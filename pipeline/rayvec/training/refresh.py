@@ -10,21 +10,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayvec.cluster.actors import Crew
 from rayvec.config import Config, flag, make_config
 from rayvec.corpus.extend import extend
-from rayvec.corpus.inputs import Source
 from rayvec.corpus.options import tokenizer_name
 from rayvec.corpus.prepare import Preparer
-from rayvec.corpus.prepared import Corpus
-from rayvec.training.crew import Crew
+from rayvec.readers.sources import Source
+from rayvec.store.prepared import Corpus
+from rayvec.store.written import among
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.search import unit
 from rayvec.vectors.stored import Stored
-from rayvec.written import among
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, OUTPUT, TABLES, Array
 from rayvec_workers.shard import read_ids, write_ids
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 _FIXED = ("dim", "architecture", "loss", "tokenizer", "lowercase")
 _DEFAULTS = ("min_count",)

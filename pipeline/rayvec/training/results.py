@@ -11,14 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec import __version__
-from rayvec.runs import TABLE_FOLDERS
+from rayvec.store.runs import TABLE_FOLDERS
 from rayvec.training.rounds import Training
-from rayvec.vectors.parquet import write_parquet
+from rayvec.vectors.formats.parquet import write_parquet
 from rayvec_workers.errors import DivergedError
 from rayvec_workers.records import INPUT, TABLES, Array, Group
 from rayvec_workers.rows import blocks
 from rayvec_workers.shard import read_range
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 _PART_BYTES = 128 * 2**20
 

@@ -11,21 +11,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from rayvec.corpus.prepared import Corpus
+from rayvec.cluster.actors import Crew
 from rayvec.corpus.stream import Course, Share, Stream
 from rayvec.progress import Status
 from rayvec.runtime import WorkerLostError
 from rayvec.signals import StopRequest
+from rayvec.store.checkpoints import Checkpoint, Checkpoints
+from rayvec.store.prepared import Corpus
+from rayvec.store.state import State
 from rayvec.training.balance import balance_tables
-from rayvec.training.checkpoints import Checkpoint, Checkpoints
-from rayvec.training.crew import Crew
-from rayvec.training.state import State
 from rayvec_workers.errors import DivergedError, RayvecError, StorageTimeoutError
+from rayvec_workers.method.stiffness import SAMPLES, stiffness_by_table
 from rayvec_workers.records import Array, RoundReport, Tally
-from rayvec_workers.retries import best_effort
-from rayvec_workers.saved_rows import SavedRows
-from rayvec_workers.stiffness import SAMPLES, stiffness_by_table
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
+from rayvec_workers.storage.retries import best_effort
+from rayvec_workers.storage.saved_rows import SavedRows
 
 Result = TypeVar("Result")
 

@@ -11,24 +11,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rayvec.cluster.actors import Crew
 from rayvec.config import Config
-from rayvec.corpus.inputs import Source, resolve
 from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.phrase_table import read_phrases
 from rayvec.corpus.prepare import Preparer
-from rayvec.corpus.prepared import Corpus
 from rayvec.corpus.stream import Course, Stream
-from rayvec.runs import PHRASES
+from rayvec.readers.sources import Source, resolve
 from rayvec.runtime import Runtime
-from rayvec.training.crew import Crew
+from rayvec.store.prepared import Corpus
+from rayvec.store.runs import PHRASES
 from rayvec.vectors.evaluation import Score, evaluate
 from rayvec.vectors.questions import Questions, read_questions
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.method.sampling import keep_probability
 from rayvec_workers.records import INPUT, Array, Group, Model, Tally
 from rayvec_workers.rows import blocks
-from rayvec_workers.sampling import keep_probability
 from rayvec_workers.shard import read_ids, read_range
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 
 @dataclass(frozen=True)

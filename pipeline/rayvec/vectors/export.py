@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rayvec.vectors.parquet import write_parquet
-from rayvec.vectors.safetensors import write_safetensors
+from rayvec.vectors.formats.parquet import write_parquet
+from rayvec.vectors.formats.safetensors import write_safetensors
+from rayvec.vectors.formats.word2vec import writable_tokens, write_word2vec
 from rayvec.vectors.search import Queries, nearest
 from rayvec.vectors.stored import Rows, Stored
 from rayvec.vectors.targets import write_target
-from rayvec.vectors.word2vec import writable_tokens, write_word2vec
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, OUTPUT, Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 _MOST_NEIGHBORS, _FEW_PAIRS = 10_000, 10**7  # a tiny model may list all its pairs
 _PAIRS_AT_ONCE = 2**21

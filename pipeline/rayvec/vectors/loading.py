@@ -6,17 +6,17 @@ import dataclasses
 import os
 import re
 
-from rayvec import runs
-from rayvec.compression import members
-from rayvec.runs import Run
+from rayvec.readers.compression import members
+from rayvec.store import runs
+from rayvec.store.runs import Run
+from rayvec.vectors.formats.parquet import ParquetRows, read_parquet
+from rayvec.vectors.formats.safetensors import read_safetensors
+from rayvec.vectors.formats.word2vec import read_word2vec
 from rayvec.vectors.model import Vectors
-from rayvec.vectors.parquet import ParquetRows, read_parquet
-from rayvec.vectors.safetensors import read_safetensors
 from rayvec.vectors.stored import Stored
-from rayvec.vectors.word2vec import read_word2vec
 from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.records import INPUT, OUTPUT
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 _FOREIGN = {
     # Older fastText models have no magic number, and begin with their settings as small int32s.

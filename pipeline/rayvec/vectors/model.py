@@ -19,7 +19,7 @@ from rayvec.vectors.stored import Stored
 from rayvec.vectors.tokens import Token, TokenIndex
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 Terms: TypeAlias = Token | Array | Iterable[Token | Array]
 Neighbors: TypeAlias = list[tuple[Token, float]]

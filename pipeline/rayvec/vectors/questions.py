@@ -14,18 +14,18 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from rayvec.compression import members
-from rayvec.corpus.account import Account
 from rayvec.corpus.encode import place_chunks
-from rayvec.corpus.inputs import resolve
 from rayvec.corpus.options import CorpusOptions
-from rayvec.corpus.prepared import Corpus
-from rayvec.corpus.read import format_of, spool_source
-from rayvec.corpus.text import BETWEEN_LINES, stream_chunks
+from rayvec.readers.compression import members
+from rayvec.readers.decoding import BETWEEN_LINES, stream_chunks
+from rayvec.readers.files import format_of, spool_source
+from rayvec.readers.sources import resolve
 from rayvec.runtime.inline import Inline
+from rayvec.store.account import Account
+from rayvec.store.prepared import Corpus
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 KINDS = ("auto", "analogy", "similarity", "sessions")
 _RATING = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")

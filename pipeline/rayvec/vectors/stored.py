@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 from rayvec_workers.rows import blocks
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
 
 if TYPE_CHECKING:
     from rayvec.corpus.phrase_table import Phrase

@@ -9,14 +9,14 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from rayvec import runs
-from rayvec.manifests import is_manifest
-from rayvec.runs import Run
+from rayvec.store import runs
+from rayvec.store.manifests import is_manifest
+from rayvec.store.runs import Run
+from rayvec.store.written import is_in_result
 from rayvec.vectors.stored import Stored
-from rayvec.written import is_in_result
 from rayvec_workers.errors import RayvecError
-from rayvec_workers.retries import best_effort
-from rayvec_workers.storage import Location
+from rayvec_workers.storage.location import Location
+from rayvec_workers.storage.retries import best_effort
 
 _MOST_COPIED_BYTES = 5 * 10**9  # S3 moves an object by a copy, which may be no larger
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from rayvec_workers.records import Array, Batch, LocalTable, Model, Tally
 
 if TYPE_CHECKING:
-    from rayvec_workers.examples import Objective
+    from rayvec_workers.method.examples import Objective
     from rayvec_workers.threads import Threads
 
 

@@ -8,15 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from rayvec_workers.compiled import compiled, inlined, readonly
-from rayvec_workers.examples import (
-    SLACK,
-    Examples,
-    Objective,
-    Outputs,
-    Pieces,
-    draw_examples,
-    list_outputs,
-)
 from rayvec_workers.kernels.cpu.simd import LANES, take_ticket
 from rayvec_workers.kernels.cpu.tiles import (
     LOSS_SIZE,
@@ -31,6 +22,15 @@ from rayvec_workers.kernels.cpu.tiles import (
     prefetch_row,
     score,
     set_sums,
+)
+from rayvec_workers.method.examples import (
+    SLACK,
+    Examples,
+    Objective,
+    Outputs,
+    Pieces,
+    draw_examples,
+    list_outputs,
 )
 from rayvec_workers.records import INPUT, OUTPUT, STEP_INPUTS, Array, Batch, LocalTable, Tally
 from rayvec_workers.rows import aligned_rows

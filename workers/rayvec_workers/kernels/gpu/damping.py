@@ -13,11 +13,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rayvec_workers.examples import Objective
-from rayvec_workers.huffman import leaf_ranges
 from rayvec_workers.kernels.gpu.wave import DeviceTable, Wave
+from rayvec_workers.method.examples import Objective
+from rayvec_workers.method.huffman import leaf_ranges
+from rayvec_workers.method.sampling import noise_distribution
 from rayvec_workers.records import INPUT, OUTPUT, Array, Model
-from rayvec_workers.sampling import noise_distribution
 
 _SLOPES = {"ns": 0.13, "hs": 0.2}  # the sigmoid's mean slope
 _LEAST_STIFFNESS = 1.0  # fresh rows are tiny, but grow within a wave

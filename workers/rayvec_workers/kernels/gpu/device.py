@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from rayvec_workers.errors import UnfitDeviceError
-from rayvec_workers.examples import Objective
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.gpu.damping import Damping
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
+from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import Array, Batch, LocalTable, Model, Tally
 from rayvec_workers.rows import blocks
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, softplus
 
-from rayvec_workers.generator import GOLDEN, MIX_1, MIX_2
 from rayvec_workers.kernels.gpu.device import Engine
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
+from rayvec_workers.method.generator import GOLDEN, MIX_1, MIX_2
 from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, STEP_INPUTS
 
 _LOW = 2**32 - 1

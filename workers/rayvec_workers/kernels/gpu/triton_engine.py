@@ -16,10 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rayvec_workers import generator
-from rayvec_workers.examples import Objective
 from rayvec_workers.kernels.gpu.device import Engine
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
+from rayvec_workers.method import generator
+from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, STEP_INPUTS
 
 WARPS = 4

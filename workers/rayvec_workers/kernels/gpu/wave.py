@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayvec_workers.examples import Objective
+from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import Array, Batch
 
 

@@ -1,0 +1,84 @@
+"""Estimates of what training needs: rows touched, memory and traffic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayvec.store.pieces import PIECE_TOKENS
+from rayvec_workers.method.sampling import noise_distribution
+from rayvec_workers.records import SHARING_BITS, Array, Model
+
+# Private memory of a process before it holds any rows, roughly.
+_TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model and its corpus, summed up. Words of one count are one entry of the arrays."""
+
+    model: Model
+    pieces: int
+    epochs: int
+    kept_per_piece: float  # tokens, after subsampling
+    words: Array  # how many have this count
+    as_input: Array  # the chance that a token is a given one of them
+    as_negative: Array
+
+    @classmethod
+    def of(
+        cls, model: Model, counts: Array, keep: Array, tokens: int, pieces: int, epochs: int
+    ) -> Workload:
+        """`tokens` is the sum of `counts`, unless those include an old model's."""
+        firsts = np.flatnonzero(np.diff(counts, prepend=-1))
+        words = np.diff(firsts, append=len(counts))
+        kept = counts[firsts] * keep[firsts]
+        noise = noise_distribution(counts[firsts], model.ns_exponent)
+        total = float(kept @ words)
+        per_piece = total / float(counts.sum()) * tokens / pieces
+        return cls(model, pieces, epochs, per_piece, words, kept / total, noise / (noise @ words))
+
+    def rows_touched(self, pieces: float) -> float:
+        """The expected number of distinct rows, of both tables, that so many pieces touch."""
+        tokens = pieces * self.kept_per_piece
+
+        def distinct(chances: Array) -> float:
+            return float(self.words @ -np.expm1(-tokens * chances))
+
+        inputs = distinct(self.as_input)
+        if self.model.loss == "ns":
+            drawn = self.model.negative / 2 ** SHARING_BITS.bit_count()
+            return inputs + distinct(self.as_input + drawn * self.as_negative)
+        # A word is 2^-k of the inner node k levels above it, which is 2^k times as frequent.
+        return inputs + sum(distinct(self.as_input * 2**k) / 2**k for k in range(1, 24))
+
+    @property
+    def bytes_per_row(self) -> int:
+        """In a round: the trainer's copy, the pulled one to compare it with, and the push."""
+        return 8 * self.model.dim + 40
+
+    def longest_share(self, memory: int, limit: int) -> int:
+        """The most pieces, up to `limit`, whose rows fit in `memory`."""
+        pieces = float(limit)
+        while pieces > 1 and self.rows_touched(pieces) * self.bytes_per_row > memory:
+            pieces /= 1.1
+        return max(1, int(pieces))
+
+    def traffic(self, pieces: float) -> float:
+        """Bytes that one trainer pulls and pushes for a share of so many pieces."""
+        return self.rows_touched(pieces) * (4 * self.model.dim + 12)
+
+    def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
+        """Private memory. Pulled rows lie in Ray's object store, and are not counted."""
+        batch = pieces * min(PIECE_TOKENS, self.kept_per_piece) * 8
+        if keeps_rows:
+            return _TRAINER_BYTES + batch + self.model.table_bytes + 20 * self.model.vocabulary_size
+        rows = self.rows_touched(pieces) * (6 * self.model.dim + 40)
+        return _TRAINER_BYTES + batch + rows + 20 * self.model.vocabulary_size
+
+    def shard_memory(self, shards: int) -> float:
+        return _SHARD_BYTES + (self.model.table_bytes + 10 * self.model.vocabulary_size) / shards
+
+    def driver_memory(self) -> float:
+        return _DRIVER_BYTES + 110 * self.model.vocabulary_size

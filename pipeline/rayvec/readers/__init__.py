@@ -1,0 +1,1 @@
+"""Reading users' input. Each format has a module, whose reader yields batches."""

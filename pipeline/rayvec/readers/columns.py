@@ -1,0 +1,186 @@
+"""From a table's rows to words or events, whichever file or dataset they came from."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec.corpus.options import CorpusOptions
+from rayvec.corpus.spool import Spooled, Spooler
+from rayvec.readers.arrow_types import is_list, is_text
+from rayvec.readers.tokens import as_tokens, is_present, list_items, split_text
+from rayvec_workers.errors import RayvecError, shown
+
+_SLICE_BYTES = 8 * 2**20
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType):  # Ray Data keeps equally long lists as tensors
+        return kind.storage_type
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _fits(kind: pa.DataType, options: CorpusOptions) -> bool:
+    kind = _plain(kind)
+    if options.group_by:
+        return is_text(kind) or pa.types.is_integer(kind)
+    if is_list(kind):
+        item = _plain(kind.value_type)
+        return is_text(item) or pa.types.is_integer(item) or pa.types.is_null(item)
+    return is_text(kind)
+
+
+def wanted_columns(schema: pa.Schema, options: CorpusOptions, where: str) -> list[str]:
+    """The column of tokens, then those of --group-by and --order-by."""
+    listing = ", ".join(f"{shown(field.name)} ({field.type})" for field in list(schema)[:20])
+    named = {
+        "--column": options.column,
+        "--group-by": options.group_by,
+        "--order-by": options.order_by,
+    }
+    for flag, name in named.items():
+        if name is not None and schema.names.count(name) != 1:
+            problem = "several columns named" if name in schema.names else "no column"
+            raise RayvecError(
+                f"{where} has {problem} {shown(name)}. Give {flag} one of: {listing}."
+            )
+    keys = [name for name in (options.group_by, options.order_by) if name is not None]
+    if options.column is not None:
+        return [options.column, *keys]
+    fitting = [f.name for f in schema if f.name not in keys and _fits(f.type, options)]
+    if len(fitting) == 1:
+        return [*fitting, *keys]
+    if fitting:
+        raise RayvecError(
+            f"{where} has several columns that could hold the tokens. "
+            f"Choose one with --column: {', '.join(map(shown, fitting))}."
+        )
+    raise RayvecError(
+        f"{where} has no column of text or of token lists: it has {listing}. "
+        "If each row is one event, pass --column with --group-by and --order-by."
+    )
+
+
+def choose_columns(schema: pa.Schema, where: str, spooler: Spooler) -> list[str]:
+    """`wanted_columns` for a file, noting the choice for `check_choices`."""
+    names = wanted_columns(schema, spooler.options, where)
+    spooler.spooled.chosen[names[0]] = where
+    spooler.spooled.passed_over.update(
+        (name, where) for name in schema.names[:1000] if name not in names
+    )
+    return names
+
+
+def check_choices(spooled: Spooled) -> None:
+    """Each part of the input chose its column alone; where they share columns, they must agree."""
+    if spooled.lacking and not spooled.chosen:
+        raise RayvecError(spooled.lacking)
+    if spooled.lacking:
+        spooled.account.warn(f"Some rows were taken as null: {spooled.lacking}")
+    for name in sorted(spooled.chosen.keys() & spooled.passed_over.keys()):
+        raise RayvecError(
+            f"Column {shown(name)} holds the tokens in {spooled.chosen[name]}, but another does in "
+            f"{spooled.passed_over[name]}. Choose one with --column."
+        )
+
+
+def spool_rows(
+    rows: pa.RecordBatch, where: str, spooler: Spooler, column: str | None = None
+) -> None:
+    """`column` is the column of tokens, if the reader has already chosen it."""
+    if not len(rows):
+        return
+    options = dataclasses.replace(spooler.options, column=spooler.options.column or column)
+    names = wanted_columns(rows.schema, options, where)
+    columns = [_unwrapped(rows[name]) for name in names]
+    step = max(1, len(rows) * _SLICE_BYTES // max(1, sum(column.nbytes for column in columns)))
+    for start in range(0, len(rows), step):
+        part = [column.slice(start, step) for column in columns]
+        if spooler.options.group_by:
+            _spool_events(part, [f"column {shown(name)} of {where}" for name in names], spooler)
+        else:
+            _spool_column(part[0], f"column {shown(names[0])} of {where}", spooler)
+
+
+def _unwrapped(column: pa.Array) -> pa.Array:
+    if isinstance(column, pa.ExtensionArray):
+        return column.storage
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _spool_column(column: pa.Array, where: str, spooler: Spooler) -> None:
+    spooler.account.null_rows += column.null_count
+    if column.null_count == len(column):
+        return
+    if is_list(column.type):
+        spooler.add_words(list_items(column.drop_null(), where, spooler.account))
+    elif is_text(column.type):
+        try:
+            lines = column.cast(pa.large_string()).drop_null()
+            lines.validate(full=True)
+        except pa.ArrowInvalid as error:
+            raise RayvecError(f"The {where} is not UTF-8 ({error}). Decode it first.") from error
+        spooler.add_words(
+            split_text(lines.cast(pa.string()), spooler.options, where, spooler.account)
+        )
+    else:
+        raise RayvecError(
+            f"The {where} has type {column.type}, not text or lists of tokens. Choose another with "
+            "--column; or, if each row is one event, pass --group-by and --order-by."
+        )
+
+
+def _spool_events(columns: list[pa.Array], places: list[str], spooler: Spooler) -> None:
+    if is_list(columns[0].type):
+        raise RayvecError(
+            f"The {places[0]} already holds lists, so its rows are not events. Drop --group-by."
+        )
+    events = {"item": as_tokens(columns[0], places[0]), "session": _as_key(columns[1], places[1])}
+    if len(columns) > 2:
+        events["order"] = _as_order(columns[2], places[2])
+    complete = is_present(events["item"])
+    for column in events.values():
+        complete = pc.and_(complete, is_present(column))
+    spooler.account.null_rows += len(complete) - complete.true_count
+    if complete.true_count:
+        spooler.add_events(pa.record_batch(events).filter(complete))
+
+
+def _as_key(column: pa.Array, where: str) -> pa.Array:
+    """Keys are compared as text, so that files of different types agree."""
+    try:
+        if isinstance(column.type, pa.FixedSizeBinaryType) or pa.types.is_binary(column.type):
+            return pa.array([value and value.hex() for value in column.to_pylist()], pa.string())
+        return column.cast(pa.string())
+    except pa.ArrowException as error:
+        raise RayvecError(f"Cannot group by the {where}, of type {column.type}.") from error
+
+
+def _as_order(column: pa.Array, where: str) -> pa.Array:
+    """Numbers or times. As text, "10" would sort before "9", and 02/01 has two readings."""
+    kind = column.type
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        candidates = [pa.timestamp("ns")]
+    elif is_text(kind):
+        column = pc.utf8_trim_whitespace(column.cast(pa.string()))
+        column = pc.if_else(is_present(column), column, None)
+        candidates = [pa.int64(), pa.float64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")]
+    else:
+        candidates = [pa.int64(), pa.float64()]
+    for candidate in candidates:
+        try:
+            ordered = column.cast(candidate)
+        except pa.ArrowException as error:
+            reason = error
+            continue
+        if pa.types.is_timestamp(candidate):
+            return ordered.cast(pa.timestamp("ns"))
+        return (
+            pc.if_else(pc.is_nan(ordered), None, ordered) if candidate == pa.float64() else ordered
+        )
+    raise RayvecError(
+        f"Cannot order by the {where} ({reason}). "
+        "It must hold plain numbers, or times such as 2024-01-31 09:30:00, all written alike."
+    )

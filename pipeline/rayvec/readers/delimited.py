@@ -1,0 +1,248 @@
+"""CSV and TSV as spreadsheets save them: any separator, and perhaps a title above the header."""
+
+from __future__ import annotations
+
+import ast
+import csv
+import io
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec.corpus.options import CorpusOptions
+from rayvec.corpus.spool import Spooler
+from rayvec.readers.columns import choose_columns
+from rayvec.readers.decoding import MAX_LINE_BYTES, Text
+from rayvec.readers.json_lines import lists_to_arrow
+from rayvec.store.account import Account
+from rayvec_workers.errors import RayvecError, shown
+
+_SAMPLE_LINES = 200
+_BATCH_ROWS, _BATCH_CHARACTERS = 2**16, 2**23
+_LIST = re.compile(r"""\[\s*((['"\d-]|null|None|.*,).*)?\]""", re.DOTALL)
+_NULLS = ("", "NULL", "null", "\\N")  # as databases write them, among events and lists
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    separator: str
+    quoted: bool
+    header: int  # the number of rows above it
+    names: list[str]
+    rows: list[list[str]]  # a sample of those below it
+    title: list[str]
+
+    @property
+    def regularity(self) -> float:
+        return sum(len(row) == len(self.names) for row in self.rows) / max(1, len(self.rows))
+
+
+def read_delimited(
+    chunks: Iterable[Text], label: str, kind: str, spooler: Spooler
+) -> Iterator[pa.RecordBatch]:
+    """Yields the wanted columns of a file whose format is `kind`."""
+    options, account = spooler.options, spooler.account
+    csv.field_size_limit(MAX_LINE_BYTES)
+    lines = _lines(chunks)
+    sample = list(itertools.islice(lines, _SAMPLE_LINES))
+    if not any(line.strip() for line in sample):
+        return
+    layout = _find_layout(sample, label, kind, options)
+    reader = _reader(itertools.chain(sample, lines), layout.separator, layout.quoted)
+    # With no rows to tell the columns apart, either the file has none or the first is broken.
+    if not layout.rows and not options.column:
+        if next(_batches(reader, layout, [0], label, account), None):
+            raise RayvecError(
+                f"Cannot tell the columns of {label} apart. Choose one with --column."
+            )
+        return
+    if layout.title:
+        account.warn(f"{label}: skipped {shown(layout.title[0])}, above the header.")
+    kinds = [
+        _kind([row[k] for row in layout.rows if k < len(row)]) for k in range(len(layout.names))
+    ]
+    names = choose_columns(pa.schema(zip(layout.names, kinds, strict=True)), label, spooler)
+    places = [layout.names.index(name) for name in names]
+
+    for rows in _batches(reader, layout, places, label, account):
+        cells = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
+        where = f"column {shown(names[0])} of {label}"
+        if options.group_by:
+            cells = [_exact_integers(pc.utf8_trim_whitespace(column)) for column in cells]
+        elif kinds[places[0]] == pa.list_(pa.string()):
+            cells[0] = lists_to_arrow([_list_cell(row[0], where) for row in rows], where)
+        yield pa.record_batch(dict(zip(names, cells, strict=True)))
+
+
+def _lines(chunks: Iterable[Text]) -> Iterator[str]:
+    held = ""  # a chunk ends just before a line end
+    for chunk in chunks:
+        text = held + chunk.data.decode().removeprefix("\ufeff")
+        lines = io.StringIO(text, newline="").readlines()
+        held = lines.pop() if lines and not text.endswith(("\n", "\r")) else ""
+        yield from lines
+
+
+def _reader(lines: Iterable[str], separator: str, quoted: bool) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(
+        lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
+    )
+
+
+def _batches(
+    reader: Any, layout: _Layout, places: Sequence[int], label: str, account: Account
+) -> Iterator[list[list[str]]]:
+    rows, size, width = [], 0, len(layout.names)
+    tabs, line, warned = layout.separator == "\t", 0, False
+    try:
+        for row in itertools.islice(reader, layout.header + 1, None):
+            if len(row) != width:
+                if _blank(row):
+                    account.empty_lines += 1
+                    continue
+                if len(row) <= max(places) or not _blank(row[width:]):
+                    raise csv.Error(f"it has {len(row)} fields, and the header has {width}")
+                if len(row) < width and not warned:
+                    warned = True
+                    account.warn(
+                        f"{label}: line {reader.line_num:,} has fewer fields than the header. "
+                        "If a line break split a field there, quote that field."
+                    )
+            if tabs and reader.line_num > line + 1 and _has_swallowed_rows(row):
+                raise csv.Error("a quote before it joins several rows into one")
+            line = reader.line_num
+            rows.append([row[place] for place in places])
+            size += len(row[places[0]])
+            if len(rows) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+                yield rows
+                rows, size = [], 0
+    except csv.Error as error:
+        other = (
+            "quotes mean nothing here, pass --input-format tsv-unquoted"
+            if tabs
+            else "this is plain text, pass --input-format text"
+        )
+        raise RayvecError(
+            f"Cannot read line {reader.line_num:,} of {label} as fields separated by "
+            f"{layout.separator!r}: {error}. Quote the fields that hold separators or quotes; "
+            f"or, if {other}."
+        ) from error
+    if rows:
+        yield rows
+
+
+def _blank(row: Sequence[str]) -> bool:
+    return not any(cell.strip() for cell in row)
+
+
+def _find_layout(sample: list[str], label: str, kind: str, options: CorpusOptions) -> _Layout:
+    usual = "," if kind == "csv" else "\t"
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0])  # Excel's first line
+    separators = [declared[1]] if declared else list(dict.fromkeys(usual + ",;\t|"))
+    named = {name for name in (options.column, options.group_by, options.order_by) if name}
+    layouts = [
+        _layout(sample, separator, named, bool(declared), kind != "tsv-unquoted")
+        for separator in separators
+    ]
+    layout = max(
+        layouts,
+        key=lambda it: (named <= set(it.names), len(it.names) > 1 and it.regularity > 0.9),
+    )
+    prose = [name for name in layout.names if len(name.split()) > 3 or _NUMBER.fullmatch(name)]
+    if len(layout.names) == 1 and len(layout.names[0].split()) > 1:
+        prose = layout.names
+    if prose and not named:
+        raise RayvecError(
+            f"{label} seems to have no header: {shown(prose[0])} stands where a column's name "
+            "should. Name the column with --column, add a header, or pass --input-format text."
+        )
+    return layout
+
+
+def _has_swallowed_rows(row: Sequence[str]) -> bool:
+    """A stray quote in a TSV that quotes nothing takes the rows after it for part of one cell."""
+    return any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in row)
+
+
+def _layout(
+    sample: list[str], separator: str, named: set[str], declared: bool, quoted: bool
+) -> _Layout:
+    rows: list[list[str]] = []
+    try:
+        rows.extend(_reader(sample, separator, quoted))
+        stray_quotes = any(map(_has_swallowed_rows, rows))
+    except csv.Error as error:  # unless the sample merely ends inside a quoted field
+        stray_quotes = len(sample) < _SAMPLE_LINES or "end of data" not in str(error)
+    if separator == "\t" and stray_quotes:
+        quoted, rows = False, list(_reader(sample, separator, False))
+    filled = [
+        (number, [cell.strip() for cell in row])
+        for number, row in enumerate(rows)
+        if not _blank(row) and not (declared and number == 0)
+    ]
+    if not filled:
+        return _Layout(separator, quoted, 0, [], [], [])
+    usual_cells = Counter(sum(map(bool, row)) for _, row in reversed(filled)).most_common(1)[0][0]
+    by_name = (at for at, (_, row) in enumerate(filled) if named and named <= set(row))
+    # A title fills fewer cells than a row of data does; pandas leaves the first name empty.
+    by_shape = (
+        at
+        for at, (_, row) in enumerate(filled)
+        if sum(map(bool, row)) + (not row[0]) >= usual_cells
+    )
+    at = next(itertools.chain(by_name, by_shape))
+    title = [next(filter(None, row)) for _, row in filled[:at]]
+    return _Layout(separator, quoted, *filled[at], [row for _, row in filled[at + 1 :]], title)
+
+
+def _kind(cells: Sequence[str]) -> pa.DataType:
+    cells = [cell for cell in cells if cell not in _NULLS]
+    if not cells:
+        return pa.null()
+    if all(_NUMBER.fullmatch(cell) for cell in cells):
+        return pa.int64()
+    lists = sum(bool(_LIST.fullmatch(cell)) for cell in cells)
+    return pa.list_(pa.string()) if lists >= len(cells) / 2 else pa.string()
+
+
+def _parse_list(cell: str) -> list[Any] | None:
+    """A list as JSON or Python writes it."""
+    if cell.startswith("[") and cell.endswith("]"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                value = parse(cell)
+            except (ValueError, SyntaxError, RecursionError, MemoryError):
+                continue
+            # Python would glue the items of NumPy's ['a' 'b'] into one.
+            if isinstance(value, list) and (parse is json.loads or repr(value) == cell):
+                return value
+    return None
+
+
+def _list_cell(cell: str, where: str) -> list[Any] | None:
+    cell = cell.strip()
+    items = _parse_list(cell)
+    if items is None and cell not in _NULLS:
+        raise RayvecError(
+            f'The {where} holds lists, but {shown(cell)} is not one. Write it as JSON: ["a", "b"].'
+        )
+    return items
+
+
+def _exact_integers(cells: pa.Array) -> pa.Array:
+    """int64, if that loses nothing: 007 stays text."""
+    cells = pc.if_else(pc.is_in(cells, pa.array(_NULLS)), None, cells)
+    try:
+        numbers = cells.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return cells
+    return numbers if numbers.cast(pa.string()).equals(cells) else cells

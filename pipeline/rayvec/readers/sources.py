@@ -1,0 +1,198 @@
+"""What a user gave as input: which files it names, or which data in memory it is."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import itertools
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import pyarrow as pa
+
+from rayvec.store import written
+from rayvec.store.prepared import ENCODED, MANIFEST, Corpus
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.storage.location import Entry, Location
+
+if TYPE_CHECKING:
+    from rayvec.config import Config
+
+_PATHS = (str, os.PathLike, Location)
+_WILDCARD = re.compile(r"[*?\[]")
+SENTENCES_HINT = (
+    "A string is always a path; pass sentences as lists of tokens, "
+    "as in [line.split() for line in lines]."
+)
+
+
+@dataclass(frozen=True)
+class Files:
+    entries: list[Entry]
+
+    def identity(self) -> dict[str, Any]:
+        """Two inputs are the same if their files, sizes and modification times are."""
+        listed = [[entry.path.uri, entry.size, entry.modified_ns] for entry in self.entries]
+        digest = hashlib.sha256(json.dumps(listed).encode()).hexdigest()
+        return {"digest": digest, "files": len(listed), "first_files": listed[:1000]}
+
+
+@dataclass(frozen=True)
+class Sentences:
+    rows: Iterator[Any]
+
+
+@dataclass(frozen=True)
+class Batches:
+    batches: Iterable[pa.RecordBatch]
+
+
+@dataclass(frozen=True)
+class RayDataset:
+    dataset: Any
+
+
+Source: TypeAlias = Files | Sentences | Batches | RayDataset
+
+
+def written_by(config: Config) -> list[Location]:
+    """What rayvec has written to this command's --output and --work-dir."""
+    places = written.in_output(Location.of(config.output)) if config.output else []
+    return places + (written.in_work_dir(Location.of(config.work_dir)) if config.work_dir else [])
+
+
+def resolve(given: Any, ours: Sequence[Location] = ()) -> Source | Corpus:
+    """The files and folders in `ours` are left out, so that a run may lie inside its input."""
+    if isinstance(given, _PATHS):
+        return _paths([given], ours)
+    if _is(given, "ray.data", "Dataset"):
+        return RayDataset(given)
+    if _is(given, "pandas", "DataFrame"):
+        given = _from_pandas(given)
+    if isinstance(given, pa.Array | pa.ChunkedArray):
+        given = pa.table({"text": given})
+    if isinstance(given, pa.Table | pa.RecordBatch):
+        return Batches(pa.table(given).to_batches())
+    if isinstance(given, pa.RecordBatchReader):
+        return Batches(given)
+    if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
+        raise RayvecError(
+            f"Cannot train on a {type(given).__name__}. Pass paths, a Ray Dataset, an Arrow table, "
+            "or lists of tokens."
+        )
+    rows = iter(given)
+    first = list(itertools.islice(rows, 1))
+    rows = itertools.chain(first, rows)
+    return _paths(rows, ours) if first and isinstance(first[0], _PATHS) else Sentences(rows)
+
+
+def _from_pandas(frame: Any) -> pa.Table:
+    """A column of mixed values cannot hold the tokens, and so stands as one of another type."""
+    columns = []
+    for _, column in frame.items():
+        try:
+            columns.append(pa.array(column))
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            columns.append(pa.array([{"mixed": True}] * len(column)))
+    return pa.table(columns, list(map(str, frame.columns)))
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _paths(paths: Iterable[Any], ours: Sequence[Location]) -> Files | Corpus:
+    entries: dict[Location, Entry] = {}  # a file that two arguments name is read once
+    prepared, is_ours = [], written.among(ours)
+    for path in paths:
+        if not isinstance(path, _PATHS):
+            raise RayvecError(f"The input mixes paths with {shown(path)}. {SENTENCES_HINT}")
+        text = str(path) if isinstance(path, Location) else os.fspath(path)
+        if not text or "\n" in text or "\0" in text or max(map(len, text.split("/"))) > 255:
+            raise RayvecError(f"The input {shown(text)} is not a path. {SENTENCES_HINT}")
+        location = Location.of(text)
+        if is_ours(location.real):
+            raise RayvecError(
+                f"The input {location} is part of what this command would replace or remove. "
+                "Copy it elsewhere, or choose another --output."
+            )
+        if _is_prepared(location):
+            prepared.append(location)
+            continue
+        found = [entry for entry in _expand(location, text) if not is_ours(entry.path)]
+        if not found:
+            raise RayvecError(
+                f"The input {shown(text, 200)} holds no files, apart from hidden ones and markers "
+                "(names that start with . or _). Check the path."
+            )
+        entries.update((entry.path, entry) for entry in found)
+    if prepared and (entries or len(prepared) > 1):
+        raise RayvecError(
+            f"{prepared[0]} is a prepared corpus, which must be the only input. "
+            "To combine inputs, prepare them together."
+        )
+    return Corpus.open(prepared[0]) if prepared else Files(list(entries.values()))
+
+
+def _is_prepared(folder: Location) -> bool:
+    return folder.is_folder() and (folder / MANIFEST).exists() and (folder / ENCODED).exists()
+
+
+def _expand(location: Location, text: str) -> list[Entry]:
+    if location.exists():
+        return _files_at(location)
+    if not _WILDCARD.search(text):
+        hint = SENTENCES_HINT if " " in text or not re.search(r"[./]", text) else ""
+        raise RayvecError(
+            f"The input {shown(text, 200)} does not exist. Check the path. {hint}".strip()
+        )
+    root, parts = location, list[str]()
+    while _WILDCARD.search(root.uri) and not root.exists():
+        root, parts = root.parent, [root.name, *parts]
+    matches = sorted(set(_glob(root, parts)))
+    if not matches:
+        raise RayvecError(f"The pattern {shown(text, 200)} matches no file. Check the path.")
+    return [entry for match in matches for entry in _files_at(match)]
+
+
+def _glob(folder: Location, parts: Sequence[str]) -> Iterator[Location]:
+    if not parts:
+        yield folder
+    elif folder.is_folder():
+        if parts[0] == "**":
+            yield from _glob(folder, parts[1:])
+        for child in folder.children():
+            if _hidden(child.name) and not _hidden(parts[0]):
+                continue
+            if parts[0] == "**":
+                yield from _glob(child, parts)
+            elif fnmatch.fnmatchcase(child.name, parts[0]):
+                yield from _glob(child, parts[1:])
+
+
+def _files_at(location: Location) -> list[Entry]:
+    if entry := location.entry():
+        return [entry]
+    for link in location.broken_links() if location.exists() else [location]:
+        if is_visible(link.uri[len(location.uri) :]):
+            raise RayvecError(f"The input {link} is a link to nothing. Mend it or remove it.")
+    if not location.is_folder():
+        raise RayvecError(
+            f"The input {location} is a pipe or a device, which workers cannot open. "
+            "Save it to a file first."
+        )
+    return [e for e in location.files() if is_visible(e.path.uri[len(location.uri) :])]
+
+
+def is_visible(relative_path: str) -> bool:
+    return not any(map(_hidden, relative_path.split("/")))
+
+
+def _hidden(name: str) -> bool:
+    """As in Hadoop and Spark, where _key=value is a partition and so is data."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)

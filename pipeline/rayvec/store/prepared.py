@@ -1,0 +1,106 @@
+"""A prepared corpus on storage: corpus.json, vocabulary.parquet, phrases.jsonl and encoded/."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rayvec.store.account import Account
+from rayvec.store.manifests import fields_of, read_manifest, write_manifest
+from rayvec.store.pieces import EncodedFile
+from rayvec_workers.errors import RayvecError
+from rayvec_workers.records import Array
+from rayvec_workers.storage.location import Location
+
+MANIFEST, VOCABULARY, ENCODED = "corpus.json", "vocabulary.parquet", "encoded"
+STAGED = "_rayvec-staged"  # where `rayvec prepare` makes a corpus, before it moves it in
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Location
+    options: dict[str, Any]  # `CorpusOptions.recorded`
+    source: dict[str, Any]  # the identity of the input
+    digest: str  # of the content
+    account: Account
+    files: list[EncodedFile]
+    words: int  # ids from here on are dropped as rare
+
+    @classmethod
+    def save(
+        cls,
+        folder: Location,
+        options: dict[str, Any],
+        source: dict[str, Any] | None,
+        account: Account,
+        files: list[EncodedFile],
+        vocabulary: pa.Table,
+    ) -> Corpus:
+        """The manifest comes last: a folder that has one is whole."""
+        data = io.BytesIO()
+        pq.write_table(vocabulary, data, use_dictionary=False, write_page_checksum=True)
+        (folder / VOCABULARY).write(data.getbuffer())
+        digest = _digest(vocabulary, files)
+        corpus = cls(
+            folder, options, source or {"digest": digest}, digest, account, files, len(vocabulary)
+        )
+        content = dataclasses.asdict(corpus)
+        del content["folder"]
+        write_manifest(folder / MANIFEST, "corpus", content)
+        return corpus
+
+    @classmethod
+    def open(cls, folder: Location) -> Corpus:
+        content = read_manifest(folder / MANIFEST, "corpus")
+        with fields_of(folder / MANIFEST):
+            content["account"] = Account(**content["account"])
+            content["files"] = [EncodedFile(**file) for file in content["files"]]
+            return cls(folder, **content)
+
+    @property
+    def pieces(self) -> int:
+        return sum(file.pieces for file in self.files)
+
+    @functools.cached_property
+    def counts(self) -> Array:
+        return self._read("count").to_numpy()
+
+    def tokens(self) -> pa.Array:
+        return self._read("token").combine_chunks()
+
+    def _read(self, column: str) -> pa.ChunkedArray:
+        path = self.folder / VOCABULARY
+        try:
+            file = pq.ParquetFile(path.read(), page_checksum_verification=True)
+            return file.read([column])[column][: self.words]
+        except (pa.ArrowException, OSError) as error:
+            raise RayvecError(f"{path} is damaged ({error}). Prepare the corpus again.") from error
+
+    def narrowed(self, min_count: int, max_vocab: int | None) -> Corpus:
+        """The same files under a stricter vocabulary, which is a prefix of theirs."""
+        words = min(int((self.counts >= min_count).sum()), max_vocab or self.words)
+        lost = int(self.counts[words:].sum())
+        account = dataclasses.replace(
+            self.account,
+            tokens_kept=self.account.tokens_kept - lost,
+            tokens_dropped_rare=self.account.tokens_dropped_rare + lost,
+        )
+        options = self.options | {"min_count": min_count, "max_vocab": max_vocab}
+        return dataclasses.replace(self, words=words, account=account, options=options)
+
+
+def _digest(vocabulary: pa.Table, files: list[EncodedFile]) -> str:
+    digest = hashlib.sha256(repr([(file.tokens, file.content) for file in files]).encode())
+    if len(vocabulary):
+        tokens = vocabulary["token"].cast(pa.large_string()).combine_chunks()
+        whole = pa.LargeListArray.from_arrays([0, len(tokens)], tokens)
+        digest.update(pc.binary_join(whole, pa.scalar("\0", tokens.type))[0].as_buffer())
+    return digest.hexdigest()

@@ -1,0 +1,61 @@
+"""A finished run on storage: run.json, report.json, vectors/, output_vectors/, phrases.jsonl."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from rayvec.store.manifests import fields_of, read_manifest, write_manifest
+from rayvec_workers.errors import RayvecError
+from rayvec_workers.storage.location import Location
+
+MANIFEST, REPORT, PAGE, PHRASES = "run.json", "report.json", "report.html", "phrases.jsonl"
+TABLE_FOLDERS = ("vectors", "output_vectors")
+WORK, STAGED, LEASE = "work", "staged", "lease.json"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What makes a run the run that it is."""
+
+    settings: dict[str, Any]  # with the tuned defaults that were used
+    defaulted: list[str]  # the settings whose defaults were tuned ones
+    source: dict[str, Any]  # the identity of the input
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Location
+    recipe: Recipe
+    id: str  # tells this run from another in the same folder
+    words: int
+    parts: list[list[str]]  # by table: its files' names, in order
+
+    @classmethod
+    def open(cls, folder: Location) -> Run:
+        if not (folder / MANIFEST).exists():
+            if (folder / WORK).is_folder() and (folder / WORK).children():
+                raise RayvecError(
+                    f"The run in {folder} is not finished. Run its `rayvec train` command again."
+                )
+            raise RayvecError(f"{folder} holds no run (no {MANIFEST}). Name a run's folder.")
+        content = read_manifest(folder / MANIFEST, "run")
+        with fields_of(folder / MANIFEST):
+            return cls(folder, Recipe(**content.pop("recipe")), **content)
+
+    def save(self) -> None:
+        content = dataclasses.asdict(self)
+        del content["folder"]
+        write_manifest(self.folder / MANIFEST, "run", content)
+
+    def phrase_file(self) -> Location | None:
+        """A continued model has a phrase table only if the old one had phrases."""
+        path, settings = self.folder / PHRASES, self.recipe.settings
+        if settings["phrases"]:
+            return path if path.exists() else None
+        is_inherited = settings["init_from"] and path.head(12).startswith(b'{"phrase": "')
+        return path if is_inherited else None
+
+    def files(self, table: int) -> list[Location]:
+        return [self.folder / TABLE_FOLDERS[table] / name for name in self.parts[table]]

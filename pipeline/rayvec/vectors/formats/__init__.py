@@ -1,0 +1,1 @@
+"""Vector files, a module for each format."""

@@ -1,0 +1,1 @@
+"""The formulas: sampling, the Huffman tree, training examples, and the merge rule."""

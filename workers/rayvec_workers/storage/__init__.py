@@ -1,0 +1,1 @@
+"""Files and buckets: reading and writing them, and waiting out their outages."""

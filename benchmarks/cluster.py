@@ -61,11 +61,9 @@ def projection(given: argparse.Namespace) -> None:
     Ray's copies may not: so the two figures are for all of that work on 16 cores, and on one.
     """
     from rayvec.cluster.needs import Workload
-    from rayvec.cluster.placement import Wishes
     from rayvec.cluster.plan import make_plan
+    from rayvec.options import ClusterOptions, ModelOptions
     from rayvec.runtime import Node
-    from rayvec_workers.method.sampling import keep_probability
-    from rayvec_workers.records import Model
 
     report, tokens, epochs = json.loads((given.work / "nodes/report.json").read_text()), 10**10, 5
     seconds, trainers = report["seconds"], report["trainers"]
@@ -74,15 +72,16 @@ def projection(given: argparse.Namespace) -> None:
     per_byte = exchange * trainers / (report["pulled_bytes"] + report["pushed_bytes"])
     zipf = 1 / np.arange(1, 2_000_001)
     counts = (tokens * zipf / zipf.sum()).astype(np.int64)
-    keep = keep_probability(counts, 1e-4, "word2vec")
-    workload = Workload.of(Model(len(counts)), counts, keep, tokens, tokens // 2000, epochs)
+    workload = Workload.of(ModelOptions(epochs=epochs), counts, tokens, tokens // 2000)
     per_word *= (
         workload.kept_per_piece
         / 2000
         / (report["epochs"][0]["tokens_trained"] / report["tokens_read"])
     )
     for count in (8, 32):
-        plan = make_plan(workload, [Node(f"{n}", 16, 64 * 10**9) for n in range(count)], Wishes())
+        plan = make_plan(
+            workload, [Node(f"{n}", 16, 64 * 10**9) for n in range(count)], ClusterOptions()
+        )
         compute, traffic = tokens * epochs * per_word / count / 16, plan.traffic()
         show(
             projected_nodes=count,

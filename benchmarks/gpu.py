@@ -20,7 +20,6 @@ from unittest import mock
 
 from common import MODES, arguments, corpus_of, scores, show, standard
 from in_process import prepared, train_here
-from rayvec.cluster.placement import Wishes
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.gpu import torch_engine
 
@@ -73,12 +72,13 @@ def main() -> None:
         corpus = prepared(text, Path(folder))
         for mode, (name, backend) in itertools.product(given.modes, backends.items()):
             settings = standard(mode, dim=given.dim, epochs=given.epochs)
-            wishes = Wishes(given.trainers, given.threads, 1, gpus=name != "numba")
+            cluster = {"trainers": given.trainers, "threads": given.threads}
+            cluster |= {"backend": backend.name, "device": backend.device}
             output = given.work / f"{mode}-{name}-{given.trainers}.bin"
             with mock.patch.object(torch_engine, "TORCH", engine_of(name)):
                 if backend.device != "cpu":  # compiles, and warms the allocator
-                    train_here(corpus, settings | {"epochs": 1}, output, wishes, backend)
-                state = train_here(corpus, settings, output, wishes, backend)
+                    train_here(corpus, settings | {"epochs": 1}, output, **cluster)
+                state = train_here(corpus, settings, output, **cluster)
             # Here the stream runs between the rounds; on Ray it runs beside them.
             seconds = state.train_seconds - state.seconds.waiting_for_input
             speed = round(corpus.account.tokens_read * given.epochs / seconds)

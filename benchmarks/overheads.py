@@ -12,7 +12,7 @@ import numpy as np
 from numba import njit, types
 
 from common import MODES, RAYVEC, arguments, corpus_of, measure, show, standard, train
-from rayvec_workers.kernels.cpu.simd import LANES, Address, Code, Variable, generated
+from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS, Address, Code, Variable, generated
 
 BARE = """
 import ray, ray.data
@@ -43,9 +43,9 @@ def peak_multiply_adds() -> float:
     times, steps = [], 10**8
     for _ in range(4):
         began = time.perf_counter()
-        _spin(steps, np.zeros(LANES, np.float32))
+        _spin(steps, np.zeros(VECTOR_FLOATS, np.float32))
         times.append(time.perf_counter() - began)
-    return steps * _CHAINS * LANES / min(times)
+    return steps * _CHAINS * VECTOR_FLOATS / min(times)
 
 
 def peak_bandwidth() -> float:
@@ -62,7 +62,6 @@ def kernels(corpus: Path, work: Path) -> None:
     """Useful work only: three multiply-adds a dimension for each pair and output row, and each
     position's new rows (one input, and its outputs) read and written once."""
     from in_process import prepared, train_here
-    from rayvec.cluster.placement import Wishes
     from rayvec_workers.method.huffman import code_lengths, huffman_tree
     from rayvec_workers.method.sampling import keep_probability
 
@@ -76,7 +75,7 @@ def kernels(corpus: Path, work: Path) -> None:
     path = np.average(code_lengths(huffman_tree(encoded.counts)), weights=kept)
     for mode, dim in [*((mode, 100) for mode in MODES), ("skipgram-ns", 300)]:
         state = train_here(
-            encoded, standard(mode, dim=dim, epochs=1), work / "kernel.bin", Wishes(1, 1, 1)
+            encoded, standard(mode, dim=dim, epochs=1), work / "kernel.bin", trainers=1, threads=1
         )
         outputs, seconds, (epoch,) = (
             6 if mode.endswith("ns") else path,

@@ -12,16 +12,17 @@ import tempfile
 from pathlib import Path
 from statistics import mean
 from typing import Any
+from unittest import mock
 
 from common import MODES, arguments, corpus_of, scores, show, standard
 from in_process import prepared, train_here
-from rayvec.cluster.placement import Wishes
 from rayvec_workers.errors import DivergedError
+from rayvec_workers.method import merge
 
 
 def rule_named(name: str, trainers: int) -> Any:
     scale = {"curvature": None, "sum": 1.0, "mean": 1 / trainers}[name]
-    return scale and (lambda sums, _: sums.changes * scale)
+    return (lambda sums, _: sums.changes * scale) if scale else merge.curvature_aware
 
 
 def plot(log: Path, picture: Path) -> None:
@@ -81,9 +82,8 @@ def main() -> None:
                 {"mode": mode, "rule": rule, "trainers": count, "seed": seed},
             )
             try:
-                state = train_here(
-                    corpus, settings, output, Wishes(count, 1, 1), rule=rule_named(rule, count)
-                )
+                with mock.patch.object(merge, "curvature_aware", rule_named(rule, count)):
+                    state = train_here(corpus, settings, output, trainers=count, threads=1)
             except DivergedError:
                 show(log, **row, diverged=True)
                 continue

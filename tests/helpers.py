@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rayvec.config import make_config
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer
+from rayvec.options import InputOptions
 from rayvec.readers.files import PART_BYTES
 from rayvec.readers.sources import resolve
 from rayvec.runtime.inline import Inline
@@ -90,7 +90,7 @@ def interrupted(source, folder, **options):
 
 
 def prepare(source, folder, part_bytes=PART_BYTES, runtime=None, **options):
-    options = CorpusOptions(**{"min_count": 1, **options})
+    options = InputOptions(**{"min_count": 1, **options})
     preparer = Preparer(Location.of(folder), options, runtime or Inline(), part_bytes=part_bytes)
     return preparer.prepare(resolve(source))
 

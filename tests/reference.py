@@ -7,11 +7,17 @@ import numpy as np
 import torch
 from torch.nn.functional import logsigmoid
 
+from rayvec.cluster.needs import model_of
+from rayvec.options import ModelOptions
 from rayvec_workers.kernels import make_kernel
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import STEP_INPUTS, Batch, LocalTable, Model
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
+
+
+def make_model(words, dim=100, architecture="skipgram", loss="ns", **options):
+    return model_of(ModelOptions(architecture, loss, dim, **options), words)
 
 
 def splitmix(key, counter):
@@ -118,7 +124,9 @@ class Case:
         """Gives the kernel the tables, in reverse order so that slots matter."""
         self.local = []
         for table, mask in zip(self.tables, frozen, strict=True):
-            rows = aligned_rows(len(table), -(-self.model.dim // kernel.lanes) * kernel.lanes)
+            rows = aligned_rows(
+                len(table), -(-self.model.dim // kernel.row_multiple) * kernel.row_multiple
+            )
             rows[:, : self.model.dim] = table[::-1]
             self.local.append(
                 LocalTable(rows, np.arange(len(table), dtype=np.int32)[::-1].copy(), mask)
@@ -146,7 +154,7 @@ def awkward_cases(architecture, loss, length=12):
     def case(words=30, lengths=(length, 1, 0, 2, 1, 5), scale=0.5, **model):
         lines = [rng.integers(words, size=n).tolist() for n in lengths]
         return Case(
-            Model(words, architecture=architecture, loss=loss, **model),
+            make_model(words, architecture=architecture, loss=loss, **model),
             [lines[:2], [], lines[2:]],
             scale,
         )

@@ -30,7 +30,7 @@ from helpers import (
     wait_for,
 )
 from rayvec.cli.main import main
-from rayvec.runtime import Seat
+from rayvec.runtime import Placement
 from rayvec.runtime.on_ray import OnRay
 
 
@@ -253,7 +253,7 @@ class TestOnOneRay:
         import ray
 
         (node,) = on_ray.nodes()
-        holder = OnRay().start(dict, Seat(node.id, cpus=ray.cluster_resources()["CPU"]))
+        holder = OnRay().start(dict, Placement(node.id, cpus=ray.cluster_resources()["CPU"]))
         try:
             on_ray.wait_until_started([holder], 60)
             (pid,) = on_ray.map(lambda _: os.getpid(), [0])

@@ -4,7 +4,8 @@ from helpers import ROOT
 from rayvec import RayvecError
 from rayvec.cli.parser import options_of, parse
 from rayvec.cli.submit import job_arguments
-from rayvec.config import Config, flag, make_config, shipped_configs
+from rayvec.config import OPTIONS, make_config, shipped_configs
+from rayvec.options import flag
 
 
 @pytest.mark.parametrize(
@@ -60,12 +61,18 @@ def test_flags_win_over_the_file(tmp_path):
         ["train", "a", "--dim", "7", "b", "--no-lowercase", "--config", str(tmp_path / "a.yaml")]
     )
     config = make_config(options_of(parsed), parsed.config)
-    assert (config.dim, config.sample, config.lowercase, config.window) == (7, 1e-5, False, "all")
+    model = config.model
+    assert (model.dim, model.sample, config.input.lowercase, model.window) == (
+        7,
+        1e-5,
+        False,
+        "all",
+    )
     assert parsed.input == ["a", "b"]
 
 
 def test_shipped_configs_are_valid():
-    configs = {name: make_config({}, name) for name in shipped_configs()}
+    configs = {name: make_config({}, name).model for name in shipped_configs()}
     assert {"ptb", "text8", "cluster"} <= configs.keys()
     assert (configs["ptb"].sample_rule, configs["ptb"].sample) == ("paper", 1e-5)
 
@@ -95,4 +102,4 @@ def test_a_jobs_command_means_the_same_anywhere(tmp_path, monkeypatch):
 
 def test_every_option_is_documented():
     page = (ROOT / "docs/options.md").read_text()
-    assert [name for name in Config.model_fields if f"`{flag(name)}`" not in page] == []
+    assert [name for name in OPTIONS if f"`{flag(name)}`" not in page] == []

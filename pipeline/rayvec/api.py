@@ -26,10 +26,10 @@ def train(
     `output`, the run lies in a temporary folder for as long as the returned vectors live.
     """
     settings = make_config(options | ({} if output is None else {"output": output}), config)
-    if settings.output is not None:
+    if settings.run.output is not None:
         return load(run_training(input, settings).uri)
     folder = tempfile.TemporaryDirectory(prefix="rayvec-")
-    vectors = load(run_training(input, settings.model_copy(update={"output": folder.name})).uri)
+    vectors = load(run_training(input, make_config({**settings.given, "output": folder.name})).uri)
     vectors._temporary = folder
     return vectors
 

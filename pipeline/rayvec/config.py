@@ -1,258 +1,69 @@
-"""The one validated configuration. Flags, YAML keys, keywords and help all come from it."""
+"""Making a `Config` from flags, keywords and a YAML file, and explaining what is wrong in them."""
 
 from __future__ import annotations
 
-import codecs
+import dataclasses
 import difflib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, get_type_hints
 
 import pydantic
-from pydantic import BeforeValidator, ByteSize, Field
 
+from rayvec import option_types
+from rayvec.options import Config, flag
 from rayvec_workers.errors import RayvecError, shown
 
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
+SECTIONS = {name: kind for name, kind in get_type_hints(Config).items() if name != "given"}
 
 
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _validator() -> type[pydantic.BaseModel]:
+    """One flat model of all the sections' fields."""
+    fields: dict[str, Any] = {}
+    for section in SECTIONS.values():
+        types = get_type_hints(section, localns=vars(option_types), include_extras=True)
+        for option in dataclasses.fields(section):
+            fields[option.name] = (types[option.name], pydantic.Field(**option.metadata))
+    rules = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+    return pydantic.create_model("Options", __config__=rules, **fields)
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
+_Validator = _validator()
+OPTIONS = _Validator.model_fields
 
 
-def _as_labels(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    pairs = [pair.partition("=") for pair in value.split(",")]
-    if not all(key and sign for key, sign, _ in pairs):
-        raise ValueError("must be written KEY=VALUE,KEY=VALUE")
-    return {key.strip(): label.strip() for key, _, label in pairs}
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-        return codecs.lookup(name).name.replace("utf-8-sig", "utf-8")
-    except LookupError:
-        raise ValueError("must be a text encoding that Python knows, such as latin-1") from None
-
-
-Number = Annotated[float, BeforeValidator(_not_a_switch)]
-Whole = Annotated[int, BeforeValidator(_not_a_switch)]
-Count = Annotated[Whole, Field(ge=1, lt=2**31)]
-PathText = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]
-
-# The groups of options. Those of the first three make a run what it is; the others may change
-# when it resumes.
-INPUT, MODEL, REFRESH, SCORING, CLUSTER, RUN = GROUPS = (
-    "input",
-    "model",
-    "refresh",
-    "scoring",
-    "cluster",
-    "run",
-)
-
-
-def _option(default: Any, group: str, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, json_schema_extra={"group": group}, **limits)
-
-
-class Config(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    architecture: Literal["skipgram", "cbow"] = _option(
-        "skipgram", MODEL, "predict from each word of the window, or from their mean"
-    )
-    loss: Literal["ns", "hs"] = _option("ns", MODEL, "negative sampling or hierarchical softmax")
-    dim: Count = _option(100, MODEL, "length of a vector", le=2**14)
-    window: Count | Literal["all"] = _option(
-        5, MODEL, "farthest context word, or 'all' for the whole row"
-    )
-    fixed_window: bool = _option(
-        False, MODEL, "always use the full window, not one drawn from 1..window"
-    )
-    negative: Count = _option(5, MODEL, "negatives for each target", le=1000)
-    ns_exponent: Number = _option(
-        0.75, MODEL, "negatives are drawn in proportion to count to this power", ge=-5, le=5
-    )
-    sample: Number = _option(1e-4, MODEL, "subsampling threshold t; 0 turns it off", ge=0, lt=1)
-    sample_rule: Literal["word2vec", "paper"] = _option(
-        "word2vec", MODEL, "keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)"
-    )
-    epochs: Count = _option(5, MODEL, "passes over the corpus", le=10**5)
-    lr: Number | None = _option(
-        None, MODEL, "first learning rate (default: tuned for the mode)", gt=0
-    )
-    min_lr: Number | None = _option(
-        None, MODEL, "last learning rate (default: 0.0001, or --lr if that is less)", ge=0
-    )
-    seed: Whole = _option(0, MODEL, "seed of every random choice", ge=0, lt=2**63)
-
-    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = (
-        _option("auto", INPUT, "format of the files; auto goes by extension, else text")
-    )
-    column: str | None = _option(
-        None, INPUT, "column of text, lists or events (default: the only one that fits)"
-    )
-    group_by: str | None = _option(None, INPUT, "column that groups event rows into sessions")
-    order_by: str | None = _option(
-        None, INPUT, "column that orders a session's events (default: the input's order)"
-    )
-    encoding: Annotated[str, pydantic.AfterValidator(_known_encoding)] = _option(
-        "utf-8", INPUT, "encoding of text files without a byte-order mark"
-    )
-    encoding_errors: Literal["strict", "replace", "ignore"] = _option(
-        "strict", INPUT, "what to do with bytes that do not decode"
-    )
-    tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = _option(
-        "whitespace", INPUT, "'words' also splits off punctuation"
-    )
-    lowercase: bool = _option(False, INPUT, "fold tokens to lower case")
-    min_count: Count = _option(5, INPUT, "drop tokens that occur less often")
-    max_vocab: Count | None = _option(None, INPUT, "keep only the most frequent tokens", ge=2)
-    phrases: Whole = _option(0, INPUT, "passes of phrase detection", ge=0, le=8)
-    phrase_threshold: Number = _option(
-        100.0, INPUT, "score that a phrase must exceed; it halves with each pass", gt=0
-    )
-    phrase_min_count: Whole = _option(
-        5, INPUT, "the discount: a pair must occur more often than this", ge=0
-    )
-
-    init_from: PathText | None = _option(None, REFRESH, "model to continue from")
-    freeze: bool = _option(False, REFRESH, "train only the new tokens")
-    count_decay: Number = _option(
-        1.0,
-        REFRESH,
-        "factor on the old counts; tokens that fall below --min-count retire",
-        ge=0,
-        le=1,
-    )
-
-    eval: Paths = _option(
-        (), SCORING, "analogy, similarity or session file to score after each epoch; repeatable"
-    )
-    validation: Paths = _option(
-        (), SCORING, "input to take held-out loss on after each epoch; repeatable"
-    )
-
-    address: str | None = _option(
-        None,
-        CLUSTER,
-        "Ray cluster's HOST:PORT, 'auto' or 'local' (default: RAY_ADDRESS, "
-        "a running cluster, else a private one)",
-    )
-    trainers: Count | None = _option(
-        None, CLUSTER, "trainer actors (default: one a node, or one a GPU)", le=1000
-    )
-    threads: Count | None = _option(
-        None, CLUSTER, "threads in each trainer (default: its share of the node's cores)", le=1024
-    )
-    shards: Count | None = _option(
-        None, CLUSTER, "parameter-server actors (default: by nodes and memory)", le=1000
-    )
-    device: str = _option("cpu", CLUSTER, "cpu, cuda or another torch device")
-    backend: Literal["numba", "torch", "triton"] | None = _option(
-        None, CLUSTER, "kernels (default: numba on cpu, triton on cuda, else torch)"
-    )
-    shard_labels: Annotated[dict[str, str], BeforeValidator(_as_labels)] = _option(
-        {}, CLUSTER, "put shards only on nodes with these Ray labels: KEY=VALUE,..."
-    )
-    trainer_memory: ByteSize | None = _option(
-        None,
-        CLUSTER,
-        "memory for one trainer's rows, as in 4GB (default: 768MiB a thread)",
-        ge=2**20,
-    )
-    wait_seconds: Number = _option(
-        45.0, CLUSTER, "how long to wait for resources that the cluster lacks", ge=0
-    )
-    stall_seconds: Number = _option(
-        60.0, CLUSTER, "replace an actor that gives no sign of life for so long", ge=1
-    )
-
-    output: PathText | None = _option(None, RUN, "folder for the result")
-    work_dir: PathText | None = _option(
-        None, RUN, "where the encoded corpus lives until the run ends (default: inside the output)"
-    )
-    checkpoint_seconds: Number = _option(300.0, RUN, "longest time between checkpoints", ge=0)
-    overwrite: bool = _option(False, RUN, "replace a result made with other settings or input")
-    quiet: bool = _option(False, RUN, "show warnings only")
-
-    @pydantic.model_validator(mode="after")
-    def _consistent(self) -> Config:
-        rules = {
-            "--min-lr must not exceed --lr": (self.min_lr or 0) <= self.learning_rate,
-            "--order-by needs --group-by": not self.order_by or self.group_by,
-            "--column, --group-by and --order-by must name different columns": len(
-                names := [name for name in (self.column, self.group_by, self.order_by) if name]
-            )
-            == len(set(names)),
-            "--freeze and --count-decay need --init-from": self.init_from
-            or not (self.freeze or self.count_decay < 1),
-            "--backend numba runs on --device cpu only": self.backend != "numba"
-            or self.device == "cpu",
-            "--backend triton needs --device cuda": self.backend != "triton"
-            or self.device == "cuda",
-            "--device takes no index: pass cuda, and Ray gives each trainer its GPU": ":"
-            not in self.device,
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise ValueError(rule)
-        return self
-
-    @property
-    def learning_rate(self) -> float:
-        return self.lr or _TUNED_RATES[self.architecture, self.loss]
-
-    @property
-    def backend_name(self) -> str:
-        return self.backend or {"cpu": "numba", "cuda": "triton"}.get(self.device, "torch")
-
-    def given(self) -> dict[str, Any]:
-        """The options that the user set."""
-        return {name: getattr(self, name) for name in self.model_fields_set}
-
-
-_TUNED_RATES = {
-    ("skipgram", "ns"): 0.05,
-    ("skipgram", "hs"): 0.025,
-    ("cbow", "ns"): 0.05,
-    ("cbow", "hs"): 0.05,
-}
-
-
-def options_in(*groups: str) -> list[str]:
-    fields = Config.model_fields.items()
-    return [
-        name for name, field in fields if field.json_schema_extra in [{"group": g} for g in groups]
-    ]
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _check_together(config: Config) -> None:
+    (lr, min_lr), input, cluster = config.model.rates, config.input, config.cluster
+    rules = {
+        "--min-lr must not exceed --lr": min_lr <= lr,
+        "--order-by needs --group-by": not input.order_by or input.group_by,
+        "--column, --group-by and --order-by must name different columns": (
+            len(input.columns) == len(set(input.columns))
+        ),
+        "--freeze and --count-decay need --init-from": config.refresh.init_from
+        or not (config.refresh.freeze or config.refresh.count_decay < 1),
+        "--backend numba runs on --device cpu only": cluster.backend != "numba"
+        or cluster.device == "cpu",
+        "--backend triton needs --device cuda": cluster.backend != "triton" or cluster.uses_gpus,
+        "--device takes no index: pass cuda, and Ray gives each trainer its GPU": (
+            ":" not in cluster.device
+        ),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise RayvecError(f"{rule}.")
 
 
 def make_config(options: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> Config:
     """`options` win over the file's."""
     from_file = {} if file is None else read_config_file(os.fspath(file))
     try:
-        return Config(**{**from_file, **options})
+        valid = _Validator(**{**from_file, **options})
     except pydantic.ValidationError as error:
         problems: dict[Any, list[Any]] = {}
         for problem in error.errors():
-            problems.setdefault(problem["loc"][0] if problem["loc"] else None, []).append(problem)
+            problems.setdefault(problem["loc"][0], []).append(problem)
         lines = [
             _explained(
                 name, found, f" in {file}" if name in from_file and name not in options else ""
@@ -260,9 +71,13 @@ def make_config(options: Mapping[str, Any], file: str | os.PathLike[str] | None 
             for name, found in problems.items()
         ]
         raise RayvecError(" ".join(lines)) from None
+    given = {name: getattr(valid, name) for name in valid.model_fields_set}
+    config = Config(**{name: kind.of(given) for name, kind in SECTIONS.items()}, given=given)
+    _check_together(config)
+    return config
 
 
-def _explained(name: str | None, problems: list[Any], source: str) -> str:
+def _explained(name: str, problems: list[Any], source: str) -> str:
     reasons = [
         problem["msg"]
         .removeprefix("Value error, ")
@@ -270,10 +85,8 @@ def _explained(name: str | None, problems: list[Any], source: str) -> str:
         .replace("Value should", "must")
         for problem in problems
     ]
-    if name is None:
-        return f"{reasons[0]}."
     if problems[0]["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(name, list(Config.model_fields), 1)
+        close = difflib.get_close_matches(name, OPTIONS, 1)
         cure = f"Did you mean {close[0]}?" if close else "See `rayvec train --help`."
         return f"Unknown option {shown(name)}{source}. {cure}"
     where = f"{name}{source}" if source else flag(name)

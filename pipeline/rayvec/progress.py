@@ -56,6 +56,24 @@ class Status:
         )
 
 
+class Meter:
+    """Times training from some cursor on, when `seconds` have been spent before."""
+
+    def __init__(self, cursor: int, seconds: float, pieces: int, epochs: int, tokens: int) -> None:
+        self.began, self.first, self.before = time.monotonic(), cursor, seconds
+        self.pieces, self.epochs, self.tokens = pieces, epochs, tokens
+
+    @property
+    def seconds(self) -> float:
+        return self.before + time.monotonic() - self.began
+
+    def status(self, cursor: int, loss: float) -> Status:
+        speed = (cursor - self.first) / max(1e-9, time.monotonic() - self.began)
+        end, epoch = self.pieces * self.epochs, -(-cursor // self.pieces)
+        words = speed * self.tokens / self.pieces
+        return Status(cursor / end, epoch, self.epochs, words, loss, (end - cursor) / speed)
+
+
 class Progress:
     """Shows nothing. Its subclasses do."""
 

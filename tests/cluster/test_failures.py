@@ -26,7 +26,7 @@ from helpers import (
 )
 from rayvec import RayvecError
 from rayvec.cluster.placement import UnschedulableError
-from rayvec.runtime import Seat
+from rayvec.runtime import Placement
 from rayvec.runtime.on_ray import OnRay
 
 TWO = {"trainers": 2, "shards": 2, "epochs": 4}
@@ -152,7 +152,7 @@ def test_a_long_call_or_a_slow_node_is_not_taken_for_a_frozen_one(cluster):
 
     runtime, warnings = OnRay(), []
     runtime.watch(lambda: 2, warnings.append)
-    actors = [runtime.start(Slow, Seat(runtime.nodes()[0].id)) for _ in range(3)]
+    actors = [runtime.start(Slow, Placement(runtime.nodes()[0].id)) for _ in range(3)]
     try:
         runtime.wait_until_started(actors, 60)
         methods = ["sleep", "hold_the_gil", "sleep"]
@@ -223,12 +223,12 @@ def test_a_run_takes_on_a_node_and_goes_on_without_it(
     )
     monkeypatch.setattr("rayvec.cluster.plan._PIECES_FOR_A_TRAINER", 1)
     vectors = train_inline(corpus_file, tmp_path, runtime, epochs=6, quiet=False, **SAFE)
-    crews = [
+    sizes = [
         line.split()[2]
         for line in capsys.readouterr().err.splitlines()
         if line.startswith("training with")
     ]
-    assert (crews[:2], crews[-1]) == (["1", "2"], "1") and purity(vectors) > 0.98
+    assert (sizes[:2], sizes[-1]) == (["1", "2"], "1") and purity(vectors) > 0.98
     report = report_of(tmp_path)
     assert [epoch["tokens_trained"] for epoch in report["epochs"]] == [report["tokens_read"]] * 6
 
@@ -265,7 +265,7 @@ def test_the_driver_is_killed_again_and_again(cluster, calm, corpus_file, tmp_pa
             int(path.parent.name[:9]) for path in tmp_path.glob("work/checkpoint/*/checkpoint.json")
         )
 
-    in_a_round = ("rayvec.training.rounds", "stiffness_by_table")
+    in_a_round = ("rayvec.training.exchange", "stiffness_by_table")
     done, saved = harmed(*in_a_round, 3, int(signal.SIGTERM), seconds=300)
     assert (done.returncode, saved) == (1, [3]), done.stderr
     assert done.stderr == "rayvec: Stopped after round 3. The same command resumes.\n"
@@ -283,12 +283,13 @@ def test_the_driver_is_killed_again_and_again(cluster, calm, corpus_file, tmp_pa
 
 @pytest.mark.parametrize(("trainers", "devices"), [(None, ["0", "1"]), (4, ["0", "0", "1", "1"])])
 def test_cuda_gives_each_trainer_its_gpu(cluster, trainers, devices):
-    from rayvec.cluster.placement import Wishes, seat_trainers
+    from rayvec.cluster.placement import place_trainers
+    from rayvec.options import ClusterOptions
 
     runtime = OnRay()
     wait_for(lambda: not any(node.busy for node in runtime.nodes()))
-    seats = seat_trainers(runtime.nodes(), Wishes(trainers, gpus=True), 99)
-    actors = [runtime.start(lambda: os.environ.copy(), seat) for seat in seats]
+    places = place_trainers(runtime.nodes(), ClusterOptions(trainers=trainers, device="cuda"), 99)
+    actors = [runtime.start(lambda: os.environ.copy(), place) for place in places]
     with contextlib.ExitStack() as stack:
         for actor in actors:
             stack.callback(runtime.stop, actor)

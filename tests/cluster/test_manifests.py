@@ -38,7 +38,7 @@ def test_manifests_validate(data, name):
     cluster = job["spec"]["rayClusterSpec"]
     assert cluster["authOptions"]["mode"] == "token"
     parsed = parse(shlex.split(job["spec"]["entrypoint"])[1:])
-    labels = make_config(options_of(parsed), parsed.config).shard_labels
+    labels = make_config(options_of(parsed), parsed.config).cluster.shard_labels
     assert any(
         labels.items() <= group.get("labels", {}).items() for group in cluster["workerGroupSpecs"]
     )

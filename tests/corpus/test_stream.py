@@ -4,11 +4,10 @@ import pytest
 
 from helpers import prepare, topic_lines
 from rayvec.corpus import encode
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.sample import estimate, scale_counts
-from rayvec.corpus.stream import Course, Stream
+from rayvec.corpus.stream import Stream
+from rayvec.options import InputOptions, ModelOptions
 from rayvec.runtime.inline import Inline
-from rayvec_workers.method.sampling import keep_probability
 from rayvec_workers.records import Batch
 from rayvec_workers.storage.location import Location
 
@@ -20,8 +19,12 @@ def corpus(tmp_path, monkeypatch):
     return prepare(topic_lines(), tmp_path)
 
 
-def pieces(corpus, course, keep, start, stop):
-    share = Stream(corpus, course, keep, start, Inline(), 0).share(start, stop)
+def share_of(corpus, options, start, stop):
+    return Stream(corpus, options, start, Inline(), 0).take([range(start, stop)])[0]
+
+
+def pieces(corpus, options, start, stop):
+    share = share_of(corpus, options, start, stop)
     return pa.concat_tables(
         block[part] for part, block in zip(share.parts, share.blocks, strict=True)
     )
@@ -31,8 +34,9 @@ def pieces(corpus, course, keep, start, stop):
 def test_subsampling_matches_its_formula(corpus, rule):
     t, epochs, f = 3e-3, 20, corpus.counts / corpus.counts.sum()
     chance = np.minimum(1, np.sqrt(t / f) + (t / f if rule == "word2vec" else 0))
-    keep = keep_probability(corpus.counts, t, rule)
-    batch = Batch.from_arrow(pieces(corpus, Course(epochs), keep, 0, epochs * corpus.pieces))
+    options = ModelOptions(epochs=epochs, sample=t, sample_rule=rule)
+    share = share_of(corpus, options, 0, epochs * corpus.pieces)
+    batch = Batch.from_arrow(share.parts, share.blocks)
     expected = epochs * corpus.counts * chance
     assert 0 < (chance == 1).sum() < len(chance)
     assert (
@@ -42,34 +46,30 @@ def test_subsampling_matches_its_formula(corpus, rule):
 
 
 def test_each_epoch_is_shuffled_and_subsampled_afresh(corpus):
-    def epochs(keep):
-        table = pieces(corpus, Course(2), np.full(corpus.words, keep), 0, 2 * corpus.pieces)
+    def epochs(sample):
+        table = pieces(corpus, ModelOptions(epochs=2, sample=sample), 0, 2 * corpus.pieces)
         assert len(set(table["key"].to_pylist())) == len(table)
         return table["lines"][: corpus.pieces].to_pylist(), table["lines"][
             corpus.pieces :
         ].to_pylist()
 
-    first, second = epochs(1.0)
+    first, second = epochs(0)
     assert first != second and sorted(first) == sorted(second)
-    first, second = epochs(0.5)
+    first, second = epochs(1e-3)
     assert sorted(first) != sorted(second)
 
 
 def test_the_rate_falls_in_one_line_and_a_cursor_resumes_anywhere(corpus):
-    course, keep, end = (
-        Course(3, lr=0.1, min_lr=0.02),
-        np.full(corpus.words, 0.5),
-        3 * corpus.pieces,
-    )
-    whole = pieces(corpus, course, keep, 0, end)
+    options, end = ModelOptions(epochs=3, lr=0.1, min_lr=0.02, sample=1e-3), 3 * corpus.pieces
+    whole = pieces(corpus, options, 0, end)
     np.testing.assert_allclose(whole["rate"], 0.1 - 0.08 * (np.arange(end) + 0.5) / end, rtol=1e-6)
     assert all(
-        pieces(corpus, course, keep, start, end).equals(whole[start:]) for start in range(1, end, 7)
+        pieces(corpus, options, start, end).equals(whole[start:]) for start in range(1, end, 7)
     )
 
 
 def test_a_small_input_is_counted_exactly_for_a_plan(corpus, corpus_file):
-    found = estimate([Location.of(corpus_file).entry()], CorpusOptions(min_count=1))
+    found = estimate([Location.of(corpus_file).entry()], InputOptions(min_count=1))
     assert (found.fraction, found.tokens) == (1, corpus.account.tokens_read)
     assert found.counts.tolist() == corpus.counts.tolist()
 

@@ -23,7 +23,7 @@ from rayvec.config import make_config
 from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
 from rayvec.signals import handled_by, interrupt
-from rayvec.training import rounds
+from rayvec.training import recovery
 from rayvec.training.job import run_training
 from rayvec_workers.shard import Shard
 from rayvec_workers.storage import retries
@@ -78,7 +78,7 @@ class Chaos(Inline):
             code = self.errors.pop()
             raise OSError(code, os.strerror(code))
 
-    def start(self, make, seat, *arguments, **_):
+    def start(self, make, place, *arguments, **_):
         self.living.append(make(*arguments))
         return self.living[-1]
 
@@ -109,19 +109,6 @@ class Chaos(Inline):
                 raise future
         return list(futures)
 
-    def group(self, actors):
-        return Group(self, actors)
-
-
-class Group(list):
-    def __init__(self, runtime, actors):
-        super().__init__(actors)
-        self.runtime = runtime
-
-    def each(self, method, arguments):
-        calls = zip(self, arguments, strict=True)
-        return self.runtime.get([self.runtime.call(actor, method, *its) for actor, its in calls])
-
 
 @pytest.fixture
 def source(tmp_path):
@@ -133,7 +120,7 @@ def source(tmp_path):
 def finish(source, monkeypatch):
     """Repeats the command until nothing strikes it. Gives each unfinished try's saved round."""
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None)
-    for module in (rounds, retries):
+    for module in (recovery, retries):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     retried, current = Location._retried, []
@@ -166,7 +153,10 @@ def finish(source, monkeypatch):
             # Deaths and outages are overcome within the command.
             fatal = {"SIGTERM", "full disk", "storage gone"} & set(runtime.struck[before:])
             assert error is None or fatal or "6 times" in str(error), error
-            if (folder / "work/job.json").exists():
+            # Once the whole result is staged, the next try only moves it into place.
+            if (folder / "work/job.json").exists() and not (
+                folder / "work/staged/run.json"
+            ).exists():
                 manifests = folder.glob("work/checkpoint/*/checkpoint.json")
                 saved.append(max((int(path.parent.name[:9]) for path in manifests), default=0))
 

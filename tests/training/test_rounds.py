@@ -13,7 +13,7 @@ from helpers import MODES, bytes_of, purity, report_of, topic_lines, train_inlin
 from rayvec.cluster.schedule import Schedule
 from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
-from rayvec.training import rounds
+from rayvec.training import recovery
 from rayvec_workers.kernels.cpu.train import CpuKernel
 from rayvec_workers.method import loads
 
@@ -128,7 +128,7 @@ def test_a_lone_trainer_without_room_for_the_model_exchanges_rows(tmp_path):
 
 def test_balancing_changes_no_score(corpus_file, tmp_path, monkeypatch):
     balanced = train_inline(corpus_file, tmp_path / "a", trainers=8)
-    monkeypatch.setattr("rayvec.training.job.balance_tables", lambda crew: None)
+    monkeypatch.setattr("rayvec.training.job.balance_tables", lambda actors: None)
     plain = train_inline(corpus_file, tmp_path / "b", trainers=8)
     scores = [it.to_numpy() @ it.to_numpy("output").T for it in (balanced, plain)]
     np.testing.assert_allclose(*scores, atol=1e-4)
@@ -207,12 +207,14 @@ def test_frequent_failures_do_not_put_checkpoints_off(corpus_file, tmp_path, mon
         def call(self, actor, method, *arguments):
             self.now += 100 * (method == "commit")
             self.saves += method == "save"
-            self.left = self.left or 6  # a trainer dies after every second round
+            self.left = self.left or 6 * (
+                method == "train"
+            )  # a trainer dies after every second round
             return super().call(actor, method, *arguments)
 
     runtime = Churning("train", 6)
-    monkeypatch.setattr(rounds, "time", SimpleNamespace(monotonic=lambda: runtime.now, sleep=id))
-    monkeypatch.setattr(rounds.Training, "total_seconds", 1.0)
+    monkeypatch.setattr(recovery, "time", SimpleNamespace(monotonic=lambda: runtime.now, sleep=id))
+    monkeypatch.setattr(recovery.Recovery, "total_seconds", 1.0)
     train_inline(corpus_file, tmp_path, runtime, trainers=2, epochs=9, checkpoint_seconds=300)
     report = report_of(tmp_path)
     assert report["failures"] > 3 and runtime.saves == (report["rounds"] - 1) // 3

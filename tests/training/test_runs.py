@@ -20,7 +20,7 @@ from helpers import (
     topic_lines,
     train_inline,
 )
-from rayvec import RayvecError, config
+from rayvec import RayvecError, options
 from rayvec.corpus.prepare import Preparer
 from rayvec.progress import SILENT
 from rayvec.runtime.inline import Inline
@@ -74,7 +74,7 @@ def test_resuming_neither_counts_again_nor_takes_a_new_default(corpus_file, tmp_
     with pytest.raises(RayvecError, match="not finished"):
         rayvec.load(tmp_path / "run")
     monkeypatch.delattr(Preparer, "prepare")
-    monkeypatch.setitem(config._TUNED_RATES, ("skipgram", "ns"), 0.001)
+    monkeypatch.setitem(options._TUNED_RATES["skipgram"], "ns", 0.001)
     train_inline(corpus_file, tmp_path / "run", trainers=2)
     assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
     assert report_of(tmp_path / "run")["resumed_from_round"] == 3

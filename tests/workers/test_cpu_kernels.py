@@ -10,9 +10,9 @@ from helpers import MODES, ROOT
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.cpu.train import CpuKernel
 from rayvec_workers.method.loads import _PRIVATE_WORDS, Loads
-from rayvec_workers.records import LocalTable, Model
+from rayvec_workers.records import LocalTable
 from rayvec_workers.threads import Threads
-from reference import Case, awkward_cases, examples
+from reference import Case, awkward_cases, examples, make_model
 
 CASES = {
     f"{a} {o}: {name}": case for a, o in MODES for name, case in awkward_cases(a, o, 40).items()
@@ -44,7 +44,7 @@ def test_loads_count_every_pair_update(name, threads):
 def test_threads_miss_no_row_past_those_that_each_tallies_alone(loss):
     words = _PRIVATE_WORDS + 5000
     ids = np.random.default_rng(0).integers(_PRIVATE_WORDS - 5000, words, (200, 1, 50))
-    case = Case(Model(words, 2, loss=loss), ids.tolist())
+    case = Case(make_model(words, 2, loss=loss), ids.tolist())
     alone, together = (Loads(case.objective, words, Threads(n)).of(case.batch()) for n in (1, 4))
     assert set(np.flatnonzero(alone[0])) == set(ids.ravel())
     for exact, shared in zip(alone, together, strict=True):
@@ -61,13 +61,13 @@ def test_frozen_rows_are_read_and_never_written(architecture):
 
 
 def test_threads_train_each_piece_once():
-    case = Case(Model(50, 8, fixed_window=True, window=1), [[[1, 2, 3]]] * 500)
+    case = Case(make_model(50, 8, fixed_window=True, window=1), [[[1, 2, 3]]] * 500)
     case.attach(kernel := CpuKernel(case.objective, Threads(4)))
     assert kernel.train(case.batch()).pairs == 4 * 500
 
 
 def test_threads_average_their_changes_to_the_top_of_the_tree():
-    case = Case(Model(300, 20, loss="hs"), [[[0, 299, 7, 150, 1]], []])
+    case = Case(make_model(300, 20, loss="hs"), [[[0, 299, 7, 150, 1]], []])
     case.attach(kernel := CpuKernel(case.objective, Threads(2)))
     tables, loss, pairs = case.expected()
     tables[1][:255] = (tables[1][:255] + case.tables[1][:255]) / 2
@@ -141,7 +141,7 @@ from rayvec_workers.kernels.cpu import simd
 numba.config.CPU_FEATURES = real
 from reference import awkward_cases
 from rayvec_workers.kernels import Backend
-assert simd.LANES == 16
+assert simd.VECTOR_FLOATS == 16
 for architecture in ("skipgram", "cbow"):
     for case in awkward_cases(architecture, "hs").values():
         case.attach(kernel := case.kernel(Backend()))

@@ -12,8 +12,8 @@ import torch
 from helpers import MODES
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.kernels import Backend
-from rayvec_workers.records import LocalTable, Model
-from reference import Case, awkward_cases
+from rayvec_workers.records import LocalTable
+from reference import Case, awkward_cases, make_model
 
 CASES = {
     f"{a} {o}: {name}": case for a, o in MODES for name, case in awkward_cases(a, o, 6).items()
@@ -62,7 +62,7 @@ def test_triton_lanes_cover_every_position_once():
 @pytest.mark.parametrize("architecture", ["skipgram", "cbow"])
 def test_triton_takes_many_negatives_in_several_steps(architecture):
     """At a tiny rate, one step or several makes no difference."""
-    case = Case(Model(500, 8, architecture, negative=70), [[[3, 400, 17]]])
+    case = Case(make_model(500, 8, architecture, negative=70), [[[3, 400, 17]]])
     case.rates *= 1e-2
     case.attach(kernel := kernel_for(case, "triton"))
     case.check(case.trained(kernel), case.expected(), tolerance=1e-2)
@@ -70,7 +70,7 @@ def test_triton_takes_many_negatives_in_several_steps(architecture):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_rows_past_two_to_the_31_cells(backend):
-    case = Case(Model(30, 100), [[[1, 2, 29]]])
+    case = Case(make_model(30, 100), [[[1, 2, 29]]])
     case.attach(kernel := kernel_for(case, backend))
     near, first = case.local[0], 2**31 // 96
     rows = np.zeros((first + len(near.rows), 100), np.float32)
@@ -94,7 +94,7 @@ def test_frozen_rows_keep_their_bits():
 def test_damping_holds_hot_rows_and_spares_rare_ones(architecture, loss):
     rng = np.random.default_rng(0)
     lines = np.minimum(rng.zipf(1.3, (2000, 32)) - 1, rng.integers(5000, size=(2000, 32))).tolist()
-    case = Case(Model(5000, 16, architecture, loss), [lines])
+    case = Case(make_model(5000, 16, architecture, loss), [lines])
     case.attach(kernel := kernel_for(case, "torch", lanes=4000))
     seen, original = [], kernel.damping.factors
     kernel.damping.factors = lambda *arguments: seen.append(original(*arguments)) or seen[-1]
@@ -110,7 +110,7 @@ def test_damping_holds_hot_rows_and_spares_rare_ones(architecture, loss):
 
 def test_a_device_that_torch_lacks_is_an_error():
     with pytest.raises(RayvecError, match="cannot use --device xpu"):
-        Case(Model(5), [[[1]]]).kernel(Backend("torch", "xpu"))
+        Case(make_model(5), [[[1]]]).kernel(Backend("torch", "xpu"))
 
 
 def test_too_little_gpu_memory_is_an_error(monkeypatch):
@@ -118,11 +118,11 @@ def test_too_little_gpu_memory_is_an_error(monkeypatch):
 
     monkeypatch.setattr(torch, "zeros", lambda *_, **__: torch.tensor(0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (4 * 10**9, 8 * 10**9))
-    assert open_device(Backend("triton", "cuda", 10**9), Model(5)).type == "cuda"
+    assert open_device(Backend("triton", "cuda", 10**9), make_model(5)).type == "cuda"
     with pytest.raises(RayvecError, match=r"needs 6\.5 GB of GPU memory, and its GPU has 4\.0 GB"):
-        open_device(Backend("triton", "cuda", 6 * 10**9), Model(5))
+        open_device(Backend("triton", "cuda", 6 * 10**9), make_model(5))
     with pytest.raises(RayvecError, match=r"has 1\.0 GB"):
-        open_device(Backend("triton", "cuda", 10**9, gpu_share=1 / 8), Model(5))
+        open_device(Backend("triton", "cuda", 10**9, gpu_share=1 / 8), make_model(5))
 
 
 _COMPILE = """
@@ -131,14 +131,15 @@ import numpy as np, triton
 from triton.backends.compiler import GPUTarget
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.kernels.gpu import triton_engine as engine
-from rayvec_workers.records import Model
+from rayvec.cluster.needs import model_of
+from rayvec.options import ModelOptions
 
 kernel = engine.wave_kernel
 floats = ("rates", "losses", "_rows", "_factors")
 modes = [("skipgram", "ns"), ("skipgram", "hs"), ("cbow", "ns"), ("cbow", "hs")]
 for (architecture, loss), width in zip(modes, (128, 100, 4, 300)):
     counts = 10**7 // np.arange(1, 10**5 + 1)
-    objective = Objective.of(Model(len(counts), width, architecture, loss), counts)
+    objective = Objective.of(model_of(ModelOptions(architecture, loss, width), len(counts)), counts)
     constants = engine.constants(objective, width)
     signature = {
         name: "constexpr" if name in constants

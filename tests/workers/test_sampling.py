@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayvec_workers.method.examples import Examples, Objective, Pieces, draw_examples
+from rayvec_workers.method.examples import Examples, Objective, draw_examples
 from rayvec_workers.method.generator import draw, initial_rows
 from rayvec_workers.method.huffman import code_lengths, huffman_tree, leaf_ranges
 from rayvec_workers.method.noise import alias_table
-from rayvec_workers.records import Model
-from reference import Case, path_of, splitmix
+from reference import Case, make_model, path_of, splitmix
 
 counts = st.lists(st.integers(1, 50) | st.integers(1, 2**50), min_size=2, max_size=60).map(
     lambda values: np.array(sorted(values, reverse=True))
@@ -64,10 +63,10 @@ def test_alias_table_holds_the_noise_distribution(counts, exponent):
 
 def test_drawn_negatives_and_windows_match_their_formulas():
     size, target = 100_000, 3
-    case = Case(Model(20, negative=4, window=5), [[[target] * size]])
+    case = Case(make_model(20, negative=4, window=5), [[[target] * size]])
     objective, batch = Objective.of(case.model, case.counts), case.batch()
     drawn = Examples.room_for(batch, objective)
-    draw_examples(Pieces.of(batch), 0, objective, drawn)
+    draw_examples(batch, 0, objective, drawn)
     own = drawn.negatives[np.arange(size) % 64 < 16]
     seen = np.bincount(own.ravel(), minlength=20)
     expected = own.size * case.counts**0.75 / (case.counts**0.75).sum()

@@ -7,14 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from rayvec.runtime.inline import InlineGroup
+from rayvec.runtime.inline import Inline
 from rayvec_workers.errors import DamagedCheckpointError, DivergedError
+from rayvec_workers.layout import Layout
 from rayvec_workers.method.merge import Sums, curvature_aware
 from rayvec_workers.method.stiffness import Stiffness, sample_moment
 from rayvec_workers.packing import add_packed, pack_changes, unpack_rows
-from rayvec_workers.records import Changes, Model
-from rayvec_workers.shard import Shard, read_ids, read_range, write_ids, write_range
+from rayvec_workers.records import Changes
+from rayvec_workers.shard import Shard
+from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
+from reference import make_model
 
 rng = np.random.default_rng(0)
 
@@ -35,10 +38,10 @@ def test_changes_travel_as_bfloat16():
 
 
 def test_a_pull_is_rounded_and_the_rounding_is_no_change():
-    shard = Shard(Model(9, 5), 0, 1, threads=2)
+    shard = Shard(make_model(9, 5), Layout(1), 0, threads=2)
     shard.initialise()
     wanted = np.array([7, 0, 3], np.int32)
-    pulled, _ = shard.pull(wanted, wanted[:0])
+    pulled, _ = shard.pull([wanted, wanted[:0]])
     rows = np.zeros((3, 8), np.float32)
     unpack_rows(pulled, rows)
     expected = torch.tensor(shard.tables[0][wanted]).bfloat16().float().numpy()
@@ -89,20 +92,21 @@ def test_moment_is_weighted_by_load():
 
 
 def shards_of(model, count):
-    shards = InlineGroup(Shard(model, index, count) for index in range(count))
-    shards.each("initialise", [()] * count)
+    shards = [Shard(model, Layout(count), index) for index in range(count)]
+    client(shards).each(Shard.initialise, [()] * count)
     return shards
 
 
+def client(shards):
+    return ShardClient(shards[0].model, shards[0].layout, Inline().caller(shards))
+
+
 def whole(shards, table):
-    model = shards[0].model
-    values = np.empty((model.rows(table), model.dim), np.float32)
-    read_range(shards, table, slice(0, len(values)), values)
-    return values
+    return client(shards).read(table, slice(0, shards[0].model.rows(table)))
 
 
 def test_staging_changes_nothing_and_a_redone_round_counts_once():
-    (shard,) = shards = shards_of(Model(4, 2), 1)
+    (shard,) = shards = shards_of(make_model(4, 2), 1)
     before, ones = whole(shards, 0), np.ones((1, 2), np.float32)
     push = [Changes(np.array([2], np.int32), packed(ones), np.ones(1, np.float32))] * 2
     shard.seal(0, 7)
@@ -118,29 +122,29 @@ def test_staging_changes_nothing_and_a_redone_round_counts_once():
 
 @pytest.mark.parametrize("count", [1, 3, 20])
 def test_rows_are_the_same_on_any_number_of_shards(count):
-    model = Model(11, 3, loss="hs")
+    model = make_model(11, 3, loss="hs")
     shards, expected = shards_of(model, count), whole(shards_of(model, 2), 0)
     expected[4:9], expected[[10, 0]] = rng.normal(size=(5, 3)), rng.normal(size=(2, 3))
-    write_range(shards, 0, slice(4, 9), expected[4:9])
-    write_ids(shards, 0, np.array([10, 0]), expected[[10, 0]])
+    client(shards).write(0, slice(4, 9), expected[4:9])
+    client(shards).write(0, np.array([10, 0]), expected[[10, 0]])
     assert (whole(shards, 0) == expected).all()
-    assert (read_ids(shards, 0, np.array([7, 1, 7]), 3) == expected[[7, 1, 7]]).all()
+    assert (client(shards).read(0, np.array([7, 1, 7])) == expected[[7, 1, 7]]).all()
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (4, 6), (3, 1), (30, 2)])
 def test_saved_rows_load_on_another_number_of_shards(tmp_path, before, after):
-    model, folder = Model(23, 5, loss="hs"), Location.of(tmp_path)
-    old, new = shards_of(model, before), shards_of(Model(23, 5, loss="hs", seed=1), after)
-    write_range(old, 1, slice(0, 22), rng.normal(size=(22, 5)))
-    old.each("seal", [(0, 4)] * before)
+    model, folder = make_model(23, 5, loss="hs"), Location.of(tmp_path)
+    old, new = shards_of(model, before), shards_of(make_model(23, 5, loss="hs", seed=1), after)
+    client(old).write(1, slice(0, 22), rng.normal(size=(22, 5)))
+    client(old).each(Shard.seal, [(0, 4)] * before)
     saved = [file for shard in old for file in shard.save(folder, 4)]
-    new.each("restore", [(folder, saved, 4)] * after)
+    client(new).each(Shard.restore, [(folder, saved, 4)] * after)
     assert all((whole(old, table) == whole(new, table)).all() for table in (0, 1))
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-4], lambda data: b"\1" + data[1:]])
 def test_damaged_rows_are_detected(tmp_path, damage):
-    (shard,) = shards_of(Model(9, 2), 1)
+    (shard,) = shards_of(make_model(9, 2), 1)
     saved = shard.save(Location.of(tmp_path), 0)
     path = tmp_path / saved[1].name
     path.write_bytes(damage(path.read_bytes()))
@@ -149,7 +153,7 @@ def test_damaged_rows_are_detected(tmp_path, damage):
 
 
 def test_a_nan_is_never_saved(tmp_path):
-    (shard,) = shards_of(Model(9, 2), 1)
+    (shard,) = shards_of(make_model(9, 2), 1)
     shard.tables[0][8, 1] = np.nan
     with pytest.raises(DivergedError):
         shard.save(Location.of(tmp_path), 0)
@@ -172,14 +176,14 @@ def test_processes_import_nothing_heavy_that_they_do_not_use(module, absent):
 
 
 def test_a_shard_is_saved_only_as_the_round_that_it_holds(tmp_path):
-    shard, folder = Shard(Model(9, 2), 0, 1), Location.of(tmp_path)
+    shard, folder = Shard(make_model(9, 2), Layout(1), 0), Location.of(tmp_path)
     for method, arguments in [("save", (folder, 3)), ("seal", (0, 3))]:
         with pytest.raises(RuntimeError, match="holds no rows"):
             getattr(shard, method)(*arguments)
     shard.initialise()
     with pytest.raises(RuntimeError, match="after round 0, not those after round 3"):
         shard.save(folder, 3)
-    shard.put(0, np.array([1]), np.ones((1, 2)))
+    shard.write(0, np.array([1]), np.ones((1, 2)))
     with pytest.raises(RuntimeError, match="half changed"):
         shard.save(folder, 0)
     assert not list(tmp_path.iterdir())

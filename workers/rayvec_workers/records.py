@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -31,14 +31,14 @@ class Model:
     """What is trained: the tables' shape and the objective."""
 
     vocabulary_size: int
-    dim: int = 100
-    architecture: Literal["skipgram", "cbow"] = "skipgram"
-    loss: Literal["ns", "hs"] = "ns"
-    window: int = 5
-    fixed_window: bool = False
-    negative: int = 5
-    ns_exponent: float = 0.75
-    seed: int = 0
+    dim: int
+    architecture: Literal["skipgram", "cbow"]
+    loss: Literal["ns", "hs"]
+    window: int
+    fixed_window: bool
+    negative: int
+    ns_exponent: float
+    seed: int
 
     def rows(self, table: int) -> int:
         """Under hierarchical softmax, output rows are the tree's V − 1 inner nodes."""
@@ -50,15 +50,14 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Words:
+class Vocabulary:
     """What a trainer knows of the vocabulary."""
 
     counts: Array  # falling
-    frozen: tuple[Array, Array] | None = None  # by table: true for rows that must not change
+    frozen: Sequence[Array | None] = (None, None)  # by table: true for rows that must not change
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """Pieces of subsampled text. Piece p is lines piece_lines[p] to piece_lines[p + 1]."""
 
     tokens: Array  # int32 word ids
@@ -75,8 +74,9 @@ class Batch:
         )
 
     @classmethod
-    def from_arrow(cls, pieces: pa.Table) -> Batch:
-        """From the stream's form: a row a piece, with columns `lines`, `key` and `rate`."""
+    def from_arrow(cls, parts: Sequence[slice], blocks: Sequence[pa.Table]) -> Batch:
+        """From parts of the stream's blocks: a row a piece, with `lines`, `key` and `rate`."""
+        pieces = pa.concat_tables(block[part] for part, block in zip(parts, blocks, strict=True))
         nested = pieces["lines"].combine_chunks()
         lines = nested.flatten()
         return cls(
@@ -110,6 +110,9 @@ class Changes:
     rows: Array  # int32: indexes within the shard, rising
     values: Array  # uint16: bfloat16 changes, a row each
     loads: Array  # float32: Σ learning rate, over the pair updates that touched each row
+
+
+Push: TypeAlias = Sequence[Changes]  # one trainer's to one shard, by table
 
 
 @dataclass(frozen=True)
@@ -146,14 +149,4 @@ class RoundReport:
     """What a trainer tells the driver after a round."""
 
     tally: Tally
-    moments: tuple[Moment, ...] = ()  # by table; empty if nothing needs merging
-
-
-class Group(Protocol):
-    """Actors of one kind, on Ray or in this process."""
-
-    def __len__(self) -> int: ...
-
-    def each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Calls member i with arguments[i], all at once, and waits for the results."""
-        ...
+    moments: Sequence[Moment]  # by table

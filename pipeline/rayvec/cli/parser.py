@@ -1,4 +1,4 @@
-"""The command line's grammar. The options of training come from `Config`."""
+"""The command line's grammar. The options of training come from `rayvec.options`."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import typing
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from rayvec import __version__, config
-from rayvec.config import Config, flag, options_in
+from rayvec import __version__
+from rayvec.config import OPTIONS, SECTIONS, shipped_configs
+from rayvec.options import InputOptions, flag
 from rayvec_workers.errors import RayvecError, shown
 
 MODEL_HELP = "a run's folder, or a word2vec, Parquet or safetensors file"
 SESSION_OPTIONS = ("input_format", "column", "group_by", "order_by", "encoding")
-PREPARE_OPTIONS = ("output", *options_in(config.INPUT), "address", "overwrite", "quiet")
+PREPARE_OPTIONS = ("output", *InputOptions.names(), "address", "overwrite", "quiet")
 LIST_OPTIONS = ("eval", "validation")
 
 
@@ -36,7 +37,7 @@ def _choices(annotation: Any) -> list[str]:
 def _add_options(parser: Any, names: Iterable[str]) -> None:
     """Values stay text here: the config validates them, as it does a file's and Python's."""
     for name in names:
-        field = Config.model_fields[name]
+        field = OPTIONS[name]
         described = field.description or ""
         if field.default not in (None, (), {}) and field.annotation is not bool:
             described += f" (default: {field.default})"
@@ -83,7 +84,7 @@ def make_parser() -> Parser:
         command.add_argument(
             "--config",
             metavar="FILE",
-            help=f"YAML file of options, or one of: {', '.join(config.shipped_configs())}",
+            help=f"YAML file of options, or one of: {', '.join(shipped_configs())}",
         )
         return command
 
@@ -95,8 +96,8 @@ def make_parser() -> Parser:
         with_input(verb("train", "train vectors; the same command again resumes")),
         with_input(verb("plan", "say what a run would need")),
     ):
-        for group in config.GROUPS:
-            _add_options(command.add_argument_group(group), options_in(group))
+        for title, section in SECTIONS.items():
+            _add_options(command.add_argument_group(title), section.names())
     prepare = with_input(verb("prepare", "count, find phrases and encode once, for many runs"))
     _add_options(prepare, PREPARE_OPTIONS)
 
@@ -179,9 +180,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     marker = rest.index("--") if "--" in rest else len(rest)
     flags = [word for word in rest[:marker] if word.startswith("--")]
     if flags or (rest and not more):
-        close = difflib.get_close_matches(
-            (flags or rest)[0], list(map(flag, Config.model_fields)), 1
-        )
+        close = difflib.get_close_matches((flags or rest)[0], list(map(flag, OPTIONS)), 1)
         cure = (
             f"Did you mean {close[0]}?"
             if close and more == "input" and close != flags[:1]
@@ -194,4 +193,4 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def options_of(parsed: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(parsed).items() if name in Config.model_fields}
+    return {name: value for name, value in vars(parsed).items() if name in OPTIONS}

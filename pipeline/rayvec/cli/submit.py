@@ -20,7 +20,8 @@ from typing import Any
 import rayvec
 import rayvec_workers
 from rayvec.cli.parser import LIST_OPTIONS, PREPARE_OPTIONS, options_of, parse
-from rayvec.config import flag, make_config
+from rayvec.config import make_config
+from rayvec.options import flag
 from rayvec.progress import printable
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage.location import Location
@@ -49,7 +50,7 @@ def job_arguments(arguments: list[str]) -> list[str]:
             if Location.of(path).is_local and not os.path.isabs(path):
                 raise RayvecError(f"A job needs absolute paths, and {shown(path)} is relative.")
         return arguments
-    options = make_config(options_of(parsed), parsed.config).given()
+    options = make_config(options_of(parsed), parsed.config).given
     if parsed.verb == "prepare":  # a shared config file also holds the options of training
         options = {k: v for k, v in options.items() if k in PREPARE_OPTIONS}
     words = [parsed.verb, *(Location.of(path).uri for path in parsed.input)]

@@ -13,17 +13,18 @@ from rayvec.store.runs import REPORT
 
 
 def run_train(parsed: argparse.Namespace) -> None:
+    from rayvec.report.record import Report
     from rayvec.training.job import run_training
 
     folder = run_training(parsed.input, make_config(options_of(parsed), parsed.config))
-    report = (folder / REPORT).read_json()
+    report = Report.model_validate(content := (folder / REPORT).read_json())
     summary = (
-        f"{folder}: {report['vocabulary_size']:,} vectors of "
-        f"{report['settings']['dim']} dimensions, "
-        f"loss {report['epochs'][-1]['loss']:.4f}, {report['words_per_second']:,.0f} words/s, "
-        f"{report['total_seconds']:.0f} s in all"
+        f"{folder}: {report.vocabulary_size:,} vectors of "
+        f"{report.settings['dim']} dimensions, "
+        f"loss {report.epochs[-1].loss:.4f}, {report.words_per_second:,.0f} words/s, "
+        f"{report.total_seconds:.0f} s in all"
     )
-    print(json.dumps(report) if parsed.json else printable(summary))
+    print(json.dumps(content) if parsed.json else printable(summary))
 
 
 def run_prepare(parsed: argparse.Namespace) -> None:

@@ -5,66 +5,54 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from rayvec.cluster.needs import Workload
-from rayvec.cluster.placement import UnschedulableError, Wishes
+from rayvec.cluster.needs import Workload, model_of
+from rayvec.cluster.placement import UnschedulableError, trainer_bundles
 from rayvec.cluster.plan import Plan, make_plan, when_schedulable
+from rayvec.options import ClusterOptions, Config
 from rayvec.progress import Progress
-from rayvec.runtime import Actor, Node, Runtime, Seat, WorkerLostError
+from rayvec.runtime import Actor, Held, Node, Placement, Result, Runtime, WorkerLostError
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.kernels import Backend
-from rayvec_workers.records import Group, Model, Words
+from rayvec_workers.layout import Layout
+from rayvec_workers.records import Vocabulary
 from rayvec_workers.shard import Shard
+from rayvec_workers.shard_client import Arguments, ShardClient
+from rayvec_workers.trainer import Item, Trainer
 
 _SECONDS_BETWEEN_LOOKS = 2.0
 _START_SECONDS = 60.0  # the least that a process is given to start
 _STALL_SECONDS_WHEN_STOPPING = 10.0  # a scheduler gives a stopped job half a minute or so
 
 
-@dataclass(frozen=True)
-class Member:
-    seat: Seat
-    actor: Actor
-
-
-def _new_trainer(*arguments: Any) -> Any:
-    from rayvec_workers.trainer import Trainer  # Numba loads in the trainer's process alone
-
-    return Trainer(*arguments)
-
-
-def start_early(runtime: Runtime, backend: str, loss: Literal["ns", "hs"]) -> None:
+def start_early(runtime: Runtime, config: Config) -> None:
     """Lets a trainer and a shard load their code, or compile it, while the corpus is counted."""
-    model = Model(2, loss=loss)
-    if backend == "numba":  # the others may need a GPU, which only a plan can give
-        runtime.rehearse(_new_trainer, model, Words(np.ones(2, np.int64)), 1, Backend())
-    runtime.rehearse(Shard, model, 0, 1)
+    model = model_of(config.model, 2)
+    if config.cluster.backend_name == "numba":  # the others may need a GPU, which takes a plan
+        runtime.rehearse(Trainer, model, Vocabulary(np.ones(2, np.int64)), 1, Backend())
+    runtime.rehearse(Shard, model, Layout(1), 0)
 
 
-class Crew:
+class Actors:
     plan: Plan
 
     def __init__(
         self,
         workload: Workload,
-        words: Words,
-        wishes: Wishes,
-        backend: Backend,
+        words: Vocabulary,
+        options: ClusterOptions,
         runtime: Runtime,
         progress: Progress,
-        new_shard: Callable[..., Shard] = Shard,
         inspect: Callable[[Node], None] = lambda node: None,
     ) -> None:
-        self.workload, self.wishes, self.backend = workload, wishes, backend
-        self.runtime, self.progress, self.new_shard = runtime, progress, new_shard
+        self.workload, self.model, self.options = workload, workload.model, options
+        self.runtime, self.progress, self.words = runtime, progress, runtime.share(words)
         self.inspect = inspect  # raises if a node that joins cannot take part
-        self.words = runtime.share(words)
-        self.trainers: list[Member] = []
-        self.shards: list[Member] = []
+        self.trainers: list[Actor[Trainer]] = []
+        self.shards: list[Actor[Shard]] = []
         self._known: dict[str, Node] = {}  # each as it was before this run claimed anything there
         self._planned_on: set[str] = set()
         self._unfit: set[str] = set()
@@ -72,7 +60,7 @@ class Crew:
 
     def watch(self, is_stopping: Callable[[], bool]) -> None:
         """From now on, an actor that freezes is ended, and so counts as lost."""
-        usual = self.wishes.stall_seconds
+        usual = self.options.stall_seconds
         hurried = min(usual, _STALL_SECONDS_WHEN_STOPPING)
         self.runtime.watch(lambda: hurried if is_stopping() else usual, self.progress.warn)
 
@@ -96,72 +84,61 @@ class Crew:
         return [self._known[node.id] for node in nodes if node.id not in self._unfit]
 
     def _plan(self) -> Plan:
-        return make_plan(self.workload, self._nodes(), self.wishes)
+        return make_plan(self.workload, self._nodes(), self.options)
 
     def make_plan(self) -> None:
-        """Plans for the cluster as it is now.
-
-        Living shards stay where they are, with their rows.
-        """
-        plan = when_schedulable(self._plan, self.runtime, self.wishes.wait_seconds, self.progress)
-        self.runtime.request(self.wishes.bundles() if self.wishes.trainers else [], {})
+        """Plans for the cluster as it is now. Living shards stay in place, with their rows."""
+        plan = when_schedulable(self._plan, self.runtime, self.options.wait_seconds, self.progress)
+        self.runtime.request(trainer_bundles(self.options) if self.options.trainers else [], {})
         if self.shards:
-            plan = dataclasses.replace(plan, shards=[member.seat for member in self.shards])
+            plan = dataclasses.replace(plan, shards=[actor.place for actor in self.shards])
         self.plan = plan
 
-    def assemble(self) -> None:
-        """Brings up the actors that the plan has and the crew lacks."""
-        plan, model, count = self.plan, self.workload.model, len(self.plan.shards)
-
-        backend = dataclasses.replace(
-            self.backend,
-            row_bytes=plan.row_bytes,
-            gpu_share=min(seat.gpus for seat in plan.trainers) or 1.0,
-        )
+    def start(self) -> None:
+        """Starts the actors of the plan that are not running, and stops those that it lacks."""
+        plan, layout, options = self.plan, Layout(len(self.plan.shards)), self.options
+        gpu_share = min(place.gpus for place in plan.trainers) or 1.0
+        backend = Backend(options.backend_name, options.device, plan.row_bytes, gpu_share)
         staying = _matched(plan.trainers, self.trainers)
-        self._stop([member for member in self.trainers if member not in staying])
+        self._stop([actor for actor in self.trainers if actor not in staying])
         self.trainers = [
-            member
-            or self._start(
-                f"Trainer {index}", _new_trainer, seat, model, self.words, seat.threads, backend
-            )
-            for index, (seat, member) in enumerate(zip(plan.trainers, staying, strict=True))
+            actor or self._start(Trainer, index, place, self.words, place.threads, backend)
+            for index, (place, actor) in enumerate(zip(plan.trainers, staying, strict=True))
         ]
         self.shards = self.shards or [
-            self._start(f"Shard {index}", self.new_shard, seat, model, index, count, seat.threads)
-            for index, seat in enumerate(plan.shards)
+            self._start(Shard, index, place, layout, index, place.threads)
+            for index, place in enumerate(plan.shards)
         ]
-        actors = [member.actor for member in self.trainers + self.shards]
-        self.runtime.wait_until_started(actors, max(self.wishes.wait_seconds, _START_SECONDS))
-        if not plan.keeps_rows:
-            self._on(self.trainers + self.shards, "prepare_to_exchange", ())
-        self.on_trainers("connect", self.shard_group)
+        handles = [actor.handle for actor in self.trainers + self.shards]
+        self.runtime.wait_until_started(handles, max(options.wait_seconds, _START_SECONDS))
+
+    def _start(self, kind: type[Held], index: int, place: Placement, *rest: Any) -> Actor[Held]:
+        name = f"{kind.__name__} {index} on {self._known[place.node].name}"
+        handle = self.runtime.start(kind, place, self.model, *rest, name=name)
+        return Actor(self.runtime, handle, place)
 
     @property
-    def shard_group(self) -> Group:
-        return self.runtime.group([member.actor for member in self.shards])
+    def client(self) -> ShardClient:
+        caller = self.runtime.caller([shard.handle for shard in self.shards])
+        return ShardClient(self.model, Layout(len(self.shards)), caller)
 
-    def _start(self, name: str, make: Callable[..., Any], seat: Seat, *arguments: Any) -> Member:
-        name = f"{name} on {self._known[seat.node].name}"
-        return Member(seat, self.runtime.start(make, seat, *arguments, name=name))
-
-    def bury_the_dead(self) -> bool:
+    def remove_dead(self) -> bool:
         """Forgets the actors that no longer answer. Returns whether the shards all live."""
-        self.trainers = self._living(self.trainers)
-        living = self._living(self.shards)
+        self.trainers = self._living(self.trainers, Trainer.ping)
+        living = self._living(self.shards, Shard.ping)
         if not living or len(living) < len(self.shards):
             self._stop(living)
             self.shards = []
         return bool(self.shards)
 
-    def _living(self, members: Sequence[Member]) -> list[Member]:
+    def _living(self, actors: list[Actor[Held]], ping: Callable[[Held], None]) -> list[Actor[Held]]:
         living = []
-        for member, ping in [(m, self.runtime.call(m.actor, "ping")) for m in members]:
+        for actor, answer in [(actor, actor.call(ping)) for actor in actors]:
             try:
-                self.runtime.get([ping])
-                living.append(member)
+                self.runtime.get([answer])
+                living.append(actor)
             except WorkerLostError:
-                self.runtime.stop(member.actor)
+                self._stop([actor])
         return living
 
     def could_grow(self) -> bool:
@@ -176,39 +153,40 @@ class Crew:
         except UnschedulableError:
             return False
 
-    def on_trainers(self, method: str, *arguments: Any) -> list[Any]:
-        return self._on(self.trainers, method, arguments)
+    def on_trainers(
+        self, method: Callable[[Trainer, *Arguments], Result], *arguments: *Arguments
+    ) -> list[Result]:
+        return self.runtime.get([actor.call(method, *arguments) for actor in self.trainers])
 
-    def on_shards(self, method: str, *arguments: Any) -> list[Any]:
-        return self._on(self.shards, method, arguments)
+    def on_shards(
+        self, method: Callable[[Shard, *Arguments], Result], *arguments: *Arguments
+    ) -> list[Result]:
+        return self.runtime.get([actor.call(method, *arguments) for actor in self.shards])
 
-    def _on(self, members: Sequence[Member], method: str, arguments: Sequence[Any]) -> list[Any]:
-        return self.runtime.get([self.runtime.call(m.actor, method, *arguments) for m in members])
-
-    def run(self, job: Callable[..., Any], items: Sequence[Any]) -> list[Any]:
-        """job(shards, item) for each item, spread over the trainers, a few at a time."""
-        results, count = [], len(self.trainers)
-        for start in range(0, len(items), count):
-            pairs = zip(self.trainers, items[start : start + count], strict=False)
-            results += self.runtime.get(
-                [self.runtime.call(m.actor, "run", job, it) for m, it in pairs]
-            )
+    def run(self, job: Callable[[ShardClient, Item], Result], items: list[Item]) -> list[Result]:
+        """Runs the job on each item, in the trainers, one item a trainer at a time."""
+        results = []
+        for start in range(0, len(items), len(self.trainers)):
+            pairs = zip(self.trainers, items[start:], strict=False)
+            results += self.runtime.get([actor.call(Trainer.run, job, it) for actor, it in pairs])
         return results
 
-    def _stop(self, members: Sequence[Member]) -> None:
-        for member in members:
-            self.runtime.stop(member.actor)
+    def _stop(self, actors: Sequence[Actor[Any]]) -> None:
+        for actor in actors:
+            self.runtime.stop(actor.handle)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         self._stop(self.trainers + self.shards)
         self.trainers, self.shards = [], []
 
 
-def _matched(seats: Sequence[Seat], members: Sequence[Member]) -> list[Member | None]:
-    """For each seat, a member that already has such a seat, if there is one."""
-    free = list(members)
-    matched: list[Member | None] = []
-    for seat in seats:
-        at = next((at for at, member in enumerate(free) if member.seat == seat), None)
+def _matched(
+    places: Sequence[Placement], actors: Sequence[Actor[Held]]
+) -> list[Actor[Held] | None]:
+    """For each place, an actor that already has such a place, if there is one."""
+    free = list(actors)
+    matched: list[Actor[Held] | None] = []
+    for place in places:
+        at = next((at for at, actor in enumerate(free) if actor.place == place), None)
         matched.append(None if at is None else free.pop(at))
     return matched

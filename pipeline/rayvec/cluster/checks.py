@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 
-from rayvec.cluster.placement import Wishes, seat_trainers, shard_nodes
+from rayvec.cluster.placement import place_trainers, shard_nodes
 from rayvec.cluster.plan import when_schedulable
+from rayvec.options import ClusterOptions
 from rayvec.progress import Progress
 from rayvec.runtime import Node, Runtime
 from rayvec_workers.errors import RayvecError
@@ -42,20 +43,19 @@ def _missing(packages: Sequence[str]) -> list[str]:
     return [name for name in packages if importlib.util.find_spec(name) is None]
 
 
-def check_cluster(wishes: Wishes, backend: str, runtime: Runtime, progress: Progress) -> None:
+def check_cluster(options: ClusterOptions, runtime: Runtime, progress: Progress) -> None:
     """What can be known without the vocabulary: CPUs, GPUs, labels and packages."""
 
     def attempt() -> list[str]:
         nodes = runtime.nodes()
-        shard_nodes(nodes, wishes.shard_labels)
-        return sorted({seat.node for seat in seat_trainers(nodes, wishes, len(nodes))})
+        shard_nodes(nodes, options.shard_labels)
+        return sorted({place.node for place in place_trainers(nodes, options, len(nodes))})
 
-    _check_packages(
-        when_schedulable(attempt, runtime, wishes.wait_seconds, progress), backend, runtime
-    )
+    nodes = when_schedulable(attempt, runtime, options.wait_seconds, progress)
+    _check_packages(nodes, options.backend_name, runtime)
 
 
-def check_node(node: Node, files: Sequence[Location], backend: str, runtime: Runtime) -> None:
+def check_node(files: Sequence[Location], backend: str, runtime: Runtime, node: Node) -> None:
     """For a node that joins later."""
     check_visible(files, runtime, [node])
     if node.gpus or backend != "triton":

@@ -2,42 +2,50 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
+from rayvec.options import ModelOptions
 from rayvec.store.pieces import PIECE_TOKENS
-from rayvec_workers.method.sampling import noise_distribution
+from rayvec_workers.method.sampling import keep_probability, noise_distribution
 from rayvec_workers.records import SHARING_BITS, Array, Model
 
 # Private memory of a process before it holds any rows, roughly.
 _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
 
 
+def model_of(options: ModelOptions, words: int) -> Model:
+    """What the actors know of the options: those that `Model` has a field for."""
+    if options.window == "all":
+        options = replace(options, window=PIECE_TOKENS, fixed_window=True)
+    return Model(words, *(getattr(options, field.name) for field in fields(Model)[1:]))
+
+
 @dataclass(frozen=True)
 class Workload:
     """A model and its corpus, summed up. Words of one count are one entry of the arrays."""
 
+    options: ModelOptions
     model: Model
     pieces: int
-    epochs: int
     kept_per_piece: float  # tokens, after subsampling
     words: Array  # how many have this count
     as_input: Array  # the chance that a token is a given one of them
     as_negative: Array
 
     @classmethod
-    def of(
-        cls, model: Model, counts: Array, keep: Array, tokens: int, pieces: int, epochs: int
-    ) -> Workload:
+    def of(cls, options: ModelOptions, counts: Array, tokens: int, pieces: int) -> Workload:
         """`tokens` is the sum of `counts`, unless those include an old model's."""
+        model = model_of(options, len(counts))
+        keep = keep_probability(counts, options.sample, options.sample_rule)
         firsts = np.flatnonzero(np.diff(counts, prepend=-1))
         words = np.diff(firsts, append=len(counts))
         kept = counts[firsts] * keep[firsts]
         noise = noise_distribution(counts[firsts], model.ns_exponent)
         total = float(kept @ words)
         per_piece = total / float(counts.sum()) * tokens / pieces
-        return cls(model, pieces, epochs, per_piece, words, kept / total, noise / (noise @ words))
+        return cls(options, model, pieces, per_piece, words, kept / total, noise / (noise @ words))
 
     def rows_touched(self, pieces: float) -> float:
         """The expected number of distinct rows, of both tables, that so many pieces touch."""

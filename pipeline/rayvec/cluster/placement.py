@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 
+from rayvec.options import ClusterOptions
 from rayvec.progress import counted
-from rayvec.runtime import Node, Seat
+from rayvec.runtime import Node, Placement
 from rayvec_workers.errors import RayvecError
 
 
@@ -25,23 +25,10 @@ class UnschedulableError(RayvecError):
         self.bundles, self.labels = bundles, labels or {}
 
 
-@dataclass(frozen=True)
-class Wishes:
-    """What the user asked for. None leaves it to the cluster."""
-
-    trainers: int | None = None
-    threads: int | None = None
-    shards: int | None = None
-    shard_labels: Mapping[str, str] = field(default_factory=dict)
-    trainer_memory: int | None = None
-    gpus: bool = False
-    wait_seconds: float = 45.0
-    stall_seconds: float = 60.0
-
-    def bundles(self) -> list[dict[str, float]]:
-        """The trainers, as an autoscaler takes them."""
-        one = {"GPU": 1.0} if self.gpus else {"CPU": float(self.threads or 1)}
-        return [one] * (self.trainers or 1)
+def trainer_bundles(options: ClusterOptions) -> list[dict[str, float]]:
+    """The trainers, as an autoscaler takes them."""
+    one = {"GPU": 1.0} if options.uses_gpus else {"CPU": float(options.threads or 1)}
+    return [one] * (options.trainers or 1)
 
 
 def describe(nodes: Sequence[Node]) -> str:
@@ -65,38 +52,40 @@ def _rounded_down(claim: float) -> float:
     return math.floor(claim) if claim >= 1 else math.floor(claim * 1000) / 1000
 
 
-def seat_trainers(nodes: Sequence[Node], wishes: Wishes, most: int) -> list[Seat]:
+def place_trainers(nodes: Sequence[Node], options: ClusterOptions, most: int) -> list[Placement]:
     """One trainer a node with a thread for each core, or one a GPU; at most `most` by default."""
 
     def capacity(node: Node) -> float:
-        return math.floor(node.gpus) or node.gpus if wishes.gpus else node.cpus
+        return math.floor(node.gpus) or node.gpus if options.uses_gpus else node.cpus
 
     usable = sorted((node for node in nodes if capacity(node) > 0), key=capacity, reverse=True)
     if not usable:
         need, cure = (
-            ("a GPU", "pass --device cpu") if wishes.gpus else ("a free CPU", "end other work")
+            ("a GPU", "pass --device cpu")
+            if options.uses_gpus
+            else ("a free CPU", "end other work")
         )
         raise UnschedulableError(
             f"Training needs {need}, and the cluster has {describe(nodes)}. Add a node, or {cure}.",
-            wishes.bundles(),
+            trainer_bundles(options),
         )
-    if wishes.gpus:
-        count = wishes.trainers or min(most, sum(math.ceil(capacity(node)) for node in usable))
+    if options.uses_gpus:
+        count = options.trainers or min(most, sum(math.ceil(capacity(node)) for node in usable))
         homes = _deal(count, usable, capacity)
     else:
-        homes = _deal(wishes.trainers, usable, capacity) if wishes.trainers else usable[:most]
+        homes = _deal(options.trainers, usable, capacity) if options.trainers else usable[:most]
     sharing = Counter(node.id for node in homes)
-    seats = []
+    places = []
     for node in homes:
         cores = node.cpus / sharing[node.id]
-        threads = wishes.threads or max(1, int(cores))
+        threads = options.threads or max(1, int(cores))
         # A fraction must come from one GPU, so the busiest GPU decides.
         on_a_gpu = math.ceil(sharing[node.id] / math.ceil(capacity(node)))
-        gpus = _rounded_down(min(1, node.gpus) / on_a_gpu) if wishes.gpus else 0
+        gpus = _rounded_down(min(1, node.gpus) / on_a_gpu) if options.uses_gpus else 0
         on_a_core = math.ceil(sharing[node.id] / max(1, int(node.cpus)))
         cpus = min(threads, cores) if cores >= 1 else min(1, node.cpus) / on_a_core
-        seats.append(Seat(node.id, threads, _rounded_down(cpus), gpus))
-    return seats
+        places.append(Placement(node.id, threads, _rounded_down(cpus), gpus))
+    return places
 
 
 def shard_nodes(nodes: Sequence[Node], labels: Mapping[str, str]) -> list[Node]:
@@ -119,8 +108,8 @@ def shard_nodes(nodes: Sequence[Node], labels: Mapping[str, str]) -> list[Node]:
     return matching
 
 
-def seat_shards(nodes: Sequence[Node], count: int) -> list[Seat]:
+def place_shards(nodes: Sequence[Node], count: int) -> list[Placement]:
     """Spread by memory. They claim no CPU: they work while the trainers wait for them."""
     homes = _deal(count, nodes, lambda node: node.memory)
     sharing = Counter(node.id for node in homes)
-    return [Seat(node.id, max(1, int(node.cpus / sharing[node.id]))) for node in homes]
+    return [Placement(node.id, max(1, int(node.cpus / sharing[node.id]))) for node in homes]

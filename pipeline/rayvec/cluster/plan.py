@@ -11,14 +11,14 @@ from typing import TypeVar
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import (
     UnschedulableError,
-    Wishes,
-    seat_shards,
-    seat_trainers,
+    place_shards,
+    place_trainers,
     shard_nodes,
 )
 from rayvec.cluster.schedule import Schedule
+from rayvec.options import ClusterOptions
 from rayvec.progress import Progress, counted, size
-from rayvec.runtime import Node, Runtime, Seat
+from rayvec.runtime import Node, Placement, Runtime
 
 Result = TypeVar("Result")
 
@@ -37,8 +37,8 @@ _PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
 @dataclass(frozen=True)
 class Plan:
     workload: Workload
-    trainers: list[Seat]
-    shards: list[Seat]
+    trainers: list[Placement]
+    shards: list[Placement]
     schedule: Schedule
     keeps_rows: bool  # a lone trainer holds the whole model between rounds
 
@@ -78,49 +78,53 @@ class Plan:
     def overfull(self, nodes: Sequence[Node]) -> tuple[Node, float] | None:
         """A node that lacks the memory for its actors, and what they need."""
         for node in nodes:
-            need = self.trainer_memory * sum(seat.node == node.id for seat in self.trainers)
-            need += self.shard_memory * sum(seat.node == node.id for seat in self.shards)
+            need = self.trainer_memory * sum(place.node == node.id for place in self.trainers)
+            need += self.shard_memory * sum(place.node == node.id for place in self.shards)
             if need > node.memory:
                 return node, need
         return None
 
     def __str__(self) -> str:
-        threads = sorted({seat.threads for seat in self.trainers})
+        threads = sorted({place.threads for place in self.trainers})
         each = (
             counted(threads[0], "thread")
             if len(threads) == 1
             else f"{threads[0]} to {threads[-1]} threads"
         )
-        nodes = len({seat.node for seat in self.trainers + self.shards})
+        nodes = len({place.node for place in self.trainers + self.shards})
         return (
             f"{counted(len(self.trainers), 'trainer')} of {each} and "
             f"{counted(len(self.shards), 'shard')} on {counted(nodes, 'node')}"
         )
 
 
-def make_plan(workload: Workload, nodes: Sequence[Node], wishes: Wishes) -> Plan:
+def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions) -> Plan:
     """The first plan that fits: trainers get less memory, and shards spread further, as needed."""
-    trainers = seat_trainers(nodes, wishes, -(-workload.pieces // _PIECES_FOR_A_TRAINER))
-    homes = shard_nodes(nodes, wishes.shard_labels)
+    trainers = place_trainers(nodes, options, -(-workload.pieces // _PIECES_FOR_A_TRAINER))
+    homes = shard_nodes(nodes, options.shard_labels)
     roomy = sum(node.memory >= max(home.memory for home in homes) / 2 for node in homes)
     usual = min(roomy, len(trainers))
     counts = (
-        [wishes.shards] if wishes.shards else [usual, len(homes), 2 * len(homes), 4 * len(homes)]
+        [options.shards] if options.shards else [usual, len(homes), 2 * len(homes), 4 * len(homes)]
     )
-    speeds = [_GPU_THREADS if wishes.gpus else seat.threads for seat in trainers]
-    memory = wishes.trainer_memory or MEMORY_PER_THREAD * min(speeds)
+    speeds = [_GPU_THREADS if options.uses_gpus else place.threads for place in trainers]
+    memory = options.trainer_memory or MEMORY_PER_THREAD * min(speeds)
     while True:
-        plans = [_with(workload, trainers, speeds, seat_shards(homes, n), memory) for n in counts]
+        plans = [_with(workload, trainers, speeds, place_shards(homes, n), memory) for n in counts]
         for plan in plans:
             if not plan.overfull(nodes):
                 return plan
-        if wishes.trainer_memory or memory <= _LEAST_MEMORY:
-            raise _too_large(plans[0], nodes, wishes)
+        if options.trainer_memory or memory <= _LEAST_MEMORY:
+            raise _too_large(plans[0], nodes, options)
         memory //= 2
 
 
 def _with(
-    workload: Workload, trainers: list[Seat], speeds: list[int], shards: list[Seat], memory: int
+    workload: Workload,
+    trainers: list[Placement],
+    speeds: list[int],
+    shards: list[Placement],
+    memory: int,
 ) -> Plan:
     lone = len(trainers) == 1
     keeps_rows = lone and workload.model.table_bytes <= memory
@@ -130,11 +134,11 @@ def _with(
     if not keeps_rows:
         share = workload.longest_share(memory, share)
     longest = max(len(speeds), share * sum(speeds) // max(speeds))
-    schedule = Schedule(workload.pieces, workload.epochs, tuple(speeds), longest, lone)
+    schedule = Schedule(workload.pieces, workload.options.epochs, tuple(speeds), longest, lone)
     return Plan(workload, trainers, shards, schedule, keeps_rows)
 
 
-def _too_large(plan: Plan, nodes: Sequence[Node], wishes: Wishes) -> UnschedulableError:
+def _too_large(plan: Plan, nodes: Sequence[Node], options: ClusterOptions) -> UnschedulableError:
     node, need = plan.overfull(nodes) or (nodes[0], 0)
     model = plan.workload.model
     # Bundles as large as the largest node ask an autoscaler for more of its kind.
@@ -146,7 +150,7 @@ def _too_large(plan: Plan, nodes: Sequence[Node], wishes: Wishes) -> Unschedulab
         f"{size(model.table_bytes)}; the cluster has {size(sum(n.memory for n in nodes))}). "
         "Add nodes, or lower --dim, --max-vocab, --trainers or --trainer-memory.",
         [{"memory": 0.9 * largest}] * min(count, 1000),
-        wishes.shard_labels,
+        options.shard_labels,
     )
 
 

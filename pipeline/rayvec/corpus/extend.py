@@ -34,7 +34,7 @@ def extend(
     joins: list[Joins] = []
     with preparer.scratch() as scratch:
         if isinstance(source, Corpus):
-            if phrases or source.options["phrases"]:
+            if phrases or source.options.phrases:
                 raise RayvecError(
                     f"{source.folder} was prepared without the old model's phrase table. "
                     "With phrases, give --init-from the input as it is."

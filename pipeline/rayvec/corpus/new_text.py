@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.encode import RARE, cut_long_lines
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.phrase_table import Phrase, Phraser, join_phrases
+from rayvec.options import InputOptions
 from rayvec.readers.decoding import Text, lines_of
 from rayvec.readers.tokens import list_items, split_text, tokenize
 from rayvec.store.account import Account
@@ -18,15 +17,15 @@ from rayvec.store.pieces import Pieces
 
 
 class Splitter:
-    def __init__(self, settings: Mapping[str, Any], phrases: Sequence[Phrase]) -> None:
-        self.settings, self.phraser = settings, Phraser.of(phrases)
+    def __init__(self, options: InputOptions, phrases: Sequence[Phrase]) -> None:
+        self.options, self.phraser = options, Phraser.of(phrases)
 
     def __call__(self, text: str | Iterable[str]) -> list[str]:
         if isinstance(text, str):
-            options = CorpusOptions.from_record(self.settings)
+            options = self.options.restored()
             words = split_text(lines_of(Text(text.encode(), "", 0)), options, "the text", Account())
         else:
-            options = CorpusOptions(lowercase=self.settings.get("lowercase", False))
+            options = InputOptions(lowercase=self.options.lowercase)
             words = list_items(pa.array([list(text)]), "the tokens", Account())
         tokens = tokenize([words], options)
         names = tokens.dictionary.take(tokens.ids).to_pylist()

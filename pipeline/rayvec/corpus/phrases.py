@@ -17,8 +17,8 @@ from rayvec.corpus.buckets import (
     sum_counts,
 )
 from rayvec.corpus.encode import RARE
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.phrase_table import Joins, Phrase, join_phrases, pair_keys
+from rayvec.options import InputOptions
 from rayvec.runtime import Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec_workers.records import Array
@@ -61,7 +61,7 @@ class _Names:
 
 
 def learn_phrases(
-    corpus: Phrased, scratch: Location, options: CorpusOptions, runtime: Runtime
+    corpus: Phrased, scratch: Location, options: InputOptions, runtime: Runtime
 ) -> Phrased:
     names = _Names(corpus.counts["token"].to_pylist())
     folder, files, counts = corpus.folder, corpus.files, corpus.counts["count"].to_numpy()

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.corpus.encode import RARE, Placed, encode, place_chunks
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, write_phrases
 from rayvec.corpus.phrases import Phrased, learn_phrases, renumber
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
+from rayvec.options import InputOptions
 from rayvec.progress import SILENT, Progress
 from rayvec.readers.files import PART_BYTES, spool_source
 from rayvec.readers.sources import Files, Source
@@ -34,7 +34,7 @@ class Preparer:
     """Fills one folder."""
 
     folder: Location
-    options: CorpusOptions
+    options: InputOptions
     runtime: Runtime
     progress: Progress = SILENT
     part_bytes: int = PART_BYTES
@@ -166,9 +166,7 @@ class Preparer:
             account.tokens_read - account.tokens_joined - account.tokens_kept
         )
         identity = source.identity() if isinstance(source, Files) else None
-        return Corpus.save(
-            self.folder, self.options.recorded(), identity, account, files, vocabulary
-        )
+        return Corpus.save(self.folder, self.options.stored(), identity, account, files, vocabulary)
 
 
 def check_size(words: int, account: Account, min_count: int) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.buckets import partitions, sum_counts
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.sessions import spool_sessions
 from rayvec.corpus.spool import Spooled, Spooler
+from rayvec.options import InputOptions
 from rayvec.readers.files import Part, is_read_by_range, read_part
 from rayvec.readers.tokens import Words
 from rayvec_workers.records import Array
@@ -50,7 +50,7 @@ class _Sampler(Spooler):
         self._spend(len(events))
 
 
-def estimate(entries: Sequence[Entry], options: CorpusOptions) -> Estimate:
+def estimate(entries: Sequence[Entry], options: InputOptions) -> Estimate:
     """Phrases are left out of account."""
     total = sum(entry.size for entry in entries)
     with tempfile.TemporaryDirectory(prefix="rayvec-") as name:
@@ -68,7 +68,7 @@ def estimate(entries: Sequence[Entry], options: CorpusOptions) -> Estimate:
 
 
 def _read_sample(
-    entries: Sequence[Entry], folder: Location, options: CorpusOptions
+    entries: Sequence[Entry], folder: Location, options: InputOptions
 ) -> tuple[Spooled, int]:
     """Reads parts from all over the input. Also returns how many of its bytes that covered."""
     ends = np.cumsum([-(-entry.size // _PART_BYTES) for entry in entries])

@@ -9,16 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.corpus.buckets import Segment, bucket_of_tokens
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.spool import Spooled, Spooler
+from rayvec.options import InputOptions
 from rayvec.readers.tokens import Words
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage.location import Location
 
 
-def spool_sessions(
-    segments: Sequence[Segment], folder: Location, options: CorpusOptions
-) -> Spooled:
+def spool_sessions(segments: Sequence[Segment], folder: Location, options: InputOptions) -> Spooled:
     """Sessions come in the order of (bucket, key), and tied events in the input's order."""
     spooler, events = Spooler(folder, options), _read(segments, options)
     if not len(events):
@@ -35,7 +33,7 @@ def spool_sessions(
     return spooler.finish()
 
 
-def _read(segments: Sequence[Segment], options: CorpusOptions) -> pa.Table:
+def _read(segments: Sequence[Segment], options: InputOptions) -> pa.Table:
     tables = [segment.read() for segment in segments]
     if len({table["item"].type for table in tables}) > 1:
         tables = [t.set_column(0, "item", t["item"].cast(pa.string())) for t in tables]

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.buckets import Bucketed, bucket_of_tokens, new_path, save_buckets, write_buckets
-from rayvec.corpus.options import CorpusOptions
+from rayvec.options import InputOptions
 from rayvec.readers.tokens import Words, count_unsegmented, tokenize
 from rayvec.store.account import Account
 from rayvec_workers.records import Array
@@ -71,7 +71,7 @@ class Spooled:
 class Spooler:
     """Gathers what a task reads, so that many small files make one chunk."""
 
-    def __init__(self, folder: Location, options: CorpusOptions) -> None:
+    def __init__(self, folder: Location, options: InputOptions) -> None:
         self.folder, self.options = folder, options
         self.spooled = Spooled()
         self.account = self.spooled.account

@@ -7,13 +7,13 @@ pieces trained, over all epochs, whoever trained them.
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from rayvec.options import ModelOptions
 from rayvec.runtime import Future, Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus
@@ -25,24 +25,11 @@ from rayvec_workers.method.generator import (
     draw,
     permutation,
 )
+from rayvec_workers.method.sampling import keep_probability
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
 _CACHED_TOKENS = 2**15  # subsampled at once
-
-
-@dataclass(frozen=True)
-class Course:
-    """The passes over a corpus."""
-
-    epochs: int = 5
-    lr: float = 0.025
-    min_lr: float = 0.0001
-    seed: int = 0
-
-    def learning_rate(self, progress: Array | float) -> Array | float:
-        """One linear decay over the whole run, as `progress` goes from 0 to 1."""
-        return self.lr + (self.min_lr - self.lr) * progress
 
 
 @dataclass(frozen=True)
@@ -54,6 +41,10 @@ class Visit:
     file: EncodedFile
     cursor: int  # of its first piece
 
+    @property
+    def stop(self) -> int:
+        return self.cursor + self.file.pieces
+
 
 @dataclass(frozen=True)
 class Share:
@@ -63,10 +54,10 @@ class Share:
     blocks: list[Future]
 
 
-def visits(corpus: Corpus, course: Course) -> Iterator[Visit]:
+def visits(corpus: Corpus, options: ModelOptions) -> Iterator[Visit]:
     cursor = 0
-    for epoch in range(course.epochs):
-        for number in permutation(derive(course.seed, SHUFFLE, epoch), len(corpus.files)).tolist():
+    for epoch in range(options.epochs):
+        for number in permutation(derive(options.seed, SHUFFLE, epoch), len(corpus.files)).tolist():
             yield Visit(epoch, number, corpus.files[number], cursor)
             cursor += corpus.files[number].pieces
 
@@ -76,19 +67,21 @@ def thresholds(keep: Array) -> Array:
     return np.append(np.round(keep * 2.0**31), 0).astype(np.uint32)
 
 
-def load_block(visit: Visit, folder: Location, course: Course, end: int, limits: Array) -> pa.Table:
+def load_block(
+    visit: Visit, folder: Location, options: ModelOptions, end: int, limits: Array
+) -> pa.Table:
     pieces = Pieces.read(folder, visit.file)
     # NumPy promises that a bit generator's raw stream never changes.
-    bits = np.random.PCG64(derive(course.seed, SUBSAMPLE, visit.epoch, visit.number))
+    bits = np.random.PCG64(derive(options.seed, SUBSAMPLE, visit.epoch, visit.number))
     keep = np.empty(len(pieces.tokens), bool)
     for start in range(0, len(keep), _CACHED_TOKENS):
         tokens = pieces.tokens[start : start + _CACHED_TOKENS]
         chance = bits.random_raw(-(-len(tokens) // 2)).view(np.uint32)[: len(tokens)] >> 1
         keep[start : start + len(tokens)] = chance < limits.take(tokens, mode="clip")
     pieces = pieces.keeping(keep)
-    keys = draw(derive(course.seed, PIECE_KEYS, visit.epoch), pieces.numbers)
+    keys = draw(derive(options.seed, PIECE_KEYS, visit.epoch), pieces.numbers)
     order = np.argsort(keys)
-    rates = course.learning_rate((visit.cursor + np.arange(len(order)) + 0.5) / end)
+    rates = options.learning_rate((visit.cursor + np.arange(len(order)) + 0.5) / end)
     return pa.table(
         {"lines": pieces.taking(order).nested(), "key": keys[order], "rate": np.float32(rates)}
     )
@@ -101,34 +94,39 @@ class Stream:
     """
 
     def __init__(
-        self, corpus: Corpus, course: Course, keep: Array, cursor: int, runtime: Runtime, ahead: int
+        self, corpus: Corpus, options: ModelOptions, cursor: int, runtime: Runtime, ahead: int
     ) -> None:
         files = max(2, -(-ahead * len(corpus.files) // corpus.pieces))
-        coming = [v for v in visits(corpus, course) if v.cursor + v.file.pieces > cursor]
-        shared = (corpus.folder / ENCODED, course, corpus.pieces * course.epochs, thresholds(keep))
+        coming = [v for v in visits(corpus, options) if v.stop > cursor]
+        keep = keep_probability(corpus.counts, options.sample, options.sample_rule)
+        shared = (
+            corpus.folder / ENCODED,
+            options,
+            corpus.pieces * options.epochs,
+            thresholds(keep),
+        )
         self._blocks = runtime.stream(load_block, coming, *shared, ahead=files)
-        self._coming = iter(coming)
-        self._held: deque[tuple[Visit, Future]] = deque()
+        self._coming, self._made = iter(coming), cursor
+        self._held: list[tuple[Visit, Future]] = []
 
     def fetch(self, stop: int) -> None:
         """Waits until the pieces before `stop` are made."""
-        while not self._held or self._held[-1][0].cursor + self._held[-1][0].file.pieces < stop:
-            self._held.append((next(self._coming), next(self._blocks)))
+        while self._made < stop:
+            self._held.append((visit := next(self._coming), next(self._blocks)))
+            self._made = visit.stop
 
-    def share(self, start: int, stop: int) -> Share:
-        self.fetch(stop)
-        share = Share([], [])
-        for visit, block in self._held:
-            first, last = max(start - visit.cursor, 0), min(stop - visit.cursor, visit.file.pieces)
-            if first < last:
-                share.parts.append(slice(first, last))
-                share.blocks.append(block)
-        return share
-
-    def release(self, cursor: int) -> None:
-        """Lets go of the blocks before `cursor`."""
-        while self._held and self._held[0][0].cursor + self._held[0][0].file.pieces <= cursor:
-            self._held.popleft()
+    def take(self, ranges: Sequence[range]) -> list[Share]:
+        """Hands out these consecutive ranges of pieces, and lets go of the blocks they use up."""
+        self.fetch(stop := ranges[-1].stop)
+        shares = [Share([], []) for _ in ranges]
+        for pieces, share in zip(ranges, shares, strict=True):
+            for visit, block in self._held:
+                first, last = max(pieces.start, visit.cursor), min(pieces.stop, visit.stop)
+                if first < last:
+                    share.parts.append(slice(first - visit.cursor, last - visit.cursor))
+                    share.blocks.append(block)
+        self._held = [(visit, block) for visit, block in self._held if visit.stop > stop]
+        return shares
 
     def close(self) -> None:
         self._held.clear()

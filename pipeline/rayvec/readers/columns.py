@@ -7,8 +7,8 @@ import dataclasses
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.spool import Spooled, Spooler
+from rayvec.options import InputOptions
 from rayvec.readers.arrow_types import is_list, is_text
 from rayvec.readers.tokens import as_tokens, is_present, list_items, split_text
 from rayvec_workers.errors import RayvecError, shown
@@ -22,7 +22,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
-def _fits(kind: pa.DataType, options: CorpusOptions) -> bool:
+def _fits(kind: pa.DataType, options: InputOptions) -> bool:
     kind = _plain(kind)
     if options.group_by:
         return is_text(kind) or pa.types.is_integer(kind)
@@ -32,7 +32,7 @@ def _fits(kind: pa.DataType, options: CorpusOptions) -> bool:
     return is_text(kind)
 
 
-def wanted_columns(schema: pa.Schema, options: CorpusOptions, where: str) -> list[str]:
+def wanted_columns(schema: pa.Schema, options: InputOptions, where: str) -> list[str]:
     """The column of tokens, then those of --group-by and --order-by."""
     listing = ", ".join(f"{shown(field.name)} ({field.type})" for field in list(schema)[:20])
     named = {

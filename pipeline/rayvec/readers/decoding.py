@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.options import CorpusOptions
+from rayvec.options import InputOptions
 from rayvec.store.account import Account
 from rayvec_workers.errors import RayvecError
 
@@ -60,7 +60,7 @@ class Text:
     offset: int  # in the file's unpacked bytes, taken as UTF-8
 
 
-def encoding_of(head: bytes, options: CorpusOptions) -> str:
+def encoding_of(head: bytes, options: InputOptions) -> str:
     """A byte-order mark decides; without one, the option does."""
     marked = next((name for mark, name in _MARKS if head.startswith(mark)), None)
     return marked or codecs.lookup(options.encoding).name
@@ -70,7 +70,7 @@ class Decoder:
     """Turns consecutive bytes of one file into UTF-8."""
 
     def __init__(
-        self, label: str, encoding: str, options: CorpusOptions, account: Account, offset: int = 0
+        self, label: str, encoding: str, options: InputOptions, account: Account, offset: int = 0
     ) -> None:
         self.label, self.encoding, self.account, self.offset = label, encoding, account, offset
         self.errors = options.encoding_errors
@@ -137,7 +137,7 @@ def stream_chunks(
     label: str,
     cut: Cut,
     size: int,
-    options: CorpusOptions,
+    options: InputOptions,
     account: Account,
 ) -> Iterator[Text]:
     """A whole stream in any encoding, in chunks of about `size` bytes."""
@@ -168,7 +168,7 @@ def _last_cut(data: bytes, start: int, cut: Cut) -> int:
 
 
 def range_chunk(
-    file: pa.NativeFile, label: str, cut: Cut, span: range, options: CorpusOptions, account: Account
+    file: pa.NativeFile, label: str, cut: Cut, span: range, options: InputOptions, account: Account
 ) -> Iterator[Text]:
     """Of a plain UTF-8 file, the text from the first cut in `span` to the first cut after it."""
     size = file.size()

@@ -16,8 +16,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.spool import Spooler
+from rayvec.options import InputOptions
 from rayvec.readers.columns import choose_columns
 from rayvec.readers.decoding import MAX_LINE_BYTES, Text
 from rayvec.readers.json_lines import lists_to_arrow
@@ -32,7 +32,7 @@ _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Dialect:
     separator: str
     quoted: bool
     header: int  # the number of rows above it
@@ -55,24 +55,24 @@ def read_delimited(
     sample = list(itertools.islice(lines, _SAMPLE_LINES))
     if not any(line.strip() for line in sample):
         return
-    layout = _find_layout(sample, label, kind, options)
-    reader = _reader(itertools.chain(sample, lines), layout.separator, layout.quoted)
+    dialect = _find_dialect(sample, label, kind, options)
+    reader = _reader(itertools.chain(sample, lines), dialect.separator, dialect.quoted)
     # With no rows to tell the columns apart, either the file has none or the first is broken.
-    if not layout.rows and not options.column:
-        if next(_batches(reader, layout, [0], label, account), None):
+    if not dialect.rows and not options.column:
+        if next(_batches(reader, dialect, [0], label, account), None):
             raise RayvecError(
                 f"Cannot tell the columns of {label} apart. Choose one with --column."
             )
         return
-    if layout.title:
-        account.warn(f"{label}: skipped {shown(layout.title[0])}, above the header.")
+    if dialect.title:
+        account.warn(f"{label}: skipped {shown(dialect.title[0])}, above the header.")
     kinds = [
-        _kind([row[k] for row in layout.rows if k < len(row)]) for k in range(len(layout.names))
+        _kind([row[k] for row in dialect.rows if k < len(row)]) for k in range(len(dialect.names))
     ]
-    names = choose_columns(pa.schema(zip(layout.names, kinds, strict=True)), label, spooler)
-    places = [layout.names.index(name) for name in names]
+    names = choose_columns(pa.schema(zip(dialect.names, kinds, strict=True)), label, spooler)
+    places = [dialect.names.index(name) for name in names]
 
-    for rows in _batches(reader, layout, places, label, account):
+    for rows in _batches(reader, dialect, places, label, account):
         cells = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
         where = f"column {shown(names[0])} of {label}"
         if options.group_by:
@@ -99,12 +99,12 @@ def _reader(lines: Iterable[str], separator: str, quoted: bool) -> Any:
 
 
 def _batches(
-    reader: Any, layout: _Layout, places: Sequence[int], label: str, account: Account
+    reader: Any, dialect: _Dialect, places: Sequence[int], label: str, account: Account
 ) -> Iterator[list[list[str]]]:
-    rows, size, width = [], 0, len(layout.names)
-    tabs, line, warned = layout.separator == "\t", 0, False
+    rows, size, width = [], 0, len(dialect.names)
+    tabs, line, warned = dialect.separator == "\t", 0, False
     try:
-        for row in itertools.islice(reader, layout.header + 1, None):
+        for row in itertools.islice(reader, dialect.header + 1, None):
             if len(row) != width:
                 if _blank(row):
                     account.empty_lines += 1
@@ -133,7 +133,7 @@ def _batches(
         )
         raise RayvecError(
             f"Cannot read line {reader.line_num:,} of {label} as fields separated by "
-            f"{layout.separator!r}: {error}. Quote the fields that hold separators or quotes; "
+            f"{dialect.separator!r}: {error}. Quote the fields that hold separators or quotes; "
             f"or, if {other}."
         ) from error
     if rows:
@@ -144,28 +144,28 @@ def _blank(row: Sequence[str]) -> bool:
     return not any(cell.strip() for cell in row)
 
 
-def _find_layout(sample: list[str], label: str, kind: str, options: CorpusOptions) -> _Layout:
+def _find_dialect(sample: list[str], label: str, kind: str, options: InputOptions) -> _Dialect:
     usual = "," if kind == "csv" else "\t"
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0])  # Excel's first line
     separators = [declared[1]] if declared else list(dict.fromkeys(usual + ",;\t|"))
-    named = {name for name in (options.column, options.group_by, options.order_by) if name}
-    layouts = [
-        _layout(sample, separator, named, bool(declared), kind != "tsv-unquoted")
+    named = set(options.columns)
+    dialects = [
+        _dialect(sample, separator, named, bool(declared), kind != "tsv-unquoted")
         for separator in separators
     ]
-    layout = max(
-        layouts,
+    dialect = max(
+        dialects,
         key=lambda it: (named <= set(it.names), len(it.names) > 1 and it.regularity > 0.9),
     )
-    prose = [name for name in layout.names if len(name.split()) > 3 or _NUMBER.fullmatch(name)]
-    if len(layout.names) == 1 and len(layout.names[0].split()) > 1:
-        prose = layout.names
+    prose = [name for name in dialect.names if len(name.split()) > 3 or _NUMBER.fullmatch(name)]
+    if len(dialect.names) == 1 and len(dialect.names[0].split()) > 1:
+        prose = dialect.names
     if prose and not named:
         raise RayvecError(
             f"{label} seems to have no header: {shown(prose[0])} stands where a column's name "
             "should. Name the column with --column, add a header, or pass --input-format text."
         )
-    return layout
+    return dialect
 
 
 def _has_swallowed_rows(row: Sequence[str]) -> bool:
@@ -173,9 +173,9 @@ def _has_swallowed_rows(row: Sequence[str]) -> bool:
     return any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in row)
 
 
-def _layout(
+def _dialect(
     sample: list[str], separator: str, named: set[str], declared: bool, quoted: bool
-) -> _Layout:
+) -> _Dialect:
     rows: list[list[str]] = []
     try:
         rows.extend(_reader(sample, separator, quoted))
@@ -190,7 +190,7 @@ def _layout(
         if not _blank(row) and not (declared and number == 0)
     ]
     if not filled:
-        return _Layout(separator, quoted, 0, [], [], [])
+        return _Dialect(separator, quoted, 0, [], [], [])
     usual_cells = Counter(sum(map(bool, row)) for _, row in reversed(filled)).most_common(1)[0][0]
     by_name = (at for at, (_, row) in enumerate(filled) if named and named <= set(row))
     # A title fills fewer cells than a row of data does; pandas leaves the first name empty.
@@ -201,7 +201,7 @@ def _layout(
     )
     at = next(itertools.chain(by_name, by_shape))
     title = [next(filter(None, row)) for _, row in filled[:at]]
-    return _Layout(separator, quoted, *filled[at], [row for _, row in filled[at + 1 :]], title)
+    return _Dialect(separator, quoted, *filled[at], [row for _, row in filled[at + 1 :]], title)
 
 
 def _kind(cells: Sequence[str]) -> pa.DataType:

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rayvec.corpus.buckets import partitions
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.sessions import spool_sessions
 from rayvec.corpus.spool import Spooled, Spooler
+from rayvec.options import InputOptions
 from rayvec.readers import decoding
 from rayvec.readers.columns import check_choices, choose_columns, spool_rows
 from rayvec.readers.compression import Member, compression_of, members
@@ -68,7 +68,7 @@ def plan_parts(entries: Sequence[Entry], size: int) -> list[list[Part]]:
 def spool_source(
     source: Source,
     folder: Location,
-    options: CorpusOptions,
+    options: InputOptions,
     runtime: Runtime,
     size: int = PART_BYTES,
 ) -> Spooled:
@@ -100,12 +100,12 @@ def spool_source(
     return spooled
 
 
-def _spool_block(block: pa.Table, folder: Location, options: CorpusOptions) -> Spooled:
+def _spool_block(block: pa.Table, folder: Location, options: InputOptions) -> Spooled:
     return _spool_batches(block.to_batches(), "the dataset", folder, options)
 
 
 def _spool_batches(
-    batches: Iterable[pa.RecordBatch], where: str, folder: Location, options: CorpusOptions
+    batches: Iterable[pa.RecordBatch], where: str, folder: Location, options: InputOptions
 ) -> Spooled:
     spooler = Spooler(folder, options)
     for batch in batches:
@@ -114,7 +114,7 @@ def _spool_batches(
 
 
 def read_parts(
-    parts: Sequence[Part], folder: Location, options: CorpusOptions, size: int
+    parts: Sequence[Part], folder: Location, options: InputOptions, size: int
 ) -> Spooled:
     spooler = Spooler(folder, options)
     for part in parts:
@@ -123,7 +123,7 @@ def read_parts(
     return spooler.finish()
 
 
-def _plain_format(file: pa.NativeFile, name: str, options: CorpusOptions) -> str | None:
+def _plain_format(file: pa.NativeFile, name: str, options: InputOptions) -> str | None:
     """The file's format, if parts of it can be read on their own."""
     head = file.read_at(16, 0) if file.size() else b""
     kind = None if compression_of(head) else format_of(name, head, options)
@@ -131,7 +131,7 @@ def _plain_format(file: pa.NativeFile, name: str, options: CorpusOptions) -> str
     return kind if is_lines or kind == "parquet" else None
 
 
-def is_read_by_range(file: pa.NativeFile, name: str, options: CorpusOptions) -> bool:
+def is_read_by_range(file: pa.NativeFile, name: str, options: InputOptions) -> bool:
     return _plain_format(file, name, options) in ("text", "jsonl")
 
 
@@ -158,7 +158,7 @@ def read_part(file: pa.NativeFile, part: Part, spooler: Spooler, size: int) -> N
             spooler.account.warn(f"{label} holds no files, apart from hidden ones and markers.")
 
 
-def format_of(name: str, head: bytes, options: CorpusOptions) -> str:
+def format_of(name: str, head: bytes, options: InputOptions) -> str:
     if options.input_format != "auto":
         return options.input_format
     if head.startswith(b"PAR1\x15"):
@@ -166,7 +166,7 @@ def format_of(name: str, head: bytes, options: CorpusOptions) -> str:
     return _FORMATS.get(os.path.splitext(name)[1].lower(), "text")
 
 
-def _cut(kind: str, options: CorpusOptions) -> decoding.Cut:
+def _cut(kind: str, options: InputOptions) -> decoding.Cut:
     whole_lines = kind != "text" or callable(options.tokenizer)
     return decoding.BETWEEN_LINES if whole_lines else decoding.BETWEEN_TOKENS
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.spool import Spooler
+from rayvec.options import InputOptions
 from rayvec.readers.columns import choose_columns
 from rayvec.readers.decoding import Text
 from rayvec.readers.sources import SENTENCES_HINT
@@ -77,7 +77,7 @@ def read_json_lines(text: Text, spooler: Spooler) -> Iterator[pa.RecordBatch]:
         for name, value in row.items():
             if examples.get(name) in (None, []):
                 examples[name] = value
-    named = {name for name in (options.column, options.group_by, options.order_by) if name}
+    named = set(options.columns)
     if all(value is None for value in examples.values()) and (not rows or named <= set(examples)):
         account.null_rows += len(rows)
         return
@@ -114,7 +114,7 @@ def _whole_characters(line: str, where: str, spooler: Spooler) -> str:
     return _ESCAPE.sub(mend, line)
 
 
-def _json_row(line: str, label: str, offset: int, options: CorpusOptions) -> dict[str, Any]:
+def _json_row(line: str, label: str, offset: int, options: InputOptions) -> dict[str, Any]:
     try:
         value = json.loads(line)
         if isinstance(value, list) and value and isinstance(value[0], dict | list):

@@ -21,7 +21,7 @@ from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage.location import Entry, Location
 
 if TYPE_CHECKING:
-    from rayvec.config import Config
+    from rayvec.options import Config
 
 _PATHS = (str, os.PathLike, Location)
 _WILDCARD = re.compile(r"[*?\[]")
@@ -62,8 +62,10 @@ Source: TypeAlias = Files | Sentences | Batches | RayDataset
 
 def written_by(config: Config) -> list[Location]:
     """What rayvec has written to this command's --output and --work-dir."""
-    places = written.in_output(Location.of(config.output)) if config.output else []
-    return places + (written.in_work_dir(Location.of(config.work_dir)) if config.work_dir else [])
+    places = written.in_output(Location.of(config.run.output)) if config.run.output else []
+    return places + (
+        written.in_work_dir(Location.of(config.run.work_dir)) if config.run.work_dir else []
+    )
 
 
 def resolve(given: Any, ours: Sequence[Location] = ()) -> Source | Corpus:

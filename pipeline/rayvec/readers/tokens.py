@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.options import CorpusOptions
+from rayvec.options import InputOptions
 from rayvec.readers.arrow_types import is_text
 from rayvec.readers.decoding import MAX_TOKEN_BYTES
 from rayvec.store.account import Account
@@ -40,7 +40,7 @@ class Tokens:
     breaks: Array
 
 
-def split_text(lines: pa.Array, options: CorpusOptions, where: str, account: Account) -> Words:
+def split_text(lines: pa.Array, options: InputOptions, where: str, account: Account) -> Words:
     """Each of the lines, which must not be null, is followed by a break."""
     if callable(options.tokenizer):
         lists = _call_tokenizer(options.tokenizer, lines, where)
@@ -145,7 +145,7 @@ def _cleaned(strings: pa.Array) -> pa.Array:
     return pc.replace_with_mask(strings, foreign, pa.array(composed, strings.type))
 
 
-def tokenize(runs: Sequence[Words], options: CorpusOptions) -> Tokens:
+def tokenize(runs: Sequence[Words], options: InputOptions) -> Tokens:
     """Joins runs of one kind, and finishes their tokenising."""
     starts = running_total(np.array([len(run.values) for run in runs]))
     breaks = np.concatenate([run.breaks + start for run, start in zip(runs, starts, strict=False)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -12,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from rayvec.config import flag
+from rayvec.options import ModelOptions, flag
 from rayvec.progress import duration, printable, size
 from rayvec.report.charts import bar, line_chart, short
 from rayvec.report.markup import Html, join, table, tag
 from rayvec.report.projection import project
+from rayvec.report.record import HistoryPoint, Report
 from rayvec.store.manifests import fields_of
 from rayvec.store.runs import PAGE, REPORT, Run
 from rayvec.store.written import is_page
@@ -29,22 +31,16 @@ from rayvec_workers.storage.location import Location
 
 _MAPPED, _NEIGHBORS, _PHRASES = 1000, 10, 30
 
-Report = dict[str, Any]
-
 
 def write_report(folder: Location) -> Location:
-    Run.open(folder)
+    options = Run.open(folder).spec.model
     if (folder / PAGE).exists() and not is_page(folder / PAGE):
         raise RayvecError(f"{folder / PAGE} exists and was not written by rayvec. Move it away.")
-    model, report = open_model(folder), (folder / REPORT).read_json()
+    model = open_model(folder)
     with fields_of(folder / REPORT):
-        sections = [
-            _summary(report),
-            _training(report),
-            *_scores(report),
-            _map(),
-            *_details(report, model),
-        ]
+        report = Report.model_validate((folder / REPORT).read_json())
+        sections = [_summary(report, options), _training(report, options), *_scores(report), _map()]
+        sections += _details(report, model)
     style, script = (Path(__file__).with_name(name).read_text() for name in ("page.css", "map.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # Inside a script element only < can end the data early, and JSON can spell it as an escape.
@@ -74,44 +70,38 @@ def _section(title: str, *content: object) -> Html:
     return tag("section", tag("h2", title), *content)
 
 
-def _summary(report: Report) -> Html:
-    settings = report["settings"]
-    architecture = {"skipgram": "Skip-gram", "cbow": "CBOW"}[settings["architecture"]]
-    loss = {"ns": "negative sampling", "hs": "hierarchical softmax"}[settings["loss"]]
+def _summary(report: Report, options: ModelOptions) -> Html:
+    architecture = {"skipgram": "Skip-gram", "cbow": "CBOW"}[options.architecture]
+    loss = {"ns": "negative sampling", "hs": "hierarchical softmax"}[options.loss]
     figures = {
-        "tokens read": short(report["tokens_read"]),
-        "in the vocabulary": f"{report['vocabulary_size']:,}",
-        "last epoch's loss": f"{report['epochs'][-1]['loss']:.3f}",
-        "words a second": short(float(f"{report['words_per_second']:.3g}")),
-        "in all": duration(report["total_seconds"]),
+        "tokens read": short(report.tokens_read),
+        "in the vocabulary": f"{report.vocabulary_size:,}",
+        "last epoch's loss": f"{report.epochs[-1].loss:.3f}",
+        "words a second": short(float(f"{report.words_per_second:.3g}")),
+        "in all": duration(report.total_seconds),
     }
     tiles = [tag("div", tag("b", value), name) for name, value in figures.items()]
     return join(
         [
             tag(
                 "p",
-                f"{architecture} with {loss}, {settings['dim']} dimensions. "
-                f"rayvec {report['rayvec_version']}.",
+                f"{architecture} with {loss}, {options.dim} dimensions. "
+                f"rayvec {report.rayvec_version}.",
             ),
             tag("div", *tiles, class_="figures"),
         ]
     )
 
 
-def _training(report: Report) -> Html:
-    history = report["history"]
+def _training(report: Report, options: ModelOptions) -> Html:
+    history, start = report.history, HistoryPoint(words=0, seconds=0, loss=0, lr=options.rates[0])
     speeds = [
-        (
-            after["seconds"],
-            (after["words"] - before["words"]) / max(1e-3, after["seconds"] - before["seconds"]),
-        )
-        for before, after in itertools.pairwise([{"seconds": 0, "words": 0}, *history])
+        (after.seconds, (after.words - before.words) / max(1e-3, after.seconds - before.seconds))
+        for before, after in itertools.pairwise([start, *history])
     ]
-    rates = [(0, report["settings"]["lr"]), *((point["seconds"], point["lr"]) for point in history)]
+    rates = [(point.seconds, point.lr) for point in (start, *history)]
     charts = [
-        line_chart(
-            "Loss", [(point["seconds"], point["loss"]) for point in history], from_zero=False
-        ),
+        line_chart("Loss", [(point.seconds, point.loss) for point in history], from_zero=False),
         line_chart("Learning rate", rates, from_zero=True),
         line_chart("Words a second", speeds, from_zero=True),
     ]
@@ -127,40 +117,36 @@ def _metric(name: str, value: float | None) -> str:
 
 
 def _scores(report: Report) -> Iterator[Html]:
-    epochs = report["epochs"]
-    held_out, files = any("validation_loss" in e for e in epochs), epochs[-1].get("eval", [])
+    epochs = report.epochs
+    held_out, files = any(e.validation_loss is not None for e in epochs), epochs[-1].eval or []
     header = ["epoch", "tokens trained", "loss", *["held-out loss"] * held_out]
-    header += [f"{Path(score['name']).name}: {next(iter(score['metrics']))}" for score in files]
+    header += [f"{Path(score.name).name}: {next(iter(score.metrics))}" for score in files]
     rows = []
     for number, epoch in enumerate(epochs, 1):
-        scored = {
-            score["name"]: next(iter(score["metrics"].items())) for score in epoch.get("eval", [])
-        }
+        scored = {score.name: next(iter(score.metrics.items())) for score in epoch.eval or []}
         rows.append(
             [
                 number,
-                f"{epoch['tokens_trained']:,}",
-                f"{epoch['loss']:.4f}",
-                *[_metric("loss", epoch.get("validation_loss"))] * held_out,
-                *(_metric(*scored.get(score["name"], ("", None))) for score in files),
+                f"{epoch.tokens_trained:,}",
+                f"{epoch.loss:.4f}",
+                *[_metric("loss", epoch.validation_loss)] * held_out,
+                *(_metric(*scored.get(score.name, ("", None))) for score in files),
             ]
         )
     yield _section("Epochs", tag("div", table(rows, header), class_="long"))
     rows = []
     for score in files:
-        for part in [score, *score["sections"]]:
+        for part in [score, *score.sections]:
             name = (
-                tag("b", Path(part["name"]).name)
+                tag("b", Path(part.name).name)
                 if part is score
-                else tag("span", part["name"], class_="part")
+                else tag("span", part.name, class_="part")
             )
             figures = ", ".join(
-                f"{key} {_metric(key, value)}" for key, value in part["metrics"].items()
+                f"{key} {_metric(key, value)}" for key, value in part.metrics.items()
             )
-            first = next(iter(part["metrics"].values())) or 0
-            rows.append(
-                [name, figures, bar(first), f"{part['covered']:,} of {part['questions']:,}"]
-            )
+            first = next(iter(part.metrics.values())) or 0
+            rows.append([name, figures, bar(first), f"{part.covered:,} of {part.questions:,}"])
     hint = tag("p", "None: pass --eval FILE to rayvec train, or run rayvec eval.")
     yield _section("Scores", table(rows, ["", "score", "", "coverage"]) if rows else hint)
 
@@ -201,36 +187,24 @@ def _map_data(model: Stored) -> list[Any]:
 
 
 def _details(report: Report, model: Stored) -> Iterator[Html]:
-    account, seconds = dict(report["input"]), report["seconds"]
+    account, seconds = dataclasses.asdict(report.input), report.seconds
     warnings = [tag("p", warning, class_="warning") for warning in account.pop("warnings")]
     counts = [(name.replace("_", " "), f"{value:,}") for name, value in account.items()]
     counts += [
-        (f"{name} in the last epoch".replace("_", " "), f"{report['epochs'][-1][name]:,}")
+        (f"{name} in the last epoch".replace("_", " "), f"{getattr(report.epochs[-1], name):,}")
         for name in ("tokens_subsampled", "tokens_trained")
     ]
     seconds = seconds | {
-        "start, input and output": max(0, report["total_seconds"] - sum(seconds.values()))
+        "start, input and output": max(0, report.total_seconds - sum(seconds.values()))
     }
     times = [
         (name.replace("_", " "), f"{value:.1f} s", bar(value / sum(seconds.values())))
         for name, value in seconds.items()
     ]
-    cluster = [
-        (name.replace("_", " "), report[name])
-        for name in (
-            "trainers",
-            "threads",
-            "shards",
-            "backend",
-            "rounds",
-            "failures",
-            "resumed_from_round",
-        )
-    ]
-    cluster.append(("traffic", size(report["pulled_bytes"] + report["pushed_bytes"])))
-    settings = [
-        (flag(name), value) for name, value in report["settings"].items() if value is not None
-    ]
+    names = ("trainers", "threads", "shards", "backend", "rounds", "failures", "resumed_from_round")
+    cluster = [(name.replace("_", " "), getattr(report, name)) for name in names]
+    cluster.append(("traffic", size(report.pulled_bytes + report.pushed_bytes)))
+    settings = [(flag(name), value) for name, value in report.settings.items() if value is not None]
     parts = [
         _section("Input", *warnings, table(counts)),
         tag(
@@ -243,13 +217,13 @@ def _details(report: Report, model: Stored) -> Iterator[Html]:
     if phrases := sorted(model.phrases(), key=lambda phrase: -phrase.count)[:_PHRASES]:
         rows = [(p.phrase, f"{p.count:,}", f"{p.score:,.0f}", p.step) for p in phrases]
         parts.append(_section("Top phrases", table(rows, ["", "count", "score", "pass"])))
-    if refresh := report.get("refresh"):
+    if refresh := report.refresh:
         figures = [
             (name.replace("_", " "), f"{value:,.6g}")
-            for name, value in refresh.items()
+            for name, value in refresh
             if name != "most_drifted"
         ]
-        moved = [(row["token"], f"{row['drift']:.3f}") for row in refresh["most_drifted"]]
+        moved = [(row.token, f"{row.drift:.3f}") for row in refresh.most_drifted]
         parts.append(
             _section("Refresh", table(figures), table(moved, ["moved most", "1 − cosine"]))
         )

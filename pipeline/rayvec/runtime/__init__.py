@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import pyarrow as pa
 
-from rayvec_workers.records import Group
+from rayvec_workers.shard_client import Arguments, Caller
 
-Actor: TypeAlias = Any
+Handle: TypeAlias = Any  # of an actor
 Future: TypeAlias = Any  # as an argument of a call, it stands for its value
 Result = TypeVar("Result")
+Held = TypeVar("Held")
 
 
 class WorkerLostError(Exception):
@@ -33,7 +34,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where an actor runs, and what it claims there."""
 
     node: str
@@ -80,20 +81,20 @@ class Runtime(Protocol):
         ...
 
     def start(
-        self, make: Callable[..., Any], seat: Seat, *arguments: Any, name: str = "An actor"
-    ) -> Actor: ...
+        self, make: Callable[..., Any], place: Placement, *arguments: Any, name: str = "An actor"
+    ) -> Handle: ...
 
     def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
         """From now on, ends any actor that gives no sign of life for `limit()` seconds."""
         ...
 
-    def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:
+    def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
         """Raises if one has no process after `seconds`, or if its constructor failed."""
         ...
 
-    def call(self, actor: Actor, method: str, *arguments: Any) -> Future: ...
+    def call(self, actor: Handle, method: str, *arguments: Any) -> Future: ...
 
-    def call_for(self, results: int, actor: Actor, method: str, *arguments: Any) -> list[Future]:
+    def call_for(self, results: int, actor: Handle, method: str, *arguments: Any) -> list[Future]:
         """Calls a method that returns a tuple, with a future for each of its parts."""
         ...
 
@@ -101,8 +102,25 @@ class Runtime(Protocol):
         """Waits for the values. Raises `WorkerLostError`, or what the call raised."""
         ...
 
-    def group(self, actors: Sequence[Actor]) -> Group:
+    def caller(self, actors: Sequence[Handle]) -> Caller:
         """A way to call these actors that may be handed to another actor."""
         ...
 
-    def stop(self, actor: Actor) -> None: ...
+    def stop(self, actor: Handle) -> None: ...
+
+
+@dataclass(frozen=True)
+class Actor(Generic[Held]):
+    """A trainer or a shard, somewhere. Calls take its class's methods, so mypy checks them."""
+
+    runtime: Runtime
+    handle: Handle
+    place: Placement
+
+    def call(self, method: Callable[[Held, *Arguments], Any], *arguments: *Arguments) -> Future:
+        return self.runtime.call(self.handle, method.__name__, *arguments)
+
+    def call_for(
+        self, results: int, method: Callable[[Held, *Arguments], Any], *arguments: *Arguments
+    ) -> list[Future]:
+        return self.runtime.call_for(results, self.handle, method.__name__, *arguments)

@@ -7,12 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rayvec.runtime import Actor, Future, Node, Result, Seat
-
-
-class InlineGroup(list[Actor]):
-    def each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return [getattr(actor, method)(*its) for actor, its in zip(self, arguments, strict=True)]
+from rayvec.runtime import Future, Handle, Node, Placement, Result
+from rayvec_workers.shard_client import Caller
 
 
 class Inline:
@@ -51,26 +47,30 @@ class Inline:
     def rehearse(self, make: Callable[..., Any], *arguments: Any) -> None:
         """Nothing runs meanwhile in one process."""
 
-    def start(self, make: Callable[..., Any], seat: Seat, *arguments: Any, name: str = "") -> Actor:
+    def start(
+        self, make: Callable[..., Any], place: Placement, *arguments: Any, name: str = ""
+    ) -> Handle:
         return make(*arguments)
 
     def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
         """These actors freeze only with the driver."""
 
-    def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:
+    def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
         """They started at once."""
 
-    def call(self, actor: Actor, method: str, *arguments: Any) -> Future:
+    def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
         return getattr(actor, method)(*arguments)
 
-    def call_for(self, results: int, actor: Actor, method: str, *arguments: Any) -> list[Future]:
+    def call_for(self, results: int, actor: Handle, method: str, *arguments: Any) -> list[Future]:
         return list(self.call(actor, method, *arguments))
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         return list(futures)
 
-    def group(self, actors: Sequence[Actor]) -> InlineGroup:
-        return InlineGroup(actors)
+    def caller(self, actors: Sequence[Handle]) -> Caller:
+        return lambda method, arguments: self.get(
+            [self.call(actor, method, *its) for actor, its in zip(actors, arguments, strict=True)]
+        )
 
-    def stop(self, actor: Actor) -> None:
+    def stop(self, actor: Handle) -> None:
         """Dropping the last reference is enough."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -14,9 +15,10 @@ import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rayvec.runtime import Actor, Future, Node, Result, Seat, WorkerLostError
+from rayvec.runtime import Future, Handle, Node, Placement, Result, WorkerLostError
 from rayvec.runtime.watchdog import Watchdog
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.shard_client import Caller
 
 _LOSSES = (
     WorkerLostError,
@@ -54,10 +56,7 @@ def ray_errors() -> Iterator[None]:
 
 
 class Host:
-    """The one Ray actor class.
-
-    It holds a plain object, a trainer or a shard, and passes calls on.
-    """
+    """The one Ray actor class. It holds a trainer or a shard, and passes calls on."""
 
     @ray.method(concurrency_group="pulse")
     def pid(self) -> int:
@@ -72,23 +71,16 @@ class Host:
 
 
 @dataclass(frozen=True)
-class RayActor:
+class RayHandle:
     handle: Any
     scheduled: Future
     created: Future
 
 
-class RayGroup:
-    def __init__(self, handles: Sequence[Any]) -> None:
-        self.handles = handles
-
-    def __len__(self) -> int:
-        return len(self.handles)
-
-    def each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        calls = zip(self.handles, arguments, strict=True)
-        with ray_errors():
-            return ray.get([handle.call.remote(method, *its) for handle, its in calls])
+def _call_each(handles: Sequence[Any], method: str, arguments: Sequence[Any]) -> list[Any]:
+    calls = zip(handles, arguments, strict=True)
+    with ray_errors():
+        return ray.get([handle.call.remote(method, *its) for handle, its in calls])
 
 
 def _pinned(node: str) -> NodeAffinitySchedulingStrategy:
@@ -198,20 +190,20 @@ class OnRay:
             handle.create.remote(make, *arguments)
 
     def start(
-        self, make: Callable[..., Any], seat: Seat, *arguments: Any, name: str = "An actor"
-    ) -> RayActor:
+        self, make: Callable[..., Any], place: Placement, *arguments: Any, name: str = "An actor"
+    ) -> RayHandle:
         if (handle := self._rehearsed.pop(make, None)) is None:
             # Runs in two threads share a private Ray's cores, as two commands would.
-            options = {"num_cpus": 0 if self.is_local else seat.cpus, "num_gpus": seat.gpus}
-            handle = self._host.options(scheduling_strategy=_pinned(seat.node), **options).remote()
-        actor = RayActor(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
-        self._watchdog.add(handle, name, _pinned(seat.node))
+            options = {"num_cpus": 0 if self.is_local else place.cpus, "num_gpus": place.gpus}
+            handle = self._host.options(scheduling_strategy=_pinned(place.node), **options).remote()
+        actor = RayHandle(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
+        self._watchdog.add(handle, name, _pinned(place.node))
         return actor
 
     def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
         self._watchdog.limit, self._watchdog.warn = limit, warn
 
-    def wait_until_started(self, actors: Sequence[Actor], seconds: float) -> None:
+    def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
         waiting = [actor.scheduled for actor in actors]
         while waiting:  # the clock starts again whenever one comes up
             ready, waiting = ray.wait(waiting, timeout=seconds)
@@ -223,19 +215,19 @@ class OnRay:
                 )
         self.get([actor.created for actor in actors])
 
-    def call(self, actor: Actor, method: str, *arguments: Any) -> Future:
+    def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
         return actor.handle.call.remote(method, *arguments)
 
-    def call_for(self, results: int, actor: Actor, method: str, *arguments: Any) -> list[Future]:
+    def call_for(self, results: int, actor: Handle, method: str, *arguments: Any) -> list[Future]:
         return actor.handle.call.options(num_returns=results).remote(method, *arguments)
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         with ray_errors():
             return ray.get(list(futures))
 
-    def group(self, actors: Sequence[Actor]) -> RayGroup:
-        return RayGroup([actor.handle for actor in actors])
+    def caller(self, actors: Sequence[Handle]) -> Caller:
+        return functools.partial(_call_each, [actor.handle for actor in actors])
 
-    def stop(self, actor: Actor) -> None:
+    def stop(self, actor: Handle) -> None:
         self._watchdog.remove(actor.handle)
         ray.kill(actor.handle)

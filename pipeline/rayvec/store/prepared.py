@@ -13,9 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rayvec.options import Config, InputOptions
 from rayvec.store.account import Account
 from rayvec.store.manifests import fields_of, read_manifest, write_manifest
 from rayvec.store.pieces import EncodedFile
+from rayvec.store.specs import changed_settings
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
@@ -27,7 +29,7 @@ STAGED = "_rayvec-staged"  # where `rayvec prepare` makes a corpus, before it mo
 @dataclass(frozen=True)
 class Corpus:
     folder: Location
-    options: dict[str, Any]  # `CorpusOptions.recorded`
+    options: InputOptions  # as stored
     source: dict[str, Any]  # the identity of the input
     digest: str  # of the content
     account: Account
@@ -38,7 +40,7 @@ class Corpus:
     def save(
         cls,
         folder: Location,
-        options: dict[str, Any],
+        options: InputOptions,
         source: dict[str, Any] | None,
         account: Account,
         files: list[EncodedFile],
@@ -61,6 +63,7 @@ class Corpus:
     def open(cls, folder: Location) -> Corpus:
         content = read_manifest(folder / MANIFEST, "corpus")
         with fields_of(folder / MANIFEST):
+            content["options"] = InputOptions.of(content["options"])
             content["account"] = Account(**content["account"])
             content["files"] = [EncodedFile(**file) for file in content["files"]]
             return cls(folder, **content)
@@ -84,8 +87,21 @@ class Corpus:
         except (pa.ArrowException, OSError) as error:
             raise RayvecError(f"{path} is damaged ({error}). Prepare the corpus again.") from error
 
-    def narrowed(self, min_count: int, max_vocab: int | None) -> Corpus:
-        """The same files under a stricter vocabulary, which is a prefix of theirs."""
+    def narrowed(self, config: Config) -> Corpus:
+        """The corpus as a run sees it. The run may cut the vocabulary short, and change no more."""
+        have = self.options
+        given = {k: v for k, v in vars(config.input.stored()).items() if k in config.given}
+        min_count, max_vocab = given.pop("min_count", have.min_count), given.pop("max_vocab", None)
+        if min_count < have.min_count:
+            given["min_count"] = min_count
+        if max_vocab and max_vocab > self.words == have.max_vocab:
+            given["max_vocab"] = max_vocab
+        if changes := changed_settings(vars(have), given):
+            raise RayvecError(
+                f"{self.folder} was prepared with other settings: {'; '.join(changes)}. "
+                "Leave these out, or prepare the corpus again."
+            )
+        max_vocab = max_vocab or have.max_vocab
         words = min(int((self.counts >= min_count).sum()), max_vocab or self.words)
         lost = int(self.counts[words:].sum())
         account = dataclasses.replace(
@@ -93,7 +109,7 @@ class Corpus:
             tokens_kept=self.account.tokens_kept - lost,
             tokens_dropped_rare=self.account.tokens_dropped_rare + lost,
         )
-        options = self.options | {"min_count": min_count, "max_vocab": max_vocab}
+        options = dataclasses.replace(have, min_count=min_count, max_vocab=max_vocab)
         return dataclasses.replace(self, words=words, account=account, options=options)
 
 

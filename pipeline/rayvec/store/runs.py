@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from rayvec.store.manifests import fields_of, read_manifest, write_manifest
+from rayvec.store.specs import RunSpec
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
 
@@ -16,18 +15,9 @@ WORK, STAGED, LEASE = "work", "staged", "lease.json"
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What makes a run the run that it is."""
-
-    settings: dict[str, Any]  # with the tuned defaults that were used
-    defaulted: list[str]  # the settings whose defaults were tuned ones
-    source: dict[str, Any]  # the identity of the input
-
-
-@dataclass(frozen=True)
 class Run:
     folder: Location
-    recipe: Recipe
+    spec: RunSpec
     id: str  # tells this run from another in the same folder
     words: int
     parts: list[list[str]]  # by table: its files' names, in order
@@ -42,19 +32,23 @@ class Run:
             raise RayvecError(f"{folder} holds no run (no {MANIFEST}). Name a run's folder.")
         content = read_manifest(folder / MANIFEST, "run")
         with fields_of(folder / MANIFEST):
-            return cls(folder, Recipe(**content.pop("recipe")), **content)
+            return cls(folder, RunSpec.from_json(content.pop("recipe")), **content)
 
     def save(self) -> None:
-        content = dataclasses.asdict(self)
-        del content["folder"]
+        content = {
+            "recipe": self.spec.to_json(),
+            "id": self.id,
+            "words": self.words,
+            "parts": self.parts,
+        }
         write_manifest(self.folder / MANIFEST, "run", content)
 
     def phrase_file(self) -> Location | None:
         """A continued model has a phrase table only if the old one had phrases."""
-        path, settings = self.folder / PHRASES, self.recipe.settings
-        if settings["phrases"]:
+        path = self.folder / PHRASES
+        if self.spec.input.phrases:
             return path if path.exists() else None
-        is_inherited = settings["init_from"] and path.head(12).startswith(b'{"phrase": "')
+        is_inherited = self.spec.refresh.init_from and path.head(12).startswith(b'{"phrase": "')
         return path if is_inherited else None
 
     def files(self, table: int) -> list[Location]:

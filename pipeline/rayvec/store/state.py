@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +24,12 @@ class Seconds:
     merge: float = 0.0
     checkpoint: float = 0.0
     scoring: float = 0.0
+
+    @contextlib.contextmanager
+    def timing(self, step: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        setattr(self, step, getattr(self, step) + time.monotonic() - began)
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import uuid
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from rayvec.store import claims, prepared, runs, written
 from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.manifests import fields_of, read_manifest, write_manifest
 from rayvec.store.publishing import check_free, in_the_way, is_staged, publish
-from rayvec.store.runs import Recipe, Run
+from rayvec.store.runs import Run
+from rayvec.store.specs import RunSpec
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.local_files import is_partial
 from rayvec_workers.storage.location import Location
@@ -24,7 +24,7 @@ _JOB = "job.json"
 class Job:
     """A run that has its corpus, and so can be resumed."""
 
-    recipe: Recipe
+    spec: RunSpec
     corpus: str | None  # its folder, relative to work/ if inside; None for a prepared input
 
 
@@ -98,7 +98,7 @@ class Workspace:
             return None
         content = read_manifest(path, "job")
         with fields_of(path):
-            return Job(Recipe(**content["recipe"]), content["corpus"])
+            return Job(RunSpec.from_json(content["recipe"]), content["corpus"])
 
     def new_corpus_folder(self, work_dir: str | None) -> str:
         """Notes a fresh folder before anything is written there, so that it is never orphaned."""
@@ -134,7 +134,9 @@ class Workspace:
         self.record(job)
 
     def record(self, job: Job) -> None:
-        write_manifest(self.work / _JOB, "job", dataclasses.asdict(job))
+        write_manifest(
+            self.work / _JOB, "job", {"recipe": job.spec.to_json(), "corpus": job.corpus}
+        )
 
     def take_up(self, job: Job) -> None:
         """Before training on the folder's job, which may have been copied or moved here."""

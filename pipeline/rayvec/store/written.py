@@ -51,7 +51,7 @@ def corpus_names(folder: Location) -> list[str]:
         prepared.MANIFEST,
         prepared.VOCABULARY,
         *(f"{prepared.ENCODED}/{file.name}" for file in corpus.files),
-        *([runs.PHRASES] if corpus.options["phrases"] else []),
+        *([runs.PHRASES] if corpus.options.phrases else []),
     ]
 
 

@@ -9,27 +9,26 @@ that noise away. So every run ends by setting the split, whatever its number of 
 
 import numpy as np
 
-from rayvec.cluster.actors import Crew
+from rayvec.cluster.actors import Actors
 from rayvec_workers.records import TABLES
-from rayvec_workers.shard import read_ids
+from rayvec_workers.shard import Shard
 
 _RATIO = 3.0  # the output offset over the input offset; one skip-gram trainer reaches about 2
 _FREQUENT, _SAMPLES = 2**15, 4096
 
 
-def balance_tables(crew: Crew) -> None:
-    model = crew.workload.model
+def balance_tables(actors: Actors) -> None:
+    model = actors.model
     if model.loss != "ns":
         return
     words = min(model.vocabulary_size, _FREQUENT)
     ids = np.arange(0, words, -(-words // _SAMPLES))
     inputs, outputs = (
-        read_ids(crew.shard_group, table, ids, model.dim).mean(axis=0, dtype=np.float64)
-        for table in TABLES
+        actors.client.read(table, ids).mean(axis=0, dtype=np.float64) for table in TABLES
     )
     offset = float(np.linalg.norm(inputs))
     opposite = -float(outputs @ inputs) / offset if offset else 0.0
     # Without an opposite offset, too little has been learned for there to be a bias.
     if offset / 10 < opposite < _RATIO * offset:
         factor = (opposite / offset / _RATIO) ** 0.5
-        crew.on_shards("stretch", (inputs / offset).astype(np.float32), (factor, 1 / factor))
+        actors.on_shards(Shard.stretch, (inputs / offset).astype(np.float32), (factor, 1 / factor))

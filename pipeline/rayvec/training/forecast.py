@@ -6,19 +6,16 @@ from dataclasses import dataclass
 
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.plan import make_plan
-from rayvec.config import Config
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import check_size
 from rayvec.corpus.sample import estimate
+from rayvec.options import Config
 from rayvec.progress import size
 from rayvec.readers.sources import Files, resolve, written_by
 from rayvec.runtime.connection import connect
 from rayvec.store.account import Account
 from rayvec.store.pieces import PIECE_TOKENS
 from rayvec.store.prepared import Corpus
-from rayvec.training import recipes
 from rayvec.training.refresh import Refresh
-from rayvec_workers.method.sampling import keep_probability
 
 
 @dataclass(frozen=True)
@@ -65,43 +62,36 @@ class Forecast:
 
 def forecast(paths: list[str], config: Config) -> Forecast:
     source = resolve(paths, ours := written_by(config))
-    config = Refresh.of(config, source, ours).config if config.init_from else config
+    config = Refresh.of(config, source, ours).config if config.refresh.init_from else config
     if isinstance(source, Corpus):
-        corpus = recipes.as_configured(source, config)
-        tokens, counts, pieces, fraction = (
-            corpus.account.tokens_read,
-            corpus.counts,
-            corpus.pieces,
-            1.0,
-        )
+        corpus, fraction = source.narrowed(config), 1.0
+        tokens, counts, pieces = corpus.account.tokens_read, corpus.counts, corpus.pieces
     else:
         assert isinstance(source, Files)
-        found = estimate(source.entries, CorpusOptions.of(config))
+        found = estimate(source.entries, config.input)
         tokens, counts, fraction = found.tokens, found.counts, found.fraction
         pieces = -(-tokens // PIECE_TOKENS)
-    check_size(len(counts), Account(tokens_read=tokens), config.min_count)
-    model = recipes.model_of(recipes.recipe_of(config, {}).settings, len(counts))
-    keep = keep_probability(counts, config.sample, config.sample_rule)
-    workload = Workload.of(model, counts, keep, int(counts.sum()), pieces, config.epochs)
-    with connect(config.address) as runtime:
+    check_size(len(counts), Account(tokens_read=tokens), config.input.min_count)
+    workload = Workload.of(config.model, counts, int(counts.sum()), pieces)
+    with connect(config.cluster.address) as runtime:
         nodes = runtime.nodes()
-    plan = make_plan(workload, nodes, recipes.wishes_of(config))
+    plan = make_plan(workload, nodes, config.cluster)
     return Forecast(
-        exact=not config.init_from
-        and (isinstance(source, Corpus) or (fraction == 1 and not config.phrases)),
+        exact=not config.refresh.init_from
+        and (isinstance(source, Corpus) or (fraction == 1 and not config.input.phrases)),
         fraction_read=fraction,
         tokens_read=tokens,
         vocabulary_size=len(counts),
         nodes=len(nodes),
         trainers=len(plan.trainers),
-        threads=max(seat.threads for seat in plan.trainers),
+        threads=max(place.threads for place in plan.trainers),
         shards=len(plan.shards),
         rounds=sum(1 for _ in plan.schedule.rounds()),
-        table_bytes=model.table_bytes,
+        table_bytes=workload.model.table_bytes,
         encoded_bytes=4 * int(counts.sum()),
         driver_memory_bytes=int(workload.driver_memory()),
         trainer_memory_bytes=int(plan.trainer_memory),
         shard_memory_bytes=int(plan.shard_memory),
         traffic_bytes=int(plan.traffic()),
-        bytes_per_word=plan.traffic() / (tokens * config.epochs),
+        bytes_per_word=plan.traffic() / (tokens * config.model.epochs),
     )

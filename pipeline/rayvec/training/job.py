@@ -12,13 +12,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from rayvec.cluster.actors import Crew, start_early
+from rayvec.cluster.actors import Actors, start_early
 from rayvec.cluster.checks import check_cluster, check_node, check_visible
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError
-from rayvec.config import Config
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer, check_size
+from rayvec.options import Config
 from rayvec.progress import Progress, counted, showing_progress
 from rayvec.readers.sources import Files, Source, resolve, written_by
 from rayvec.runtime import Runtime
@@ -27,13 +26,16 @@ from rayvec.signals import handled_by
 from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.lease import Lease, leased
 from rayvec.store.prepared import MANIFEST, Corpus
-from rayvec.store.runs import LEASE, PHRASES, REPORT, Recipe, Run
+from rayvec.store.runs import LEASE, PHRASES, REPORT, Run
+from rayvec.store.specs import RunSpec
+from rayvec.store.state import Epoch
 from rayvec.store.workspace import Job, Workspace
-from rayvec.training import recipes
 from rayvec.training.balance import balance_tables
 from rayvec.training.preparation import output_of, samples_of
+from rayvec.training.recovery import Recovery
 from rayvec.training.refresh import Refresh
-from rayvec.training.results import report_of, write_tables
+from rayvec.training.reporting import report_of
+from rayvec.training.results import write_tables
 from rayvec.training.rounds import Training
 from rayvec.training.scoring import Scoring
 from rayvec_workers.errors import (
@@ -43,9 +45,7 @@ from rayvec_workers.errors import (
     UnfitDeviceError,
     UnwritableError,
 )
-from rayvec_workers.kernels import Backend
-from rayvec_workers.method.sampling import keep_probability
-from rayvec_workers.records import Words
+from rayvec_workers.records import Vocabulary
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort, retry
 
@@ -54,21 +54,21 @@ Connector = Callable[[str | None], AbstractContextManager[Runtime]]
 
 def run_training(given: object, config: Config, connector: Connector = connect) -> Location:
     started, folder = time.monotonic(), output_of(config)
-    with showing_progress(config.quiet) as progress, contextlib.ExitStack() as stack:
+    with showing_progress(config.run.quiet) as progress, contextlib.ExitStack() as stack:
         ours = written_by(config)
         source = resolve(given, ours)
-        refresh = Refresh.of(config, source, ours) if config.init_from else None
+        refresh = Refresh.of(config, source, ours) if config.refresh.init_from else None
         config = refresh.config if refresh else config
         if isinstance(source, Corpus):
-            source = recipes.as_configured(source, config)
+            source = source.narrowed(config)
             if not refresh:
-                check_size(source.words, source.account, source.options["min_count"])
+                check_size(source.words, source.account, source.options.min_count)
         space, scoring = Workspace(folder, progress), Scoring.of(config, ours)
         attempt = _Attempt(source, config, refresh, scoring, space, progress, started)
         try:
             lease = stack.enter_context(leased(folder, progress))
         except UnwritableError:  # a finished run needs nothing written
-            if (recipe := attempt.recipe_of_files()) and attempt.is_finished(recipe):
+            if (spec := attempt.spec_of_files()) and attempt.is_finished(spec):
                 return folder
             raise
         space.settle()
@@ -96,36 +96,34 @@ class _Attempt:
     source: Source | Corpus
     config: Config
     refresh: Refresh | None
-    scoring: Scoring
+    scoring: Scoring | None
     space: Workspace
     progress: Progress
     started: float
     has_begun: bool = False  # the folder's job is this one
 
     def run(self, connector: Connector, lease: Lease) -> None:
-        recipe = self.recipe_of_files()
-        if recipe and self.is_finished(recipe):
+        spec = self.spec_of_files()
+        if spec and self.is_finished(spec):
             return
-        job = self._resumable(recipe) if recipe else None
-        if recipe or not self.space.finished():  # input in memory may yet prove to be the run's
+        job = self._resumable(spec) if spec else None
+        if spec or not self.space.finished():  # input in memory may yet prove to be the run's
             self.space.check_names()
         self.progress.stage("starting Ray")
-        with connector(self.config.address) as runtime:
-            check_cluster(
-                recipes.wishes_of(self.config), self.config.backend_name, runtime, self.progress
-            )
+        with connector(self.config.cluster.address) as runtime:
+            check_cluster(self.config.cluster, runtime, self.progress)
             check_visible([self.space.folder / LEASE, *samples_of(self.source)], runtime)
-            start_early(runtime, self.config.backend_name, self.config.loss)
+            start_early(runtime, self.config)
             if job is None:
                 name, corpus = self._prepare(runtime)
                 # Input in memory is known by its content, once it is read.
-                recipe = recipe or self._recipe(corpus.source)
-                if self.is_finished(recipe):
+                spec = spec or self._spec(corpus.source)
+                if self.is_finished(spec):
                     return
                 self.space.check_names()
                 lease.check()
-                if (job := self._resumable(recipe)) is None:
-                    self.space.begin(job := Job(recipe, name))
+                if (job := self._resumable(spec)) is None:
+                    self.space.begin(job := Job(spec, name))
                 else:  # the same content, and surely still there
                     self.space.record(job := dataclasses.replace(job, corpus=name))
             self.has_begun = True
@@ -133,36 +131,32 @@ class _Attempt:
             self.space.take_up(job)
             self._train(job, runtime, lease)
 
-    def recipe_of_files(self) -> Recipe | None:
+    def spec_of_files(self) -> RunSpec | None:
         if isinstance(self.source, Corpus):
-            return self._recipe({"digest": self.source.digest})
-        return self._recipe(self.source.identity()) if isinstance(self.source, Files) else None
+            return self._spec({"digest": self.source.digest})
+        return self._spec(self.source.identity()) if isinstance(self.source, Files) else None
 
-    def _recipe(self, identity: dict[str, Any]) -> Recipe:
+    def _spec(self, identity: dict[str, Any]) -> RunSpec:
         identity = identity | ({"model": self.refresh.identity} if self.refresh else {})
-        return recipes.recipe_of(
-            self.config, identity, self.source if isinstance(self.source, Corpus) else None
-        )
+        options = self.source.options if isinstance(self.source, Corpus) else self.config.input
+        return RunSpec.of(self.config, options, identity)
 
-    def is_finished(self, recipe: Recipe) -> bool:
+    def is_finished(self, spec: RunSpec) -> bool:
         run = self.space.finished()
-        if run is None or recipes.differences(run.recipe, recipe):
+        if run is None or run.spec.differences(spec):
             return False
         self.progress.note(f"{self.space.folder} is already finished")
         return True
 
-    def _resumable(self, recipe: Recipe) -> Job | None:
-        """The unfinished job, if it is this one.
-
-        Another job or run gives way only to --overwrite.
-        """
+    def _resumable(self, spec: RunSpec) -> Job | None:
+        """The unfinished job, if it is this one. Any other gives way only to --overwrite."""
         job = self.space.job()
-        if job and not recipes.differences(job.recipe, recipe):
+        if job and not job.spec.differences(spec):
             return job
-        if (other := job or self.space.finished()) and not self.config.overwrite:
+        if (other := job or self.space.finished()) and not self.config.run.overwrite:
             raise RayvecError(
                 f"{self.space.folder} holds {'an unfinished' if job else 'a'} run made otherwise: "
-                f"{'; '.join(recipes.differences(other.recipe, recipe))}. "
+                f"{'; '.join(other.spec.differences(spec))}. "
                 "Pass --overwrite to replace it, or choose another --output."
             )
         return None
@@ -171,12 +165,12 @@ class _Attempt:
         """The corpus, and the name of its folder if this run made it."""
         if isinstance(self.source, Corpus) and not self.refresh:
             return None, self.source
-        name = self.space.new_corpus_folder(self.config.work_dir)
+        name = self.space.new_corpus_folder(self.config.run.work_dir)
         folder = self.space.locate(name)
-        if self.config.work_dir:
+        if self.config.run.work_dir:
             (folder / "probe.json").write_json({}, durable=False)
             check_visible([folder / "probe.json"], runtime)
-        preparer = Preparer(folder, CorpusOptions.of(self.config), runtime, self.progress)
+        preparer = Preparer(folder, self.config.input, runtime, self.progress)
         if self.refresh:
             return name, self.refresh.prepare(preparer, self.source)
         assert not isinstance(self.source, Corpus)
@@ -195,73 +189,57 @@ class _Attempt:
         return Corpus.open(self.space.locate(job.corpus))
 
     def _train(self, job: Job, runtime: Runtime, lease: Lease) -> None:
-        config, settings, corpus = self.config, job.recipe.settings, self._corpus(job, runtime)
+        config, corpus = self.config, self._corpus(job, runtime)
         account = corpus.account
         self.progress.note(
             f"{account.tokens_read:,} tokens in {counted(account.lines, 'line')}; "
             f"{corpus.words:,} words in the vocabulary; "
             f"{account.tokens_dropped_rare:,} rare tokens dropped"
         )
-        self.scoring.prepare(corpus, settings, self.space.work / "validation", runtime)
+        if self.scoring:
+            self.scoring.prepare(corpus, self.space.work / "validation", runtime)
         self.progress.stage("starting the trainers")
-        keep = keep_probability(corpus.counts, settings["sample"], settings["sample_rule"])
-        model, course = recipes.model_of(settings, corpus.words), recipes.course_of(settings)
-        self.space.check_room(model.table_bytes, corpus.tokens().nbytes + corpus.counts.nbytes)
-        workload = Workload.of(
-            model, corpus.counts, keep, account.tokens_kept, corpus.pieces, course.epochs
+        workload = Workload.of(job.spec.model, corpus.counts, account.tokens_kept, corpus.pieces)
+        word_bytes = corpus.tokens().nbytes + corpus.counts.nbytes
+        self.space.check_room(workload.model.table_bytes, word_bytes)
+
+        old, freeze = (
+            self.refresh.inherited(corpus) if self.refresh else None,
+            config.refresh.freeze,
         )
-        inherited = self.refresh and self.refresh.inherited(corpus)
-        words = Words(corpus.counts, inherited.frozen() if inherited and config.freeze else None)
-        # A continued model is not balanced, as its vectors must stay comparable with the old.
-        last_step = (None if config.freeze else inherited.blend) if inherited else balance_tables
-        backend = Backend(config.backend_name, config.device)
+        words = Vocabulary(corpus.counts, old.frozen() if old and freeze else (None, None))
         shared = [self.space.folder / LEASE, corpus.folder / MANIFEST]
-        inspect = functools.partial(check_node, files=shared, backend=backend.name, runtime=runtime)
-        training = Training(
-            corpus=corpus,
-            course=course,
-            keep=keep,
-            crew=Crew(
-                workload,
-                words,
-                recipes.wishes_of(config),
-                backend,
-                runtime,
-                self.progress,
-                inspect=inspect,
-            ),
-            checkpoints=Checkpoints(self.space.checkpoints, lease.check),
-            checkpoint_seconds=config.checkpoint_seconds,
-            first_rows=inherited.write_rows if inherited else None,
-            last_step=last_step,
-            score=self.scoring.score if self.scoring.wanted else None,
-            started=self.started,
-        )
+        inspect = functools.partial(check_node, shared, config.cluster.backend_name, runtime)
+        actors = Actors(workload, words, config.cluster, runtime, self.progress, inspect)
+        checkpoints = Checkpoints(self.space.checkpoints, lease.check)
+        first_rows, seconds = old.write_rows if old else None, config.run.checkpoint_seconds
+        recovery = Recovery(actors, checkpoints, seconds, first_rows, self.started)
+        # A continued model is not balanced, as its vectors must stay comparable with the old.
+        last_step = (None if freeze else old.blend) if old else balance_tables
 
         def stage_result() -> None:
             lease.check()
             staged = self.space.staged
             staged.remove()
-            parts = write_tables(training, staged)
+            parts = write_tables(corpus, actors, staged)
             if (corpus.folder / PHRASES).exists():
                 (staged / PHRASES).write((corpus.folder / PHRASES).read())
-            drift = {"refresh": inherited.drift(training.crew)} if inherited else {}
-            (staged / REPORT).write_json(report_of(training, settings) | drift)
+            report = report_of(corpus, recovery, job.spec, old.drift(actors) if old else None)
+            (staged / REPORT).write_json(report.model_dump(exclude_none=True))
             lease.check()
-            Run(staged, job.recipe, uuid.uuid4().hex, corpus.words, parts).save()
+            Run(staged, job.spec, uuid.uuid4().hex, corpus.words, parts).save()
 
-        def finish() -> None:
-            self._warn_if_little_was_trained(training)
+        def write_result() -> None:
+            self._warn_if_little_was_trained(recovery.state.epochs, account.tokens_kept)
             self.progress.stage("writing the vectors")
             retry(DiskFullError, stage_result)
 
-        with handled_by(training.stop):
-            training.run(finish)
+        with handled_by(recovery.stop):
+            Training(corpus, actors, recovery, last_step, self.scoring).run(write_result)
             lease.check()
             self.space.publish()
 
-    def _warn_if_little_was_trained(self, training: Training) -> None:
-        epochs, kept = training.state.epochs, training.corpus.account.tokens_kept
+    def _warn_if_little_was_trained(self, epochs: list[Epoch], kept: int) -> None:
         if not any(epoch.pairs for epoch in epochs):
             self.progress.warn(
                 "Nothing was learned: no two tokens shared a line after subsampling. "

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 
 from rayvec.cluster.checks import check_visible
-from rayvec.config import Config
-from rayvec.corpus.options import CorpusOptions
 from rayvec.corpus.prepare import Preparer
+from rayvec.options import Config
 from rayvec.progress import showing_progress
 from rayvec.readers.sources import Files, Source, resolve, written_by
 from rayvec.runtime.connection import connect
@@ -15,17 +14,17 @@ from rayvec.store.lease import leased
 from rayvec.store.prepared import ENCODED, MANIFEST, STAGED, VOCABULARY, Corpus
 from rayvec.store.publishing import check_free, is_staged, publish
 from rayvec.store.runs import LEASE, PHRASES
+from rayvec.store.specs import changed_input, changed_settings
 from rayvec.store.written import corpus_names
-from rayvec.training.recipes import changed_input, changed_settings
 from rayvec_workers.errors import RayvecError, UnwritableError
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
 
 def output_of(config: Config) -> Location:
-    if config.output is None:
+    if config.run.output is None:
         raise RayvecError("Name a folder for the result with --output.")
-    return Location.of(config.output)
+    return Location.of(config.run.output)
 
 
 def samples_of(source: Source | Corpus) -> list[Location]:
@@ -37,7 +36,7 @@ def samples_of(source: Source | Corpus) -> list[Location]:
 
 
 def run_preparation(given: object, config: Config) -> Corpus:
-    folder, options = output_of(config), CorpusOptions.of(config)
+    folder, options = output_of(config), config.input
     source, staged = resolve(given, written_by(config)), folder / STAGED
     if isinstance(source, Corpus):
         raise RayvecError(f"{source.folder} is already prepared. Give it to `rayvec train`.")
@@ -46,9 +45,9 @@ def run_preparation(given: object, config: Config) -> Corpus:
         if not (folder / MANIFEST).exists():
             return False
         old = Corpus.open(folder)
-        changes = changed_settings(old.options, options.recorded())
+        changes = changed_settings(vars(old.options), vars(options.stored()))
         changes += changed_input(old.source, identity)
-        if changes and not config.overwrite:
+        if changes and not config.run.overwrite:
             raise RayvecError(
                 f"{folder} holds another prepared corpus: {'; '.join(changes)}. "
                 "Pass --overwrite to replace it, or choose another --output."
@@ -60,7 +59,7 @@ def run_preparation(given: object, config: Config) -> Corpus:
             progress.note(f"{folder} is already prepared")
         return done
 
-    with showing_progress(config.quiet) as progress, contextlib.ExitStack() as stack:
+    with showing_progress(config.run.quiet) as progress, contextlib.ExitStack() as stack:
         try:
             lease = stack.enter_context(leased(folder, progress))
         except UnwritableError:
@@ -76,7 +75,7 @@ def run_preparation(given: object, config: Config) -> Corpus:
         check_free(folder, [MANIFEST, VOCABULARY, PHRASES, *([] if ours else [ENCODED])], ours)
         try:
             progress.stage("starting Ray")
-            with connect(config.address) as runtime:
+            with connect(config.cluster.address) as runtime:
                 check_visible([folder / LEASE, *samples_of(source)], runtime)
                 corpus = Preparer(staged, options, runtime, progress).prepare(source)
             done = is_done(corpus.source)

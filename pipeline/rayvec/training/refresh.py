@@ -10,24 +10,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.cluster.actors import Crew
-from rayvec.config import Config, flag, make_config
+from rayvec.cluster.actors import Actors
+from rayvec.config import make_config
 from rayvec.corpus.extend import extend
-from rayvec.corpus.options import tokenizer_name
 from rayvec.corpus.prepare import Preparer
+from rayvec.options import Config, flag
 from rayvec.readers.sources import Source
+from rayvec.report.record import Drift, TokenDrift
 from rayvec.store.prepared import Corpus
 from rayvec.store.written import among
+from rayvec.tokenizer_names import tokenizer_name
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.search import unit
 from rayvec.vectors.stored import Stored
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, OUTPUT, TABLES, Array
-from rayvec_workers.shard import read_ids, write_ids
 from rayvec_workers.storage.location import Location
 
 _FIXED = ("dim", "architecture", "loss", "tokenizer", "lowercase")
-_DEFAULTS = ("min_count",)
 
 
 @dataclass(frozen=True)
@@ -39,53 +39,57 @@ class Refresh:
     @classmethod
     def of(cls, config: Config, source: Source | Corpus, ours: Sequence[Location]) -> Refresh:
         """`ours` is what the run may replace."""
-        path = Location.of(config.init_from or "")
-        if config.output and path.is_same(Location.of(config.output)):
+        path = Location.of(config.refresh.init_from or "")
+        if config.run.output and path.is_same(Location.of(config.run.output)):
             raise RayvecError(
                 "--init-from and --output name the same folder. Choose a new --output."
             )
-        old, given, is_ours = open_model(path), config.given(), among(ours)
+        old, given, is_ours = open_model(path), config.given, among(ours)
         if any(is_ours(file.real) for file in old.files):
             raise RayvecError(
                 f"--init-from {path} is part of the run in --output. Choose a new --output."
             )
-        settings = {**old.settings, "dim": old.dim}
-        if "hs" in (settings.get("loss"), given.get("loss")):
+        trained = old.input_options
+        if "hs" in (old.spec and old.spec.model.loss, config.model.loss):
             raise RayvecError(
                 "--init-from does not work with hierarchical softmax: new counts give another "
                 "Huffman tree, and the old output weights belong to the nodes of the old one. "
                 "Train afresh; or export the vectors, and continue from that file with --loss ns."
             )
-        if config.phrases not in (0, settings.get("phrases")):
+        if config.input.phrases not in (0, trained.phrases):
             raise RayvecError(
                 "--init-from uses the old model's phrases and learns none. Drop --phrases."
             )
-        lent = {name: settings[name] for name in (*_FIXED, *_DEFAULTS) if name in settings}
+        lent: dict[str, Any] = {"dim": old.dim}
+        if old.spec:
+            lent |= {name: old.spec.settings[name] for name in (*_FIXED, "min_count")}
         if isinstance(source, Corpus) and "min_count" in lent:  # its rarer tokens are gone
-            lent["min_count"] = max(lent["min_count"], source.options["min_count"])
-        if lent.get("tokenizer", "").startswith("python:"):
-            if not callable(config.tokenizer):
+            lent["min_count"] = max(lent["min_count"], source.options.min_count)
+        if trained.lacks_tokenizer:
+            if not callable(config.input.tokenizer):
                 raise RayvecError(
-                    f"{path} was trained with your own tokenizer ({lent['tokenizer']}). "
+                    f"{path} was trained with your own tokenizer ({trained.tokenizer}). "
                     "Pass it again, as rayvec.train(..., tokenizer=...)."
                 )
             del lent["tokenizer"]
         for name in _FIXED:
-            value = tokenizer_name(config.tokenizer) if name == "tokenizer" else given.get(name)
+            value = (
+                tokenizer_name(config.input.tokenizer) if name == "tokenizer" else given.get(name)
+            )
             if name in given and lent.get(name, value) != value:
                 raise RayvecError(
                     f"{path} has {flag(name)} {shown(lent[name])}, not {shown(value)}. "
                     "Leave the option out: --init-from lends it."
                 )
-        return cls(old, make_config(lent | given), old.identity)
+        return cls(old, make_config({**lent, **given}), old.identity)
 
     @property
     def old_counts(self) -> Array:
         """After the decay."""
         counts = self.old.counts
         if counts is None:  # a word2vec file has none: each token starts as just worth keeping
-            counts = np.full(len(self.old.tokens), self.config.min_count)
-        return np.floor(np.maximum(counts, 1) * self.config.count_decay).astype(np.int64)
+            counts = np.full(len(self.old.tokens), self.config.input.min_count)
+        return np.floor(np.maximum(counts, 1) * self.config.refresh.count_decay).astype(np.int64)
 
     def prepare(self, preparer: Preparer, source: Source | Corpus) -> Corpus:
         return extend(
@@ -93,7 +97,7 @@ class Refresh:
             source,
             pa.table({"token": self.old.tokens, "count": self.old_counts}),
             self.old.phrases(),
-            self.config.count_decay < 1,
+            self.config.refresh.count_decay < 1,
         )
 
     def inherited(self, corpus: Corpus) -> Inherited:
@@ -124,36 +128,34 @@ class Inherited:
             start += len(values)
             yield ids[ids >= 0], values[ids >= 0]
 
-    def write_rows(self, crew: Crew) -> None:
+    def write_rows(self, actors: Actors) -> None:
         for table in TABLES[: len(self.old.tables)]:
             for ids, values in self._blocks(table):
-                write_ids(crew.shard_group, table, ids, values)
+                actors.client.write(table, ids, values)
 
-    def blend(self, crew: Crew) -> None:
+    def blend(self, actors: Actors) -> None:
         """Training on the new data alone forgets the old. So each row ends as the mean of its old
         and its trained value, weighted by the counts behind them."""
         for table in TABLES[: len(self.old.tables)]:
             for ids, old in self._blocks(table):
-                new = read_ids(crew.shard_group, table, ids, self.old.dim)
+                new = actors.client.read(table, ids)
                 blended = old + (1 - self.shares[ids, None]) * (new - old)
-                write_ids(crew.shard_group, table, ids, blended)
+                actors.client.write(table, ids, blended)
 
-    def drift(self, crew: Crew) -> dict[str, Any]:
+    def drift(self, actors: Actors) -> Drift:
         """Drift is one minus the cosine between a kept token's old and new vector."""
         cosines = [
-            (unit(old) * unit(read_ids(crew.shard_group, INPUT, ids, self.old.dim))).sum(axis=1)
+            (unit(old) * unit(actors.client.read(INPUT, ids))).sum(axis=1)
             for ids, old in self._blocks(INPUT)
         ]
         drift = np.maximum(0.0, 1 - np.concatenate(cosines).astype(np.float64)).round(6)
         tokens = self.old.tokens.filter(pa.array(self.ids >= 0))
         most = np.argsort(-drift, kind="stable")[:20]
-        return {
-            "tokens_kept": len(drift),
-            "tokens_added": len(self.shares) - len(drift),
-            "tokens_retired": len(self.ids) - len(drift),
-            "mean_drift": float(drift.mean()) if len(drift) else 0.0,
-            "median_drift": float(np.median(drift)) if len(drift) else 0.0,
-            "most_drifted": [
-                {"token": tokens[at].as_py(), "drift": float(drift[at])} for at in most.tolist()
-            ],
-        }
+        return Drift(
+            tokens_kept=len(drift),
+            tokens_added=len(self.shares) - len(drift),
+            tokens_retired=len(self.ids) - len(drift),
+            mean_drift=drift.mean() if len(drift) else 0.0,
+            median_drift=float(np.median(drift)) if len(drift) else 0.0,
+            most_drifted=[TokenDrift(token=tokens[at].as_py(), drift=drift[at]) for at in most],
+        )

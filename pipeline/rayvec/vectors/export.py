@@ -53,7 +53,7 @@ def chosen_rows(model: Stored, which: str) -> Rows:
         reason = (
             "under hierarchical softmax, output rows belong to the Huffman tree's inner "
             "nodes, not to words"
-            if model.settings.get("loss") == "hs"
+            if model.spec and model.spec.model.loss == "hs"
             else "it holds the input vectors only"
         )
         raise RayvecError(f"{model.path} has no {which} vectors: {reason}. Use --vectors input.")

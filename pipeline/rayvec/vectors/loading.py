@@ -52,11 +52,11 @@ def open_model(path: Location) -> Stored:
 
 
 def _open_run(run: Run) -> Stored:
-    settings = run.recipe.settings
-    stored = read_parquet(run.folder, run.files(INPUT), settings["dim"])
+    model = run.spec.model
+    stored = read_parquet(run.folder, run.files(INPUT), model.dim)
     tables = list(stored.tables)
-    if settings["loss"] == "ns" and run.files(OUTPUT)[0].exists():  # queries do without them
-        tables.append(ParquetRows(run.files(OUTPUT), settings["dim"]))
+    if model.loss == "ns" and run.files(OUTPUT)[0].exists():  # queries do without them
+        tables.append(ParquetRows(run.files(OUTPUT), model.dim))
     if len(stored.tokens) != run.words:
         raise DamagedFileError.at(
             run.folder, f"it has {len(stored.tokens):,} of {run.words:,} vectors"
@@ -66,7 +66,7 @@ def _open_run(run: Run) -> Stored:
         tables=tables,
         files=[*run.files(INPUT), *run.files(OUTPUT)],
         identity=run.id,
-        settings=settings,
+        spec=run.spec,
         phrase_file=run.phrase_file(),
     )
 

@@ -165,7 +165,7 @@ class Vectors:
     def _splitter(self) -> Any:
         from rayvec.corpus.new_text import Splitter
 
-        return Splitter(self._stored.settings, self._stored.phrases())
+        return Splitter(self._stored.input_options, self._stored.phrases())
 
     def evaluate(
         self,
@@ -183,7 +183,7 @@ class Vectors:
         from rayvec.vectors.evaluation import evaluate
         from rayvec.vectors.questions import read_questions, session_options
 
-        reading = session_options(self._stored.settings, options)
+        reading = session_options(self._stored.input_options, options)
         questions = read_questions(Location.of(file), reading, kind)
         return evaluate(self._stored.tokens, self._rows, questions, limit)
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.encode import place_chunks
-from rayvec.corpus.options import CorpusOptions
+from rayvec.options import InputOptions
 from rayvec.readers.compression import members
 from rayvec.readers.decoding import BETWEEN_LINES, stream_chunks
 from rayvec.readers.files import format_of, spool_source
@@ -61,16 +61,15 @@ class NextItems:
 Questions: TypeAlias = Analogies | RatedPairs | NextItems
 
 
-def session_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> CorpusOptions:
+def session_options(trained: InputOptions, given: Mapping[str, Any]) -> InputOptions:
     """Held-out sessions are split as the run's input was; the columns must be named again."""
     from rayvec.config import make_config
 
-    names = [name for name in ("tokenizer", "lowercase") if name in settings]
-    lent = {name: settings[name] for name in names if not str(settings[name]).startswith("python:")}
-    return CorpusOptions.of(make_config({**lent, **given}))
+    tokenizer = {} if trained.lacks_tokenizer else {"tokenizer": trained.tokenizer}
+    return make_config({"lowercase": trained.lowercase, **tokenizer, **given}).input
 
 
-def read_questions(path: Location, options: CorpusOptions, kind: str = "auto") -> Questions:
+def read_questions(path: Location, options: InputOptions, kind: str = "auto") -> Questions:
     if kind not in KINDS:
         raise RayvecError(f"--kind must be one of {', '.join(KINDS)}, not {shown(kind)}.")
     if kind == "sessions" or (kind == "auto" and not _is_lines(path, options)):
@@ -121,7 +120,7 @@ def _mostly(flags: list[bool]) -> bool:
     return sum(flags) > len(flags) / 2
 
 
-def _is_lines(path: Location, options: CorpusOptions) -> bool:
+def _is_lines(path: Location, options: InputOptions) -> bool:
     if not path.entry():
         return False
     with path.open() as file:
@@ -130,7 +129,7 @@ def _is_lines(path: Location, options: CorpusOptions) -> bool:
     return kind not in ("parquet", "jsonl")
 
 
-def _lines(path: Location, options: CorpusOptions) -> Iterator[Line]:
+def _lines(path: Location, options: InputOptions) -> Iterator[Line]:
     """Numbered, without blank ones and comments."""
     with path.open() as file:
         for member in members(file, str(path)):
@@ -202,7 +201,7 @@ def _analogies(path: Location, lines: Iterator[Line], separator: str) -> Analogi
     return Analogies(str(path), sections)
 
 
-def _sessions(path: Location, options: CorpusOptions) -> NextItems:
+def _sessions(path: Location, options: InputOptions) -> NextItems:
     source = resolve(path)
     if isinstance(source, Corpus):
         raise RayvecError(f"{path} is a prepared corpus. Give the held-out sessions as they are.")

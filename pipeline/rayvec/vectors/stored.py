@@ -6,13 +6,15 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayvec.options import InputOptions
+from rayvec.store.specs import RunSpec
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 from rayvec_workers.rows import blocks
@@ -46,12 +48,16 @@ class Stored:
     tables: Sequence[Rows]  # the input vectors, and the output vectors if they belong to the words
     files: Sequence[Location] = ()  # those that hold the tables
     identity: str = ""
-    settings: dict[str, Any] = field(default_factory=dict)  # a run's
+    spec: RunSpec | None = None  # a run's
     phrase_file: Location | None = None
 
     @property
     def dim(self) -> int:
         return self.tables[0].dim
+
+    @property
+    def input_options(self) -> InputOptions:
+        return self.spec.input if self.spec else InputOptions()
 
     def phrases(self) -> list[Phrase]:
         from rayvec.corpus.phrase_table import read_phrases

@@ -48,7 +48,7 @@ def _check(path: Location, model: Stored) -> None:
     if path.is_folder():
         raise RayvecError(f"{path} is a folder. Name a file.")
     # Any Parquet file in a folder of parts would be read as one of them.
-    joins_parts = model.settings or path.real.name.endswith(".parquet")
+    joins_parts = model.spec or path.real.name.endswith(".parquet")
     folders = {file.parent for file in model.files if joins_parts and file != model.path}
     if any(map(path.is_same, model.files)) or any(map(path.real.parent.is_same, folders)):
         raise RayvecError(f"{path} is part of the model itself. Name another file.")
@@ -69,7 +69,7 @@ def _run_of(model: Stored) -> Run | None:
 
 
 def _is_input(path: Location, run: Run) -> bool:
-    source = run.recipe.source
+    source = run.spec.source
     listed = [Location(uri) for uri, *_ in source.get("first_files", [])]
     if any(map(path.is_same, listed)):
         return True

@@ -22,7 +22,7 @@ class Backend:
 
 
 class Kernel(Protocol):
-    lanes: int  # rows are padded to a multiple of this many floats
+    row_multiple: int  # rows are padded to a multiple of this many floats
 
     def warm_up(self) -> None:
         """Compiles, or loads what was compiled, so that the first round is like the others."""

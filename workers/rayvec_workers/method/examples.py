@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayvec_workers.compiled import compiled, inlined, readonly
+from rayvec_workers.compiled import compiled, inlined
 from rayvec_workers.method.generator import GOLDEN, MIX_1, MIX_2
 from rayvec_workers.method.huffman import code_lengths, huffman_tree
 from rayvec_workers.method.noise import alias_table
@@ -51,20 +51,6 @@ class Objective(NamedTuple):
             tree=tree,
             path_lengths=lengths.astype(np.uint8),
         )
-
-
-class Pieces(NamedTuple):
-    """A `Batch`, as compiled code takes it."""
-
-    tokens: Array
-    line_starts: Array
-    piece_lines: Array
-    keys: Array
-    rates: Array
-
-    @classmethod
-    def of(cls, batch: Batch) -> Pieces:
-        return cls(*(readonly(getattr(batch, name)) for name in cls._fields))
 
 
 class Examples(NamedTuple):
@@ -116,7 +102,7 @@ def _below(bits: np.uint64, bound: int) -> np.uint64:
 
 
 @compiled
-def draw_examples(pieces: Pieces, piece: int, objective: Objective, into: Examples) -> Array:
+def draw_examples(pieces: Batch, piece: int, objective: Objective, into: Examples) -> Array:
     """Fills in one piece's windows and negatives, and returns its tokens."""
     first_line, end_line = pieces.piece_lines[piece], pieces.piece_lines[piece + 1]
     line_starts, key = pieces.line_starts, pieces.keys[piece]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rayvec_workers.compiled import compiled
-from rayvec_workers.method.examples import Examples, Objective, Pieces, draw_examples
+from rayvec_workers.compiled import compiled, readonly
+from rayvec_workers.method.examples import Examples, Objective, draw_examples
 from rayvec_workers.method.huffman import subtree_sums
 from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, Array, Batch
 from rayvec_workers.threads import Threads
@@ -25,7 +25,7 @@ class Loads:
 
     def of(self, batch: Batch) -> tuple[Array, Array]:
         """The load of every row of the input and the output table; 0 where it is untouched."""
-        pieces, shared = Pieces.of(batch), np.zeros((2, self.words))
+        pieces, shared = Batch(*map(readonly, batch)), np.zeros((2, self.words))
         private_words = min(self.words, _PRIVATE_WORDS)
 
         def work(thread: int) -> Array:
@@ -46,7 +46,7 @@ class Loads:
 
 @compiled
 def _tally(
-    pieces: Pieces,
+    pieces: Batch,
     chosen: Array,
     objective: Objective,
     examples: Examples,

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -39,13 +38,8 @@ class Sums:
     squared_loads: Array
 
 
-class Rule(Protocol):
-    def __call__(self, sums: Sums, stiffness: Stiffness) -> Array:
-        """What to add to the rows."""
-        ...
-
-
 def curvature_aware(sums: Sums, stiffness: Stiffness) -> Array:
+    """What to add to the rows."""
     trainers = sums.loads**2 / sums.squared_loads
     shared = np.flatnonzero(trainers > 1.001)
     rotated = sums.changes[shared] @ stiffness.directions
@@ -73,9 +67,7 @@ def _damp(rotated: Array, loads: Array, trainers: Array, values: Array) -> None:
             rotated[row, i] *= _saturation(x) / _saturation(x * share)
 
 
-def merge(
-    table: Array, pushes: Sequence[Changes], stiffness: Stiffness, rule: Rule, threads: Threads
-) -> None:
+def merge(table: Array, pushes: Sequence[Changes], stiffness: Stiffness, threads: Threads) -> None:
     """Adds the merged changes to a shard's table. Sums run in the order of `pushes`."""
     touched = np.zeros(len(table), bool)
     for push in pushes:
@@ -95,8 +87,7 @@ def merge(
         for push, its_slots in zip(pushes, slots, strict=True):
             part = slice(*its_slots.searchsorted([block.start, block.stop]))
             add_packed(changes, its_slots[part] - block.start, readonly(push.values[part]))
-        add_rows(
-            table, rows[block], rule(Sums(changes, loads[block], squared_loads[block]), stiffness)
-        )
+        sums = Sums(changes, loads[block], squared_loads[block])
+        add_rows(table, rows[block], curvature_aware(sums, stiffness))
 
     threads.map(merge_block, blocks(len(rows), table.shape[1], _BLOCK_BYTES))

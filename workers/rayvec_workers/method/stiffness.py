@@ -19,7 +19,7 @@ _WIDEST_WINDOW = 8  # a wider one has a steadier mean, so this errs on the stiff
 # The sigmoid's mean slope, with a margin: taking rows for half as stiff as they are makes 64
 # trainers oscillate, while taking them for too stiff only slows them a little. Under hierarchical
 # softmax most decisions are near even, where the slope is at its steepest, 1/4.
-_SLOPES = {
+_MERGE_SLOPES = {
     ("skipgram", "ns"): 0.2,
     ("skipgram", "hs"): 0.25,
     ("cbow", "ns"): 0.13,
@@ -82,5 +82,5 @@ def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> lis
         total = sum(moment.load for moment in of_a_table) or 1.0
         return np.sum([m.mean.astype(np.float64) * (m.load / total) for m in of_a_table], axis=0)
 
-    slope = _SLOPES[model.architecture, model.loss]
+    slope = _MERGE_SLOPES[model.architecture, model.loss]
     return [slope * mean([own[other] for own in moments]) for other in (OUTPUT, INPUT)]

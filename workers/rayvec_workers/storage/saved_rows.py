@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -10,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from rayvec_workers.errors import DamagedCheckpointError, DivergedError, OutageError
+from rayvec_workers.layout import Layout
 from rayvec_workers.records import TABLE_NAMES, Array
 from rayvec_workers.rows import blocks
 from rayvec_workers.storage.location import Location
@@ -18,7 +18,7 @@ from rayvec_workers.storage.retries import retry
 
 @dataclass(frozen=True)
 class SavedRows:
-    """A file that holds the rows whose id is `shard` modulo `shards`."""
+    """The file of one shard, in a layout of so many shards."""
 
     table: int
     shard: int
@@ -31,7 +31,7 @@ class SavedRows:
         return f"{TABLE_NAMES[self.table]}-{self.shard:05}.f32"
 
 
-def save_rows(folder: Location, table: int, shard: int, shards: int, values: Array) -> SavedRows:
+def save_rows(folder: Location, table: int, layout: Layout, shard: int, values: Array) -> SavedRows:
     def fill(file: BinaryIO) -> int:
         checksum = 0
         for block in blocks(*values.shape):
@@ -42,13 +42,14 @@ def save_rows(folder: Location, table: int, shard: int, shards: int, values: Arr
             file.write(data)
         return checksum
 
-    checksum = (folder / SavedRows(table, shard, shards, 0, 0).name).write_with(fill)
-    return SavedRows(table, shard, shards, len(values), checksum)
+    checksum = (folder / SavedRows(table, shard, layout.shards, 0, 0).name).write_with(fill)
+    return SavedRows(table, shard, layout.shards, len(values), checksum)
 
 
-def load_rows(folder: Location, saved: SavedRows, shard: int, shards: int, into: Array) -> None:
-    """Copies those of the file's rows that belong to `shard` of `shards`."""
-    if (saved.shard - shard) % math.gcd(saved.shards, shards):
+def load_rows(folder: Location, saved: SavedRows, layout: Layout, shard: int, into: Array) -> None:
+    """Copies those of the file's rows that belong to this shard."""
+    saved_layout = Layout(saved.shards)
+    if not layout.overlaps(shard, saved_layout, saved.shard):
         return
     path, dim = folder / saved.name, into.shape[1]
     entry = path.entry()
@@ -61,9 +62,9 @@ def load_rows(folder: Location, saved: SavedRows, shard: int, shards: int, into:
             for block in blocks(saved.rows, dim):
                 data = file.read_buffer(4 * dim * (block.stop - block.start))
                 checksum = zlib.crc32(data, checksum)
-                ids = np.arange(block.start, block.stop) * saved.shards + saved.shard
-                mine = ids % shards == shard
-                into[ids[mine] // shards] = np.frombuffer(data, "<f4").reshape(-1, dim)[mine]
+                ids = saved_layout.ids(saved.shard, np.arange(block.start, block.stop))
+                positions, indexes = layout.find(shard, ids)
+                into[indexes] = np.frombuffer(data, "<f4").reshape(-1, dim)[positions]
         return checksum
 
     if retry(OutageError, copy) != saved.crc32:

@@ -55,7 +55,7 @@ def _opened(entry: Entry) -> Iterator[pq.ParquetFile]:
 
 
 @dataclass(frozen=True)
-class _Group:
+class _RowGroup:
     entry: Entry
     number: int
     start: int
@@ -64,7 +64,7 @@ class _Group:
 
 class ParquetRows:
     def __init__(self, paths: Sequence[Location], dim: int | None = None) -> None:
-        self._groups: list[_Group] = []
+        self._groups: list[_RowGroup] = []
         self.entries: list[Entry] = []
         self.count = 0
         for path in paths:
@@ -75,11 +75,11 @@ class ParquetRows:
                 dim = dim or _dimension(file, path)
                 for number in range(file.num_row_groups):
                     rows = file.metadata.row_group(number).num_rows
-                    self._groups.append(_Group(entry, number, self.count, self.count + rows))
+                    self._groups.append(_RowGroup(entry, number, self.count, self.count + rows))
                     self.count += rows
         self.dim = dim or 1
 
-    def _read(self, groups: Iterable[_Group]) -> Iterator[tuple[int, Array]]:
+    def _read(self, groups: Iterable[_RowGroup]) -> Iterator[tuple[int, Array]]:
         """Each block of these row groups, with its first row's number."""
         for entry, own in itertools.groupby(groups, lambda group: group.entry):
             with _opened(entry) as file:

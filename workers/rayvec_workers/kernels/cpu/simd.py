@@ -28,8 +28,8 @@ def _target_features() -> str:
         return ""
 
 
-LANES = 16 if "+avx512f" in _target_features() else 8  # floats in a vector of a row
-VECTOR_BYTES = 4 * LANES
+VECTOR_FLOATS = 16 if "+avx512f" in _target_features() else 8  # floats in a vector of a row
+VECTOR_BYTES = 4 * VECTOR_FLOATS
 
 
 class Vector:
@@ -37,7 +37,7 @@ class Vector:
 
     def __init__(self, code: Code, value: ir.Value) -> None:
         self.code, self.builder, self.value = code, code.builder, value
-        self.lanes: int = value.type.count
+        self.width: int = value.type.count
 
     def _operand(self, other: Vector | float) -> ir.Value:
         return other.value if isinstance(other, Vector) else ir.Constant(self.value.type, other)
@@ -48,7 +48,7 @@ class Vector:
     def _llvm(self, name: str, *others: Vector | float) -> Vector:
         operands = [self.value, *map(self._operand, others)]
         return self._like(
-            self.code.call(f"llvm.{name}.v{self.lanes}f32", self.value.type, operands)
+            self.code.call(f"llvm.{name}.v{self.width}f32", self.value.type, operands)
         )
 
     def __add__(self, other: Vector | float) -> Vector:
@@ -73,13 +73,13 @@ class Vector:
         above = self.builder.fcmp_ordered(">", self.value, self._operand(bound))
         return self._like(self.builder.select(above, self._operand(then), self._operand(otherwise)))
 
-    def shuffle(self, other: Vector | float, lanes: Sequence[int]) -> Vector:
-        """Picks lanes from this vector followed by the other."""
-        mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+    def shuffle(self, other: Vector | float, width: Sequence[int]) -> Vector:
+        """Picks width from this vector followed by the other."""
+        mask = ir.Constant(ir.VectorType(I32, len(width)), list(width))
         return self._like(self.builder.shuffle_vector(self.value, self._operand(other), mask))
 
     def _bits(self) -> ir.Value:
-        return self.builder.bitcast(self.value, ir.VectorType(I32, self.lanes))
+        return self.builder.bitcast(self.value, ir.VectorType(I32, self.width))
 
     def exp(self) -> Vector:
         """e^x to about 3e-6 of its value, for |x| < 80: 2^n · e^r with |r| ≤ ln(2)/2."""
@@ -132,8 +132,8 @@ class Address:
     def _as(self, kind: ir.Type) -> ir.Value:
         return self.builder.bitcast(self.pointer, kind.as_pointer())
 
-    def load(self, lanes: int = LANES) -> Vector:
-        return Vector(self.code, self.builder.load(self._as(ir.VectorType(F32, lanes)), align=4))
+    def load(self, width: int = VECTOR_FLOATS) -> Vector:
+        return Vector(self.code, self.builder.load(self._as(ir.VectorType(F32, width)), align=4))
 
     def store(self, vector: Vector) -> None:
         self.builder.store(vector.value, self._as(vector.value.type), align=4)
@@ -161,12 +161,12 @@ class Code:
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, operands)
 
-    def constant(self, value: float, lanes: int = LANES) -> Vector:
-        return Vector(self, ir.Constant(ir.VectorType(F32, lanes), value))
+    def constant(self, value: float, width: int = VECTOR_FLOATS) -> Vector:
+        return Vector(self, ir.Constant(ir.VectorType(F32, width), value))
 
-    def splat(self, scalar: ir.Value, lanes: int = LANES) -> Vector:
-        one = self.builder.insert_element(self.constant(0.0, lanes).value, scalar, I32(0))
-        return Vector(self, one).shuffle(0.0, [0] * lanes)
+    def splat(self, scalar: ir.Value, width: int = VECTOR_FLOATS) -> Vector:
+        one = self.builder.insert_element(self.constant(0.0, width).value, scalar, I32(0))
+        return Vector(self, one).shuffle(0.0, [0] * width)
 
     @contextlib.contextmanager
     def loop(self, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
@@ -203,12 +203,12 @@ class Code:
         b.position_at_end(done)
 
     def ones_first(self, count: ir.Value) -> Vector:
-        """Eight lanes: ones in the first `count`, then zeros."""
+        """Eight width: ones in the first `count`, then zeros."""
         numbers = Vector(self, ir.Constant(ir.VectorType(F32, 8), [float(n) for n in range(8)]))
         return (self.splat(self.builder.sitofp(count, F32), 8) - numbers).if_above(0.0, 1.0, 0.0)
 
     def sums(self, vectors: Sequence[Vector]) -> Vector:
-        """Eight lanes, of which lane k is the sum of vectors[k]."""
+        """Eight width, of which element k is the sum of vectors[k]."""
 
         def pairwise(
             left: Sequence[int], right: Sequence[int], items: list[Vector]
@@ -217,7 +217,7 @@ class Code:
             return [a.shuffle(b, left) + a.shuffle(b, right) for a, b in pairs]
 
         items = [
-            v if v.lanes == 8 else v.shuffle(v, range(8)) + v.shuffle(v, range(8, 16))
+            v if v.width == 8 else v.shuffle(v, range(8)) + v.shuffle(v, range(8, 16))
             for v in vectors
         ]
         for _ in range(2):  # within 128-bit halves, where shuffles are cheapest

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayvec_workers.compiled import compiled, inlined, readonly
-from rayvec_workers.kernels.cpu.simd import LANES, take_ticket
+from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS, take_ticket
 from rayvec_workers.kernels.cpu.tiles import (
     LOSS_SIZE,
     PRODUCTS,
@@ -28,7 +28,6 @@ from rayvec_workers.method.examples import (
     Examples,
     Objective,
     Outputs,
-    Pieces,
     draw_examples,
     list_outputs,
 )
@@ -71,14 +70,14 @@ class Scratch(NamedTuple):
 
 
 class CpuKernel:
-    lanes = LANES
+    row_multiple = VECTOR_FLOATS
 
     def __init__(self, objective: Objective, threads: Threads) -> None:
         self.objective, self.threads = objective, threads
         self.tables: Sequence[LocalTable] = ()
 
     def warm_up(self) -> None:
-        self.attach([LocalTable(aligned_rows(1, LANES), np.zeros(1, np.int32))] * 2)
+        self.attach([LocalTable(aligned_rows(1, VECTOR_FLOATS), np.zeros(1, np.int32))] * 2)
         self.train(Batch.empty())
 
     def attach(self, tables: Sequence[LocalTable]) -> None:
@@ -88,7 +87,7 @@ class CpuKernel:
         """The attached arrays are the ones that train."""
 
     def train(self, batch: Batch) -> Tally:
-        pieces, tickets = Pieces.of(batch), np.zeros(1, np.int64)
+        pieces, tickets = Batch(*map(readonly, batch)), np.zeros(1, np.int64)
         rows = [
             Rows(
                 t.rows.ctypes.data,
@@ -152,7 +151,7 @@ def _address(array: Array, index: int) -> int:
 
 @compiled
 def _train(
-    pieces: Pieces,
+    pieces: Batch,
     tickets: Array,
     objective: Objective,
     inputs: Rows,

@@ -19,7 +19,7 @@ from rayvec_workers.method.huffman import leaf_ranges
 from rayvec_workers.method.sampling import noise_distribution
 from rayvec_workers.records import INPUT, OUTPUT, Array, Model
 
-_SLOPES = {"ns": 0.13, "hs": 0.2}  # the sigmoid's mean slope
+_DAMPING_SLOPES = {"ns": 0.13, "hs": 0.2}  # the sigmoid's mean slope
 _LEAST_STIFFNESS = 1.0  # fresh rows are tiny, but grow within a wave
 # Under negative sampling a very frequent word is hot in both tables, so both correct the same error
 # at once. Rows far past x = 1 lose nothing by taking only a part of their step.
@@ -60,7 +60,7 @@ class Damping:
         for table, other in ((INPUT, OUTPUT), (OUTPUT, INPUT)):
             stiffness = self._stiffness(tables[other], shares[other]).clamp(min=_LEAST_STIFFNESS)
             load = shares[table] * (updates[table] * wave.top_rate * (wave.lanes - 1))
-            x = _SLOPES[self.model.loss] * stiffness * load
+            x = _DAMPING_SLOPES[self.model.loss] * stiffness * load
             margin = 1.0 if self.hierarchical else (x / _HOT).clamp(1, _MOST_MARGIN)
             factors.append(1 / (x.clamp(min=1) * margin))
         return factors

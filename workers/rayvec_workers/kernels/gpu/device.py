@@ -72,7 +72,7 @@ def _memory_explained() -> Iterator[None]:
 
 
 class DeviceKernel:
-    lanes = 4  # rows start on 16 bytes, for vector loads and atomics
+    row_multiple = 4  # rows start on 16 bytes, for vector loads and atomics
 
     def __init__(
         self,
@@ -91,7 +91,10 @@ class DeviceKernel:
 
     def warm_up(self) -> None:
         """A wave of two tokens at rate 0, on a row of the real width."""
-        words, width = self.model.vocabulary_size, -(-self.model.dim // self.lanes) * self.lanes
+        words, width = (
+            self.model.vocabulary_size,
+            -(-self.model.dim // self.row_multiple) * self.row_multiple,
+        )
         self.attach([LocalTable(np.zeros((1, width), np.float32), np.zeros(words, np.int32))] * 2)
         edges = np.array([0, 2]), np.array([0, 1])
         try:

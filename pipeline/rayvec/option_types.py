@@ -1,0 +1,50 @@
+"""The kinds of value that options take, with their validation."""
+
+import codecs
+import os
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _as_labels(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [pair.partition("=") for pair in value.split(",")]
+    if not all(key and sign for key, sign, _ in pairs):
+        raise ValueError("must be written KEY=VALUE,KEY=VALUE")
+    return {key.strip(): label.strip() for key, _, label in pairs}
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name.replace("utf-8-sig", "utf-8")
+    except LookupError:
+        raise ValueError("must be a text encoding that Python knows, such as latin-1") from None
+
+
+Number = Annotated[float, BeforeValidator(_not_a_switch)]
+Whole = Annotated[int, BeforeValidator(_not_a_switch)]
+Count = Annotated[Whole, Field(ge=1, lt=2**31)]
+PathText = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]
+Labels = Annotated[dict[str, str], BeforeValidator(_as_labels)]
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Tokenizer = Literal["whitespace", "words"] | Callable[[str], Iterable[str]]
+Size = ByteSize

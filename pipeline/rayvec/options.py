@@ -1,0 +1,226 @@
+"""Every option, declared once: its flag, YAML key, keyword and help all come from its field here.
+
+The sections travel to workers, so they are plain dataclasses. `config.make_config` validates them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from rayvec.tokenizer_names import tokenizer_name
+from rayvec_workers.errors import RayvecError
+
+if TYPE_CHECKING:
+    from rayvec.option_types import (
+        Count,
+        Encoding,
+        Labels,
+        Number,
+        Paths,
+        PathText,
+        Size,
+        Tokenizer,
+        Whole,
+    )
+
+_TUNED_RATES = {"skipgram": {"ns": 0.05, "hs": 0.025}, "cbow": {"ns": 0.05, "hs": 0.05}}
+
+
+def option(default: Any, description: str, **limits: Any) -> Any:
+    details = {"default": default, "description": description, **limits}
+    return field(default_factory=lambda: default, metadata=details)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Section:
+    @classmethod
+    def names(cls) -> list[str]:
+        return [it.name for it in fields(cls)]
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Picks out this section's options. Missing ones, newer than a stored run, default."""
+        return cls(**{name: values[name] for name in cls.names() if name in values})
+
+
+@dataclass(frozen=True)
+class ModelOptions(Section):
+    architecture: Literal["skipgram", "cbow"] = option(
+        "skipgram", "predict from each word of the window, or from their mean"
+    )
+    loss: Literal["ns", "hs"] = option("ns", "negative sampling or hierarchical softmax")
+    dim: Count = option(100, "length of a vector", le=2**14)
+    window: Count | Literal["all"] = option(5, "farthest context word, or 'all' for the whole row")
+    fixed_window: bool = option(False, "always use the full window, not one drawn from 1..window")
+    negative: Count = option(5, "negatives for each target", le=1000)
+    ns_exponent: Number = option(
+        0.75, "negatives are drawn in proportion to count to this power", ge=-5, le=5
+    )
+    sample: Number = option(1e-4, "subsampling threshold t; 0 turns it off", ge=0, lt=1)
+    sample_rule: Literal["word2vec", "paper"] = option(
+        "word2vec", "keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)"
+    )
+    epochs: Count = option(5, "passes over the corpus", le=10**5)
+    lr: Number | None = option(None, "first learning rate (default: tuned for the mode)", gt=0)
+    min_lr: Number | None = option(
+        None, "last learning rate (default: 0.0001, or --lr if that is less)", ge=0
+    )
+    seed: Whole = option(0, "seed of every random choice", ge=0, lt=2**63)
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """The first and the last learning rate, with their defaults filled in."""
+        first = self.lr or _TUNED_RATES[self.architecture][self.loss]
+        return first, min(1e-4, first) if self.min_lr is None else self.min_lr
+
+    def learning_rate(self, progress: Any) -> Any:
+        """One linear decay over the whole run, as `progress` goes from 0 to 1."""
+        first, last = self.rates
+        return first + (last - first) * progress
+
+
+@dataclass(frozen=True)
+class InputOptions(Section):
+    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = (
+        option("auto", "format of the files; auto goes by extension, else text")
+    )
+    column: str | None = option(
+        None, "column of text, lists or events (default: the only one that fits)"
+    )
+    group_by: str | None = option(None, "column that groups event rows into sessions")
+    order_by: str | None = option(
+        None, "column that orders a session's events (default: the input's order)"
+    )
+    encoding: Encoding = option("utf-8", "encoding of text files without a byte-order mark")
+    encoding_errors: Literal["strict", "replace", "ignore"] = option(
+        "strict", "what to do with bytes that do not decode"
+    )
+    tokenizer: Tokenizer = option("whitespace", "'words' also splits off punctuation")
+    lowercase: bool = option(False, "fold tokens to lower case")
+    min_count: Count = option(5, "drop tokens that occur less often")
+    max_vocab: Count | None = option(None, "keep only the most frequent tokens", ge=2)
+    phrases: Whole = option(0, "passes of phrase detection", ge=0, le=8)
+    phrase_threshold: Number = option(
+        100.0, "score that a phrase must exceed; it halves with each pass", gt=0
+    )
+    phrase_min_count: Whole = option(
+        5, "the discount: a pair must occur more often than this", ge=0
+    )
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the user named."""
+        return [name for name in (self.column, self.group_by, self.order_by) if name]
+
+    @property
+    def lacks_tokenizer(self) -> bool:
+        """Whether these are stored options, which only name the user's own function."""
+        return isinstance(self.tokenizer, str) and self.tokenizer.startswith("python:")
+
+    def stored(self) -> InputOptions:
+        return replace(self, tokenizer=tokenizer_name(self.tokenizer))
+
+    def restored(self, tokenizer: Tokenizer | None = None) -> InputOptions:
+        """Undoes `stored`. That needs the user's own function again, if there was one."""
+        if not self.lacks_tokenizer:
+            return self
+        if not callable(tokenizer):
+            raise RayvecError(
+                f"The corpus was split by your own tokenizer ({self.tokenizer}), "
+                "which rayvec does not store. Pass it again, from Python."
+            )
+        return replace(self, tokenizer=tokenizer)
+
+
+@dataclass(frozen=True)
+class RefreshOptions(Section):
+    init_from: PathText | None = option(None, "model to continue from")
+    freeze: bool = option(False, "train only the new tokens")
+    count_decay: Number = option(
+        1.0,
+        "factor on the old counts; tokens that fall below --min-count retire",
+        ge=0,
+        le=1,
+    )
+
+
+@dataclass(frozen=True)
+class ScoringOptions(Section):
+    eval: Paths = option(
+        (), "analogy, similarity or session file to score after each epoch; repeatable"
+    )
+    validation: Paths = option((), "input to take held-out loss on after each epoch; repeatable")
+
+
+@dataclass(frozen=True)
+class ClusterOptions(Section):
+    address: str | None = option(
+        None,
+        "Ray cluster's HOST:PORT, 'auto' or 'local' (default: RAY_ADDRESS, "
+        "a running cluster, else a private one)",
+    )
+    trainers: Count | None = option(
+        None, "trainer actors (default: one a node, or one a GPU)", le=1000
+    )
+    threads: Count | None = option(
+        None, "threads in each trainer (default: its share of the node's cores)", le=1024
+    )
+    shards: Count | None = option(
+        None, "parameter-server actors (default: by nodes and memory)", le=1000
+    )
+    device: str = option("cpu", "cpu, cuda or another torch device")
+    backend: Literal["numba", "torch", "triton"] | None = option(
+        None, "kernels (default: numba on cpu, triton on cuda, else torch)"
+    )
+    shard_labels: Labels = option(
+        {}, "put shards only on nodes with these Ray labels: KEY=VALUE,..."
+    )
+    trainer_memory: Size | None = option(
+        None,
+        "memory for one trainer's rows, as in 4GB (default: 768MiB a thread)",
+        ge=2**20,
+    )
+    wait_seconds: Number = option(
+        45.0, "how long to wait for resources that the cluster lacks", ge=0
+    )
+    stall_seconds: Number = option(
+        60.0, "replace an actor that gives no sign of life for so long", ge=1
+    )
+
+    @property
+    def uses_gpus(self) -> bool:
+        return self.device == "cuda"
+
+    @property
+    def backend_name(self) -> str:
+        return self.backend or {"cpu": "numba", "cuda": "triton"}.get(self.device, "torch")
+
+
+@dataclass(frozen=True)
+class RunOptions(Section):
+    output: PathText | None = option(None, "folder for the result")
+    work_dir: PathText | None = option(
+        None, "where the encoded corpus lives until the run ends (default: inside the output)"
+    )
+    checkpoint_seconds: Number = option(300.0, "least time between checkpoints", ge=0)
+    overwrite: bool = option(False, "replace a result made with other settings or input")
+    quiet: bool = option(False, "show warnings only")
+
+
+@dataclass(frozen=True)
+class Config:
+    """The first three sections make a run what it is. The others may change when it resumes."""
+
+    input: InputOptions
+    model: ModelOptions
+    refresh: RefreshOptions
+    scoring: ScoringOptions
+    cluster: ClusterOptions
+    run: RunOptions
+    given: Mapping[str, Any]  # the options that the user set

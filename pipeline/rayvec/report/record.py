@@ -1,0 +1,64 @@
+"""The content of report.json."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from rayvec.store.account import Account
+from rayvec.vectors.evaluation import Score
+
+
+class EpochReport(BaseModel, frozen=True):
+    tokens_trained: int
+    tokens_subsampled: int
+    pairs: int
+    loss: float
+    validation_loss: float | None = None
+    eval: list[Score] | None = None
+
+
+class HistoryPoint(BaseModel, frozen=True):
+    words: int
+    seconds: float
+    loss: float
+    lr: float
+
+
+class TokenDrift(BaseModel, frozen=True):
+    token: str | int
+    drift: float
+
+
+class Drift(BaseModel, frozen=True):
+    tokens_kept: int
+    tokens_added: int
+    tokens_retired: int
+    mean_drift: float
+    median_drift: float
+    most_drifted: list[TokenDrift]
+
+
+class Report(BaseModel, frozen=True):
+    rayvec_version: str
+    tokens_read: int
+    vocabulary_size: int
+    words_per_second: float
+    train_seconds: float
+    total_seconds: float
+    resumed_from_round: int
+    rounds: int
+    failures: int
+    trainers: int
+    threads: int
+    shards: int
+    backend: str
+    device: str
+    bytes_per_word: float
+    pulled_bytes: int
+    pushed_bytes: int
+    seconds: dict[str, float]  # by step
+    settings: dict[str, Any]  # by option
+    input: Account
+    epochs: list[EpochReport]
+    history: list[HistoryPoint]
+    refresh: Drift | None = None

@@ -1,0 +1,76 @@
+"""A run's spec, which is the settings and the input that it was made with, and how two differ."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rayvec.options import Config, InputOptions, ModelOptions, RefreshOptions, flag
+from rayvec_workers.errors import shown
+from rayvec_workers.storage.location import Location
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    model: ModelOptions  # with the tuned defaults that were used
+    input: InputOptions
+    refresh: RefreshOptions
+    defaulted: list[str]  # the options that were left to a tuned default
+    source: dict[str, Any]  # the identity of the input
+
+    @classmethod
+    def of(cls, config: Config, input: InputOptions, source: dict[str, Any]) -> RunSpec:
+        (lr, min_lr), old = config.model.rates, config.refresh.init_from
+        return cls(
+            replace(config.model, lr=lr, min_lr=min_lr),
+            input.stored(),
+            replace(config.refresh, init_from=old and Location.of(old).uri),
+            [name for name in ("lr", "min_lr") if config.given.get(name) is None],
+            source,
+        )
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> RunSpec:
+        flat = content["settings"]
+        sections = ModelOptions.of(flat), InputOptions.of(flat), RefreshOptions.of(flat)
+        return cls(*sections, content["defaulted"], content["source"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"settings": self.settings, "defaulted": self.defaulted, "source": self.source}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All the options by name, to be stored, shown or compared."""
+        return vars(self.model) | vars(self.input) | vars(self.refresh)
+
+    def differences(self, new: RunSpec) -> list[str]:
+        """Tuned defaults may improve between releases, so two runs that left one alone agree."""
+        left_alone = set(self.defaulted) & set(new.defaulted)
+        settings = {name: value for name, value in new.settings.items() if name not in left_alone}
+        return changed_settings(self.settings, settings) + changed_input(self.source, new.source)
+
+
+def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{flag(name)} was {shown(old[name])} and is now {shown(value)}"
+        for name, value in new.items()
+        if old[name] != value
+    ]
+
+
+def changed_input(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    if old.get("model") != new.get("model"):
+        return ["the model of --init-from has changed"]
+    if old["digest"] == new["digest"]:
+        return []
+    before, after = (
+        {uri: rest for uri, *rest in side.get("first_files", [])} for side in (old, new)
+    )
+    if not before or not after:
+        return ["the input has changed"]
+    for uri in after:
+        if before.get(uri) != after[uri]:
+            return [f"the input file {uri} {'has changed' if uri in before else 'is new'}"]
+    gone = [f"the input file {uri} is gone" for uri in before if uri not in after]
+    return gone[:1] or ["the input's files, or their order, have changed"]

@@ -1,0 +1,135 @@
+"""The exchange: how a round's rows get to the trainers, and their changes back to the shards.
+
+This is the driver's side. The trainer's is `rayvec_workers.transfer`, and the shard's is `Shard`.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import enum
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from rayvec.cluster.actors import Actors
+from rayvec.corpus.stream import Share
+from rayvec.store.state import State
+from rayvec_workers.errors import DivergedError
+from rayvec_workers.method.stiffness import SAMPLES, stiffness_by_table
+from rayvec_workers.records import RoundReport, Tally
+from rayvec_workers.shard import Shard
+from rayvec_workers.trainer import Trainer
+
+_DIVERGED = 20  # times the loss of a model that knows nothing
+
+
+class Holder(enum.Enum):
+    """Who holds the rows as they are at the cursor."""
+
+    NOBODY = enum.auto()  # they are half changed
+    SHARDS = enum.auto()
+    TRAINER = enum.auto()
+
+
+class Exchange(abc.ABC):
+    def __init__(self, actors: Actors, state: State) -> None:
+        self.actors, self.state, self.holder = actors, state, Holder.SHARDS
+        actors.on_trainers(Trainer.connect, actors.client)
+
+    @abc.abstractmethod
+    def train(self, shares: Sequence[Share]) -> Tally:
+        """Trains one round, in which each trainer has one of the shares."""
+
+    @abc.abstractmethod
+    def flush(self) -> None:
+        """Brings the shards up to date, so that they can be read or saved."""
+
+    def measure(self, shares: Sequence[Share]) -> list[Tally]:
+        """Takes the loss of a share on each trainer, and changes no row."""
+        actors, keeps_rows = self.actors, self.actors.plan.keeps_rows
+        pairs = zip(actors.trainers, shares, strict=False)
+        return actors.runtime.get(
+            [actor.call(Trainer.measure, keeps_rows, it.parts, *it.blocks) for actor, it in pairs]
+        )
+
+    def finish(self, last_step: Callable[[Actors], None]) -> None:
+        """Lets the run's last step overwrite the trained rows."""
+        self.flush()
+        with self._changing_rows():
+            last_step(self.actors)
+            self.actors.on_shards(Shard.seal, self.state.round, self.state.round)
+        self.state.balanced = True
+        self.actors.on_trainers(Trainer.connect, self.actors.client)  # kept rows are stale now
+
+    @contextlib.contextmanager
+    def _changing_rows(self, then: Holder = Holder.SHARDS) -> Iterator[None]:
+        """A failure inside leaves the rows half changed, and so needs the last checkpoint."""
+        self.holder = Holder.NOBODY
+        yield
+        self.holder = then
+
+    def _unless_diverged(self, tally: Tally) -> Tally:
+        model = self.actors.model
+        terms = model.negative + 1 if model.loss == "ns" else 1 + math.log2(model.vocabulary_size)
+        if not tally.mean_loss < _DIVERGED * terms * math.log(2):
+            raise DivergedError(
+                f"Training diverged in round {self.state.round + 1}: the loss is "
+                f"{tally.mean_loss:.3g}, and nothing was saved. "
+                f"Train again with --lr below {self.actors.workload.options.rates[0]:g}."
+            )
+        return tally
+
+
+class LoneExchange(Exchange):
+    """One trainer keeps the whole model, and writes it back only when the shards must have it."""
+
+    def train(self, shares: Sequence[Share]) -> Tally:
+        (share,) = shares
+        with self._changing_rows(then=Holder.TRAINER):
+            (tally,) = self.actors.on_trainers(Trainer.train_kept, share.parts, *share.blocks)
+        return self._unless_diverged(tally)
+
+    def flush(self) -> None:
+        if self.holder is Holder.TRAINER:
+            with self._changing_rows():
+                (tally,) = self.actors.on_trainers(Trainer.flush, self.state.round)
+                self.state.add_exchange(tally, 1)
+
+
+class ShardedExchange(Exchange):
+    """Trainers pull, train and push. All shards stage the pushes, and only then do all commit."""
+
+    def __init__(self, actors: Actors, state: State) -> None:
+        compiling = [actor.call(Trainer.prepare_to_exchange) for actor in actors.trainers]
+        actors.on_shards(Shard.prepare_to_exchange)
+        actors.runtime.get(compiling)
+        super().__init__(actors, state)
+
+    def train(self, shares: Sequence[Share]) -> Tally:
+        actors, get, number = self.actors, self.actors.runtime.get, self.state.round
+        busy = [(actor, it) for actor, it in zip(actors.trainers, shares, strict=True) if it.parts]
+        samples = max(64, SAMPLES // len(busy))
+        results = [
+            actor.call_for(1 + len(actors.shards), Trainer.train, samples, it.parts, *it.blocks)
+            for actor, it in busy
+        ]
+        answers, *pushes_by_shard = zip(*results, strict=True)
+        reports: list[RoundReport] = get(answers)
+        tally = self._unless_diverged(sum((report.tally for report in reports), Tally()))
+        with self.state.seconds.timing("merge"):
+            # Pushes go straight from the trainers to the shards. Until all of them hold theirs no
+            # row changes, so a failure up to here costs only this round.
+            pairs = zip(actors.shards, pushes_by_shard, strict=True)
+            staged = [shard.call(Shard.stage, number, *pushes) for shard, pushes in pairs]
+            stiffness = stiffness_by_table(actors.model, [report.moments for report in reports])
+            get(staged)
+            with self._changing_rows():
+                actors.on_shards(Shard.commit, number, stiffness)
+        return tally
+
+    def flush(self) -> None:
+        """Every round ends in the shards."""
+
+
+def make_exchange(actors: Actors, state: State) -> Exchange:
+    return (LoneExchange if actors.plan.keeps_rows else ShardedExchange)(actors, state)

@@ -1,0 +1,61 @@
+"""Summing a finished training up for report.json."""
+
+import dataclasses
+import math
+
+from rayvec import __version__
+from rayvec.report.record import Drift, EpochReport, HistoryPoint, Report
+from rayvec.store.prepared import Corpus
+from rayvec.store.specs import RunSpec
+from rayvec.training.recovery import Recovery
+
+
+def report_of(corpus: Corpus, recovery: Recovery, spec: RunSpec, drift: Drift | None) -> Report:
+    state, plan, cluster = recovery.state, recovery.actors.plan, recovery.actors.options
+    account, words = corpus.account, corpus.account.tokens_read * spec.model.epochs
+    seconds = dataclasses.asdict(state.seconds)
+    seconds["other"] = max(0.0, state.train_seconds - math.fsum(seconds.values()))
+    epochs = [
+        EpochReport(
+            tokens_trained=epoch.tokens_trained,
+            tokens_subsampled=account.tokens_kept - epoch.tokens_trained,
+            pairs=epoch.pairs,
+            loss=epoch.summed_loss / max(1, epoch.pairs),
+            **epoch.scores,
+        )
+        for epoch in state.epochs
+    ]
+    history = [
+        HistoryPoint(
+            words=round(words * point.cursor / plan.schedule.end),
+            seconds=round(point.seconds, 3),
+            loss=point.loss,
+            lr=spec.model.learning_rate(point.cursor / plan.schedule.end),
+        )
+        for point in state.history
+    ]
+    return Report(
+        rayvec_version=__version__,
+        tokens_read=account.tokens_read,
+        vocabulary_size=corpus.words,
+        words_per_second=words / state.train_seconds,
+        train_seconds=state.train_seconds,
+        total_seconds=recovery.total_seconds,
+        resumed_from_round=recovery.found.round,
+        rounds=state.round,
+        failures=recovery.failures,
+        trainers=len(plan.trainers),
+        threads=max(place.threads for place in plan.trainers),
+        shards=len(plan.shards),
+        backend=cluster.backend_name,
+        device=cluster.device,
+        bytes_per_word=(state.pulled_bytes + state.pushed_bytes) / words,
+        pulled_bytes=state.pulled_bytes,
+        pushed_bytes=state.pushed_bytes,
+        seconds=seconds,
+        settings=spec.settings,
+        input=account,
+        epochs=epochs,
+        history=history,
+        refresh=drift,
+    )

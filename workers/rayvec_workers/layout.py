@@ -1,0 +1,36 @@
+"""Which shard holds a row: of n shards, shard k has the ids that are k modulo n.
+
+Ids fall in frequency, so this spreads the hot rows. Within its shard, id i has the index i // n.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from rayvec_workers.records import Array
+
+Ids = slice | Array  # consecutive ids, or any
+
+
+@dataclass(frozen=True)
+class Layout:
+    shards: int
+
+    def size(self, shard: int, rows: int) -> int:
+        """How many of the first `rows` ids the shard holds."""
+        return len(range(shard, rows, self.shards))
+
+    def ids(self, shard: int, indexes: Array) -> Array:
+        return indexes * self.shards + shard
+
+    def find(self, shard: int, ids: Ids) -> tuple[Ids, Ids]:
+        """The shard's rows among `ids`: their positions there, and their indexes in the shard."""
+        if isinstance(ids, slice):
+            positions = slice((shard - ids.start) % self.shards, None, self.shards)
+            return positions, slice(self.size(shard, ids.start), self.size(shard, ids.stop))
+        own = ids % self.shards == shard
+        return own, ids[own] // self.shards
+
+    def overlaps(self, shard: int, other: Self, other_shard: int) -> bool:
+        """Whether the shard may hold any of the ids of a shard in another layout."""
+        return (shard - other_shard) % math.gcd(self.shards, other.shards) == 0

@@ -9,19 +9,14 @@ import numpy as np
 
 from rayvec_workers.compiled import compiled, inlined, readonly
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS, take_ticket
+from rayvec_workers.kernels.cpu.steps import RowList, Step, form_input, score_outputs, update
 from rayvec_workers.kernels.cpu.tiles import (
     LOSS_SIZE,
     PRODUCTS,
     SUMS,
     add_differences,
-    add_sums,
-    add_sums_and_prefetch,
-    copy_rows,
     copy_twice,
-    gradients,
     prefetch_row,
-    score,
-    set_sums,
 )
 from rayvec_workers.method.examples import (
     SLACK,
@@ -40,10 +35,9 @@ from rayvec_workers.threads import Threads
 # converge within a piece, so the threads' changes are averaged, as the merge rule would have it.
 _PRIVATE_NODES = 255
 _SINK = STEP_INPUTS  # its place among the spare rows
-_NONE = np.empty(0, bool)
 
 
-class Rows(NamedTuple):
+class TableMap(NamedTuple):
     """A local table: the model's row r lies at address origin + slots[r] · stride."""
 
     origin: int
@@ -65,7 +59,7 @@ class Scratch(NamedTuple):
     spare: Array  # a step's inputs; the sink; those nodes; and their values when the piece began
     matrix: Array
     loss: Array
-    weight: Array  # one number
+    fractions: Array
     top_share: float
 
 
@@ -87,29 +81,19 @@ class CpuKernel:
         """The attached arrays are the ones that train."""
 
     def train(self, batch: Batch) -> Tally:
-        pieces, tickets = Batch(*map(readonly, batch)), np.zeros(1, np.int64)
-        rows = [
-            Rows(
-                t.rows.ctypes.data,
-                t.rows.strides[0],
-                t.slots,
-                readonly(_NONE if t.frozen is None else t.frozen),
-            )
-            for t in self.tables
-        ]
+        batch, tickets, objective = (
+            Batch(*map(readonly, batch)),
+            np.zeros(1, np.int64),
+            self.objective,
+        )
+        inputs, outputs = map(_mapped, self.tables)
 
         def work(_: int) -> Tally:
-            examples = Examples.room_for(batch, self.objective)
-            listed = Outputs.room_for(examples, self.objective)
+            examples = Examples.room_for(batch, objective)
+            listed = Outputs.room_for(examples, objective)
+            scratch = self._scratch(listed, min(self.threads.count, len(batch.keys)))
             loss, pairs = _train(
-                pieces,
-                tickets,
-                self.objective,
-                rows[INPUT],
-                rows[OUTPUT],
-                examples,
-                listed,
-                self._scratch(listed, min(self.threads.count, len(batch.keys))),
+                batch, tickets, objective, inputs, outputs, examples, listed, scratch
             )
             return Tally(pairs=pairs, loss=loss)
 
@@ -135,9 +119,14 @@ class CpuKernel:
             spare=spare,
             matrix=aligned_rows(STEP_INPUTS, (self.objective.most_outputs + 14) // 8 * 8),
             loss=aligned_rows(1, LOSS_SIZE)[0],
-            weight=np.zeros(1, np.float32),
+            fractions=1 / np.arange(1, len(listed.starts) + 1, dtype=np.float32),
             top_share=1 / max(1, threads),
         )
+
+
+def _mapped(table: LocalTable) -> TableMap:
+    frozen = readonly(np.empty(0, bool) if table.frozen is None else table.frozen)
+    return TableMap(table.rows.ctypes.data, table.rows.strides[0], table.slots, frozen)
 
 
 def _addresses(rows: Array, indexes: Array) -> Array:
@@ -154,82 +143,96 @@ def _train(
     pieces: Batch,
     tickets: Array,
     objective: Objective,
-    inputs: Rows,
-    outputs: Rows,
+    inputs: TableMap,
+    outputs: TableMap,
     examples: Examples,
     listed: Outputs,
     scratch: Scratch,
 ) -> tuple[float, int]:
     """Trains pieces until none is left; returns their summed loss and their number of pairs."""
-    token_rows, window_rows, output_rows, window_homes, output_homes, spare_rows = scratch[:6]
-    (left, right, _), (starts, output_ids, signs) = examples, listed
-    stride, cbow, freezing = inputs.stride, objective.cbow, len(inputs.frozen) > 0
-    matrix, pitch = _address(scratch.matrix, 0), scratch.matrix.strides[0]
-    terms, weight = scratch.loss, scratch.weight
-    copies, change, sink = _address(spare_rows, 0), _address(spare_rows, 1), spare_rows[_SINK]
     top, shared_top = len(scratch.top_rows), _address(scratch.top_rows, 0)
-    own_top, old_top = _address(spare_rows, _SINK + 1), _address(spare_rows, _SINK + 1 + top)
-    lead = min(objective.window + 2, SLACK)
-    loss, pairs = 0.0, 0
+    own_top = _address(scratch.spare_rows, _SINK + 1)
+    old_top, terms, loss, pairs = own_top + 8 * top, scratch.loss, 0.0, 0
     while True:
         piece = take_ticket(tickets)
         if piece >= len(pieces.keys):
-            break
+            return loss, pairs
         tokens = draw_examples(pieces, piece, objective, examples)
         list_outputs(tokens, objective, examples, listed)
+        _locate_rows(tokens, listed, inputs, outputs, scratch)
+        if top:
+            copy_twice(shared_top, top, own_top, old_top, inputs.stride)
+        for k in range(8):
+            terms[SUMS + k], terms[PRODUCTS + k] = 0, 1
         rate = pieces.rates[piece]
-        for i in range(len(tokens)):
-            token_rows[i] = inputs.origin + inputs.slots[np.uint32(tokens[i])] * stride
-        for n in range(starts[len(tokens)]):
-            row = np.int64(output_ids[n])
-            shared = outputs.origin + outputs.slots[output_ids[n]] * stride
-            output_rows[n] = sink + (1 + row) * stride if row < top else shared
-        for n in range(starts[len(tokens)] if freezing else 0):
-            output_homes[n] = sink if outputs.frozen[output_ids[n]] else output_rows[n]
+        pairs += _train_piece(tokens, rate, objective, inputs, examples, listed, scratch)
         if top:
-            copy_twice(shared_top, top, own_top, old_top, stride)
-        for lane in range(8):
-            terms[SUMS + lane], terms[PRODUCTS + lane] = 0, 1
+            add_differences(shared_top, top, own_top, old_top, scratch.top_share, inputs.stride)
+        for k in range(8):
+            loss += terms[SUMS + k] + np.log(np.float64(terms[PRODUCTS + k]))
 
-        for i in range(len(tokens)):
-            prefetch_row(token_rows[i + lead], stride)
-            begin, rows = starts[i], starts[i + 1] - starts[i]
-            if not rows:
-                continue
-            size = right[i] - left[i] - 1
-            for j in range(size):
-                neighbour = left[i] + j
-                window_rows[j] = token_rows[np.uint64(neighbour + (neighbour >= i))]
-            for j in range(size if freezing else 0):
-                word = tokens[left[i] + j + (left[i] + j >= i)]
-                window_homes[j] = sink if inputs.frozen[word] else window_rows[j]
-            pairs += 1 if cbow else size
 
-            # A step reads every row before it changes any, so one named twice gets its exact
-            # gradient: the inputs change first, and the outputs then see their copies.
-            us, u_homes = _address(output_rows, begin), _address(output_homes, begin)
-            for done in range(0, 1 if cbow else size, STEP_INPUTS):
-                window, homes = _address(window_rows, done), _address(window_homes, done)
-                count = 1 if cbow else min(size - done, STEP_INPUTS)
-                if cbow:
-                    weight[0] = np.float32(1) / np.float32(size)
-                    set_sums(copies, 1, window, size, _address(weight, 0), 0, 0, stride)
-                else:
-                    copy_rows(copies, window, count, stride)
-                score(copies, count, us, rows, matrix, pitch, stride)
-                its_signs = _address(signs, begin)
-                gradients(matrix, count, rows, pitch, its_signs, rate, _address(terms, 0))
-                sources, source_count, weights, step = us, rows, matrix, pitch
-                if cbow:  # as in word2vec.c, every word of the window gets the undivided change
-                    set_sums(change, 1, us, rows, matrix, 0, 4, stride)
-                    weight[0] = 1
-                    sources, source_count, weights, step = change, 1, _address(weight, 0), 0
-                words = size if cbow else count
-                add_sums(homes, words, sources, source_count, weights, step, 4, stride)
-                add_sums_and_prefetch(u_homes, rows, copies, count, matrix, 4, pitch, stride)
+@compiled
+def _locate_rows(
+    tokens: Array, listed: Outputs, inputs: TableMap, outputs: TableMap, scratch: Scratch
+) -> None:
+    """Lists the addresses of a piece's input rows and output rows."""
+    token_rows, _, output_rows, _, output_homes, spare_rows, top_rows = scratch[:7]
+    ids, count, stride, sink = (
+        listed.rows,
+        listed.starts[len(tokens)],
+        inputs.stride,
+        spare_rows[_SINK],
+    )
+    for i in range(len(tokens)):
+        token_rows[i] = inputs.origin + inputs.slots[np.uint32(tokens[i])] * stride
+    for n in range(count):
+        row, shared = np.int64(ids[n]), outputs.origin + outputs.slots[ids[n]] * stride
+        output_rows[n] = sink + (1 + row) * stride if row < len(top_rows) else shared
+    for n in range(count if len(inputs.frozen) else 0):
+        output_homes[n] = sink if outputs.frozen[ids[n]] else output_rows[n]
 
-        if top:
-            add_differences(shared_top, top, own_top, old_top, scratch.top_share, stride)
-        for lane in range(8):
-            loss += terms[SUMS + lane] + np.log(np.float64(terms[PRODUCTS + lane]))
-    return loss, pairs
+
+@compiled
+def _train_piece(
+    tokens: Array,
+    rate: float,
+    objective: Objective,
+    inputs: TableMap,
+    examples: Examples,
+    listed: Outputs,
+    scratch: Scratch,
+) -> int:
+    """Trains each position against the words of its window. Returns the number of pairs."""
+    token_rows, window_rows, output_rows, window_homes, output_homes, spare_rows = scratch[:6]
+    (left, right, _), (starts, _ids, signs), cbow = examples, listed, objective.cbow
+    matrix, pitch = _address(scratch.matrix, 0), scratch.matrix.strides[0]
+    fractions, loss = _address(scratch.fractions, 0), _address(scratch.loss, 0)
+    step = Step(cbow, inputs.stride, _address(spare_rows, 0), matrix, pitch, fractions, loss)
+    frozen, sink, lead, pairs = (
+        inputs.frozen,
+        spare_rows[_SINK],
+        min(objective.window + 2, SLACK),
+        0,
+    )
+    for i in range(len(tokens)):
+        prefetch_row(token_rows[i + lead], step.stride)
+        at, size = starts[i], right[i] - left[i] - 1
+        outputs = RowList(_address(output_rows, at), _address(output_homes, at), starts[i + 1] - at)
+        if not outputs.size:
+            continue
+        for j in range(size):
+            neighbour = left[i] + j
+            window_rows[j] = token_rows[np.uint64(neighbour + (neighbour >= i))]
+        for j in range(size if len(frozen) else 0):
+            word = tokens[left[i] + j + (left[i] + j >= i)]
+            window_homes[j] = sink if frozen[word] else window_rows[j]
+        pairs += 1 if cbow else size
+
+        for j in range(0, 1 if cbow else size, STEP_INPUTS):
+            taken = size if cbow else min(size - j, STEP_INPUTS)
+            words = RowList(_address(window_rows, j), _address(window_homes, j), taken)
+            count = form_input(step, words)
+            score_outputs(step, count, outputs, _address(signs, at), rate)
+            update(step, count, words, outputs)
+    return pairs

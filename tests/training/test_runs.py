@@ -20,8 +20,9 @@ from helpers import (
     topic_lines,
     train_inline,
 )
-from rayvec import RayvecError, options
+from rayvec import RayvecError
 from rayvec.corpus.prepare import Preparer
+from rayvec.options import _TUNED_RATES
 from rayvec.progress import SILENT
 from rayvec.runtime.inline import Inline
 from rayvec.store import lease
@@ -74,7 +75,7 @@ def test_resuming_neither_counts_again_nor_takes_a_new_default(corpus_file, tmp_
     with pytest.raises(RayvecError, match="not finished"):
         rayvec.load(tmp_path / "run")
     monkeypatch.delattr(Preparer, "prepare")
-    monkeypatch.setitem(options._TUNED_RATES["skipgram"], "ns", 0.001)
+    monkeypatch.setitem(_TUNED_RATES["skipgram"], "ns", 0.001)
     train_inline(corpus_file, tmp_path / "run", trainers=2)
     assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
     assert report_of(tmp_path / "run")["resumed_from_round"] == 3

@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 from rayvec.corpus.encode import RARE, Placed, encode, place_chunks
 from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, write_phrases
 from rayvec.corpus.phrases import Phrased, learn_phrases, renumber
+from rayvec.corpus.spool import spool_source
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
 from rayvec.options import InputOptions
 from rayvec.progress import SILENT, Progress
-from rayvec.readers.files import PART_BYTES, spool_source
+from rayvec.readers.files import PART_BYTES
 from rayvec.readers.sources import Files, Source
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from rayvec.corpus.buckets import partitions, sum_counts
-from rayvec.corpus.sessions import spool_sessions
-from rayvec.corpus.spool import Spooled, Spooler
+from rayvec.corpus.buckets import sum_counts
+from rayvec.corpus.spool import spool
 from rayvec.options import InputOptions
 from rayvec.readers.files import Part, is_read_by_range, read_part
+from rayvec.readers.reading import InputBatch, Reading
 from rayvec.readers.tokens import Words
+from rayvec.runtime.inline import Inline
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Entry, Location
 
@@ -29,51 +31,28 @@ class Estimate:
     fraction: float  # of the input that was read
 
 
-class _EnoughError(Exception):
-    """The sample is as large as it should be."""
-
-
-class _Sampler(Spooler):
-    allowance = _SAMPLE_TOKENS
-
-    def _spend(self, tokens: int) -> None:
-        self.allowance -= tokens
-        if self.allowance < 0:
-            raise _EnoughError
-
-    def add_words(self, words: Words) -> None:
-        super().add_words(words)
-        self._spend(len(words.values))
-
-    def add_events(self, events: pa.RecordBatch) -> None:
-        super().add_events(events)
-        self._spend(len(events))
-
-
 def estimate(entries: Sequence[Entry], options: InputOptions) -> Estimate:
     """Phrases are left out of account."""
-    total = sum(entry.size for entry in entries)
+    covered: list[int] = []
     with tempfile.TemporaryDirectory(prefix="rayvec-") as name:
         folder = Location.of(name)
-        spooled, read = _read_sample(entries, folder, options)
-        for segments in partitions(spooled.events) if spooled.events else []:
-            spooled.add(spool_sessions(segments, folder, options))
+        spooled = spool(entries, functools.partial(_read_sample, covered), folder, options)
+        spooled.group_events(folder, options, Inline())
         segments = [chunk.dictionary.segment() for chunk in spooled.chunks]
-        seen = np.sort(sum_counts(segments, pa.field("token", pa.string()))["count"].to_numpy())[
-            ::-1
-        ]
-    fraction = min(1.0, read / total) if read else 1.0
+        seen = sum_counts(segments, pa.field("token", pa.string()))["count"].to_numpy()
+    seen, read = np.sort(seen)[::-1], sum(covered)
+    fraction = min(1.0, read / sum(entry.size for entry in entries)) if read else 1.0
     counts = scale_counts(seen, fraction, options.min_count)[: options.max_vocab]
     return Estimate(round(seen.sum() / fraction), counts, fraction)
 
 
 def _read_sample(
-    entries: Sequence[Entry], folder: Location, options: InputOptions
-) -> tuple[Spooled, int]:
-    """Reads parts from all over the input. Also returns how many of its bytes that covered."""
+    covered: list[int], entries: list[Entry], reading: Reading
+) -> Iterator[InputBatch]:
+    """Reads parts from all over the input, and lists in `covered` the bytes that they took up."""
     ends = np.cumsum([-(-entry.size // _PART_BYTES) for entry in entries])
     order = np.random.default_rng(0).choice(ends[-1], min(ends[-1], _MOST_PARTS), replace=False)
-    sampler, read, whole = _Sampler(folder, options), 0, set()
+    left, whole = _SAMPLE_TOKENS, set()
     for number in order.tolist():
         at = int(ends.searchsorted(number, "right"))
         entry, start = entries[at], (number - int(ends[at - 1] if at else 0)) * _PART_BYTES
@@ -81,15 +60,15 @@ def _read_sample(
             continue
         with entry.path.open() as file:
             span = range(start, min(entry.size, start + _PART_BYTES))
-            if not is_read_by_range(file, entry.path.name, options):
+            if not is_read_by_range(file, entry.path.name, reading.options):
                 whole.add(at)
                 span = range(entry.size)
-            try:
-                read_part(file, Part(entry, span), sampler, _PART_BYTES)
-            except _EnoughError:
-                return sampler.finish(), read + (sampler.bytes_done() if at in whole else len(span))
-        read += len(span)
-    return sampler.finish(), read
+            for batch in read_part(file, Part(entry, span), reading, _PART_BYTES):
+                yield batch
+                if (left := left - len(batch.values if isinstance(batch, Words) else batch)) < 0:
+                    covered.append(reading.bytes_done() if at in whole else len(span))
+                    return
+        covered.append(len(span))
 
 
 def scale_counts(seen: Array, fraction: float, min_count: int) -> Array:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.corpus.buckets import Segment, bucket_of_tokens
-from rayvec.corpus.spool import Spooled, Spooler
 from rayvec.options import InputOptions
+from rayvec.readers.reading import Reading
 from rayvec.readers.tokens import Words
 from rayvec_workers.errors import RayvecError, shown
-from rayvec_workers.storage.location import Location
 
 
-def spool_sessions(segments: Sequence[Segment], folder: Location, options: InputOptions) -> Spooled:
+def read_sessions(segments: Sequence[Segment], reading: Reading) -> Iterator[Words]:
+    return group_sessions([segment.read() for segment in segments], reading.options)
+
+
+def group_sessions(tables: list[pa.Table], options: InputOptions) -> Iterator[Words]:
     """Sessions come in the order of (bucket, key), and tied events in the input's order."""
-    spooler, events = Spooler(folder, options), _read(segments, options)
-    if not len(events):
-        return spooler.finish()
+    if not tables or not len(events := _joined(tables, options)):
+        return
     keys = pc.dictionary_encode(events["session"].combine_chunks())
     sessions = pa.table({"bucket": bucket_of_tokens(keys.dictionary), "key": keys.dictionary})
     rank = np.empty(len(sessions), np.int64)
@@ -29,12 +31,10 @@ def spool_sessions(segments: Sequence[Segment], folder: Location, options: Input
     session = rank.take(keys.indices.to_numpy())
     order = np.lexsort([events["order"].to_numpy(), session] if options.order_by else [session])
     items = events["item"].combine_chunks().take(order)
-    spooler.add_words(Words(items, np.cumsum(np.bincount(session)), from_text=False))
-    return spooler.finish()
+    yield Words(items, np.cumsum(np.bincount(session)), from_text=False)
 
 
-def _read(segments: Sequence[Segment], options: InputOptions) -> pa.Table:
-    tables = [segment.read() for segment in segments]
+def _joined(tables: list[pa.Table], options: InputOptions) -> pa.Table:
     if len({table["item"].type for table in tables}) > 1:
         tables = [t.set_column(0, "item", t["item"].cast(pa.string())) for t in tables]
     try:

@@ -6,16 +6,31 @@ and the dictionary with its counts, in hash buckets.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
-from rayvec.corpus.buckets import Bucketed, bucket_of_tokens, new_path, save_buckets, write_buckets
+from rayvec.corpus.buckets import (
+    Bucketed,
+    bucket_of_tokens,
+    new_path,
+    partitions,
+    save_buckets,
+    write_buckets,
+)
+from rayvec.corpus.sessions import read_sessions
 from rayvec.options import InputOptions
+from rayvec.readers.files import plan_parts, read_parts
+from rayvec.readers.memory import read_memory
+from rayvec.readers.reading import ColumnChoices, InputBatch, Reading
+from rayvec.readers.sources import Files, RayDataset, Source
 from rayvec.readers.tokens import Words, count_unsegmented, tokenize
+from rayvec.runtime import Runtime
 from rayvec.store.account import Account
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
@@ -48,90 +63,98 @@ class Chunk:
 
 @dataclass
 class Spooled:
-    """What a reader leaves: chunks in the input's order, or event rows yet to be grouped."""
+    """What reading leaves: chunks in the input's order, or event rows yet to be grouped."""
 
+    account: Account = field(default_factory=Account)
+    columns: ColumnChoices = field(default_factory=ColumnChoices)
     chunks: list[Chunk] = field(default_factory=list)
     events: list[Bucketed] = field(default_factory=list)
-    account: Account = field(default_factory=Account)
 
-    # Each column that some file or chunk took its tokens from, or had and did not, and where.
-    chosen: dict[str, str] = field(default_factory=dict)
-    passed_over: dict[str, str] = field(default_factory=dict)
-    lacking: str = ""  # an error to raise, unless another chunk has the columns that one lacked
+    def add(self, others: Iterable[Spooled]) -> None:
+        for other in others:
+            self.account.add(other.account)
+            self.columns.add(other.columns)
+            self.chunks += other.chunks
+            self.events += other.events
 
-    def add(self, other: Spooled) -> None:
-        self.chosen |= other.chosen
-        self.passed_over |= other.passed_over
-        self.lacking = self.lacking or other.lacking
-        self.chunks += other.chunks
-        self.events += other.events
-        self.account.add(other.account)
+    def group_events(self, folder: Location, options: InputOptions, runtime: Runtime) -> None:
+        if self.events:
+            self.add(runtime.map(spool, partitions(self.events), read_sessions, folder, options))
 
 
-class Spooler:
-    """Gathers what a task reads, so that many small files make one chunk."""
+def spool_source(
+    source: Source, folder: Location, options: InputOptions, runtime: Runtime, size: int
+) -> Spooled:
+    """Reads the whole input, in parts of `size` bytes. Input in memory passes through here."""
+    spooled, folder = Spooled(), folder.make_folder()
+    if isinstance(source, Files):
+        read = functools.partial(read_parts, size=size)
+        spooled.add(runtime.map(spool, plan_parts(source.entries, size), read, folder, options))
+    elif isinstance(source, RayDataset):
+        spooled.add(runtime.map_dataset(spool, source.dataset, read_memory, folder, options))
+    else:
+        spooled = spool(source, read_memory, folder, options)
+    spooled.columns.check(spooled.account)
+    spooled.group_events(folder, options, runtime)
+    return spooled
 
-    def __init__(self, folder: Location, options: InputOptions) -> None:
-        self.folder, self.options = folder, options
-        self.spooled = Spooled()
-        self.account = self.spooled.account
-        self._words: list[Words] = []
-        self._events: list[pa.RecordBatch] = []
-        self._held = 0
-        self.bytes_done: Callable[[], int] = int  # of the open file, for readers of a sample
 
-    def add_words(self, words: Words) -> None:
-        last = self._words[-1] if self._words else words
-        if (last.from_text, last.values.type) != (words.from_text, words.values.type):
-            self._flush()
-        self._words.append(words)
-        self._hold(words.values.nbytes + words.breaks.nbytes)
+def spool(
+    item: Any, read: Callable[..., Iterable[InputBatch]], folder: Location, options: InputOptions
+) -> Spooled:
+    """One task: spools what read(item, reading) yields, so that many small files make one chunk."""
+    reading = Reading(options)
+    spooled, account = Spooled(reading.account, reading.columns), reading.account
+    for batches in _alike(read(item, reading)):
+        if isinstance(batches[0], Words):
+            spooled.chunks.append(_write_chunk(batches, folder, options, account))
+        else:
+            events = pa.concat_batches(batches)
+            spooled.events.append(save_buckets(folder, events, bucket_of_tokens(events["session"])))
+        batches.clear()
+    return spooled
 
-    def add_events(self, events: pa.RecordBatch) -> None:
-        if self._events and self._events[-1].schema != events.schema:
-            self._flush()
-        self._events.append(events)
-        self._hold(events.nbytes)
 
-    def finish(self) -> Spooled:
-        self._flush()
-        return self.spooled
+def _alike(batches: Iterable[InputBatch]) -> Iterator[list[InputBatch]]:
+    """Gathers consecutive batches of one kind, up to about `_FLUSH_BYTES`."""
 
-    def _hold(self, size: int) -> None:
-        self._held += size
-        if self._held >= _FLUSH_BYTES:
-            self._flush()
+    def kind(batch: InputBatch) -> object:
+        return (batch.from_text, batch.values.type) if isinstance(batch, Words) else batch.schema
 
-    def _flush(self) -> None:
-        if self._words:
-            self.spooled.chunks.append(self._write_chunk())
-        if self._events:
-            events = pa.concat_batches(self._events)
-            buckets = bucket_of_tokens(events["session"])
-            self.spooled.events.append(save_buckets(self.folder, events, buckets))
-        self._words, self._events, self._held = [], [], 0
+    for _, group in itertools.groupby(batches, kind):
+        held, size = [], 0
+        for batch in group:
+            held.append(batch)
+            if (size := size + batch.nbytes) >= _FLUSH_BYTES:
+                yield held
+                held, size = [], 0
+        if held:
+            yield held
 
-    def _write_chunk(self) -> Chunk:
-        tokens = tokenize(self._words, self.options)
-        buckets = bucket_of_tokens(tokens.dictionary)
-        order = np.argsort(buckets, kind="stable")
-        rank = np.empty(len(order), np.int32)
-        rank[order] = np.arange(len(order))
-        counts = np.bincount(tokens.ids, minlength=len(order))
-        rows = pa.record_batch({"token": tokens.dictionary, "count": counts}).take(order)
-        breaks = tokens.breaks[np.diff(tokens.breaks, prepend=-1) > 0].astype(np.int32)
 
-        self.account.tokens_read += len(tokens.ids)
-        self.account.empty_lines += len(tokens.breaks)  # until the lines that hold tokens are known
-        if self._words[0].from_text:
-            self.account.tokens_unsegmented += count_unsegmented(tokens.dictionary, counts)
-        path = new_path(self.folder)
+def _write_chunk(
+    runs: list[Words], folder: Location, options: InputOptions, account: Account
+) -> Chunk:
+    tokens = tokenize(runs, options)
+    buckets = bucket_of_tokens(tokens.dictionary)
+    order = np.argsort(buckets, kind="stable")
+    rank = np.empty(len(order), np.int32)
+    rank[order] = np.arange(len(order))
+    counts = np.bincount(tokens.ids, minlength=len(order))
+    rows = pa.record_batch({"token": tokens.dictionary, "count": counts}).take(order)
+    breaks = tokens.breaks[np.diff(tokens.breaks, prepend=-1) > 0].astype(np.int32)
 
-        def fill(file: BinaryIO) -> Bucketed:
-            file.write(rank.take(tokens.ids).data)
-            file.write(breaks.data)
-            return write_buckets(file, path, rows, buckets[order])
+    account.tokens_read += len(tokens.ids)
+    account.empty_lines += len(tokens.breaks)  # until the lines that hold tokens are known
+    if runs[0].from_text:
+        account.tokens_unsegmented += count_unsegmented(tokens.dictionary, counts)
+    path = new_path(folder)
 
-        dictionary = path.write_with(fill, durable=False)
-        first, last = (int(breaks[0]), int(breaks[-1])) if len(breaks) else (0, 0)
-        return Chunk(dictionary, len(tokens.ids), len(breaks), first, last)
+    def fill(file: BinaryIO) -> Bucketed:
+        file.write(rank.take(tokens.ids).data)
+        file.write(breaks.data)
+        return write_buckets(file, path, rows, buckets[order])
+
+    dictionary = path.write_with(fill, durable=False)
+    first, last = (int(breaks[0]), int(breaks[-1])) if len(breaks) else (0, 0)
+    return Chunk(dictionary, len(tokens.ids), len(breaks), first, last)

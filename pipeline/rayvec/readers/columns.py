@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.spool import Spooled, Spooler
 from rayvec.options import InputOptions
 from rayvec.readers.arrow_types import is_list, is_text
+from rayvec.readers.reading import InputBatch, Reading
 from rayvec.readers.tokens import as_tokens, is_present, list_items, split_text
 from rayvec_workers.errors import RayvecError, shown
 
@@ -63,45 +64,31 @@ def wanted_columns(schema: pa.Schema, options: InputOptions, where: str) -> list
     )
 
 
-def choose_columns(schema: pa.Schema, where: str, spooler: Spooler) -> list[str]:
-    """`wanted_columns` for a file, noting the choice for `check_choices`."""
-    names = wanted_columns(schema, spooler.options, where)
-    spooler.spooled.chosen[names[0]] = where
-    spooler.spooled.passed_over.update(
-        (name, where) for name in schema.names[:1000] if name not in names
-    )
+def choose_columns(schema: pa.Schema, where: str, reading: Reading) -> list[str]:
+    """`wanted_columns` for a file, noting the choice so that files can be checked to agree."""
+    names, choices = wanted_columns(schema, reading.options, where), reading.columns
+    choices.chosen[names[0]] = where
+    choices.passed_over.update((name, where) for name in schema.names[:1000] if name not in names)
     return names
 
 
-def check_choices(spooled: Spooled) -> None:
-    """Each part of the input chose its column alone; where they share columns, they must agree."""
-    if spooled.lacking and not spooled.chosen:
-        raise RayvecError(spooled.lacking)
-    if spooled.lacking:
-        spooled.account.warn(f"Some rows were taken as null: {spooled.lacking}")
-    for name in sorted(spooled.chosen.keys() & spooled.passed_over.keys()):
-        raise RayvecError(
-            f"Column {shown(name)} holds the tokens in {spooled.chosen[name]}, but another does in "
-            f"{spooled.passed_over[name]}. Choose one with --column."
-        )
-
-
-def spool_rows(
-    rows: pa.RecordBatch, where: str, spooler: Spooler, column: str | None = None
-) -> None:
+def read_rows(
+    rows: pa.RecordBatch, where: str, reading: Reading, column: str | None = None
+) -> Iterator[InputBatch]:
     """`column` is the column of tokens, if the reader has already chosen it."""
     if not len(rows):
         return
-    options = dataclasses.replace(spooler.options, column=spooler.options.column or column)
+    options = dataclasses.replace(reading.options, column=reading.options.column or column)
     names = wanted_columns(rows.schema, options, where)
+    places = [f"column {shown(name)} of {where}" for name in names]
     columns = [_unwrapped(rows[name]) for name in names]
     step = max(1, len(rows) * _SLICE_BYTES // max(1, sum(column.nbytes for column in columns)))
     for start in range(0, len(rows), step):
         part = [column.slice(start, step) for column in columns]
-        if spooler.options.group_by:
-            _spool_events(part, [f"column {shown(name)} of {where}" for name in names], spooler)
+        if options.group_by:
+            yield from _events(part, places, reading)
         else:
-            _spool_column(part[0], f"column {shown(names[0])} of {where}", spooler)
+            yield from _words(part[0], places[0], reading)
 
 
 def _unwrapped(column: pa.Array) -> pa.Array:
@@ -110,21 +97,19 @@ def _unwrapped(column: pa.Array) -> pa.Array:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
-def _spool_column(column: pa.Array, where: str, spooler: Spooler) -> None:
-    spooler.account.null_rows += column.null_count
+def _words(column: pa.Array, where: str, reading: Reading) -> Iterator[InputBatch]:
+    reading.account.null_rows += column.null_count
     if column.null_count == len(column):
         return
     if is_list(column.type):
-        spooler.add_words(list_items(column.drop_null(), where, spooler.account))
+        yield list_items(column.drop_null(), where, reading.account)
     elif is_text(column.type):
         try:
             lines = column.cast(pa.large_string()).drop_null()
             lines.validate(full=True)
         except pa.ArrowInvalid as error:
             raise RayvecError(f"The {where} is not UTF-8 ({error}). Decode it first.") from error
-        spooler.add_words(
-            split_text(lines.cast(pa.string()), spooler.options, where, spooler.account)
-        )
+        yield split_text(lines.cast(pa.string()), reading.options, where, reading.account)
     else:
         raise RayvecError(
             f"The {where} has type {column.type}, not text or lists of tokens. Choose another with "
@@ -132,7 +117,7 @@ def _spool_column(column: pa.Array, where: str, spooler: Spooler) -> None:
         )
 
 
-def _spool_events(columns: list[pa.Array], places: list[str], spooler: Spooler) -> None:
+def _events(columns: list[pa.Array], places: list[str], reading: Reading) -> Iterator[InputBatch]:
     if is_list(columns[0].type):
         raise RayvecError(
             f"The {places[0]} already holds lists, so its rows are not events. Drop --group-by."
@@ -143,9 +128,9 @@ def _spool_events(columns: list[pa.Array], places: list[str], spooler: Spooler) 
     complete = is_present(events["item"])
     for column in events.values():
         complete = pc.and_(complete, is_present(column))
-    spooler.account.null_rows += len(complete) - complete.true_count
+    reading.account.null_rows += len(complete) - complete.true_count
     if complete.true_count:
-        spooler.add_events(pa.record_batch(events).filter(complete))
+        yield pa.record_batch(events).filter(complete)
 
 
 def _as_key(column: pa.Array, where: str) -> pa.Array:

@@ -59,6 +59,10 @@ class Text:
     label: str
     offset: int  # in the file's unpacked bytes, taken as UTF-8
 
+    @property
+    def place(self) -> str:
+        return f"{self.label} (from byte {self.offset:,})" if self.offset else self.label
+
 
 def encoding_of(head: bytes, options: InputOptions) -> str:
     """A byte-order mark decides; without one, the option does."""

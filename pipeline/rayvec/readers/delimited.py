@@ -16,11 +16,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.spool import Spooler
 from rayvec.options import InputOptions
-from rayvec.readers.columns import choose_columns
+from rayvec.readers.columns import choose_columns, read_rows
 from rayvec.readers.decoding import MAX_LINE_BYTES, Text
-from rayvec.readers.json_lines import lists_to_arrow
+from rayvec.readers.memory import lists_to_arrow
+from rayvec.readers.reading import InputBatch, Reading
 from rayvec.store.account import Account
 from rayvec_workers.errors import RayvecError, shown
 
@@ -46,10 +46,9 @@ class _Dialect:
 
 
 def read_delimited(
-    chunks: Iterable[Text], label: str, kind: str, spooler: Spooler
-) -> Iterator[pa.RecordBatch]:
-    """Yields the wanted columns of a file whose format is `kind`."""
-    options, account = spooler.options, spooler.account
+    kind: str, chunks: Iterable[Text], label: str, reading: Reading
+) -> Iterator[InputBatch]:
+    options, account = reading.options, reading.account
     csv.field_size_limit(MAX_LINE_BYTES)
     lines = _lines(chunks)
     sample = list(itertools.islice(lines, _SAMPLE_LINES))
@@ -69,7 +68,7 @@ def read_delimited(
     kinds = [
         _kind([row[k] for row in dialect.rows if k < len(row)]) for k in range(len(dialect.names))
     ]
-    names = choose_columns(pa.schema(zip(dialect.names, kinds, strict=True)), label, spooler)
+    names = choose_columns(pa.schema(zip(dialect.names, kinds, strict=True)), label, reading)
     places = [dialect.names.index(name) for name in names]
 
     for rows in _batches(reader, dialect, places, label, account):
@@ -79,7 +78,7 @@ def read_delimited(
             cells = [_exact_integers(pc.utf8_trim_whitespace(column)) for column in cells]
         elif kinds[places[0]] == pa.list_(pa.string()):
             cells[0] = lists_to_arrow([_list_cell(row[0], where) for row in rows], where)
-        yield pa.record_batch(dict(zip(names, cells, strict=True)))
+        yield from read_rows(pa.record_batch(cells, names), label, reading, names[0])
 
 
 def _lines(chunks: Iterable[Text]) -> Iterator[str]:
@@ -177,11 +176,12 @@ def _dialect(
     sample: list[str], separator: str, named: set[str], declared: bool, quoted: bool
 ) -> _Dialect:
     rows: list[list[str]] = []
+    reader = _reader([*sample, ""], separator, quoted)
     try:
-        rows.extend(_reader(sample, separator, quoted))
+        rows.extend(reader)
         stray_quotes = any(map(_has_swallowed_rows, rows))
-    except csv.Error as error:  # unless the sample merely ends inside a quoted field
-        stray_quotes = len(sample) < _SAMPLE_LINES or "end of data" not in str(error)
+    except csv.Error:  # unless the sample merely ends inside a quoted field
+        stray_quotes = len(sample) < _SAMPLE_LINES or reader.line_num <= len(sample)
     if separator == "\t" and stray_quotes:
         quoted, rows = False, list(_reader(sample, separator, False))
     filled = [

@@ -30,6 +30,10 @@ class Words:
     breaks: Array
     from_text: bool  # these are yet to be cleaned and split; a list's items stand as they are
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.values.nbytes + self.breaks.nbytes)
+
 
 @dataclass(frozen=True)
 class Tokens:

@@ -64,8 +64,10 @@ class Runtime(Protocol):
         """task(*arguments), once on each of these nodes."""
         ...
 
-    def map_dataset(self, task: Callable[[pa.Table], Result], dataset: Any) -> Iterator[Result]:
-        """task(block) for each block of a Ray Dataset, in order."""
+    def map_dataset(
+        self, task: Callable[..., Result], dataset: Any, *shared: Any
+    ) -> Iterator[Result]:
+        """task(block, *shared) for each block of a Ray Dataset, in order."""
         ...
 
     def stream(

@@ -33,8 +33,12 @@ class Inline:
     ) -> list[Result]:
         return [task(*arguments) for _ in nodes]
 
-    def map_dataset(self, task: Callable[[pa.Table], Result], dataset: Any) -> Iterator[Result]:
-        return map(task, dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
+    def map_dataset(
+        self, task: Callable[..., Result], dataset: Any, *shared: Any
+    ) -> Iterator[Result]:
+        return self.map(
+            task, dataset.iter_batches(batch_size=None, batch_format="pyarrow"), *shared
+        )
 
     def stream(
         self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int

@@ -1,11 +1,13 @@
-"""The runtime on Ray: actors here, and Ray Data in `ray_data`."""
+"""The runtime on Ray: actors and tasks here, and Ray Data in `ray_data`."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +55,36 @@ def ray_errors() -> Iterator[None]:
                 "Make room, or lower --trainer-memory."
             ) from error
         raise
+
+
+# It claims no CPU, because trainers may hold them all.
+@ray.remote(num_cpus=0, max_retries=5, scheduling_strategy="SPREAD")
+def _task(item: Any, common: tuple[Callable[..., Any], Sequence[Any]]) -> Any:
+    try:
+        return common[0](item, *common[1])
+    except RayvecError as error:  # as a result, or Ray would print those that nobody fetches
+        return error
+
+
+def _run_tasks(items: Iterator[Any], common: Future, limit: int) -> Iterator[Any]:
+    """Keeps `limit` tasks running, and yields their results in the items' order."""
+    coming: deque[Future] = deque()
+    running: list[Future] = []
+    try:
+        while True:
+            for item in itertools.islice(items, limit - len(running)):
+                coming.append(_task.remote(item, common))
+                running.append(coming[-1])
+            while coming and coming[0] not in running:
+                if isinstance(result := ray.get(coming.popleft()), RayvecError):
+                    raise result
+                yield result
+            if not running:
+                return
+            running = ray.wait(running, fetch_local=False)[1]
+    finally:
+        for future in running:
+            ray.cancel(future)
 
 
 class Host:
@@ -153,9 +185,7 @@ class OnRay:
     def map(
         self, task: Callable[..., Result], items: Sequence[Any], *shared: Any
     ) -> Iterator[Result]:
-        from rayvec.runtime import ray_data
-
-        return self._execution(ray_data.results(task, items, shared, self._cpus()))
+        return self._execution(_run_tasks(iter(items), ray.put((task, shared)), self._cpus()))
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
@@ -165,10 +195,13 @@ class OnRay:
             [remote.options(scheduling_strategy=_pinned(node)).remote(*arguments) for node in nodes]
         )
 
-    def map_dataset(self, task: Callable[[pa.Table], Result], dataset: Any) -> Iterator[Result]:
+    def map_dataset(
+        self, task: Callable[..., Result], dataset: Any, *shared: Any
+    ) -> Iterator[Result]:
         from rayvec.runtime import ray_data
 
-        return self._execution(ray_data.dataset_results(task, dataset))
+        blocks = self._execution(ray_data.arrow_blocks(dataset))
+        return self._execution(_run_tasks(blocks, ray.put((task, shared)), self._cpus()))
 
     def stream(
         self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
@@ -176,10 +209,8 @@ class OnRay:
         from rayvec.runtime import ray_data
 
         # A core streams ten times what it trains, and each further task is a further process.
-        tasks, watchdog = -(-self._cpus() // 4), self._watchdog
-        return self._execution(
-            ray_data.blocks_ahead(task, items, shared, tasks, ahead, watchdog.limit, watchdog.warn)
-        )
+        tasks, common = -(-self._cpus() // 4), ray.put((task, shared))
+        return self._execution(ray_data.stream(items, common, tasks, ahead, self._watchdog))
 
     def share(self, value: Any) -> Future:
         return ray.put(value)

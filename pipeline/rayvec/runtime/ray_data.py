@@ -1,4 +1,4 @@
-"""Everything that calls Ray Data, including its developer API."""
+"""Everything that calls Ray Data: the stream to the trainers, and reading a user's Dataset."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ import functools
 import math
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 import ray
-from ray import cloudpickle
 from ray.data import DataContext, Dataset, Datasource, ReadTask, TaskPoolStrategy
 from ray.data.block import BlockMetadata
 from ray.data.exceptions import ExecutionTimeoutError
 
-from rayvec.runtime import Future, Result
-from rayvec_workers.errors import RayvecError
+from rayvec.runtime import Future
+from rayvec.runtime.watchdog import Watchdog
 
 _TASKS_IN_AN_EXECUTION = 2000  # an execution's start grows with its tasks: 27 s for 20,000
 _LEAST_STALL_SECONDS = 30.0  # a task's process may have to start first
@@ -66,10 +65,7 @@ def _configure(dataset: Dataset) -> Dataset:
 
 
 def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
-    """Closing this ends the execution.
-
-    One that outlived Ray would keep the process from exiting.
-    """
+    """Closing this ends the execution, which must not outlive Ray, or the process cannot exit."""
     bundles = dataset.iter_internal_ref_bundles()
     try:
         for bundle in bundles:
@@ -78,60 +74,47 @@ def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
         del bundles  # its executor stops once nothing refers to it, and a traceback would
 
 
-def blocks(
-    task: Callable[..., pa.Table],
-    items: Sequence[Any],
-    shared: Sequence[Any],
-    tasks: int,
-    stall_seconds: float = math.inf,
+def _execute(
+    items: Sequence[Any], common: Future, tasks: int, limit: float
 ) -> Generator[Future, None, None]:
     """Tasks claim no CPU, because trainers may hold them all; `tasks` caps how many run at once."""
-    common = ray.put((task, shared))
-    for start in range(0, len(items), _TASKS_IN_AN_EXECUTION):
-        some = items[start : start + _TASKS_IN_AN_EXECUTION]
-        dataset = ray.data.read_datasource(
-            Rayvec(some, common),
-            override_num_blocks=len(some),
-            num_cpus=0,
-            compute=TaskPoolStrategy(size=min(tasks, len(some))),
-        )
-        context = _configure(dataset).context
-        context.target_max_block_size = None  # a block is never split
-        if stall_seconds < math.inf:
-            context.execution_no_progress_timeout_s = stall_seconds
-        yield from _block_refs(dataset)
+    pool = TaskPoolStrategy(size=min(tasks, len(items)))
+    dataset = ray.data.read_datasource(
+        Rayvec(items, common), override_num_blocks=len(items), num_cpus=0, compute=pool
+    )
+    context = _configure(dataset).context
+    context.target_max_block_size = None  # a block is never split
+    context.execution_no_progress_timeout_s = limit if limit < math.inf else -1
+    return _block_refs(dataset)
 
 
-def blocks_ahead(
-    task: Callable[..., pa.Table],
-    items: Sequence[Any],
-    shared: Sequence[Any],
-    tasks: int,
-    ahead: int,
-    stall_seconds: Callable[[], float],
-    warn: Callable[[str], None],
+def stream(
+    items: Sequence[Any], common: Future, tasks: int, ahead: int, watchdog: Watchdog
 ) -> Iterator[Future]:
-    """`blocks` for a slow consumer: executions of `ahead` items, run to their end one in advance.
+    """A block for each item, made in executions of `ahead` items, each one in advance.
 
     Ray Data's own back pressure would do, but an execution that is held back polls without rest,
-    and takes half a core from the trainers.
+    and takes half a core from the trainers. Starting one blocks, so a thread does that.
     """
     made: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    ahead = min(ahead, _TASKS_IN_AN_EXECUTION)
     room, closed = threading.Semaphore(2), threading.Event()
 
     def execute(left: Sequence[Any]) -> None:
         """A frozen task cannot be told from a slow one. But tasks change nothing, so either is run
         again, with twice the time."""
-        limit = max(stall_seconds(), _LEAST_STALL_SECONDS)
+        limit = max(watchdog.limit(), _LEAST_STALL_SECONDS)
         while left and not closed.is_set():
             try:
-                with contextlib.closing(blocks(task, left, shared, tasks, limit)) as refs:
+                with contextlib.closing(_execute(left, common, tasks, limit)) as refs:
                     while not closed.is_set() and (ref := next(refs, None)):
                         made.put(ref)
                         left = left[1:]
                 return
             except ExecutionTimeoutError:
-                warn(f"No block of the corpus has come for {limit:g} s, so it is read again.")
+                watchdog.warn(
+                    f"No block of the corpus has come for {limit:g} s, so it is read again."
+                )
                 limit *= 2
 
     def produce() -> None:
@@ -159,35 +142,7 @@ def blocks_ahead(
         producer.join(30)
 
 
-def _boxed(task: Callable[..., Any], *arguments: Any) -> pa.Table:
-    """A task's result as a block. An error that the user can mend is a result too, not a crash."""
-    try:
-        result = task(*arguments)
-    except RayvecError as error:
-        result = error
-    return pa.table({"result": pa.array([cloudpickle.dumps(result)], pa.large_binary())})
-
-
-def _unboxed(refs: Generator[Future, None, None]) -> Iterator[Any]:
-    with contextlib.closing(refs):
-        for ref in refs:
-            block: pa.Table = ray.get(ref)
-            for box in block["result"] if len(block) else ():
-                result = cloudpickle.loads(box.as_py())
-                if isinstance(result, RayvecError):
-                    raise result
-                yield result
-
-
-def results(
-    task: Callable[..., Result], items: Sequence[Any], shared: Sequence[Any], tasks: int
-) -> Iterator[Result]:
-    return _unboxed(blocks(functools.partial(_boxed, task), items, shared, tasks))
-
-
-def dataset_results(task: Callable[[pa.Table], Result], dataset: Dataset) -> Iterator[Result]:
-    def tokenize(block: Any) -> pa.Table:
-        return _boxed(task, block)
-
-    mapped = dataset.map_batches(tokenize, batch_size=None, batch_format="pyarrow")
-    return _unboxed(_block_refs(_configure(mapped)))
+def arrow_blocks(dataset: Dataset) -> Generator[Future, None, None]:
+    """A user's dataset, in order. The added step gives Arrow tables, and a context of our own."""
+    tables = dataset.map_batches(lambda block: block, batch_size=None, batch_format="pyarrow")
+    return _block_refs(_configure(tables))

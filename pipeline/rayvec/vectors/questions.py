@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import itertools
 import re
-import tempfile
 import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,15 +13,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from rayvec.corpus.encode import place_chunks
+from rayvec.corpus.sessions import group_sessions
 from rayvec.options import InputOptions
 from rayvec.readers.compression import members
 from rayvec.readers.decoding import BETWEEN_LINES, stream_chunks
-from rayvec.readers.files import format_of, spool_source
-from rayvec.readers.sources import resolve
-from rayvec.runtime.inline import Inline
+from rayvec.readers.files import PART_BYTES, format_of, plan_parts, read_parts
+from rayvec.readers.reading import Reading
+from rayvec.readers.sources import Files, resolve
+from rayvec.readers.tokens import running_total, tokenize
 from rayvec.store.account import Account
-from rayvec.store.prepared import Corpus
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
@@ -32,6 +31,10 @@ _RATING = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _BAD_RATING = re.compile(r"^\W*(nan?|n/a|null|none|inf(inity)?|\d.*|#.*)?$|\d[.,]\d", re.IGNORECASE)
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _SAMPLE_LINES = 200
+_GUESSED = (
+    " (It was read as sessions. A line of a similarity file is two words and then a rating; "
+    "--kind says what the file is.)"
+)
 
 Line: TypeAlias = tuple[int, str]
 
@@ -102,15 +105,7 @@ def read_questions(path: Location, options: InputOptions, kind: str = "auto") ->
         elif all(len(row) == 4 and not any(map(_RATING.fullmatch, row)) for row in rows):
             kind = "analogy"
         else:
-            try:
-                return _sessions(path, options)
-            except RayvecError as error:
-                if "--kind" in str(error):
-                    raise
-                raise RayvecError(
-                    f"{error} (It was read as sessions. A line of a similarity file is two "
-                    "words and then a rating; --kind says what the file is.)"
-                ) from error
+            return _sessions(path, options, _GUESSED)
     if kind == "analogy":
         return _analogies(path, _lines(path, options), four)
     return _rated_pairs(path, _lines(path, options), rated)
@@ -201,24 +196,24 @@ def _analogies(path: Location, lines: Iterator[Line], separator: str) -> Analogi
     return Analogies(str(path), sections)
 
 
-def _sessions(path: Location, options: InputOptions) -> NextItems:
-    source = resolve(path)
-    if isinstance(source, Corpus):
+def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItems:
+    """`hint` is added to the message if the file cannot be read."""
+    source, reading = resolve(path), Reading(options)
+    if not isinstance(source, Files):
         raise RayvecError(f"{path} is a prepared corpus. Give the held-out sessions as they are.")
-    with tempfile.TemporaryDirectory(prefix="rayvec-") as folder:
-        chunks = spool_source(source, Location.of(folder), options, Inline()).chunks
-        placed, _ = place_chunks(chunks)
-        items = [
-            it.chunk.dictionary.segment()
-            .read()["token"]
-            .take(it.chunk.read_ids(0, it.chunk.tokens))
-            for it in placed
-        ]
-        starts = np.cumsum([0, *(chunk.tokens for chunk in chunks)])
-        breaks = [chunk.read_breaks() + start for chunk, start in zip(chunks, starts, strict=False)]
-    tokens = pa.chunked_array(
-        [c for it in items for c in it.cast(pa.string()).chunks], pa.string()
-    ).combine_chunks()
+    parts = itertools.chain(*plan_parts(source.entries, PART_BYTES))
+    try:
+        batches = list(read_parts(parts, reading, PART_BYTES))
+        reading.columns.check(reading.account)
+        if options.group_by:
+            batches = list(group_sessions(list(map(pa.table, batches)), options))
+    except RayvecError as error:
+        raise RayvecError(f"{error}{hint}") from error
+    runs = [tokenize([words], options) for words in batches]
+    items = [run.dictionary.cast(pa.string()).take(run.ids) for run in runs]
+    starts = running_total(np.array(list(map(len, items)), np.int64))
+    breaks = [run.breaks + start for run, start in zip(runs, starts, strict=False)]
+    tokens = pa.chunked_array(items, pa.string()).combine_chunks()
     previous, last = _last_steps(tokens, np.unique(np.concatenate([[0], *breaks])))
     if not len(last):
         raise RayvecError(

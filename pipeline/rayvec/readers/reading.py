@@ -1,0 +1,51 @@
+"""What all readers share: the options that they go by, and what they find besides tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from rayvec.options import InputOptions
+from rayvec.readers.tokens import Words
+from rayvec.store.account import Account
+from rayvec_workers.errors import RayvecError, shown
+
+# Under --group-by, events, with the columns `item`, `session` and perhaps `order`.
+InputBatch: TypeAlias = Words | pa.RecordBatch
+
+
+@dataclass
+class ColumnChoices:
+    """Each column that some file or chunk took its tokens from, or had and did not, and where."""
+
+    chosen: dict[str, str] = field(default_factory=dict)
+    passed_over: dict[str, str] = field(default_factory=dict)
+    lacking: str = ""  # an error to raise, unless another chunk has the columns that one lacked
+
+    def add(self, other: ColumnChoices) -> None:
+        self.chosen |= other.chosen
+        self.passed_over |= other.passed_over
+        self.lacking = self.lacking or other.lacking
+
+    def check(self, account: Account) -> None:
+        """Each part of the input chose alone; where they share columns, they must agree."""
+        if self.lacking and not self.chosen:
+            raise RayvecError(self.lacking)
+        if self.lacking:
+            account.warn(f"Some rows were taken as null: {self.lacking}")
+        for name in sorted(self.chosen.keys() & self.passed_over.keys()):
+            raise RayvecError(
+                f"Column {shown(name)} holds the tokens in {self.chosen[name]}, but another does "
+                f"in {self.passed_over[name]}. Choose one with --column."
+            )
+
+
+@dataclass
+class Reading:
+    options: InputOptions
+    account: Account = field(default_factory=Account)
+    columns: ColumnChoices = field(default_factory=ColumnChoices)
+    bytes_done: Callable[[], int] = int  # of the open file, for those who read only a sample

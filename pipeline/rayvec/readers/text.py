@@ -1,0 +1,20 @@
+"""Plain text, with a sentence or a session on each line."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+from rayvec.readers.decoding import Text, lines_of
+from rayvec.readers.reading import InputBatch, Reading
+from rayvec.readers.tokens import split_text
+from rayvec_workers.errors import RayvecError
+
+
+def read_text(chunks: Iterable[Text], label: str, reading: Reading) -> Iterator[InputBatch]:
+    if reading.options.columns:
+        raise RayvecError(
+            f"{label} is read as plain text, which has no columns. "
+            "Name its format with --input-format, or leave it out."
+        )
+    for chunk in chunks:
+        words = split_text(lines_of(chunk), reading.options, chunk.place, reading.account)
+        yield dataclasses.replace(words, breaks=words.breaks[:-1])  # the last line goes on

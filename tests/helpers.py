@@ -77,11 +77,11 @@ class Interrupted(Inline):
         super().__init__()
         self.left = nth
 
-    def call(self, actor, method, *arguments):
+    def call(self, actor, method, *arguments, **options):
         self.left -= method == "commit"
         if not self.left:
             raise KeyboardInterrupt
-        return super().call(actor, method, *arguments)
+        return super().call(actor, method, *arguments, **options)
 
 
 def interrupted(source, folder, **options):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -31,6 +32,8 @@ def _validator() -> type[pydantic.BaseModel]:
 
 _Validator = _validator()
 OPTIONS = _Validator.model_fields
+_FIELDS = [field for section in SECTIONS.values() for field in dataclasses.fields(section)]
+PATH_OPTIONS = [field.name for field in _FIELDS if str(field.type).startswith("Path")]
 
 
 def _check_together(config: Config) -> None:
@@ -56,7 +59,7 @@ def _check_together(config: Config) -> None:
 
 
 def make_config(options: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> Config:
-    """`options` win over the file's."""
+    """Validates the options and the file's, and joins them. `options` win."""
     from_file = {} if file is None else read_config_file(os.fspath(file))
     try:
         valid = _Validator(**{**from_file, **options})
@@ -64,12 +67,8 @@ def make_config(options: Mapping[str, Any], file: str | os.PathLike[str] | None 
         problems: dict[Any, list[Any]] = {}
         for problem in error.errors():
             problems.setdefault(problem["loc"][0], []).append(problem)
-        lines = [
-            _explained(
-                name, found, f" in {file}" if name in from_file and name not in options else ""
-            )
-            for name, found in problems.items()
-        ]
+        sources = {name: f" in {file}" for name in from_file if name not in options}
+        lines = [_explained(name, found, sources.get(name, "")) for name, found in problems.items()]
         raise RayvecError(" ".join(lines)) from None
     given = {name: getattr(valid, name) for name in valid.model_fields_set}
     config = Config(**{name: kind.of(given) for name, kind in SECTIONS.items()}, given=given)
@@ -78,13 +77,8 @@ def make_config(options: Mapping[str, Any], file: str | os.PathLike[str] | None 
 
 
 def _explained(name: str, problems: list[Any], source: str) -> str:
-    reasons = [
-        problem["msg"]
-        .removeprefix("Value error, ")
-        .replace("Input should", "must")
-        .replace("Value should", "must")
-        for problem in problems
-    ]
+    messages = (problem["msg"].removeprefix("Value error, ") for problem in problems)
+    reasons = [re.sub("(Input|Value) should", "must", message) for message in messages]
     if problems[0]["type"] == "extra_forbidden":
         close = difflib.get_close_matches(name, OPTIONS, 1)
         cure = f"Did you mean {close[0]}?" if close else "See `rayvec train --help`."

@@ -47,4 +47,4 @@ Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]
 Labels = Annotated[dict[str, str], BeforeValidator(_as_labels)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Tokenizer = Literal["whitespace", "words"] | Callable[[str], Iterable[str]]
-Size = ByteSize
+Size = Annotated[ByteSize, Field(ge=2**20), AfterValidator(int)]

@@ -115,7 +115,7 @@ class InputOptions(Section):
 
     @property
     def columns(self) -> list[str]:
-        """Those that the user named."""
+        """The columns that the user named."""
         return [name for name in (self.column, self.group_by, self.order_by) if name]
 
     @property
@@ -143,10 +143,7 @@ class RefreshOptions(Section):
     init_from: PathText | None = option(None, "model to continue from")
     freeze: bool = option(False, "train only the new tokens")
     count_decay: Number = option(
-        1.0,
-        "factor on the old counts; tokens that fall below --min-count retire",
-        ge=0,
-        le=1,
+        1.0, "factor on the old counts; tokens that fall below --min-count retire", ge=0, le=1
     )
 
 
@@ -182,9 +179,7 @@ class ClusterOptions(Section):
         {}, "put shards only on nodes with these Ray labels: KEY=VALUE,..."
     )
     trainer_memory: Size | None = option(
-        None,
-        "memory for one trainer's rows, as in 4GB (default: 768MiB a thread)",
-        ge=2**20,
+        None, "memory for one trainer's rows, as in 4GB (default: 768MiB a thread)"
     )
     wait_seconds: Number = option(
         45.0, "how long to wait for resources that the cluster lacks", ge=0
@@ -215,7 +210,7 @@ class RunOptions(Section):
 
 @dataclass(frozen=True)
 class Config:
-    """The first three sections make a run what it is. The others may change when it resumes."""
+    """A command's options. The first three sections must stay the same when a run resumes."""
 
     input: InputOptions
     model: ModelOptions

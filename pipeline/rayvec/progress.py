@@ -75,7 +75,7 @@ class Meter:
 
 
 class Progress:
-    """Shows nothing. Its subclasses do."""
+    """Takes news of a run, and shows none of it. Its subclasses do."""
 
     def stage(self, name: str) -> None:
         """Some work of unknown length begins."""

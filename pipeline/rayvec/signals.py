@@ -34,8 +34,8 @@ def handled_by(handler: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def sigterm_blocked() -> Iterator[None]:
-    """Processes that start meanwhile inherit the block. So when `timeout` or a scheduler signals
-    the whole group, the actors live on until the driver has its checkpoint."""
+    """Blocks SIGTERM, also in the processes that start meanwhile. So when `timeout` or a scheduler
+    signals the whole group, the actors live on until the driver has its checkpoint."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield

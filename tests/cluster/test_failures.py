@@ -26,7 +26,7 @@ from helpers import (
 )
 from rayvec import RayvecError
 from rayvec.cluster.placement import UnschedulableError
-from rayvec.runtime import Placement
+from rayvec.runtime import Placement, WorkerLostError
 from rayvec.runtime.on_ray import OnRay
 
 TWO = {"trainers": 2, "shards": 2, "epochs": 4}
@@ -72,17 +72,12 @@ class Watched(OnRay):
         super().__init__()
         self.actions, self.calls = actions, {}
 
-    def _sent(self, actor, method, result):
+    def call(self, actor, method, *arguments, **options):
+        result = super().call(actor, method, *arguments, **options)
         self.calls[method] = self.calls.get(method, 0) + 1
         if action := self.actions.pop((method, self.calls[method]), None):
             action(actor)
         return result
-
-    def call(self, actor, method, *arguments):
-        return self._sent(actor, method, super().call(actor, method, *arguments))
-
-    def call_for(self, results, actor, method, *arguments):
-        return self._sent(actor, method, super().call_for(results, actor, method, *arguments))
 
 
 def kill(actor):
@@ -195,6 +190,26 @@ def test_our_errors_come_back_from_a_task(cluster):
     with pytest.raises(UnschedulableError, match="Too few") as caught:
         OnRay().on_nodes(refuse, [OnRay().nodes()[0].id])
     assert caught.value.bundles == [{"GPU": 1.0}]
+
+
+def test_tasks_answer_in_order_and_one_that_dies_is_run_again(cluster, tmp_path):
+    def square(number, folder):
+        if number == 1 and not (folder / "died").exists():
+            (folder / "died").touch()
+            os._exit(1)
+        if number == 4:
+            raise RayvecError("Four.")
+        return number**2
+
+    results = OnRay().map(square, range(1000), tmp_path)
+    assert [next(results) for _ in range(4)] == [0, 1, 4, 9] and (tmp_path / "died").exists()
+    with pytest.raises(RayvecError, match="Four"):
+        next(results)
+
+
+def test_a_task_that_always_dies_is_given_up(cluster):
+    with pytest.raises(WorkerLostError):
+        list(OnRay().map(os._exit, [1]))
 
 
 def test_a_lone_trainer_is_killed(cluster, calm, corpus_file, tmp_path):

@@ -86,7 +86,7 @@ class Chaos(Inline):
         if actor in self.living:
             self.living.remove(actor)
 
-    def call(self, actor, method, *arguments):
+    def _call(self, actor, method, *arguments):
         self.step(method)
         try:
             self.get(arguments)
@@ -99,9 +99,9 @@ class Chaos(Inline):
             return error
         return WorkerLostError("killed")
 
-    def call_for(self, results, actor, method, *arguments):
-        result = self.call(actor, method, *arguments)
-        return [result] * results if isinstance(result, Exception) else list(result)
+    def call(self, actor, method, *arguments, results=1):
+        result = self._call(actor, method, *arguments)
+        return [result] * results if results > 1 and isinstance(result, Exception) else result
 
     def get(self, futures):
         for future in futures:

@@ -146,7 +146,7 @@ class Failing(Inline):
         super().__init__()
         self.method, self.left, self.dead = method, nth, []
 
-    def call(self, actor, method, *arguments):
+    def _call(self, actor, method, *arguments):
         self.left -= method == self.method
         if not any(actor is dead for dead in self.dead):
             result = super().call(actor, method, *arguments)
@@ -155,9 +155,9 @@ class Failing(Inline):
             self.dead.append(actor)
         return WorkerLostError("killed")
 
-    def call_for(self, results, actor, method, *arguments):
-        result = self.call(actor, method, *arguments)
-        return [result] * results if isinstance(result, WorkerLostError) else list(result)
+    def call(self, actor, method, *arguments, results=1):
+        result = self._call(actor, method, *arguments)
+        return [result] * results if results > 1 and isinstance(result, WorkerLostError) else result
 
     def get(self, futures):
         for future in futures:
@@ -204,13 +204,13 @@ def test_frequent_failures_do_not_put_checkpoints_off(corpus_file, tmp_path, mon
     class Churning(Failing):
         now, saves = 0.0, 0
 
-        def call(self, actor, method, *arguments):
+        def call(self, actor, method, *arguments, **options):
             self.now += 100 * (method == "commit")
             self.saves += method == "save"
             self.left = self.left or 6 * (
                 method == "train"
             )  # a trainer dies after every second round
-            return super().call(actor, method, *arguments)
+            return super().call(actor, method, *arguments, **options)
 
     runtime = Churning("train", 6)
     monkeypatch.setattr(recovery, "time", SimpleNamespace(monotonic=lambda: runtime.now, sleep=id))

@@ -286,11 +286,11 @@ def test_a_silent_holder_learns_of_a_successor_that_has_finished(quick_leases, t
 
 def test_a_run_that_lost_its_lease_leaves_its_successors_result(corpus_file, tmp_path):
     class Overtaken(Inline):
-        def call(self, actor, method, *arguments):
+        def call(self, actor, method, *arguments, **options):
             if method == "flush":
                 (tmp_path / "lease.json").unlink()
                 train_inline(corpus_file, tmp_path, dim=4, overwrite=True)
-            return super().call(actor, method, *arguments)
+            return super().call(actor, method, *arguments, **options)
 
     with pytest.raises(RayvecError, match="another rayvec has had the folder"):
         train_inline(corpus_file, tmp_path, Overtaken())

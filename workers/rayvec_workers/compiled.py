@@ -42,7 +42,7 @@ def inlined(function: Function) -> Function:
 
 
 def readonly(array: Any) -> Any:
-    """Numba compiles anew for read-only arrays, such as Arrow's; so inputs are always passed so."""
+    """A read-only view. Inputs all pass as such, or Numba would compile again for Arrow's."""
     view = array.view()
     view.flags.writeable = False
     return view

@@ -11,7 +11,7 @@ from rayvec_workers.records import Array
 
 @inlined
 def _packed(value: float) -> np.uint32:
-    """Rounded to the nearest."""
+    """A float as bfloat16, rounded to the nearest."""
     bits = np.float32(value).view(np.uint32)
     # The cap keeps a NaN's rounding from carrying over into a zero.
     magnitude = min(np.uint32(bits & 0x7FFFFFFF), np.uint32(0x7FC00000))

@@ -41,7 +41,7 @@ class Model:
     seed: int
 
     def rows(self, table: int) -> int:
-        """Under hierarchical softmax, output rows are the tree's V − 1 inner nodes."""
+        """A table's number of rows. Under hierarchical softmax the outputs are V − 1 nodes."""
         return self.vocabulary_size - (table == OUTPUT and self.loss == "hs")
 
     @property

@@ -20,7 +20,7 @@ from rayvec_workers.threads import Threads
 
 
 class Shard:
-    """It counts the rounds that its rows have had, and refuses to save or merge at another."""
+    """Holds rows. It counts the rounds that they have had, and is never saved as another."""
 
     def __init__(self, model: Model, layout: Layout, index: int, threads: int = 1) -> None:
         self.model, self.layout, self.index, self.threads = model, layout, index, Threads(threads)

@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 
 class Trainer:
-    """Between rounds a trainer holds nothing that matters, unless it is told to keep its rows."""
+    """Trains batches. Between rounds it holds nothing that matters, unless it keeps its rows."""
 
     def __init__(self, model: Model, words: Vocabulary, threads: int, backend: Backend) -> None:
         # These load Numba, and the driver imports this class only to name its methods.

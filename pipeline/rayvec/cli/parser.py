@@ -16,7 +16,6 @@ from rayvec_workers.errors import RayvecError, shown
 MODEL_HELP = "a run's folder, or a word2vec, Parquet or safetensors file"
 SESSION_OPTIONS = ("input_format", "column", "group_by", "order_by", "encoding")
 PREPARE_OPTIONS = ("output", *InputOptions.names(), "address", "overwrite", "quiet")
-LIST_OPTIONS = ("eval", "validation")
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,7 +34,7 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def _add_options(parser: Any, names: Iterable[str]) -> None:
-    """Values stay text here: the config validates them, as it does a file's and Python's."""
+    """Adds a flag for each option. Values stay text, for `make_config` to validate."""
     for name in names:
         field = OPTIONS[name]
         described = field.description or ""
@@ -44,7 +43,7 @@ def _add_options(parser: Any, names: Iterable[str]) -> None:
         settings: dict[str, Any] = {"default": argparse.SUPPRESS, "help": described}
         if field.annotation is bool:
             settings["action"] = argparse.BooleanOptionalAction
-        elif name in LIST_OPTIONS:
+        elif field.default == ():
             settings |= {"action": "append", "metavar": "PATH"}
         elif len(choices := _choices(field.annotation)) > 1:
             settings["metavar"] = "{" + ",".join(choices) + "}"
@@ -173,7 +172,7 @@ def make_parser() -> Parser:
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    """Inputs and tokens may also stand after the flags."""
+    """Parses a command line, in which inputs and tokens may also stand after the flags."""
     parser = make_parser()
     parsed, rest = parser.parse_known_args(arguments)
     more = next((name for name in ("input", "tokens", "files") if hasattr(parsed, name)), None)

@@ -19,14 +19,13 @@ from typing import Any
 
 import rayvec
 import rayvec_workers
-from rayvec.cli.parser import LIST_OPTIONS, PREPARE_OPTIONS, options_of, parse
-from rayvec.config import make_config
+from rayvec.cli.parser import PREPARE_OPTIONS, options_of, parse
+from rayvec.config import PATH_OPTIONS, make_config
 from rayvec.options import flag
 from rayvec.progress import printable
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage.location import Location
 
-_PATH_OPTIONS = ("output", "work_dir", "init_from", *LIST_OPTIONS)
 _PATH_ARGUMENTS = ("model", "file", "files", "run", "output")
 # Ray kills a stopped job after 3 s by default: too soon to end a round and write a checkpoint.
 _ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120", "PYTHONUNBUFFERED": "1"}
@@ -63,13 +62,7 @@ def job_arguments(arguments: list[str]) -> list[str]:
             )
         elif value is not None:
             for one in value if isinstance(value, tuple) else [value]:
-                text = (
-                    Location.of(one).uri
-                    if name in _PATH_OPTIONS
-                    else int(one)
-                    if isinstance(one, int)
-                    else one
-                )
+                text = Location.of(one).uri if name in PATH_OPTIONS else one
                 words.append(f"{flag(name)}={text}")
     return words + ["--json"] * parsed.json
 

@@ -13,11 +13,7 @@ from rayvec.runtime import Node, Runtime
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
 
-_PACKAGES = {
-    "numba": ["numba"],
-    "torch": ["numba", "torch"],
-    "triton": ["numba", "torch", "triton"],
-}
+_PACKAGES = ("numba", "torch", "triton")  # each backend needs its own, and those before it
 
 
 def _unseen(files: Sequence[Location]) -> list[Location]:
@@ -25,7 +21,7 @@ def _unseen(files: Sequence[Location]) -> list[Location]:
 
 
 def check_visible(files: Sequence[Location], runtime: Runtime, nodes: Sequence[Node] = ()) -> None:
-    """These nodes, or else all, must see the files, which the driver does."""
+    """Refuses files that one of these nodes (by default, any node) cannot see."""
     if runtime.is_local:
         return
     nodes = nodes or runtime.nodes()
@@ -44,7 +40,7 @@ def _missing(packages: Sequence[str]) -> list[str]:
 
 
 def check_cluster(options: ClusterOptions, runtime: Runtime, progress: Progress) -> None:
-    """What can be known without the vocabulary: CPUs, GPUs, labels and packages."""
+    """Checks the CPUs, GPUs, labels and packages, which takes no vocabulary."""
 
     def attempt() -> list[str]:
         nodes = runtime.nodes()
@@ -56,14 +52,14 @@ def check_cluster(options: ClusterOptions, runtime: Runtime, progress: Progress)
 
 
 def check_node(files: Sequence[Location], backend: str, runtime: Runtime, node: Node) -> None:
-    """For a node that joins later."""
+    """Checks that a node which joins later sees the files and has the packages."""
     check_visible(files, runtime, [node])
     if node.gpus or backend != "triton":
         _check_packages([node.id], backend, runtime)
 
 
 def _check_packages(nodes: Sequence[str], backend: str, runtime: Runtime) -> None:
-    packages = _PACKAGES[backend]
+    packages = _PACKAGES[: _PACKAGES.index(backend) + 1]
     found = (
         [_missing(packages)] if runtime.is_local else runtime.on_nodes(_missing, nodes, packages)
     )

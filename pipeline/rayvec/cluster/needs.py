@@ -16,7 +16,7 @@ _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
 
 
 def model_of(options: ModelOptions, words: int) -> Model:
-    """What the actors know of the options: those that `Model` has a field for."""
+    """Makes the actors' `Model`, from the options that it has a field for."""
     if options.window == "all":
         options = replace(options, window=PIECE_TOKENS, fixed_window=True)
     return Model(words, *(getattr(options, field.name) for field in fields(Model)[1:]))
@@ -36,7 +36,7 @@ class Workload:
 
     @classmethod
     def of(cls, options: ModelOptions, counts: Array, tokens: int, pieces: int) -> Workload:
-        """`tokens` is the sum of `counts`, unless those include an old model's."""
+        """Sums a corpus up. `tokens` is the sum of `counts`, less any of an old model's."""
         model = model_of(options, len(counts))
         keep = keep_probability(counts, options.sample, options.sample_rule)
         firsts = np.flatnonzero(np.diff(counts, prepend=-1))
@@ -63,7 +63,7 @@ class Workload:
 
     @property
     def bytes_per_row(self) -> int:
-        """In a round: the trainer's copy, the pulled one to compare it with, and the push."""
+        """Memory for one row in a round: the copy that trains, the pulled one, and the push."""
         return 8 * self.model.dim + 40
 
     def longest_share(self, memory: int, limit: int) -> int:

@@ -37,7 +37,7 @@ def describe(nodes: Sequence[Node]) -> str:
 
 
 def _deal(count: int, nodes: Sequence[Node], capacity: Callable[[Node], float]) -> list[Node]:
-    """Each in turn goes to the node that would give it the largest share."""
+    """Deals out `count` actors, each to the node that would give it the largest share."""
     taken: Counter[str] = Counter()
     dealt = []
     for _ in range(count):
@@ -48,23 +48,20 @@ def _deal(count: int, nodes: Sequence[Node], capacity: Callable[[Node], float]) 
 
 
 def _rounded_down(claim: float) -> float:
-    """Ray takes whole numbers above one, and small fractions below."""
+    """Rounds a claim to what Ray takes: a whole number, or a fraction below one."""
     return math.floor(claim) if claim >= 1 else math.floor(claim * 1000) / 1000
 
 
 def place_trainers(nodes: Sequence[Node], options: ClusterOptions, most: int) -> list[Placement]:
-    """One trainer a node with a thread for each core, or one a GPU; at most `most` by default."""
+    """Places the trainers: by default one a node or one a GPU, and at most `most`."""
 
     def capacity(node: Node) -> float:
         return math.floor(node.gpus) or node.gpus if options.uses_gpus else node.cpus
 
     usable = sorted((node for node in nodes if capacity(node) > 0), key=capacity, reverse=True)
     if not usable:
-        need, cure = (
-            ("a GPU", "pass --device cpu")
-            if options.uses_gpus
-            else ("a free CPU", "end other work")
-        )
+        no_gpu, no_cpu = ("a GPU", "pass --device cpu"), ("a free CPU", "end other work")
+        need, cure = no_gpu if options.uses_gpus else no_cpu
         raise UnschedulableError(
             f"Training needs {need}, and the cluster has {describe(nodes)}. Add a node, or {cure}.",
             trainer_bundles(options),
@@ -89,7 +86,7 @@ def place_trainers(nodes: Sequence[Node], options: ClusterOptions, most: int) ->
 
 
 def shard_nodes(nodes: Sequence[Node], labels: Mapping[str, str]) -> list[Node]:
-    """Those with the labels; with none given, all but a head that offers no CPU or GPU."""
+    """The nodes that may hold shards: those with the labels, or else all with a CPU or GPU."""
     if not labels:
         return [node for node in nodes if node.cpus or node.gpus or node.busy] or list(nodes)
     matching = [node for node in nodes if labels.items() <= node.labels.items()]
@@ -109,7 +106,7 @@ def shard_nodes(nodes: Sequence[Node], labels: Mapping[str, str]) -> list[Node]:
 
 
 def place_shards(nodes: Sequence[Node], count: int) -> list[Placement]:
-    """Spread by memory. They claim no CPU: they work while the trainers wait for them."""
+    """Spreads shards by memory. They claim no CPU, as they work while the trainers wait."""
     homes = _deal(count, nodes, lambda node: node.memory)
     sharing = Counter(node.id for node in homes)
     return [Placement(node.id, max(1, int(node.cpus / sharing[node.id]))) for node in homes]

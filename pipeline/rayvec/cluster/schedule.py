@@ -18,7 +18,7 @@ def growth(trainers: int) -> float:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Lengths are in pieces. A round lies within one epoch."""
+    """A run's rounds. Lengths are in pieces, and a round lies within one epoch."""
 
     pieces: int  # in an epoch
     epochs: int
@@ -32,7 +32,7 @@ class Schedule:
 
     @property
     def shortest(self) -> int:
-        """A piece a trainer. Two can start with enough to outweigh the cost of an exchange."""
+        """The first round's length: a piece a trainer, or for two, enough to repay an exchange."""
         trainers = len(self.weights)
         return max(trainers, min(512, self.pieces // 16) if trainers == 2 else 0)
 

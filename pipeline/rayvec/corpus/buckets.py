@@ -40,7 +40,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Bucketed:
-    """Bucket b is an Arrow record batch, in the bytes from offsets[b] to offsets[b + 1]."""
+    """A file of hash buckets. Bucket b is a record batch, from offsets[b] to offsets[b + 1]."""
 
     path: Location
     schema: pa.Schema

@@ -9,7 +9,7 @@ whole length of the corpus in a few large reads, and it deals its pieces at rand
 
 from __future__ import annotations
 
-import bisect
+from bisect import bisect, bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Placed:
         return self.start + self.chunk.tokens
 
     def line_starts(self) -> Array:
-        """Those within the chunk, with the cuts in long lines."""
+        """Where lines start within the chunk, counting the cuts in long lines."""
         breaks = self.chunk.read_breaks().astype(np.int64) + self.start
         # The open line counts from its last cut before the chunk.
         first = self.start - (self.start - self.line_start) % PIECE_TOKENS
@@ -93,13 +93,8 @@ def encode(
     tasks = []
     for number in range(count):
         own = stripes[number::count]
-        needed = {
-            index
-            for stripe in own
-            for index in range(
-                bisect.bisect(starts, stripe.start) - 1, bisect.bisect_left(starts, stripe.stop)
-            )
-        }
+        spans = ((bisect(starts, it.start) - 1, bisect_left(starts, it.stop)) for it in own)
+        needed = {index for span in spans for index in range(*span)}
         files = max(1, round(sum(map(len, own)) / file_tokens))
         tasks.append(_Task(number, own, [placed[index] for index in sorted(needed)], files))
     results = runtime.map(_encode, tasks, tokens, folder.make_folder(), keep_rare)

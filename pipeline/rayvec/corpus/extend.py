@@ -29,7 +29,7 @@ def extend(
     phrases: Sequence[Phrase],
     retire: bool,
 ) -> Corpus:
-    """The counts are those of `old` plus the source's. Old tokens go as rare only if `retire`."""
+    """Prepares a corpus whose counts include `old`. With `retire`, old tokens may go as rare."""
     options, runtime = preparer.options, preparer.runtime
     joins: list[Joins] = []
     with preparer.scratch() as scratch:
@@ -46,7 +46,7 @@ def extend(
             names = source.tokens().cast(_common_type(old, source.tokens()))
         else:
             placed, account = preparer.spool(source, scratch)
-            new = count_vocabulary([it.chunk for it in placed], options.min_count, None, runtime)
+            new = count_vocabulary(placed, options.min_count, None, runtime)
             # An old token counts however rare it is in the new input.
             kind = _common_type(old, new["token"])
             parts = [*old["token"].cast(kind).chunks, *new["token"].cast(kind).chunks]

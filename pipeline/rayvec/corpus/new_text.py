@@ -32,10 +32,8 @@ class Splitter:
         if not self.phraser.passes or not names:
             return names
         # Words that no phrase holds get ids past the table's, so that they can be told afterwards.
-        ids, known = (
-            self.phraser.word_ids(tokens.dictionary).take(tokens.ids),
-            len(self.phraser.names),
-        )
+        ids = self.phraser.word_ids(tokens.dictionary).take(tokens.ids)
+        known = len(self.phraser.names)
         ids = np.where(ids == RARE, known + np.arange(len(ids)), ids).astype(np.int32)
         starts = np.append(cut_long_lines(np.append(0, tokens.breaks)), len(ids))
         pieces = Pieces(np.zeros(1), np.array([0, len(starts) - 1]), starts, ids)

@@ -96,7 +96,7 @@ class Phraser:
 
     @classmethod
     def of(cls, phrases: Sequence[Phrase], words: Sequence[str] = ()) -> Phraser:
-        """`words` are further words to number. A word never gets the id of a phrase of its name."""
+        """Numbers the phrases, their parts and `words`. A word never gets a phrase's id."""
         joined = dict.fromkeys(phrase.phrase for phrase in phrases)
         parts = (name for phrase in phrases for name in (phrase.left, phrase.right))
         plain = [name for name in dict.fromkeys([*words, *parts]) if name not in joined]

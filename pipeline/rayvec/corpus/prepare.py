@@ -15,13 +15,13 @@ from rayvec.corpus.phrases import Phrased, learn_phrases, renumber
 from rayvec.corpus.spool import spool_source
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
 from rayvec.options import InputOptions
-from rayvec.progress import SILENT, Progress
+from rayvec.progress import SILENT, Progress, counted
 from rayvec.readers.files import PART_BYTES
 from rayvec.readers.sources import Files, Source
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account
 from rayvec.store.pieces import EncodedFile
-from rayvec.store.prepared import ENCODED, Corpus
+from rayvec.store.prepared import ENCODED, Corpus, digest_of
 from rayvec.store.runs import PHRASES
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
@@ -32,7 +32,7 @@ SCRATCH = "_scratch"
 
 @dataclass(frozen=True)
 class Preparer:
-    """Fills one folder."""
+    """Runs the stages of preparation, into one folder."""
 
     folder: Location
     options: InputOptions
@@ -42,20 +42,17 @@ class Preparer:
 
     def prepare(self, source: Source) -> Corpus:
         """Counts the source, finds its phrases and encodes it."""
-        options = self.options
+        options, runtime = self.options, self.runtime
         with self.scratch() as scratch:
             placed, account = self.spool(source, scratch)
-            chunks = [it.chunk for it in placed]
             if options.phrases:
                 vocabulary, files = self._with_phrases(placed, account, scratch)
             else:
-                vocabulary = count_vocabulary(
-                    chunks, options.min_count, options.max_vocab, self.runtime
-                )
+                vocabulary = count_vocabulary(placed, options.min_count, options.max_vocab, runtime)
                 check_size(len(vocabulary), account, options.min_count)
                 self.progress.stage("encoding")
                 tokens = vocabulary["token"].combine_chunks()
-                files = encode(placed, tokens, self.folder / ENCODED, False, self.runtime)
+                files = encode(placed, tokens, self.folder / ENCODED, False, runtime)
         return self.save(source, account, files, vocabulary)
 
     def prepare_for(
@@ -69,11 +66,9 @@ class Preparer:
                 tokens = tokens.cast(pa.string())
             if phrases:
                 phraser = Phraser.of(phrases, tokens.to_pylist())
-                words = phraser.names[: phraser.words]
-                files = encode(placed, words, scratch / "words", True, self.runtime)
-                files = self.renumber(
-                    files, scratch / "words", phraser.names, tokens, phraser.passes
-                )
+                words, folder = phraser.names[: phraser.words], scratch / "words"
+                files = encode(placed, words, folder, True, self.runtime)
+                files = self.renumber(files, folder, phraser.names, tokens, phraser.passes)
             else:
                 files = encode(placed, tokens, self.folder / ENCODED, False, self.runtime)
         return self.save(source, account, files, vocabulary)
@@ -96,11 +91,8 @@ class Preparer:
         placed, account.lines = place_chunks(spooled.chunks)
         account.empty_lines -= account.lines
         if not placed:
-            what = (
-                source.entries[0].path
-                if isinstance(source, Files) and account.files == 1
-                else "The input"
-            )
+            entries = source.entries if isinstance(source, Files) else []
+            what = entries[0].path if len(entries) == 1 else "The input"
             raise RayvecError(f"{what} is empty: it holds no tokens. Check the input.")
         if len({it.chunk.holds_integers for it in placed}) > 1:
             account.warn("Some tokens are integers and some are text, so all are taken as text.")
@@ -121,21 +113,17 @@ class Preparer:
     def _with_phrases(
         self, placed: Sequence[Placed], account: Account, scratch: Location
     ) -> tuple[pa.Table, list[EncodedFile]]:
-        options, chunks = self.options, [it.chunk for it in placed]
+        options, runtime, folder = self.options, self.runtime, scratch / "words"
         # A word that is too rare to keep may still be half of a phrase, and so change the others.
         least = min(options.min_count, options.phrase_min_count + 1)
-        words = count_vocabulary(chunks, least, None, self.runtime)
+        words = count_vocabulary(placed, least, None, runtime)
         check_size(len(words), account, least)
         if words["token"].type != pa.string():
             raise RayvecError("Phrases need text, and these tokens are integers. Drop --phrases.")
         self.progress.stage("encoding")
-        files = encode(
-            placed, words["token"].combine_chunks(), scratch / "words", True, self.runtime
-        )
+        files = encode(placed, words["token"].combine_chunks(), folder, True, runtime)
         self.progress.stage("finding phrases")
-        found = learn_phrases(
-            Phrased(scratch / "words", files, words, []), scratch, options, self.runtime
-        )
+        found = learn_phrases(Phrased(folder, files, words, []), scratch, options, runtime)
         account.tokens_joined = account.tokens_read - sum(file.tokens for file in found.files)
         vocabulary = most_frequent(found.counts, options.min_count, options.max_vocab)
         check_size(len(vocabulary), account, options.min_count)
@@ -166,14 +154,16 @@ class Preparer:
         account.tokens_dropped_rare = (
             account.tokens_read - account.tokens_joined - account.tokens_kept
         )
-        identity = source.identity() if isinstance(source, Files) else None
-        return Corpus.save(self.folder, self.options.stored(), identity, account, files, vocabulary)
+        digest, options = digest_of(vocabulary, files), self.options.stored()
+        identity = source.identity() if isinstance(source, Files) else {"digest": digest}
+        corpus = Corpus(self.folder, options, identity, digest, account, files, len(vocabulary))
+        return corpus.save(vocabulary)
 
 
 def check_size(words: int, account: Account, min_count: int) -> None:
     if words < 2:
         raise RayvecError(
-            f"The vocabulary has {words} word{'' if words == 1 else 's'}, and training needs two: "
+            f"The vocabulary has {counted(words, 'word')}, and training needs two: "
             f"of the {account.tokens_read:,} tokens read, "
             f"no others occur {min_count} or more times. "
             "Lower --min-count, or give more input."

@@ -32,7 +32,7 @@ class Estimate:
 
 
 def estimate(entries: Sequence[Entry], options: InputOptions) -> Estimate:
-    """Phrases are left out of account."""
+    """Estimates the input's tokens and counts, without phrases."""
     covered: list[int] = []
     with tempfile.TemporaryDirectory(prefix="rayvec-") as name:
         folder = Location.of(name)

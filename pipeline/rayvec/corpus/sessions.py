@@ -20,7 +20,7 @@ def read_sessions(segments: Sequence[Segment], reading: Reading) -> Iterator[Wor
 
 
 def group_sessions(tables: list[pa.Table], options: InputOptions) -> Iterator[Words]:
-    """Sessions come in the order of (bucket, key), and tied events in the input's order."""
+    """Groups events into sessions, in the order of (bucket, key). Ties keep their order."""
     if not tables or not len(events := _joined(tables, options)):
         return
     keys = pc.dictionary_encode(events["session"].combine_chunks())

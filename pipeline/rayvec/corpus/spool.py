@@ -26,7 +26,7 @@ from rayvec.corpus.buckets import (
 from rayvec.corpus.sessions import read_sessions
 from rayvec.options import InputOptions
 from rayvec.readers.files import plan_parts, read_parts
-from rayvec.readers.memory import read_memory
+from rayvec.readers.memory import read_block, read_memory
 from rayvec.readers.reading import ColumnChoices, InputBatch, Reading
 from rayvec.readers.sources import Files, RayDataset, Source
 from rayvec.readers.tokens import Words, count_unsegmented, tokenize
@@ -85,13 +85,15 @@ class Spooled:
 def spool_source(
     source: Source, folder: Location, options: InputOptions, runtime: Runtime, size: int
 ) -> Spooled:
-    """Reads the whole input, in parts of `size` bytes. Input in memory passes through here."""
+    """Reads the whole input, in parts of `size` bytes. Input in memory is read by the driver."""
     spooled, folder = Spooled(), folder.make_folder()
     if isinstance(source, Files):
         read = functools.partial(read_parts, size=size)
         spooled.add(runtime.map(spool, plan_parts(source.entries, size), read, folder, options))
     elif isinstance(source, RayDataset):
-        spooled.add(runtime.map_dataset(spool, source.dataset, read_memory, folder, options))
+        spooled.add(
+            runtime.map(spool, runtime.blocks_of(source.dataset), read_block, folder, options)
+        )
     else:
         spooled = spool(source, read_memory, folder, options)
     spooled.columns.check(spooled.account)

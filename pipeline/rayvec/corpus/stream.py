@@ -63,7 +63,7 @@ def visits(corpus: Corpus, options: ModelOptions) -> Iterator[Visit]:
 
 
 def thresholds(keep: Array) -> Array:
-    """A token stays if 31 random bits are below its word's entry. The last is for dropped words."""
+    """Each word's bound on 31 random bits, below which a token stays; then 0, for dropped words."""
     return np.append(np.round(keep * 2.0**31), 0).astype(np.uint32)
 
 
@@ -99,12 +99,8 @@ class Stream:
         files = max(2, -(-ahead * len(corpus.files) // corpus.pieces))
         coming = [v for v in visits(corpus, options) if v.stop > cursor]
         keep = keep_probability(corpus.counts, options.sample, options.sample_rule)
-        shared = (
-            corpus.folder / ENCODED,
-            options,
-            corpus.pieces * options.epochs,
-            thresholds(keep),
-        )
+        end = corpus.pieces * options.epochs
+        shared = (corpus.folder / ENCODED, options, end, thresholds(keep))
         self._blocks = runtime.stream(load_block, coming, *shared, ahead=files)
         self._coming, self._made = iter(coming), cursor
         self._held: list[tuple[Visit, Future]] = []

@@ -8,17 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.corpus.buckets import Segment, partitions, sum_counts
-from rayvec.corpus.spool import Chunk
+from rayvec.corpus.encode import Placed
 from rayvec.runtime import Runtime
 
 _ORDER = [("count", "descending"), ("token", "ascending")]
 
 
 def count_vocabulary(
-    chunks: Sequence[Chunk], min_count: int, cap: int | None, runtime: Runtime
+    placed: Sequence[Placed], min_count: int, cap: int | None, runtime: Runtime
 ) -> pa.Table:
-    """Columns `token` and `count`. Tokens are int64 only if all of the input's are."""
-    chunks = [chunk for chunk in chunks if chunk.tokens]
+    """Counts the tokens, into columns `token` (int64 only if all of them are) and `count`."""
+    chunks = [it.chunk for it in placed]
     kind = pa.int64() if all(chunk.holds_integers for chunk in chunks) else pa.string()
     parts = partitions([chunk.dictionary for chunk in chunks])
     frequent = runtime.map(_reduce, parts, pa.field("token", kind), min_count, cap)
@@ -34,6 +34,6 @@ def _reduce(
 
 
 def most_frequent(counts: pa.Table, min_count: int, cap: int | None) -> pa.Table:
-    """By falling count; ties go by token order."""
+    """Keeps the most frequent tokens, by falling count. Ties go by token order."""
     counts = counts.filter(pc.greater_equal(counts["count"], min_count))
     return counts.take(pc.sort_indices(counts, _ORDER)[:cap]).combine_chunks()

@@ -75,10 +75,10 @@ def choose_columns(schema: pa.Schema, where: str, reading: Reading) -> list[str]
 def read_rows(
     rows: pa.RecordBatch, where: str, reading: Reading, column: str | None = None
 ) -> Iterator[InputBatch]:
-    """`column` is the column of tokens, if the reader has already chosen it."""
+    """Turns rows into words or events. `column` holds the tokens, if it is known already."""
     if not len(rows):
         return
-    options = dataclasses.replace(reading.options, column=reading.options.column or column)
+    options = dataclasses.replace(reading.options, column=column or reading.options.column)
     names = wanted_columns(rows.schema, options, where)
     places = [f"column {shown(name)} of {where}" for name in names]
     columns = [_unwrapped(rows[name]) for name in names]
@@ -134,7 +134,7 @@ def _events(columns: list[pa.Array], places: list[str], reading: Reading) -> Ite
 
 
 def _as_key(column: pa.Array, where: str) -> pa.Array:
-    """Keys are compared as text, so that files of different types agree."""
+    """Makes session keys text, so that files of different types agree."""
     try:
         if isinstance(column.type, pa.FixedSizeBinaryType) or pa.types.is_binary(column.type):
             return pa.array([value and value.hex() for value in column.to_pylist()], pa.string())
@@ -144,7 +144,7 @@ def _as_key(column: pa.Array, where: str) -> pa.Array:
 
 
 def _as_order(column: pa.Array, where: str) -> pa.Array:
-    """Numbers or times. As text, "10" would sort before "9", and 02/01 has two readings."""
+    """Makes a column numbers or times. As text, "10" would sort before "9"."""
     kind = column.type
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         candidates = [pa.timestamp("ns")]

@@ -65,7 +65,7 @@ class Text:
 
 
 def encoding_of(head: bytes, options: InputOptions) -> str:
-    """A byte-order mark decides; without one, the option does."""
+    """A file's encoding: that of its byte-order mark, or else the option's."""
     marked = next((name for mark, name in _MARKS if head.startswith(mark)), None)
     return marked or codecs.lookup(options.encoding).name
 

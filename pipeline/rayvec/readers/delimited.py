@@ -168,7 +168,7 @@ def _find_dialect(sample: list[str], label: str, kind: str, options: InputOption
 
 
 def _has_swallowed_rows(row: Sequence[str]) -> bool:
-    """A stray quote in a TSV that quotes nothing takes the rows after it for part of one cell."""
+    """Whether a stray quote in a TSV has made the rows after it part of one cell."""
     return any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in row)
 
 
@@ -239,7 +239,7 @@ def _list_cell(cell: str, where: str) -> list[Any] | None:
 
 
 def _exact_integers(cells: pa.Array) -> pa.Array:
-    """int64, if that loses nothing: 007 stays text."""
+    """Makes the cells int64, if that loses nothing: 007 stays text."""
     cells = pc.if_else(pc.is_in(cells, pa.array(_NULLS)), None, cells)
     try:
         numbers = cells.cast(pa.int64())

@@ -62,7 +62,7 @@ def _read_chunk(text: Text, reading: Reading) -> pa.RecordBatch | None:
 
 
 def _whole_characters(line: str, where: str, reading: Reading) -> str:
-    """JSON can spell half of a character, such as a cut emoji. That is a decoding error."""
+    """Treats half of a character, which JSON can spell, as a decoding error."""
     errors = reading.options.encoding_errors
 
     def mend(match: re.Match[str]) -> str:

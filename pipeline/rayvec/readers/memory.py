@@ -1,31 +1,52 @@
-"""Input in memory: Arrow batches, and Python lists of tokens."""
+"""Input in memory: Arrow batches, a Ray Dataset's blocks, pandas, and lists of tokens."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from rayvec.readers.columns import read_rows
 from rayvec.readers.reading import InputBatch, Reading
-from rayvec.readers.sources import SENTENCES_HINT, Batches, Sentences
 from rayvec_workers.errors import RayvecError, shown
 
 _BATCH_TOKENS = 2**18
 UNCONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError)
+SENTENCES_HINT = (
+    "A string is always a path; pass sentences as lists of tokens, "
+    "as in [line.split() for line in lines]."
+)
 
 
-def read_memory(source: Batches | Sentences | pa.Table, reading: Reading) -> Iterator[InputBatch]:
-    """A table is one block of a Ray Dataset."""
-    if isinstance(source, Sentences):
-        where, batches = "the input", _sentence_batches(source.rows)
-        reading = Reading(dataclasses.replace(reading.options, column="tokens"), reading.account)
-    elif isinstance(source, Batches):
-        where, batches = "the table", iter(source.batches)
-    else:
-        where, batches = "the dataset", source.to_batches()
-    for batch in batches:
-        yield from read_rows(batch, where, reading)
+@dataclasses.dataclass(frozen=True)
+class InMemory:
+    batches: Iterable[pa.RecordBatch]
+    label: str = "the table"
+    column: str | None = None  # of the tokens, whatever --column says
+
+
+def read_memory(source: InMemory, reading: Reading) -> Iterator[InputBatch]:
+    for batch in source.batches:
+        yield from read_rows(batch, source.label, reading, source.column)
+
+
+def read_block(block: pa.Table, reading: Reading) -> Iterator[InputBatch]:
+    return read_memory(InMemory(block.to_batches(), "the dataset"), reading)
+
+
+def from_sentences(rows: Iterator[Any]) -> InMemory:
+    return InMemory(_sentence_batches(rows), "the input", "tokens")
+
+
+def from_pandas(frame: Any) -> pa.Table:
+    """Converts a frame. A column of mixed values gets a type that cannot hold the tokens."""
+    columns = []
+    for _, column in frame.items():
+        try:
+            columns.append(pa.array(column))
+        except UNCONVERTIBLE:
+            columns.append(pa.array([{"mixed": True}] * len(column)))
+    return pa.table(columns, list(map(str, frame.columns)))
 
 
 def lists_to_arrow(rows: Sequence[Any], where: str) -> pa.Array:
@@ -39,7 +60,7 @@ def lists_to_arrow(rows: Sequence[Any], where: str) -> pa.Array:
 
 
 def _sentence_batches(rows: Iterator[Any]) -> Iterator[pa.RecordBatch]:
-    """Walks the rows once, so a generator will do."""
+    """Gathers token lists into batches. It walks them once, so a generator will do."""
     held: list[Any] = []
     size = number = 0
 

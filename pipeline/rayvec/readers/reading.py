@@ -31,7 +31,7 @@ class ColumnChoices:
         self.lacking = self.lacking or other.lacking
 
     def check(self, account: Account) -> None:
-        """Each part of the input chose alone; where they share columns, they must agree."""
+        """Refuses an input whose parts have the same columns, and chose different ones."""
         if self.lacking and not self.chosen:
             raise RayvecError(self.lacking)
         if self.lacking:

@@ -11,24 +11,19 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
+from rayvec.options import Config
+from rayvec.readers.memory import SENTENCES_HINT, InMemory, from_pandas, from_sentences
 from rayvec.store import written
 from rayvec.store.prepared import ENCODED, MANIFEST, Corpus
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage.location import Entry, Location
 
-if TYPE_CHECKING:
-    from rayvec.options import Config
-
 _PATHS = (str, os.PathLike, Location)
 _WILDCARD = re.compile(r"[*?\[]")
-SENTENCES_HINT = (
-    "A string is always a path; pass sentences as lists of tokens, "
-    "as in [line.split() for line in lines]."
-)
 
 
 @dataclass(frozen=True)
@@ -36,20 +31,10 @@ class Files:
     entries: list[Entry]
 
     def identity(self) -> dict[str, Any]:
-        """Two inputs are the same if their files, sizes and modification times are."""
+        """What tells this input from another: its files' names, sizes and times."""
         listed = [[entry.path.uri, entry.size, entry.modified_ns] for entry in self.entries]
         digest = hashlib.sha256(json.dumps(listed).encode()).hexdigest()
         return {"digest": digest, "files": len(listed), "first_files": listed[:1000]}
-
-
-@dataclass(frozen=True)
-class Sentences:
-    rows: Iterator[Any]
-
-
-@dataclass(frozen=True)
-class Batches:
-    batches: Iterable[pa.RecordBatch]
 
 
 @dataclass(frozen=True)
@@ -57,7 +42,7 @@ class RayDataset:
     dataset: Any
 
 
-Source: TypeAlias = Files | Sentences | Batches | RayDataset
+Source: TypeAlias = Files | InMemory | RayDataset
 
 
 def written_by(config: Config) -> list[Location]:
@@ -69,19 +54,19 @@ def written_by(config: Config) -> list[Location]:
 
 
 def resolve(given: Any, ours: Sequence[Location] = ()) -> Source | Corpus:
-    """The files and folders in `ours` are left out, so that a run may lie inside its input."""
+    """Finds out what the input is. `ours` is left out, so that a run may lie inside it."""
     if isinstance(given, _PATHS):
         return _paths([given], ours)
     if _is(given, "ray.data", "Dataset"):
         return RayDataset(given)
     if _is(given, "pandas", "DataFrame"):
-        given = _from_pandas(given)
+        given = from_pandas(given)
     if isinstance(given, pa.Array | pa.ChunkedArray):
         given = pa.table({"text": given})
     if isinstance(given, pa.Table | pa.RecordBatch):
-        return Batches(pa.table(given).to_batches())
+        return InMemory(pa.table(given).to_batches())
     if isinstance(given, pa.RecordBatchReader):
-        return Batches(given)
+        return InMemory(given)
     if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
         raise RayvecError(
             f"Cannot train on a {type(given).__name__}. Pass paths, a Ray Dataset, an Arrow table, "
@@ -90,18 +75,7 @@ def resolve(given: Any, ours: Sequence[Location] = ()) -> Source | Corpus:
     rows = iter(given)
     first = list(itertools.islice(rows, 1))
     rows = itertools.chain(first, rows)
-    return _paths(rows, ours) if first and isinstance(first[0], _PATHS) else Sentences(rows)
-
-
-def _from_pandas(frame: Any) -> pa.Table:
-    """A column of mixed values cannot hold the tokens, and so stands as one of another type."""
-    columns = []
-    for _, column in frame.items():
-        try:
-            columns.append(pa.array(column))
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            columns.append(pa.array([{"mixed": True}] * len(column)))
-    return pa.table(columns, list(map(str, frame.columns)))
+    return _paths(rows, ours) if first and isinstance(first[0], _PATHS) else from_sentences(rows)
 
 
 def _is(value: Any, module: str, name: str) -> bool:
@@ -196,5 +170,5 @@ def is_visible(relative_path: str) -> bool:
 
 
 def _hidden(name: str) -> bool:
-    """As in Hadoop and Spark, where _key=value is a partition and so is data."""
+    """Whether a name is skipped. As in Spark, _key=value is a partition, and so is data."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name)

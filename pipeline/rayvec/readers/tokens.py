@@ -45,7 +45,7 @@ class Tokens:
 
 
 def split_text(lines: pa.Array, options: InputOptions, where: str, account: Account) -> Words:
-    """Each of the lines, which must not be null, is followed by a break."""
+    """Splits lines, none of them null, into words, with a break after each line."""
     if callable(options.tokenizer):
         lists = _call_tokenizer(options.tokenizer, lines, where)
         return list_items(lists, where, account)
@@ -78,7 +78,7 @@ def _call_tokenizer(
 
 
 def list_items(lists: pa.Array, where: str, account: Account) -> Words:
-    """Each of the lists, which must not be null, is followed by a break."""
+    """Takes the items of lists, none of them null, as words, with a break after each list."""
     breaks = np.cumsum(pc.list_value_length(lists).to_numpy(), dtype=np.int64)
     values = as_tokens(pc.list_flatten(lists), where)
     present = is_present(values)
@@ -90,7 +90,7 @@ def list_items(lists: pa.Array, where: str, account: Account) -> Words:
 
 
 def as_tokens(values: pa.Array, where: str) -> pa.Array:
-    """Strings or int64, exactly."""
+    """Casts values to strings or int64, and refuses those that would not stay exact."""
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     try:

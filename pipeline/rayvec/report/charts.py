@@ -26,7 +26,7 @@ def short(value: float) -> str:
 
 
 def line_chart(title: str, points: Sequence[tuple[float, float]], from_zero: bool) -> Html:
-    """Points are (seconds, value)."""
+    """Draws points of (seconds, value) as an SVG line."""
     xs, ys = zip(*points, strict=True)
     across, up = _ticks(0, max(xs)), _ticks(0 if from_zero else min(ys), max(ys))
 

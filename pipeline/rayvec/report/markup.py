@@ -18,7 +18,7 @@ def join(parts: Iterable[object]) -> Html:
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Html:
-    """In attribute names a trailing _ is dropped, as in class_, and the others become dashes."""
+    """Makes an element. In attribute names a trailing _ is dropped, and the others are dashes."""
     listed = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for key, value in attributes.items()
@@ -27,7 +27,7 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
 
 
 def _cell(content: object) -> Html:
-    """Long text may break anywhere; a number must not."""
+    """Makes a table's cell. Long text may break anywhere; a number must not."""
     is_figure = re.fullmatch(r"[-\d,.%]{1,20}( \w{1,2})?", str(content))
     return tag("td", content, class_="figure") if is_figure else tag("td", content)
 

@@ -22,6 +22,7 @@ from rayvec.report.record import HistoryPoint, Report
 from rayvec.store.manifests import fields_of
 from rayvec.store.runs import PAGE, REPORT, Run
 from rayvec.store.written import is_page
+from rayvec.vectors.evaluation import shown_metric
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.search import Queries, nearest, unit
 from rayvec.vectors.stored import Stored
@@ -50,18 +51,10 @@ def write_report(folder: Location) -> Location:
         '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
         f"style-src 'unsafe-inline'; script-src 'sha256-{digest}'\">"
     )
-    page = tag(
-        "html",
-        tag("head", head, tag("title", f"{folder.name} · rayvec"), tag("style", Html(style))),
-        tag(
-            "body",
-            tag("h1", folder.name),
-            *sections,
-            tag("script", Html(data), type="application/json", id="data"),
-            tag("script", Html(script)),
-        ),
-        lang="en",
-    )
+    title = tag("title", f"{folder.name} · rayvec")
+    sections.append(tag("script", Html(data), type="application/json", id="data"))
+    body = tag("body", tag("h1", folder.name), *sections, tag("script", Html(script)))
+    page = tag("html", tag("head", head, title, tag("style", Html(style))), body, lang="en")
     (folder / PAGE).write(f"<!doctype html>\n{page}\n".encode())
     return folder / PAGE
 
@@ -81,16 +74,8 @@ def _summary(report: Report, options: ModelOptions) -> Html:
         "in all": duration(report.total_seconds),
     }
     tiles = [tag("div", tag("b", value), name) for name, value in figures.items()]
-    return join(
-        [
-            tag(
-                "p",
-                f"{architecture} with {loss}, {options.dim} dimensions. "
-                f"rayvec {report.rayvec_version}.",
-            ),
-            tag("div", *tiles, class_="figures"),
-        ]
-    )
+    text = f"{architecture} with {loss}, {options.dim} dimensions. rayvec {report.rayvec_version}."
+    return join([tag("p", text), tag("div", *tiles, class_="figures")])
 
 
 def _training(report: Report, options: ModelOptions) -> Html:
@@ -108,14 +93,6 @@ def _training(report: Report, options: ModelOptions) -> Html:
     return _section("Training", tag("div", *charts, class_="columns"))
 
 
-def _metric(name: str, value: float | None) -> str:
-    return (
-        "n/a"
-        if value is None
-        else format(value, ".1%" if name.startswith(("accuracy", "hit")) else ".3f")
-    )
-
-
 def _scores(report: Report) -> Iterator[Html]:
     epochs = report.epochs
     held_out, files = any(e.validation_loss is not None for e in epochs), epochs[-1].eval or []
@@ -124,15 +101,9 @@ def _scores(report: Report) -> Iterator[Html]:
     rows = []
     for number, epoch in enumerate(epochs, 1):
         scored = {score.name: next(iter(score.metrics.items())) for score in epoch.eval or []}
-        rows.append(
-            [
-                number,
-                f"{epoch.tokens_trained:,}",
-                f"{epoch.loss:.4f}",
-                *[_metric("loss", epoch.validation_loss)] * held_out,
-                *(_metric(*scored.get(score.name, ("", None))) for score in files),
-            ]
-        )
+        row = [number, f"{epoch.tokens_trained:,}", f"{epoch.loss:.4f}"]
+        row += [shown_metric("loss", epoch.validation_loss)] * held_out
+        rows.append(row + [shown_metric(*scored.get(it.name, ("", None))) for it in files])
     yield _section("Epochs", tag("div", table(rows, header), class_="long"))
     rows = []
     for score in files:
@@ -143,7 +114,7 @@ def _scores(report: Report) -> Iterator[Html]:
                 else tag("span", part.name, class_="part")
             )
             figures = ", ".join(
-                f"{key} {_metric(key, value)}" for key, value in part.metrics.items()
+                f"{key} {shown_metric(key, value)}" for key, value in part.metrics.items()
             )
             first = next(iter(part.metrics.values())) or 0
             rows.append([name, figures, bar(first), f"{part.covered:,} of {part.questions:,}"])
@@ -156,14 +127,9 @@ def _map() -> Html:
         '<input id="search" type="search" placeholder="Find a token" aria-label="Find a token">'
     )
     side = tag("div", search, tag("p", id="status"), tag("ol", id="neighbors"))
-    return _section(
-        "Map of the most frequent tokens",
-        tag(
-            "p",
-            "By t-SNE. Scroll to zoom, drag to move, click for neighbours in the whole vocabulary.",
-        ),
-        tag("div", tag("canvas", id="map"), side, class_="map"),
-    )
+    hint = "By t-SNE. Scroll to zoom, drag to move, click for neighbours in the whole vocabulary."
+    view = tag("div", tag("canvas", id="map"), side, class_="map")
+    return _section("Map of the most frequent tokens", tag("p", hint), view)
 
 
 def _map_data(model: Stored) -> list[Any]:
@@ -205,15 +171,9 @@ def _details(report: Report, model: Stored) -> Iterator[Html]:
     cluster = [(name.replace("_", " "), getattr(report, name)) for name in names]
     cluster.append(("traffic", size(report.pulled_bytes + report.pushed_bytes)))
     settings = [(flag(name), value) for name, value in report.settings.items() if value is not None]
-    parts = [
-        _section("Input", *warnings, table(counts)),
-        tag(
-            "div",
-            _section("Where the time went", table(times)),
-            _section("Cluster", table(cluster)),
-        ),
-        _section("Settings", table(settings)),
-    ]
+    timing = _section("Where the time went", table(times)), _section("Cluster", table(cluster))
+    parts = [_section("Input", *warnings, table(counts)), tag("div", *timing)]
+    parts.append(_section("Settings", table(settings)))
     if phrases := sorted(model.phrases(), key=lambda phrase: -phrase.count)[:_PHRASES]:
         rows = [(p.phrase, f"{p.count:,}", f"{p.score:,.0f}", p.step) for p in phrases]
         parts.append(_section("Top phrases", table(rows, ["", "count", "score", "pass"])))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -50,37 +50,29 @@ class Runtime(Protocol):
 
     def request(self, bundles: Sequence[Mapping[str, float]], labels: Mapping[str, str]) -> None:
         """Shows an autoscaler what is wanted, in place of any earlier request."""
-        ...
 
     def map(
-        self, task: Callable[..., Result], items: Sequence[Any], *shared: Any
+        self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
-        """task(item, *shared) for each item, in order. `shared` travels once to each node."""
-        ...
+        """Runs task(item, *shared) for each item, and yields the results in order."""
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
     ) -> list[Result]:
-        """task(*arguments), once on each of these nodes."""
-        ...
+        """Runs task(*arguments) once on each of these nodes."""
 
-    def map_dataset(
-        self, task: Callable[..., Result], dataset: Any, *shared: Any
-    ) -> Iterator[Result]:
-        """task(block, *shared) for each block of a Ray Dataset, in order."""
-        ...
+    def blocks_of(self, dataset: Any) -> Iterator[Future]:
+        """A Ray Dataset's blocks, in order, as items for `map`."""
 
     def stream(
         self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
     ) -> Generator[Future, None, None]:
         """Like `map`, but the tables stay where they are made, at least `ahead` in advance."""
-        ...
 
     def share(self, value: Any) -> Future: ...
 
     def rehearse(self, make: Callable[..., Any], *arguments: Any) -> None:
-        """May run `make` now, in the process that a later `start` of it will get, loaded."""
-        ...
+        """May run `make` now, so that a later `start` gets a process that has its code loaded."""
 
     def start(
         self, make: Callable[..., Any], place: Placement, *arguments: Any, name: str = "An actor"
@@ -88,25 +80,18 @@ class Runtime(Protocol):
 
     def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
         """From now on, ends any actor that gives no sign of life for `limit()` seconds."""
-        ...
 
     def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
         """Raises if one has no process after `seconds`, or if its constructor failed."""
-        ...
 
-    def call(self, actor: Handle, method: str, *arguments: Any) -> Future: ...
-
-    def call_for(self, results: int, actor: Handle, method: str, *arguments: Any) -> list[Future]:
-        """Calls a method that returns a tuple, with a future for each of its parts."""
-        ...
+    def call(self, actor: Handle, method: str, *arguments: Any, results: int = 1) -> Future:
+        """Starts a call. With several `results`, it gives a future for each part of a tuple."""
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         """Waits for the values. Raises `WorkerLostError`, or what the call raised."""
-        ...
 
     def caller(self, actors: Sequence[Handle]) -> Caller:
         """A way to call these actors that may be handed to another actor."""
-        ...
 
     def stop(self, actor: Handle) -> None: ...
 
@@ -119,10 +104,7 @@ class Actor(Generic[Held]):
     handle: Handle
     place: Placement
 
-    def call(self, method: Callable[[Held, *Arguments], Any], *arguments: *Arguments) -> Future:
-        return self.runtime.call(self.handle, method.__name__, *arguments)
-
-    def call_for(
-        self, results: int, method: Callable[[Held, *Arguments], Any], *arguments: *Arguments
-    ) -> list[Future]:
-        return self.runtime.call_for(results, self.handle, method.__name__, *arguments)
+    def call(
+        self, method: Callable[[Held, *Arguments], Any], *arguments: *Arguments, results: int = 1
+    ) -> Future:
+        return self.runtime.call(self.handle, method.__name__, *arguments, results=results)

@@ -179,7 +179,7 @@ def _is_rays(process: psutil.Process) -> bool:
 
 
 def _end(roots: list[psutil.Process]) -> None:
-    """With their descendants. Each is halted first, so that it starts none that would be missed."""
+    """Kills these and their descendants, halting each first so that it starts no more."""
     processes, coming = set(), list(roots)
     while coming:
         if (process := coming.pop()) not in processes:
@@ -197,7 +197,7 @@ def _end(roots: list[psutil.Process]) -> None:
 
 
 def _usable_cpus() -> int | None:
-    """Ray counts a container's CPUs, but not an affinity mask such as taskset's."""
+    """The CPUs that this process may use. Ray heeds a container's limit, but not taskset's."""
     from ray._private.utils import get_num_cpus
 
     if not hasattr(os, "sched_getaffinity"):

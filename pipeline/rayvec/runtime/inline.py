@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -24,7 +24,7 @@ class Inline:
         """One process has no autoscaler."""
 
     def map(
-        self, task: Callable[..., Result], items: Sequence[Any], *shared: Any
+        self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
         return (task(item, *shared) for item in items)
 
@@ -33,12 +33,8 @@ class Inline:
     ) -> list[Result]:
         return [task(*arguments) for _ in nodes]
 
-    def map_dataset(
-        self, task: Callable[..., Result], dataset: Any, *shared: Any
-    ) -> Iterator[Result]:
-        return self.map(
-            task, dataset.iter_batches(batch_size=None, batch_format="pyarrow"), *shared
-        )
+    def blocks_of(self, dataset: Any) -> Iterator[Future]:
+        return iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
 
     def stream(
         self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
@@ -62,11 +58,8 @@ class Inline:
     def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
         """They started at once."""
 
-    def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
+    def call(self, actor: Handle, method: str, *arguments: Any, results: int = 1) -> Future:
         return getattr(actor, method)(*arguments)
-
-    def call_for(self, results: int, actor: Handle, method: str, *arguments: Any) -> list[Future]:
-        return list(self.call(actor, method, *arguments))
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         return list(futures)

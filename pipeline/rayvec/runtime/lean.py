@@ -39,13 +39,13 @@ def _skipped(*_: Any, **__: Any) -> None:
 
 @contextlib.contextmanager
 def fewer_processes() -> Iterator[None]:
-    """Around `ray.init`."""
+    """Keeps `ray.init` from starting the processes that a private Ray has no use for."""
     from ray._private import node, utils
 
     start_raylet = node.Node.start_raylet
 
     def then_import_ray_data(*arguments: Any, **options: Any) -> None:
-        """The driver would only wait for the node now, and the import takes over a second."""
+        """Uses the wait for the node to import Ray Data, which takes over a second."""
         start_raylet(*arguments, **options)
         importlib.import_module("ray.data")
 
@@ -79,7 +79,7 @@ class _FixedCluster:
 
 @contextlib.contextmanager
 def no_data_actors() -> Iterator[None]:
-    """Ray Data would start two actors, for statistics and for autoscaling, and wait for both."""
+    """Keeps Ray Data from starting, and waiting for, its statistics and autoscaling actors."""
     with contextlib.ExitStack() as stack:
         if _is_known():
             from ray.data._internal.execution import streaming_executor

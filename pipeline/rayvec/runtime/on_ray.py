@@ -8,7 +8,7 @@ import itertools
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,7 +92,7 @@ class Host:
 
     @ray.method(concurrency_group="pulse")
     def pid(self) -> int:
-        """It has a thread of its own, and so answers while another call runs."""
+        """Gives a sign of life. It has a thread of its own, to answer during another call."""
         return os.getpid()
 
     def create(self, make: Callable[..., Any], *arguments: Any) -> None:
@@ -120,7 +120,7 @@ def _pinned(node: str) -> NodeAffinitySchedulingStrategy:
 
 
 class OnRay:
-    """Needs a connection to Ray: see `connection.connect`."""
+    """The runtime on a Ray to which `connection.connect` has connected."""
 
     def __init__(self, is_local: bool = False) -> None:
         self.is_local = is_local
@@ -183,7 +183,7 @@ class OnRay:
         return max(1, int(ray.cluster_resources().get("CPU", 1)))
 
     def map(
-        self, task: Callable[..., Result], items: Sequence[Any], *shared: Any
+        self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
         return self._execution(_run_tasks(iter(items), ray.put((task, shared)), self._cpus()))
 
@@ -195,13 +195,10 @@ class OnRay:
             [remote.options(scheduling_strategy=_pinned(node)).remote(*arguments) for node in nodes]
         )
 
-    def map_dataset(
-        self, task: Callable[..., Result], dataset: Any, *shared: Any
-    ) -> Iterator[Result]:
+    def blocks_of(self, dataset: Any) -> Iterator[Future]:
         from rayvec.runtime import ray_data
 
-        blocks = self._execution(ray_data.arrow_blocks(dataset))
-        return self._execution(_run_tasks(blocks, ray.put((task, shared)), self._cpus()))
+        return self._execution(ray_data.arrow_blocks(dataset))
 
     def stream(
         self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
@@ -246,11 +243,9 @@ class OnRay:
                 )
         self.get([actor.created for actor in actors])
 
-    def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
-        return actor.handle.call.remote(method, *arguments)
-
-    def call_for(self, results: int, actor: Handle, method: str, *arguments: Any) -> list[Future]:
-        return actor.handle.call.options(num_returns=results).remote(method, *arguments)
+    def call(self, actor: Handle, method: str, *arguments: Any, results: int = 1) -> Future:
+        call = actor.handle.call.options(num_returns=results) if results > 1 else actor.handle.call
+        return call.remote(method, *arguments)
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         with ray_errors():

@@ -42,9 +42,8 @@ class Rayvec(Datasource):
 
 @functools.cache
 def _stay_alive() -> Future:
-    """Ray keeps no more idle workers than there are free CPUs, and the trainers leave none: it
-    would end this one between two blocks, and the next would spend seconds on imports. A worker
-    that owns an object is spared."""
+    """Keeps this worker alive between blocks, as the next would spend seconds on imports. Ray ends
+    idle workers when the trainers hold all the CPUs, but spares one that owns an object."""
     return ray.put(None)
 
 
@@ -55,7 +54,7 @@ def _run(item: Any, shared: Future) -> list[pa.Table]:
 
 
 def _configure(dataset: Dataset) -> Dataset:
-    """Each dataset has its own copy of the context, so the user's stays as it was."""
+    """Sets the dataset's own copy of the context; the user's stays as it was."""
     context: DataContext = dataset.context
     context.execution_options.preserve_order = True
     context.execution_no_progress_timeout_s = -1  # the consumer may train for long on one block
@@ -65,7 +64,7 @@ def _configure(dataset: Dataset) -> Dataset:
 
 
 def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
-    """Closing this ends the execution, which must not outlive Ray, or the process cannot exit."""
+    """Executes a dataset until this is closed, which must be before Ray shuts down."""
     bundles = dataset.iter_internal_ref_bundles()
     try:
         for bundle in bundles:
@@ -77,7 +76,7 @@ def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
 def _execute(
     items: Sequence[Any], common: Future, tasks: int, limit: float
 ) -> Generator[Future, None, None]:
-    """Tasks claim no CPU, because trainers may hold them all; `tasks` caps how many run at once."""
+    """Makes the items' blocks, in so many `tasks` at once. Those claim no CPU."""
     pool = TaskPoolStrategy(size=min(tasks, len(items)))
     dataset = ray.data.read_datasource(
         Rayvec(items, common), override_num_blocks=len(items), num_cpus=0, compute=pool
@@ -101,8 +100,8 @@ def stream(
     room, closed = threading.Semaphore(2), threading.Event()
 
     def execute(left: Sequence[Any]) -> None:
-        """A frozen task cannot be told from a slow one. But tasks change nothing, so either is run
-        again, with twice the time."""
+        """Makes these blocks. Tasks change nothing, so if none comes in time they are run again,
+        with twice the time: a frozen task cannot be told from a slow one."""
         limit = max(watchdog.limit(), _LEAST_STALL_SECONDS)
         while left and not closed.is_set():
             try:

@@ -52,7 +52,7 @@ class _Watched:
     still: float = 0.0  # seconds since that was first seen
 
     def is_frozen(self, limit: float, look: Any) -> bool:
-        """Called once a tick."""
+        """Whether the actor has given no sign of life for `limit`. Called once a tick."""
         self.asked, self.looked, self.still = (
             seconds + _TICK for seconds in (self.asked, self.looked, self.still)
         )
@@ -76,7 +76,7 @@ class _Watched:
 
 
 class Watchdog:
-    """Its thread runs for as long as it has actors."""
+    """Watches actors, in a thread that runs for as long as it has any."""
 
     def __init__(self) -> None:
         self.limit: Callable[[], float] = lambda: math.inf
@@ -99,7 +99,7 @@ class Watchdog:
             self._watched.pop(handle, None)
 
     def clear(self) -> None:
-        """After this the thread calls Ray no more, which would start one if none were running."""
+        """Ends the watching, so that no later call to Ray starts a new one by accident."""
         with self._lock:
             self._watched.clear()
 

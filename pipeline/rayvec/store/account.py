@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 
 @dataclass
 class Account:
-    """tokens_read = tokens_joined + tokens_dropped_rare + tokens_kept."""
+    """Counts of an input. tokens_read = tokens_joined + tokens_dropped_rare + tokens_kept."""
 
     files: int = 0
     lines: int = 0  # lines, rows or sessions that hold a token

@@ -54,7 +54,7 @@ class Checkpoints:
         return None
 
     def save(self, state: State, write_rows: Callable[[Location], Sequence[SavedRows]]) -> None:
-        """Older checkpoints go only once this one is whole; a failure leaves them be."""
+        """Writes a checkpoint, and removes the older ones only once it is whole."""
         folder = retry(DiskFullError, lambda: self._write(state, write_rows))
         with best_effort():  # the next checkpoint tries again
             for other in self._folders():

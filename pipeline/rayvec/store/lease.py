@@ -30,7 +30,7 @@ RENEWAL, EXPIRY = 2.0, 15.0
 
 
 def _machine() -> str:
-    """Process ids mean the same wherever this is the same."""
+    """A name for this machine, within which process ids mean the same."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -99,7 +99,7 @@ class Lease:
         self.check()
 
     def _has_lapsed(self, holder: dict[str, Any], progress: Progress) -> bool:
-        """False if the holder let go; an error if it is alive."""
+        """Whether the holder is gone and left its lease behind. Raises if it is alive."""
         if holder and "renewals" not in holder:
             raise RayvecError(
                 f"{self.path} is not rayvec's. Move it away, or choose another --output."
@@ -131,7 +131,7 @@ class Lease:
             raise self._refusal(holder)
 
     def renew_until_released(self, progress: Progress) -> None:
-        """Also tells of an outage, since workers wait for storage in silence."""
+        """Renews the lease, and warns of an outage, since workers wait for storage in silence."""
         told = False
         while not self._ended.wait(RENEWAL):
             with best_effort():  # a lost lease or a full disk stops the run by itself
@@ -158,7 +158,7 @@ class Lease:
 
 @contextlib.contextmanager
 def leased(folder: Location, progress: Progress) -> Iterator[Lease]:
-    """Also proves that the folder can be written. One made here and left empty is removed."""
+    """Holds a folder's lease. A folder that is made here and left empty is removed."""
     if folder.entry():
         raise RayvecError(f"The output {folder} is a file. Name a folder.")
     is_new, lease = not folder.exists(), Lease(folder)

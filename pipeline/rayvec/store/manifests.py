@@ -19,7 +19,7 @@ def write_manifest(path: Location, kind: str, content: dict[str, Any]) -> None:
 
 
 def is_manifest(path: Location, kind: str) -> bool:
-    """By its first bytes, as a user's file of that name may be of any size."""
+    """Whether a file is our manifest, by its first bytes: a user's may be of any size."""
     return bool(re.search(rf'[{{,]\s*"format":\s*"rayvec {kind}"'.encode(), path.head(2**16)))
 
 

@@ -27,17 +27,12 @@ class EncodedFile:
 
 @dataclass(frozen=True)
 class Pieces:
-    """Piece p is lines piece_lines[p] to piece_lines[p + 1]."""
+    """Pieces of encoded text. Piece p is lines piece_lines[p] to piece_lines[p + 1]."""
 
     numbers: Array
     piece_lines: Array
     line_starts: Array
     tokens: Array
-
-    @classmethod
-    def from_arrow(cls, numbers: Array, nested: pa.Array) -> Pieces:
-        lines = nested.flatten()
-        return cls(numbers, list_offsets(nested), list_offsets(lines), lines.flatten().to_numpy())
 
     def nested(self) -> pa.Array:
         lines = pa.ListArray.from_arrays(self.line_starts.astype(np.int32), self.tokens)
@@ -88,4 +83,6 @@ class Pieces:
                 f"Remove {folder.parent} and run the command that made it again."
             )
         rows = pa.ipc.open_file(data).get_batch(0)
-        return cls.from_arrow(rows["piece"].to_numpy(), rows["lines"])
+        numbers, lines = rows["piece"].to_numpy(), rows["lines"].flatten()
+        offsets = list_offsets(rows["lines"]), list_offsets(lines)
+        return cls(numbers, *offsets, lines.flatten().to_numpy())

@@ -36,28 +36,15 @@ class Corpus:
     files: list[EncodedFile]
     words: int  # ids from here on are dropped as rare
 
-    @classmethod
-    def save(
-        cls,
-        folder: Location,
-        options: InputOptions,
-        source: dict[str, Any] | None,
-        account: Account,
-        files: list[EncodedFile],
-        vocabulary: pa.Table,
-    ) -> Corpus:
-        """The manifest comes last: a folder that has one is whole."""
+    def save(self, vocabulary: pa.Table) -> Corpus:
+        """Writes the vocabulary, and last the manifest: a folder that has one is whole."""
         data = io.BytesIO()
         pq.write_table(vocabulary, data, use_dictionary=False, write_page_checksum=True)
-        (folder / VOCABULARY).write(data.getbuffer())
-        digest = _digest(vocabulary, files)
-        corpus = cls(
-            folder, options, source or {"digest": digest}, digest, account, files, len(vocabulary)
-        )
-        content = dataclasses.asdict(corpus)
+        (self.folder / VOCABULARY).write(data.getbuffer())
+        content = dataclasses.asdict(self)
         del content["folder"]
-        write_manifest(folder / MANIFEST, "corpus", content)
-        return corpus
+        write_manifest(self.folder / MANIFEST, "corpus", content)
+        return self
 
     @classmethod
     def open(cls, folder: Location) -> Corpus:
@@ -113,7 +100,7 @@ class Corpus:
         return dataclasses.replace(self, words=words, account=account, options=options)
 
 
-def _digest(vocabulary: pa.Table, files: list[EncodedFile]) -> str:
+def digest_of(vocabulary: pa.Table, files: list[EncodedFile]) -> str:
     digest = hashlib.sha256(repr([(file.tokens, file.content) for file in files]).encode())
     if len(vocabulary):
         tokens = vocabulary["token"].cast(pa.large_string()).combine_chunks()

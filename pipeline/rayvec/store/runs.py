@@ -35,16 +35,11 @@ class Run:
             return cls(folder, RunSpec.from_json(content.pop("recipe")), **content)
 
     def save(self) -> None:
-        content = {
-            "recipe": self.spec.to_json(),
-            "id": self.id,
-            "words": self.words,
-            "parts": self.parts,
-        }
-        write_manifest(self.folder / MANIFEST, "run", content)
+        content = {"id": self.id, "words": self.words, "parts": self.parts}
+        write_manifest(self.folder / MANIFEST, "run", {"recipe": self.spec.to_json(), **content})
 
     def phrase_file(self) -> Location | None:
-        """A continued model has a phrase table only if the old one had phrases."""
+        """The run's phrase table. A continued model has one only if the old one had."""
         path = self.folder / PHRASES
         if self.spec.input.phrases:
             return path if path.exists() else None

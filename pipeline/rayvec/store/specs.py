@@ -45,7 +45,7 @@ class RunSpec:
         return vars(self.model) | vars(self.input) | vars(self.refresh)
 
     def differences(self, new: RunSpec) -> list[str]:
-        """Tuned defaults may improve between releases, so two runs that left one alone agree."""
+        """Says what `new` changes. Tuned defaults do not count, as releases may improve them."""
         left_alone = set(self.defaulted) & set(new.defaulted)
         settings = {name: value for name, value in new.settings.items() if name not in left_alone}
         return changed_settings(self.settings, settings) + changed_input(self.source, new.source)

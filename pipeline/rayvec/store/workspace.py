@@ -139,7 +139,7 @@ class Workspace:
         )
 
     def take_up(self, job: Job) -> None:
-        """Before training on the folder's job, which may have been copied or moved here."""
+        """Claims the folders of a job that may have been copied or moved here, and tidies up."""
         self._claim(job.corpus if self.has_corpus(job) else None)
         self.tidy()
 

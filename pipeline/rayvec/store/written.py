@@ -43,7 +43,7 @@ def run_names(folder: Location) -> list[str]:
 
 
 def corpus_names(folder: Location) -> list[str]:
-    """The same for a prepared corpus."""
+    """The files of the prepared corpus in this folder, its manifest first; or none."""
     if not is_manifest(folder / prepared.MANIFEST, "corpus"):
         return []
     corpus = prepared.Corpus.open(folder)

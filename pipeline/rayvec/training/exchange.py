@@ -63,7 +63,7 @@ class Exchange(abc.ABC):
 
     @contextlib.contextmanager
     def _changing_rows(self, then: Holder = Holder.SHARDS) -> Iterator[None]:
-        """A failure inside leaves the rows half changed, and so needs the last checkpoint."""
+        """Marks the rows as half changed meanwhile, so that a failure needs the checkpoint."""
         self.holder = Holder.NOBODY
         yield
         self.holder = then
@@ -110,7 +110,7 @@ class ShardedExchange(Exchange):
         busy = [(actor, it) for actor, it in zip(actors.trainers, shares, strict=True) if it.parts]
         samples = max(64, SAMPLES // len(busy))
         results = [
-            actor.call_for(1 + len(actors.shards), Trainer.train, samples, it.parts, *it.blocks)
+            actor.call(Trainer.train, samples, it.parts, *it.blocks, results=1 + len(actors.shards))
             for actor, it in busy
         ]
         answers, *pushes_by_shard = zip(*results, strict=True)

@@ -203,10 +203,8 @@ class _Attempt:
         word_bytes = corpus.tokens().nbytes + corpus.counts.nbytes
         self.space.check_room(workload.model.table_bytes, word_bytes)
 
-        old, freeze = (
-            self.refresh.inherited(corpus) if self.refresh else None,
-            config.refresh.freeze,
-        )
+        old = self.refresh.inherited(corpus) if self.refresh else None
+        freeze = config.refresh.freeze
         words = Vocabulary(corpus.counts, old.frozen() if old and freeze else (None, None))
         shared = [self.space.folder / LEASE, corpus.folder / MANIFEST]
         inspect = functools.partial(check_node, shared, config.cluster.backend_name, runtime)

@@ -40,7 +40,7 @@ class Recovery:
 
     @property
     def total_seconds(self) -> float:
-        """Of this command and of those that it resumes."""
+        """The time that this command has taken, with those that it resumes."""
         return self.found.earlier_seconds + time.monotonic() - self.started
 
     def rewind(self) -> Checkpoint | None:

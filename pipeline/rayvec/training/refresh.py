@@ -38,7 +38,7 @@ class Refresh:
 
     @classmethod
     def of(cls, config: Config, source: Source | Corpus, ours: Sequence[Location]) -> Refresh:
-        """`ours` is what the run may replace."""
+        """Checks the old model against the options. `ours` is what the run may replace."""
         path = Location.of(config.refresh.init_from or "")
         if config.run.output and path.is_same(Location.of(config.run.output)):
             raise RayvecError(
@@ -85,20 +85,16 @@ class Refresh:
 
     @property
     def old_counts(self) -> Array:
-        """After the decay."""
+        """The old model's counts, after --count-decay."""
         counts = self.old.counts
         if counts is None:  # a word2vec file has none: each token starts as just worth keeping
             counts = np.full(len(self.old.tokens), self.config.input.min_count)
         return np.floor(np.maximum(counts, 1) * self.config.refresh.count_decay).astype(np.int64)
 
     def prepare(self, preparer: Preparer, source: Source | Corpus) -> Corpus:
-        return extend(
-            preparer,
-            source,
-            pa.table({"token": self.old.tokens, "count": self.old_counts}),
-            self.old.phrases(),
-            self.config.refresh.count_decay < 1,
-        )
+        old = pa.table({"token": self.old.tokens, "count": self.old_counts})
+        retire = self.config.refresh.count_decay < 1
+        return extend(preparer, source, old, self.old.phrases(), retire)
 
     def inherited(self, corpus: Corpus) -> Inherited:
         tokens = corpus.tokens()
@@ -134,8 +130,8 @@ class Inherited:
                 actors.client.write(table, ids, values)
 
     def blend(self, actors: Actors) -> None:
-        """Training on the new data alone forgets the old. So each row ends as the mean of its old
-        and its trained value, weighted by the counts behind them."""
+        """Ends each row as the mean of its old and its trained value, weighted by the counts
+        behind them. Training on the new data alone would forget the old."""
         for table in TABLES[: len(self.old.tables)]:
             for ids, old in self._blocks(table):
                 new = actors.client.read(table, ids)
@@ -143,7 +139,7 @@ class Inherited:
                 actors.client.write(table, ids, blended)
 
     def drift(self, actors: Actors) -> Drift:
-        """Drift is one minus the cosine between a kept token's old and new vector."""
+        """Measures drift: one minus the cosine between a kept token's old and new vector."""
         cosines = [
             (unit(old) * unit(actors.client.read(INPUT, ids))).sum(axis=1)
             for ids, old in self._blocks(INPUT)

@@ -41,21 +41,15 @@ def _write_part(shards: ShardClient, part: _VectorFile) -> None:
 
 
 def write_tables(corpus: Corpus, actors: Actors, folder: Location) -> list[list[str]]:
-    """Returns each table's file names."""
+    """Writes both tables as Parquet, and returns each one's file names."""
     model = actors.model
     words = pa.table({"token": corpus.tokens(), "count": corpus.counts})
-    parts = [
-        _VectorFile(
-            path=folder / TABLE_FOLDERS[table] / f"part-{number:05}.parquet",
-            table=table,
-            ids=ids,
-            words=words[ids] if table == INPUT else None,
-        )
-        for table in TABLES
-        for number, ids in enumerate(blocks(model.rows(table), model.dim, _PART_BYTES))
-    ]
-    for name in TABLE_FOLDERS:
-        (folder / name).make_folder()
+    parts = []
+    for table in TABLES:
+        table_folder = (folder / TABLE_FOLDERS[table]).make_folder()
+        for number, ids in enumerate(blocks(model.rows(table), model.dim, _PART_BYTES)):
+            path = table_folder / f"part-{number:05}.parquet"
+            parts.append(_VectorFile(path, table, ids, words[ids] if table == INPUT else None))
     actors.run(_write_part, parts)
     for part in parts:
         part.path.confirm()

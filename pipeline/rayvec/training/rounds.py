@@ -35,7 +35,7 @@ class Training:
                     self.recovery.recover(error)
 
     def _train_on_one_plan(self) -> bool:
-        """Returns False if it stopped early, so that new nodes can join."""
+        """Starts the actors and trains. Returns False if it stops early for new nodes to join."""
         actors, checkpoint = self.actors, self.recovery.rewind()
         actors.make_plan()
         plan, cursor, options = actors.plan, self.recovery.state.cursor, actors.workload.options

@@ -83,7 +83,7 @@ class Scoring:
         )
 
     def score(self, exchange: Exchange, epoch: int) -> dict[str, Any]:
-        """Returns the scores as a checkpoint stores them."""
+        """Scores the rows after an epoch, in the form that a checkpoint stores."""
         scores, actors = dict[str, Any](), exchange.actors
         exchange.flush()
         if self.held_out is not None:

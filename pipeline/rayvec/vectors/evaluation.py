@@ -21,7 +21,7 @@ WORD_LIMIT = 300_000  # the most frequent words that take part by default, as in
 
 @dataclass(frozen=True)
 class Score:
-    """Metrics are None where nothing was covered."""
+    """The result on one file or section. Metrics are None where nothing was covered."""
 
     name: str
     kind: str
@@ -31,13 +31,7 @@ class Score:
     sections: list[Score] = field(default_factory=list)
 
     def __str__(self) -> str:
-        def figure(name: str, value: float | None) -> str:
-            is_share = name.startswith(("accuracy", "hit_rate"))
-            return f"{name} " + (
-                "n/a" if value is None else format(value, ".1%" if is_share else ".3f")
-            )
-
-        figures = ", ".join(figure(*metric) for metric in self.metrics.items())
+        figures = ", ".join(f"{name} {shown_metric(name, it)}" for name, it in self.metrics.items())
         share = self.covered / max(1, self.questions)
         return (
             f"{os.path.basename(self.name)}: {figures} "
@@ -45,8 +39,13 @@ class Score:
         )
 
 
+def shown_metric(name: str, value: float | None) -> str:
+    is_share = name.startswith(("accuracy", "hit_rate"))
+    return "n/a" if value is None else format(value, ".1%" if is_share else ".3f")
+
+
 def evaluate(tokens: pa.Array, rows: Rows, questions: Questions, limit: int | None = None) -> Score:
-    """`limit` lets only the first so many tokens take part."""
+    """Scores the rows on the questions. Only the first `limit` tokens take part."""
     if limit is not None and limit < 1:
         raise RayvecError(f"--restrict-vocab must be at least 1, not {shown(limit)}.")
     if isinstance(questions, NextItems):
@@ -58,7 +57,7 @@ def evaluate(tokens: pa.Array, rows: Rows, questions: Questions, limit: int | No
 
 
 class _Folded:
-    """Of the tokens that differ only in case, the most frequent stands for all."""
+    """Finds tokens without regard to case. The most frequent form stands for all."""
 
     def __init__(self, tokens: pa.Array) -> None:
         self.row_of: dict[str, int] = {}
@@ -113,7 +112,7 @@ def _analogies(words: _Folded, rows: Rows, analogies: Analogies) -> Score:
 
 
 def _ranked(values: Array) -> Array:
-    """Tied values share the mean of their ranks."""
+    """The values' ranks. Tied values share the mean of theirs."""
     _, index, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - (counts - 1) / 2)[index]
 

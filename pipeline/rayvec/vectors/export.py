@@ -28,7 +28,7 @@ _EXTENSIONS = (".bin", ".txt", ".vec", ".parquet", ".safetensors")
 
 @dataclass(frozen=True)
 class _MeanRows:
-    """A run's two tables are cut into the same blocks."""
+    """The mean of a run's two tables, which are cut into the same blocks."""
 
     inputs: Rows
     outputs: Rows
@@ -98,13 +98,8 @@ def export_neighbors(model: Stored, rows: Rows, path: Location, count: int) -> N
             f"With --all, ask for {_MOST_NEIGHBORS:,} or fewer."
         )
     tokens, count = _plain(model.tokens), min(count, rows.count - 1)
-    schema = pa.schema(
-        {
-            "token": tokens.type,
-            "neighbors": pa.list_(tokens.type),
-            "cosines": pa.list_(pa.float32()),
-        }
-    )
+    lists = {"neighbors": pa.list_(tokens.type), "cosines": pa.list_(pa.float32())}
+    schema = pa.schema({"token": tokens.type, **lists})
 
     def neighbors(own: Array, vectors: Array) -> pa.Table:
         ids, cosines = nearest(rows, Queries.barring(vectors, own), max(1, count))

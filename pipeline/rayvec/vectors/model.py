@@ -112,10 +112,8 @@ class Vectors:
         restrict_vocab: int | None = None,
     ) -> list[Neighbors]:
         """`most_similar` for each entry of `positive` and of `negative`, in one scan."""
-        for name, value in {
-            "topn": topn,
-            "restrict_vocab": 1 if restrict_vocab is None else restrict_vocab,
-        }.items():
+        limit = 1 if restrict_vocab is None else restrict_vocab
+        for name, value in (("topn", topn), ("restrict_vocab", limit)):
             if not isinstance(value, numbers.Integral) or value < 1:
                 raise RayvecError(f"{name} must be a whole number from 1, not {shown(value)}.")
         added = _listed(positive)
@@ -201,10 +199,7 @@ class Vectors:
         return gathered(chosen_rows(self._stored, vectors))
 
     def to_gensim(self, vectors: str = "input") -> Any:
-        """A `KeyedVectors`.
-
-        Integer ids become strings, as gensim takes integers for row numbers.
-        """
+        """A `KeyedVectors`. Integer ids become strings, as gensim takes integers for rows."""
         keyed = _needed("gensim.models", "gensim").KeyedVectors(self.dim)
         keyed.add_vectors(list(map(str, self.tokens)), self.to_numpy(vectors))
         if self.counts is not None:

@@ -65,7 +65,7 @@ Questions: TypeAlias = Analogies | RatedPairs | NextItems
 
 
 def session_options(trained: InputOptions, given: Mapping[str, Any]) -> InputOptions:
-    """Held-out sessions are split as the run's input was; the columns must be named again."""
+    """The options to read held-out sessions with: `given`, and the run's way of splitting."""
     from rayvec.config import make_config
 
     tokenizer = {} if trained.lacks_tokenizer else {"tokenizer": trained.tokenizer}
@@ -125,7 +125,7 @@ def _is_lines(path: Location, options: InputOptions) -> bool:
 
 
 def _lines(path: Location, options: InputOptions) -> Iterator[Line]:
-    """Numbered, without blank ones and comments."""
+    """The file's lines with their numbers, without blank ones and comments."""
     with path.open() as file:
         for member in members(file, str(path)):
             number = 1
@@ -197,7 +197,7 @@ def _analogies(path: Location, lines: Iterator[Line], separator: str) -> Analogi
 
 
 def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItems:
-    """`hint` is added to the message if the file cannot be read."""
+    """Reads held-out sessions. `hint` is added to the message if that fails."""
     source, reading = resolve(path), Reading(options)
     if not isinstance(source, Files):
         raise RayvecError(f"{path} is a prepared corpus. Give the held-out sessions as they are.")

@@ -35,7 +35,6 @@ class Rows(Protocol):
 
     def blocks(self) -> Iterator[Array]:
         """All the rows, in order."""
-        ...
 
     def take(self, ids: Array) -> Array: ...
 

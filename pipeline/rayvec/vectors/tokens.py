@@ -34,7 +34,7 @@ class TokenIndex:
         self._rows: dict[Token, int] | None = None
 
     def _key(self, token: object) -> Token | None:
-        """An id and its digits are the same token: commands and word2vec files have only text."""
+        """A token in the vocabulary's type. An id and its digits are the same token."""
         if isinstance(token, numbers.Integral) and not isinstance(token, bool):
             token = str(int(token))
         if not isinstance(token, str) or re.search("[\ud800-\udfff]", token):

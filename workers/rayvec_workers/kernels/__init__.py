@@ -26,23 +26,20 @@ class Kernel(Protocol):
 
     def warm_up(self) -> None:
         """Compiles, or loads what was compiled, so that the first round is like the others."""
-        ...
 
     def attach(self, tables: Sequence[LocalTable]) -> None:
         """Takes the rows to train, in place of those it had."""
-        ...
 
     def train(self, batch: Batch) -> Tally: ...
 
     def sync(self) -> None:
         """Brings the attached arrays up to date, if training happens on a copy."""
-        ...
 
 
 def make_kernel(
     backend: Backend, model: Model, counts: Array, objective: Objective, threads: Threads
 ) -> Kernel:
-    """Imports the one backend that is asked for: torch alone costs seconds."""
+    """Makes a backend's kernel. It imports no other, as torch alone costs seconds."""
     if backend.name == "numba":
         from rayvec_workers.kernels.cpu.train import CpuKernel
 

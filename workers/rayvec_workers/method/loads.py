@@ -18,7 +18,7 @@ _PRIVATE_WORDS = 2**17
 
 
 class Loads:
-    """A row's load is Σ learning rate, over the (input, output) pair updates that touch it."""
+    """Finds each row's load: Σ learning rate, over the pair updates that touch it."""
 
     def __init__(self, objective: Objective, words: int, threads: Threads) -> None:
         self.objective, self.words, self.threads = objective, words, threads
@@ -29,10 +29,8 @@ class Loads:
         private_words = min(self.words, _PRIVATE_WORDS)
 
         def work(thread: int) -> Array:
-            private, examples = (
-                np.zeros((2, private_words)),
-                Examples.room_for(batch, self.objective),
-            )
+            private = np.zeros((2, private_words))
+            examples = Examples.room_for(batch, self.objective)
             mine = np.arange(thread, len(batch.keys), self.threads.count)
             _tally(pieces, mine, self.objective, examples, private, shared)
             return private

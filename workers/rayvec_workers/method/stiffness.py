@@ -40,7 +40,7 @@ def sample_moment(rows: Array, loads: Array, samples: int) -> Moment:
 def window_moment(
     model: Model, batch: Batch, inputs: LocalTable, load: float, samples: int
 ) -> Moment:
-    """The same for CBOW's h, a window's mean.
+    """The mean of h hᵀ for CBOW, where h is a window's mean.
 
     In prose that varies far less than its words do, and in sessions of one topic hardly less.
     """

@@ -24,7 +24,7 @@ def is_partial(name: str) -> bool:
 
 @contextlib.contextmanager
 def create(path: str, durable: bool) -> Iterator[BinaryIO]:
-    """A file that is replaced keeps its permissions, and a link to it stays a link."""
+    """Opens a file to write. One that is replaced keeps its permissions and its links."""
     old = os.stat(path) if os.path.exists(path) else None
     if old and not stat.S_ISREG(old.st_mode):  # a pipe or a device is written to, not replaced
         with open(path, "wb") as file:
@@ -73,7 +73,7 @@ def move(source: str, target: str) -> None:
 
 
 def remove(path: str) -> None:
-    """Of a link, only the link."""
+    """Removes a file or folder; of a link, only the link."""
     if os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path)
     else:

@@ -52,7 +52,7 @@ class Location:
 
     @classmethod
     def of(cls, path: str | os.PathLike[str] | Location) -> Location:
-        """From what a user gave."""
+        """The location of a path or URI that a user gave."""
         if isinstance(path, Location):
             return path
         text = os.fspath(path).removeprefix("file://")
@@ -79,13 +79,13 @@ class Location:
 
     @property
     def parent(self) -> Location:
-        """The root, or a bucket, is its own."""
+        """The folder above. The root, or a bucket, is its own."""
         match = _URI.match(self.uri)
         return self if match and not match[3] else Location(posixpath.dirname(self.uri))
 
     @property
     def real(self) -> Location:
-        """With every link followed."""
+        """This location, with every link followed."""
         if self.is_local:
             return Location(os.path.realpath(self.uri))
         return Location(re.sub("^gcs://", "gs://", self.uri))
@@ -189,7 +189,7 @@ class Location:
         ]
 
     def broken_links(self) -> list[Location]:
-        """Those below this folder. A listing passes over them."""
+        """The links to nothing below this folder. A listing passes over them."""
         walk = os.walk(self.uri) if self.is_local else ()
         paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
         return [Location(path) for path in paths if not os.path.exists(path)]
@@ -256,7 +256,7 @@ class Location:
         return value
 
     def confirm(self) -> None:
-        """For a file that another process has just written."""
+        """Checks that a file which another process has just written is there."""
         if not self.exists():
             raise RayvecError(
                 f"A worker wrote {self}, but it is not there: that worker's node does not share "
@@ -264,10 +264,8 @@ class Location:
             )
 
     def make_folder(self) -> Location:
-        """The driver makes each folder before a worker writes there.
-
-        NFS remembers a failed look-up for up to a minute, and so would hide one that a worker made.
-        """
+        """Makes this folder. The driver does so before a worker writes there, as NFS remembers a
+        failed look-up for up to a minute, and so would hide a folder that a worker made."""
         if self.is_local:
             self._retried("write", lambda _, path: os.makedirs(path, exist_ok=True))
         return self
@@ -360,5 +358,5 @@ def _upload(
 
 @functools.lru_cache(2**17)
 def _kept_open(path: Location) -> pa.NativeFile:
-    """Arrow asks for an object's size whenever it opens one."""
+    """Keeps a file open, since Arrow asks for an object's size whenever it opens one."""
     return path._open()

@@ -23,7 +23,7 @@ _warn: ContextVar[Callable[[str], None]] = ContextVar("warn", default=warnings.w
 
 
 def limit_seconds() -> float:
-    """It comes from the environment, as credentials do, since every process touches storage."""
+    """How long to wait for storage. Every process needs it, so it is in the environment."""
     text = os.environ.get(VARIABLE) or str(DEFAULT_SECONDS)
     with contextlib.suppress(ValueError):
         if float(text) >= 0:
@@ -57,7 +57,7 @@ def retry(kind: type[RayvecError], operation: Callable[[], Result]) -> Result:
 
 @contextlib.contextmanager
 def best_effort() -> Iterator[None]:
-    """For cleaning up: storage is not waited for, and the first error ends the block in silence."""
+    """Runs a clean-up that does not wait for storage, and ends in silence on an error."""
     token = _waits.set(False)
     try:
         with contextlib.suppress(RayvecError):

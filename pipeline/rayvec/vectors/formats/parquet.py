@@ -26,7 +26,7 @@ _GROUP_BYTES = 4 * 2**20  # looking one vector up reads its row group
 def write_parquet(
     file: BinaryIO, words: pa.Table | None, dim: int, values: Iterable[Array]
 ) -> None:
-    """`words` are the columns that stand before the vectors."""
+    """Writes blocks of vectors, after the columns of `words`."""
     vector = pa.field("vector", pa.list_(pa.float32(), dim))
     schema = pa.schema([*([] if words is None else words.schema), vector])
     # Floats neither compress nor repeat, and their statistics say nothing.

@@ -32,7 +32,7 @@ Block = tuple[list[bytes], Array]
 
 
 def writable_tokens(tokens: pa.Array, escape: bool) -> pa.Array:
-    """Escaping is percent-encoding, of % as well, so that `urllib.parse.unquote` undoes it."""
+    """Refuses or escapes the tokens that the format cannot hold. `unquote` undoes that."""
     tokens = tokens.cast(pa.large_string())
     if pc.equal(tokens, "").true_count:
         raise RayvecError("word2vec files cannot hold an empty token. Export to .parquet.")
@@ -73,10 +73,7 @@ def write_word2vec(
 
 
 def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, ScratchRows]:
-    """Text may lack the header, as GloVe's does.
-
-    Memory follows what is read, not what is claimed.
-    """
+    """Reads the binary or the text format. Text may lack the header, as GloVe's does."""
     stream = _as_plain_text(stream)
     lines = (
         line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: stream.readline(_MAX_LINE), b"")
@@ -105,7 +102,7 @@ def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, Scra
         claimed, dim = None, len(fields) - 1
         found = _text_blocks(_lines(first, stream), dim, first_line, label)
 
-    rows, names = ScratchRows(dim), []
+    rows, names = ScratchRows(dim), []  # memory follows what is read, not what the header claims
     for tokens, values in found:
         rows.append(check_finite(values, rows.count, label))
         names.append(pa.array(tokens, pa.large_binary()))
@@ -175,10 +172,8 @@ def _text_blocks(lines: Iterator[bytes], dim: int, first_line: int, label: str) 
             lists = pc.ascii_split_whitespace(pa.array([pair[1] for pair in pairs], pa.string()))
             if pc.not_equal(pc.list_value_length(lists), dim).true_count:
                 raise ValueError
-            tokens, values = (
-                [pair[0] for pair in pairs],
-                lists.flatten().cast(pa.float64()).to_numpy(),
-            )
+            tokens = [pair[0] for pair in pairs]
+            values = lists.flatten().cast(pa.float64()).to_numpy()
         except (ValueError, pa.ArrowException):
             parsed = [_parse_line(line, dim, number, label) for number, line in some]
             tokens, values = [token for token, _ in parsed], np.array([row for _, row in parsed])
@@ -187,7 +182,7 @@ def _text_blocks(lines: Iterator[bytes], dim: int, first_line: int, label: str) 
 
 
 def _parse_line(line: bytes, dim: int, number: int, label: str) -> tuple[bytes, list[float]]:
-    """The slow way, which finds the fault. Some GloVe files have tokens that hold spaces."""
+    """Parses a line slowly, to find its fault. Some GloVe tokens hold spaces."""
     token, *fields = line.strip().rsplit(None, dim) or [b""]
     surplus = [field for field in token.split()[1:] if _NUMBER.fullmatch(field)]
     bad = next((field for field in fields if not _NUMBER.fullmatch(field)), None)
@@ -229,7 +224,7 @@ def _binary_blocks(data: bytes, stream: io.BufferedReader, dim: int, label: str)
 
 
 def _decoded(raw: pa.Array, label: str) -> pa.Array:
-    """word2vec.c cuts long words, also in the middle of a character."""
+    """Decodes tokens, which word2vec.c may have cut in the middle of a character."""
     try:
         return raw.cast(pa.large_string())
     except pa.ArrowInvalid:

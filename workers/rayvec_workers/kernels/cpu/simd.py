@@ -73,9 +73,9 @@ class Vector:
         above = self.builder.fcmp_ordered(">", self.value, self._operand(bound))
         return self._like(self.builder.select(above, self._operand(then), self._operand(otherwise)))
 
-    def shuffle(self, other: Vector | float, width: Sequence[int]) -> Vector:
-        """Picks width from this vector followed by the other."""
-        mask = ir.Constant(ir.VectorType(I32, len(width)), list(width))
+    def shuffle(self, other: Vector | float, picks: Sequence[int]) -> Vector:
+        """Picks elements from this vector followed by the other."""
+        mask = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
         return self._like(self.builder.shuffle_vector(self.value, self._operand(other), mask))
 
     def _bits(self) -> ir.Value:
@@ -146,7 +146,7 @@ class Address:
         return Address(self.code, self.builder.load(self.at(index, 8)._as(I64)))
 
     def prefetch(self) -> None:
-        """For writing: a line that another core holds then comes over in one trip, not two."""
+        """Prefetches for writing, so that another core's line comes over in one trip."""
         self.code.call("llvm.prefetch.p0", ir.VoidType(), [self.pointer, I32(1), I32(3), I32(1)])
 
 
@@ -203,12 +203,12 @@ class Code:
         b.position_at_end(done)
 
     def ones_first(self, count: ir.Value) -> Vector:
-        """Eight width: ones in the first `count`, then zeros."""
+        """A vector of eight: ones in the first `count`, then zeros."""
         numbers = Vector(self, ir.Constant(ir.VectorType(F32, 8), [float(n) for n in range(8)]))
         return (self.splat(self.builder.sitofp(count, F32), 8) - numbers).if_above(0.0, 1.0, 0.0)
 
     def sums(self, vectors: Sequence[Vector]) -> Vector:
-        """Eight width, of which element k is the sum of vectors[k]."""
+        """A vector of eight, of which element k is the sum of vectors[k]."""
 
         def pairwise(
             left: Sequence[int], right: Sequence[int], items: list[Vector]

@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
 @inlined
 def form_input(step: Step, words: RowList) -> int:
-    """h is the words' mean in CBOW, and a copy of each word in skip-gram. Returns how many."""
+    """Forms h: the words' mean in CBOW, or each word's copy in skip-gram. Returns how many."""
     if step.cbow:
         weight = step.fractions + 4 * (words.size - 1)
         set_sums(step.hidden, 1, words.rows, words.size, weight, 0, 0, step.stride)
@@ -50,14 +50,14 @@ def form_input(step: Step, words: RowList) -> int:
 
 @inlined
 def score_outputs(step: Step, count: int, outputs: RowList, signs: int, rate: float) -> None:
-    """g = lr · s · σ(−s · u·h), for each h and each output row u with its sign s."""
+    """Computes g = lr · s · σ(−s · u·h), for each h and each output row u of sign s."""
     score(step.hidden, count, outputs.rows, outputs.size, step.matrix, step.pitch, step.stride)
     gradients(step.matrix, count, outputs.size, step.pitch, signs, rate, step.loss)
 
 
 @inlined
 def update(step: Step, count: int, words: RowList, outputs: RowList) -> None:
-    """v += Σ_u g·u for each word's row v, and then u += Σ_h g·h."""
+    """Adds Σ_u g·u to each word's row, and then Σ_h g·h to each output row."""
     g, stride = step.matrix, step.stride
     sources, size, weights, pitch = outputs.rows, outputs.size, g, step.pitch
     if step.cbow:  # as in word2vec.c, every word of the window gets the undivided change

@@ -202,7 +202,7 @@ def prefetch_row(code: Code, row: Address, stride: ir.Value) -> None:
 def copy_twice(
     code: Code, rows: Address, count: ir.Value, first: Address, second: Address, stride: ir.Value
 ) -> None:
-    """Reads each row once, as another thread may be changing it; all three are lists."""
+    """Copies listed rows to two lists, reading each once, as another thread may change it."""
     with code.loop(count) as i, code.loop(stride, VECTOR_BYTES) as column:
         value = rows.follow(i).at(column).load()
         for copies in (first, second):

@@ -81,11 +81,8 @@ class CpuKernel:
         """The attached arrays are the ones that train."""
 
     def train(self, batch: Batch) -> Tally:
-        batch, tickets, objective = (
-            Batch(*map(readonly, batch)),
-            np.zeros(1, np.int64),
-            self.objective,
-        )
+        batch, objective = Batch(*map(readonly, batch)), self.objective
+        tickets = np.zeros(1, np.int64)
         inputs, outputs = map(_mapped, self.tables)
 
         def work(_: int) -> Tally:
@@ -178,12 +175,8 @@ def _locate_rows(
 ) -> None:
     """Lists the addresses of a piece's input rows and output rows."""
     token_rows, _, output_rows, _, output_homes, spare_rows, top_rows = scratch[:7]
-    ids, count, stride, sink = (
-        listed.rows,
-        listed.starts[len(tokens)],
-        inputs.stride,
-        spare_rows[_SINK],
-    )
+    ids, count = listed.rows, listed.starts[len(tokens)]
+    stride, sink = inputs.stride, spare_rows[_SINK]
     for i in range(len(tokens)):
         token_rows[i] = inputs.origin + inputs.slots[np.uint32(tokens[i])] * stride
     for n in range(count):
@@ -209,12 +202,8 @@ def _train_piece(
     matrix, pitch = _address(scratch.matrix, 0), scratch.matrix.strides[0]
     fractions, loss = _address(scratch.fractions, 0), _address(scratch.loss, 0)
     step = Step(cbow, inputs.stride, _address(spare_rows, 0), matrix, pitch, fractions, loss)
-    frozen, sink, lead, pairs = (
-        inputs.frozen,
-        spare_rows[_SINK],
-        min(objective.window + 2, SLACK),
-        0,
-    )
+    frozen, sink = inputs.frozen, spare_rows[_SINK]
+    lead, pairs = min(objective.window + 2, SLACK), 0
     for i in range(len(tokens)):
         prefetch_row(token_rows[i + lead], step.stride)
         at, size = starts[i], right[i] - left[i] - 1

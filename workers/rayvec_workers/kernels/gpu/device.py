@@ -90,22 +90,13 @@ class DeviceKernel:
         self.attach([])
 
     def warm_up(self) -> None:
-        """A wave of two tokens at rate 0, on a row of the real width."""
-        words, width = (
-            self.model.vocabulary_size,
-            -(-self.model.dim // self.row_multiple) * self.row_multiple,
-        )
-        self.attach([LocalTable(np.zeros((1, width), np.float32), np.zeros(words, np.int32))] * 2)
-        edges = np.array([0, 2]), np.array([0, 1])
+        """Compiles the kernels, by training two tokens at rate 0 on a row of the real width."""
+        width = -(-self.model.dim // self.row_multiple) * self.row_multiple
+        slots = np.zeros(self.model.vocabulary_size, np.int32)
+        self.attach([LocalTable(np.zeros((1, width), np.float32), slots)] * 2)
+        tokens, edges = np.arange(2, dtype=np.int32), (np.array([0, 2]), np.array([0, 1]))
         try:
-            self.train(
-                Batch(
-                    np.arange(2, dtype=np.int32),
-                    *edges,
-                    np.zeros(1, np.uint64),
-                    np.zeros(1, np.float32),
-                )
-            )
+            self.train(Batch(tokens, *edges, np.zeros(1, np.uint64), np.zeros(1, np.float32)))
         except (RuntimeError, subprocess.CalledProcessError) as error:
             raise UnfitDeviceError(
                 f"The kernels do not run on {self.device}: {str(error).splitlines()[0][:200]} "
@@ -135,11 +126,8 @@ class DeviceKernel:
                 continue
             for block in blocks(*local.rows.shape):
                 values = table.rows[block].cpu().numpy()
-                np.copyto(
-                    local.rows[block],
-                    values,
-                    where=local.frozen is None or values != local.rows[block],
-                )
+                changed = local.frozen is None or values != local.rows[block]
+                np.copyto(local.rows[block], values, where=changed)
 
     @_memory_explained()
     def train(self, batch: Batch) -> Tally:
@@ -152,10 +140,7 @@ class DeviceKernel:
             ]
             results.append(self.engine.train(wave, self.objective, self.tables, factors))
         # Only now does the host wait for the device.
-        loss, pairs = (
-            sum(float(loss) for loss, _ in results),
-            sum(int(pairs) for _, pairs in results),
-        )
+        loss, pairs = sum(float(it) for it, _ in results), sum(int(it) for _, it in results)
         return Tally(tokens=len(batch.tokens), pairs=pairs, loss=loss)
 
     def _waves(self, batch: Batch) -> Iterator[tuple[slice, int]]:
@@ -168,7 +153,7 @@ class DeviceKernel:
                 yield slice(first, stop), min(self.in_flight, -(-size // _SHORTEST_SPAN))
 
     def _upload(self, array: Array) -> Tensor:
-        """On CUDA the copy has a stream of its own, so it runs while the wave before trains."""
+        """Copies to the device: on CUDA in a stream of its own, while the last wave trains."""
         host = torch.tensor(array)
         if self.copier is None:
             return host.to(self.device)

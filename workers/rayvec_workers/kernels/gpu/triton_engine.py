@@ -140,10 +140,8 @@ def wave_kernel(
                     stays = (bits << 32 >> 32) < (entry >> 32)
                     ids = tl.where(stays, ids, (entry << 32 >> 32).to(tl.int64))
                     signs = tl.where((number <= NEGATIVE) & (ids != target), -1.0, 0.0)
-                    ids, signs = (
-                        tl.where(number == 0, target, ids),
-                        tl.where(number == 0, 1.0, signs),
-                    )
+                    ids = tl.where(number == 0, target, ids)
+                    signs = tl.where(number == 0, 1.0, signs)
                 used = signs != 0
 
                 scores = tl.zeros((INPUTS, OUTPUTS), tl.float32)

@@ -20,6 +20,7 @@ from unittest import mock
 
 from common import MODES, arguments, corpus_of, scores, show, standard
 from in_process import prepared, train_here
+from rayvec.options import ClusterOptions
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.gpu import torch_engine
 
@@ -75,7 +76,10 @@ def main() -> None:
             cluster = {"trainers": given.trainers, "threads": given.threads}
             cluster |= {"backend": backend.name, "device": backend.device}
             output = given.work / f"{mode}-{name}-{given.trainers}.bin"
-            with mock.patch.object(torch_engine, "TORCH", engine_of(name)):
+            with (
+                mock.patch.object(torch_engine, "TORCH", engine_of(name)),
+                mock.patch.object(ClusterOptions, "uses_gpus", name != "numba"),  # a GPU's rounds
+            ):
                 if backend.device != "cpu":  # compiles, and warms the allocator
                     train_here(corpus, settings | {"epochs": 1}, output, **cluster)
                 state = train_here(corpus, settings, output, **cluster)

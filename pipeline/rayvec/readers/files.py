@@ -24,18 +24,15 @@ from rayvec_workers.storage.location import Entry
 PART_BYTES = 12 * 2**20
 _FILES_IN_A_TASK = 256
 
-# The formats that are text. Parquet's reader takes the file itself.
+# A format needs a reader and its suffixes. Parquet's reader takes the file itself, and not text.
 _READERS: dict[str, Callable[[Iterable[decoding.Text], str, Reading], Iterator[InputBatch]]] = {
     "text": read_text,
     "jsonl": read_json_lines,
     **{kind: functools.partial(read_delimited, kind) for kind in ("csv", "tsv", "tsv-unquoted")},
 }
-_SUFFIXES = {
-    "parquet": ".parquet .pq",
-    "jsonl": ".jsonl .ndjson .json",
-    "csv": ".csv",
-    "tsv": ".tsv",
-}
+_SUFFIXES = {"parquet": ".parquet .pq", "jsonl": ".jsonl .ndjson .json"}
+_SUFFIXES |= {"csv": ".csv", "tsv": ".tsv"}
+_SPLIT_AT_LINES = ("text", "jsonl")  # so that several tasks can read one file
 
 
 @dataclass(frozen=True)
@@ -72,12 +69,12 @@ def _plain_format(file: pa.NativeFile, name: str, options: InputOptions) -> str 
     """The file's format, if parts of it can be read on their own."""
     head = file.read_at(16, 0) if file.size() else b""
     kind = None if compression_of(head) else format_of(name, head, options)
-    is_lines = kind in ("text", "jsonl") and decoding.encoding_of(head, options) == "utf-8"
+    is_lines = kind in _SPLIT_AT_LINES and decoding.encoding_of(head, options) == "utf-8"
     return kind if is_lines or kind == "parquet" else None
 
 
 def is_read_by_range(file: pa.NativeFile, name: str, options: InputOptions) -> bool:
-    return _plain_format(file, name, options) in ("text", "jsonl")
+    return _plain_format(file, name, options) in _SPLIT_AT_LINES
 
 
 def read_part(file: pa.NativeFile, part: Part, reading: Reading, size: int) -> Iterator[InputBatch]:

@@ -66,13 +66,13 @@ def _task(item: Any, common: tuple[Callable[..., Any], Sequence[Any]]) -> Any:
         return error
 
 
-def _run_tasks(items: Iterator[Any], common: Future, limit: int) -> Iterator[Any]:
-    """Keeps `limit` tasks running, and yields their results in the items' order."""
+def _run_tasks(items: Iterator[Any], common: Future, limit: Callable[[], int]) -> Iterator[Any]:
+    """Keeps `limit()` tasks running, and yields their results in the items' order."""
     coming: deque[Future] = deque()
     running: list[Future] = []
     try:
         while True:
-            for item in itertools.islice(items, limit - len(running)):
+            for item in itertools.islice(items, max(0, limit() - len(running))):
                 coming.append(_task.remote(item, common))
                 running.append(coming[-1])
             while coming and coming[0] not in running:
@@ -185,7 +185,7 @@ class OnRay:
     def map(
         self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
-        return self._execution(_run_tasks(iter(items), ray.put((task, shared)), self._cpus()))
+        return self._execution(_run_tasks(iter(items), ray.put((task, shared)), self._cpus))
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any

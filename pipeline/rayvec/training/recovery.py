@@ -35,7 +35,7 @@ class Recovery:
         self.state = self.found = State()  # now, and as this command found it
         self.failures = self._in_a_row = self._furthest = self._saved_round = 0
         self._exchange: Exchange | None = None  # while the actors hold the rows
-        self.stop = StopRequest()
+        self.stop, self._saved_at = StopRequest(), 0.0
         self.actors.watch(lambda: self.stop.asked)
 
     @property
@@ -63,7 +63,7 @@ class Recovery:
         if not self._exchange:
             if checkpoint:
                 actors.on_shards(Shard.restore, checkpoint.folder, checkpoint.files, number)
-                if not self.failures:
+                if not self._saved_at:  # the command's first
                     actors.progress.note(f"resuming after round {number}")
             else:
                 actors.on_shards(Shard.initialise)

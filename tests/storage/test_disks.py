@@ -131,16 +131,16 @@ def test_the_driver_makes_every_folder_that_workers_write_to(corpus_file, tmp_pa
         in_worker = False
 
         def apart(self, work):
-            self.in_worker = True
+            before, self.in_worker = self.in_worker, True  # a trainer calls the shards
             try:
                 return work()
             finally:
-                self.in_worker = False
+                self.in_worker = before
 
         def map(self, task, items, *shared):
             return (self.apart(lambda item=item: task(item, *shared)) for item in items)
 
-        def call(self, actor, method, *arguments):
+        def call(self, actor, method, *arguments, **_):
             return self.apart(lambda: getattr(actor, method)(*arguments))
 
     runtime, mkdir, made = Apart(), os.mkdir, {}

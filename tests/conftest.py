@@ -34,10 +34,10 @@ settings.load_profile("quick")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `make test`, one process runs the clusters in turn, and the other takes whole files."""
+    """Under `make test`, a process takes whole files, and one runs all the clusters in turn."""
     for item in items:
-        starts_clusters = item.path.parent.name == "cluster" or item.path.stem == "test_command"
-        item.add_marker(pytest.mark.xdist_group("ray" if starts_clusters else item.path.stem))
+        group = "cluster" if item.path.parent.name == "cluster" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

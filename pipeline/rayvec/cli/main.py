@@ -13,8 +13,13 @@ from rayvec.signals import handled_by, interrupt
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.retries import warnings_to
 
-_MODULES = dict.fromkeys(["train", "prepare", "plan"], "training")
-_MODULES |= {"demo": "demo", "submit": "submit"}
+_MODULES = {
+    "train": "training",
+    "prepare": "training",
+    "plan": "training",
+    "demo": "demo",
+    "submit": "submit",
+}
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -13,7 +13,11 @@ from rayvec.runtime import Node, Runtime
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
 
-_PACKAGES = ("numba", "torch", "triton")  # each backend needs its own, and those before it
+_PACKAGES = {
+    "numba": ["numba"],
+    "torch": ["numba", "torch"],
+    "triton": ["numba", "torch", "triton"],
+}
 
 
 def _unseen(files: Sequence[Location]) -> list[Location]:
@@ -59,7 +63,7 @@ def check_node(files: Sequence[Location], backend: str, runtime: Runtime, node: 
 
 
 def _check_packages(nodes: Sequence[str], backend: str, runtime: Runtime) -> None:
-    packages = _PACKAGES[: _PACKAGES.index(backend) + 1]
+    packages = _PACKAGES[backend]
     found = (
         [_missing(packages)] if runtime.is_local else runtime.on_nodes(_missing, nodes, packages)
     )

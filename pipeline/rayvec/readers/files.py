@@ -30,8 +30,15 @@ _READERS: dict[str, Callable[[Iterable[decoding.Text], str, Reading], Iterator[I
     "jsonl": read_json_lines,
     **{kind: functools.partial(read_delimited, kind) for kind in ("csv", "tsv", "tsv-unquoted")},
 }
-_SUFFIXES = {"parquet": ".parquet .pq", "jsonl": ".jsonl .ndjson .json"}
-_SUFFIXES |= {"csv": ".csv", "tsv": ".tsv"}
+_SUFFIXES = {
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
 _SPLIT_AT_LINES = ("text", "jsonl")  # so that several tasks can read one file
 
 
@@ -103,8 +110,7 @@ def format_of(name: str, head: bytes, options: InputOptions) -> str:
         return options.input_format
     if head.startswith(b"PAR1\x15"):
         return "parquet"
-    suffix = os.path.splitext(name)[1].lower()
-    return next((kind for kind, known in _SUFFIXES.items() if suffix in known.split()), "text")
+    return _SUFFIXES.get(os.path.splitext(name)[1].lower(), "text")
 
 
 def _cut(kind: str, options: InputOptions) -> decoding.Cut:

@@ -3,8 +3,6 @@
 This is the driver's side. The trainer's is `rayvec_workers.transfer`, and the shard's is `Shard`.
 """
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import enum

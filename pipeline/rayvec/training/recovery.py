@@ -1,7 +1,5 @@
 """Losing no work: when checkpoints are taken, and what is done again after a failure."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import time

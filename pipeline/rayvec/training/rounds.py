@@ -1,7 +1,5 @@
 """The round loop. There is one, whether the actors are on Ray or in this process."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass

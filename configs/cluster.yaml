@@ -13,9 +13,8 @@ epochs: 3
 lr: 0.025
 
 # Trainers, threads and shards are left to the cluster, so they follow nodes that come and go.
-# Losing a shard costs all since the last checkpoint, so shards stay on nodes that are not
-# preempted. deploy/rayjob-cpu.yaml gives its nodes this label.
-shard_labels:
-  market: on-demand
-checkpoint_seconds: 600
+# Every node holds a shard, so that no link carries more than its part. A lost node then costs all
+# since the last checkpoint, so those are frequent. Where nodes are preempted every few minutes,
+# add --shard-labels market=on-demand: `rayvec plan` says what that costs in speed.
+checkpoint_seconds: 120
 wait_seconds: 600 # an autoscaler may need minutes to bring up the first nodes

@@ -1,4 +1,4 @@
-# Training on CPUs, with shards on on-demand nodes and further trainers on spot nodes.
+# Training on CPUs, on two on-demand nodes and up to six spot nodes.
 # Needs KubeRay 1.6 or later. Set the image, the paths, and your cloud's node selectors.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -36,7 +36,7 @@ spec:
         minReplicas: 2
         maxReplicas: 2
         labels:
-          market: on-demand # the Ray label that the cluster config pins shards to
+          market: on-demand # a Ray label, for --shard-labels
         template:
           spec:
             serviceAccountName: rayvec

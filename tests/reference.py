@@ -9,8 +9,11 @@ from torch.nn.functional import logsigmoid
 
 from rayvec.cluster.needs import model_of
 from rayvec.options import ModelOptions
+from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels import make_kernel
 from rayvec_workers.method.examples import Objective
+from rayvec_workers.method.generator import draw
+from rayvec_workers.packing import Coding, pack_changes
 from rayvec_workers.records import STEP_INPUTS, Batch, LocalTable, Model
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
@@ -171,3 +174,26 @@ def awkward_cases(architecture, loss, length=12):
         "positions that share negatives": case(dim=3, lengths=(1, 69, 3)),
         "one-token lines": case(dim=4, lengths=(1, 1, 1)),
     }
+
+
+def unpacked(packed, group, dim, shards=1, shard=0, is_push=False):
+    """Packed rows by the formula in `packing`, in plain NumPy."""
+    bits, ids = group.bits, group.indexes.astype(np.int64) * shards + shard
+    peaks = (packed[:, :2].copy().view("<u2").astype(np.uint32) << 16).view(np.float32)
+    codes = packed[:, 2:] if bits == 8 else np.hstack([packed[:, 2:] % 16, packed[:, 2:] // 16])
+    offsets = (draw(group.key, 2 * ids + is_push) % 4096).astype(int)
+    dither, top = Coding.of(dim, 1, 0).dither[offsets[:, None] + np.arange(dim)], (2**bits - 1) / 2
+    return peaks.astype(float) / top * (codes[:, :dim] - top - dither + 0.5)
+
+
+def pushed(group, changes, shards=1, shard=0):
+    """A push of these changes to rows that were zero, and what it amounts to."""
+    count, dim = changes.shape
+    coding = Coding.of(dim, shards, shard)
+    zeros, packed = (
+        np.zeros_like(coding.room_for(count, group.bits)),
+        coding.room_for(count, group.bits),
+    )
+    indexes, rows = readonly(group.indexes), np.float32(changes)
+    pack_changes(coding, group.key, group.bits, indexes, readonly(zeros), rows, packed)
+    return packed, unpacked(packed, group, dim, shards, shard, True)

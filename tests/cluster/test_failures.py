@@ -248,6 +248,20 @@ def test_a_run_takes_on_a_node_and_goes_on_without_it(
     assert [epoch["tokens_trained"] for epoch in report["epochs"]] == [report["tokens_read"]] * 6
 
 
+def test_the_rows_move_to_more_shards_when_a_node_joins(
+    cluster, calm, corpus_file, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("rayvec.cluster.actors._SECONDS_BETWEEN_LOOKS", 0)
+    nodes = []
+    runtime = Watched({("train", 5): lambda _: nodes.append(cluster.add_node(num_cpus=1))})
+    try:
+        train_inline(corpus_file, tmp_path, runtime, quiet=False, **TWO)
+    finally:
+        cluster.remove_node(nodes[0], allow_graceful=False)
+    assert runtime.calls["take_over"] == 2 and "restore" not in runtime.calls
+    assert "2 shards on 2 nodes" in capsys.readouterr().err and bytes_of(tmp_path) == calm[2]
+
+
 # The command, which sends itself a signal at its nth use of some function.
 SELF_HARM = """
 import importlib, itertools, os, sys

@@ -7,9 +7,12 @@ from hypothesis import strategies as st
 
 from helpers import prepare, report_of, topic_lines, train_inline
 from rayvec import RayvecError
+from rayvec.cluster.advice import advise
+from rayvec.cluster.costs import MEASURED, Cost, Costs, project
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import place_trainers
 from rayvec.cluster.plan import make_plan
+from rayvec.config import make_config
 from rayvec.options import ClusterOptions, ModelOptions
 from rayvec.runtime import Node, Placement
 from rayvec.runtime.inline import Inline
@@ -104,4 +107,61 @@ def test_rounds_and_traffic_are_as_planned(loss, tmp_path):
     train_inline(tmp_path / "corpus", tmp_path / "run", trainers=4, loss=loss)
     report = report_of(tmp_path / "run")
     assert report["rounds"] == len(list(plan.schedule.rounds()))
-    assert plan.traffic() == pytest.approx(report["pulled_bytes"] + report["pushed_bytes"], rel=0.3)
+    assert project(plan).traffic == pytest.approx(
+        report["pulled_bytes"] + report["pushed_bytes"], rel=0.3
+    )
+
+
+def sixteen_cores(count, on_demand=0):
+    markets = ["on-demand"] * on_demand + ["spot"] * (count - on_demand)
+    return [Node(f"{n:02}", 16, 64 * GB, labels={"market": it}) for n, it in enumerate(markets)]
+
+
+def test_the_busiest_node_is_the_one_with_the_shards():
+    load, nodes = workload(tokens=10**9), sixteen_cores(8, on_demand=1)
+    spread = project(make_plan(load, nodes, ClusterOptions()))
+    pinned = project(make_plan(load, nodes, ClusterOptions(shard_labels={"market": "on-demand"})))
+    # A trainer's bytes and a shard's, less those between the two; or those of all other trainers.
+    assert spread.busiest_node == pytest.approx(spread.traffic / 8 * 2 * 7 / 8, rel=0.05)
+    assert pinned.busiest_node == pytest.approx(pinned.traffic * 7 / 8, rel=0.05)
+    assert 0 < spread.exchange_share < pinned.exchange_share < 1
+
+
+def test_the_model_adds_compute_and_the_links_time():
+    free = {name: Cost(0, 0) for name in vars(MEASURED)} | {"spread": 0.0}
+    costs = Costs(**free | {"trained_token": Cost(0, 800)})
+    plan = make_plan(workload(tokens=10**8), sixteen_cores(2), ClusterOptions())
+    found, compute = project(plan, costs, link=10**6), 5 * 10**8 * 800e-9 / 32
+    assert found.compute_seconds == pytest.approx(compute)
+    # Half of each trainer's bytes cross the link, and the two trainers' cross at the same time.
+    assert found.seconds == pytest.approx(compute + found.traffic / 4 / 10**6, rel=0.05)
+
+
+def test_the_plan_advises_other_placements_only_where_they_are_faster():
+    def advice(load, nodes, **options):
+        return advise(make_plan(load, nodes, its := ClusterOptions(**options)), nodes, its)
+
+    large, nodes = workload(2 * 10**6), sixteen_cores(32, on_demand=2)
+    assert advice(large, nodes) == advice(large, nodes[:1]) == []
+    assert (
+        "leave out --shard-labels." in advice(large, nodes, shard_labels={"market": "on-demand"})[0]
+    )
+    assert "leave out --shards." in advice(large, nodes, shards=1)[0]
+    (fewer,) = advice(workload(tokens=10**7), nodes)
+    assert "in place of 32, training would be" in fewer
+
+
+def test_the_shipped_cluster_config_spreads_the_shards():
+    options = make_config({}, "cluster").cluster
+    plan = make_plan(workload(), sixteen_cores(32, on_demand=2), options)
+    assert len({place.node for place in plan.shards}) == 32
+
+
+def test_shards_are_replaced_only_for_clearly_more_nodes_with_room():
+    def succeeding(load, before, after):
+        old = make_plan(load, before, ClusterOptions()).shards
+        return len(make_plan(load, after, ClusterOptions()).succeeding(old, after).shards)
+
+    nodes = sixteen_cores(10)
+    assert [succeeding(workload(), nodes[:8], nodes[:n]) for n in (8, 9, 10)] == [8, 8, 10]
+    assert succeeding(workload(10**7, 1200), nodes[:2], nodes[:3]) == 2  # 48 GB and 32 GB

@@ -86,7 +86,7 @@ class Chaos(Inline):
         if actor in self.living:
             self.living.remove(actor)
 
-    def _call(self, actor, method, *arguments):
+    def call(self, actor, method, *arguments):
         self.step(method)
         try:
             self.get(arguments)
@@ -98,10 +98,6 @@ class Chaos(Inline):
         except (WorkerLostError, RayvecError) as error:
             return error
         return WorkerLostError("killed")
-
-    def call(self, actor, method, *arguments, results=1):
-        result = self._call(actor, method, *arguments)
-        return [result] * results if results > 1 and isinstance(result, Exception) else result
 
     def get(self, futures):
         for future in futures:

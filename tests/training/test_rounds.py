@@ -1,5 +1,8 @@
 """The round loop, with its actors in this process."""
 
+import dataclasses
+import itertools
+import pickle
 from collections import Counter
 from types import SimpleNamespace
 
@@ -10,7 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import MODES, bytes_of, purity, report_of, topic_lines, train_inline
+from rayvec import RayvecError
 from rayvec.cluster.schedule import Schedule
+from rayvec.corpus.stream import Stream
 from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
 from rayvec.training import recovery
@@ -146,18 +151,17 @@ class Failing(Inline):
         super().__init__()
         self.method, self.left, self.dead = method, nth, []
 
-    def _call(self, actor, method, *arguments):
+    def call(self, actor, method, *arguments):
         self.left -= method == self.method
         if not any(actor is dead for dead in self.dead):
-            result = super().call(actor, method, *arguments)
+            try:
+                result = super().call(actor, method, *self.get(arguments))
+            except WorkerLostError as error:
+                return error
             if method != self.method or self.left != 0:
                 return result
             self.dead.append(actor)
         return WorkerLostError("killed")
-
-    def call(self, actor, method, *arguments, results=1):
-        result = self._call(actor, method, *arguments)
-        return [result] * results if results > 1 and isinstance(result, WorkerLostError) else result
 
     def get(self, futures):
         for future in futures:
@@ -170,7 +174,7 @@ class Failing(Inline):
 @pytest.mark.parametrize(
     ("trainers", "method", "nth"),
     [
-        *[(3, method, 9) for method in ("train", "stage", "commit")],
+        *[(3, method, 9) for method in ("receive", "pull", "train", "stage", "commit")],
         *[(3, method, 1) for method in ("connect", "initialise", "stretch", "run")],
         *[(1, method, nth) for method, nth in (("train_kept", 2), ("flush", 1), ("run", 2))],
     ],
@@ -193,7 +197,7 @@ def test_a_death_at_any_step_changes_no_byte(
     st.integers(9, 300),
 )
 def test_rounds_tile_the_run_within_their_limits(pieces, epochs, weights, longest):
-    schedule = Schedule(pieces, epochs, tuple(weights), longest, len(weights) == 1)
+    schedule = Schedule(pieces, epochs, tuple(weights), longest)
     shares = [share for it in schedule.rounds() for share in schedule.shares(it.start)]
     assert [cursor for share in shares for cursor in share] == list(range(pieces * epochs))
     for it in schedule.rounds():
@@ -218,3 +222,81 @@ def test_frequent_failures_do_not_put_checkpoints_off(corpus_file, tmp_path, mon
     train_inline(corpus_file, tmp_path, runtime, trainers=2, epochs=9, checkpoint_seconds=300)
     report = report_of(tmp_path)
     assert report["failures"] > 3 and runtime.saves == (report["rounds"] - 1) // 3
+
+
+def test_rounds_are_longer_on_a_large_corpus_and_one_trainer_opens_it():
+    small, large = (Schedule(pieces, 5, (16,) * 32, 10**7) for pieces in (8000, 5 * 10**6))
+    assert (small.stop(1000), large.stop(100_000)) == (1100, 130_000)
+    first, *others = large.shares(0)
+    assert len(first) == large.end // 32 // 128 and not any(others)
+    assert all(large.shares(first.stop)) and all(small.shares(0))
+    assert large.shares(100)[0] == range(100, first.stop)  # resumed from another plan
+
+
+def test_the_number_of_shards_changes_no_more_than_the_last_bits(corpus_file, tmp_path):
+    one, three = (
+        train_inline(corpus_file, tmp_path / f"{n}", trainers=3, shards=n, epochs=1).to_numpy()
+        for n in (1, 3)
+    )
+    np.testing.assert_allclose(one, three, atol=1e-3)
+
+
+def test_a_round_counts_when_the_next_ones_input_fails(corpus_file, tmp_path, monkeypatch):
+    take, calls = Stream.take, itertools.count(1)
+
+    def failing(stream, ranges):
+        if next(calls) == 3:
+            raise RayvecError("The input is gone.")
+        return take(stream, ranges)
+
+    train_inline(corpus_file, tmp_path / "calm", trainers=2)
+    monkeypatch.setattr(Stream, "take", failing)
+    with pytest.raises(RayvecError, match="gone"):
+        train_inline(corpus_file, tmp_path / "hit", trainers=2)
+    train_inline(corpus_file, tmp_path / "hit", trainers=2)
+    assert report_of(tmp_path / "hit")["resumed_from_round"] == 2
+    assert bytes_of(tmp_path / "hit") == bytes_of(tmp_path / "calm")
+
+
+def test_the_reported_bytes_are_those_of_the_calls(tmp_path):
+    class Counting(Inline):
+        sent = 0
+
+        def call(self, actor, method, *arguments):
+            result = super().call(actor, method, *arguments)
+            if method in ("pull", "stage", "commit", "train"):
+                self.sent += len(pickle.dumps((arguments, result), 5))
+            return result
+
+    lines = topic_lines(topics=8, words=400)
+    train_inline(lines, tmp_path, runtime := Counting(), trainers=3, shards=2, dim=40)
+    report = report_of(tmp_path)
+    assert report["pulled_bytes"] + report["pushed_bytes"] == pytest.approx(runtime.sent, rel=0.02)
+
+
+class Growing(Failing):
+    """Two more nodes join after the first round."""
+
+    is_local, joined = False, 1
+
+    def nodes(self):
+        return [dataclasses.replace(self.node, id=f"{n}") for n in range(self.joined)]
+
+    def call(self, actor, method, *arguments):
+        self.joined = 3 if method in ("train", "train_kept") else self.joined
+        return super().call(actor, method, *arguments)
+
+
+@pytest.mark.parametrize("trainers", [None, 3])
+def test_shards_grow_with_the_nodes_and_a_death_meanwhile_loses_nothing(
+    trainers, corpus_file, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("rayvec.cluster.actors._SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("rayvec.cluster.plan._PIECES_FOR_A_TRAINER", 1)
+    options = {"trainers": trainers, "epochs": 3}
+    assert purity(train_inline(corpus_file, tmp_path / "a", Growing("none", 1), **options)) > 0.98
+    train_inline(corpus_file, tmp_path / "b", Growing("take_over", 2), **options)
+    calm, hit = report_of(tmp_path / "a"), report_of(tmp_path / "b")
+    assert (calm["shards"], hit["shards"], hit["failures"]) == (3, 3, 1)
+    assert "doing the round again" in capsys.readouterr().err
+    assert bytes_of(tmp_path / "a") == bytes_of(tmp_path / "b")

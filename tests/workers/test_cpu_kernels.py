@@ -9,10 +9,9 @@ import pytest
 from helpers import MODES, ROOT
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.cpu.train import CpuKernel
-from rayvec_workers.method.loads import _PRIVATE_WORDS, Loads
 from rayvec_workers.records import LocalTable
 from rayvec_workers.threads import Threads
-from reference import Case, awkward_cases, examples, make_model
+from reference import Case, awkward_cases, make_model
 
 CASES = {
     f"{a} {o}: {name}": case for a, o in MODES for name, case in awkward_cases(a, o, 40).items()
@@ -24,32 +23,6 @@ def test_update_and_loss_agree_with_autograd(name):
     case = CASES[name]
     case.attach(kernel := case.kernel(Backend()))
     case.check(case.trained(kernel), case.expected())
-
-
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("threads", [1, 3])
-def test_loads_count_every_pair_update(name, threads):
-    case, model = CASES[name], CASES[name].model
-    expected = [np.zeros(model.rows(table)) for table in (0, 1)]
-    for piece, context, outputs in examples(model, case.objective, case.pieces, case.keys):
-        inputs = min(1, len(context)) if model.architecture == "cbow" else len(context)
-        np.add.at(expected[0], context, case.rates[piece] * len(outputs))
-        np.add.at(expected[1], [row for row, _ in outputs], case.rates[piece] * inputs)
-    loads = Loads(case.objective, model.vocabulary_size, Threads(threads)).of(case.batch())
-    for got, wanted in zip(loads, expected, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=1e-5)
-
-
-@pytest.mark.parametrize("loss", ["ns", "hs"])
-def test_threads_miss_no_row_past_those_that_each_tallies_alone(loss):
-    words = _PRIVATE_WORDS + 5000
-    ids = np.random.default_rng(0).integers(_PRIVATE_WORDS - 5000, words, (200, 1, 50))
-    case = Case(make_model(words, 2, loss=loss), ids.tolist())
-    alone, together = (Loads(case.objective, words, Threads(n)).of(case.batch()) for n in (1, 4))
-    assert set(np.flatnonzero(alone[0])) == set(ids.ravel())
-    for exact, shared in zip(alone, together, strict=True):
-        assert ((shared > 0) == (exact > 0)).all() and (shared <= exact * (1 + 1e-9)).all()
-        assert shared.sum() == pytest.approx(exact.sum(), rel=0.01)
 
 
 @pytest.mark.parametrize("architecture", ["skipgram", "cbow"])

@@ -1,60 +1,28 @@
-"""Packing, the merge rule, stage and commit, and saved rows."""
+"""The merge rule, stage and commit, and saved rows."""
 
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-import torch
 
 from rayvec.runtime.inline import Inline
 from rayvec_workers.errors import DamagedCheckpointError, DivergedError
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.merge import Sums, curvature_aware
 from rayvec_workers.method.stiffness import Stiffness, sample_moment
-from rayvec_workers.packing import add_packed, pack_changes, unpack_rows
-from rayvec_workers.records import Changes
+from rayvec_workers.records import LocalTable, Touched, Wanted
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
-from reference import make_model
+from reference import make_model, pushed
 
 rng = np.random.default_rng(0)
 
 
-def packed(changes):
-    halves = np.empty(changes.shape, np.uint16)
-    pack_changes(changes, np.zeros_like(halves), halves)
-    return halves
-
-
-def test_changes_travel_as_bfloat16():
-    values = (rng.normal(size=(50, 9)) * 10.0 ** rng.integers(-20, 20, (50, 9))).astype(np.float32)
-    values[0, :4] = [np.inf, -np.inf, 1.00390625, 1.01171875]  # the last two are ties
-    values.view(np.uint32)[0, 4] = 0xFFFFFFFF
-    sums = np.zeros_like(values)
-    add_packed(sums, np.arange(50), packed(values))
-    np.testing.assert_array_equal(sums, torch.tensor(values).bfloat16().float().numpy())
-
-
-def test_a_pull_is_rounded_and_the_rounding_is_no_change():
-    shard = Shard(make_model(9, 5), Layout(1), 0, threads=2)
-    shard.initialise()
-    wanted = np.array([7, 0, 3], np.int32)
-    pulled, _ = shard.pull([wanted, wanted[:0]])
-    rows = np.zeros((3, 8), np.float32)
-    unpack_rows(pulled, rows)
-    expected = torch.tensor(shard.tables[0][wanted]).bfloat16().float().numpy()
-    assert (rows[:, :5] == expected).all() and not rows[:, 5:].any()
-    pack_changes(rows, pulled, changes := np.ones_like(pulled))
-    assert not changes.any()
-
-
 def random_stiffness(dim):
     rows = rng.normal(size=(500, dim)) * np.geomspace(1e-3, 3, dim)
-    return Stiffness.of(
-        sample_moment(rows.astype(np.float32), np.ones(500), 500).mean.astype(float)
-    )
+    return Stiffness.of(rows.T @ rows / 500)
 
 
 def test_merge_rule_matches_its_formula():
@@ -86,7 +54,8 @@ def test_merged_trainers_go_as_far_as_one_would_on_a_quadratic():
 
 def test_moment_is_weighted_by_load():
     rows = np.array([[1, 0], [0, 2], [9, 9]], np.float32)
-    moment = sample_moment(rows, np.array([3.0, 1.0, 0.0]), 400)
+    table = LocalTable(rows, np.array([0, 2, 0, 1, 0, 0]))
+    moment = sample_moment(table, Touched(np.array([0, 1, 3]), np.array([3.0, 0, 1.0])), 2, 400)
     np.testing.assert_allclose(moment.mean, [[0.75, 0], [0, 1]])
     assert moment.load == 4
 
@@ -105,19 +74,67 @@ def whole(shards, table):
     return client(shards).read(table, slice(0, shards[0].model.rows(table)))
 
 
+def push_to(shard, ticket, table, indexes, loads, changes):
+    """Pulls and stages. Returns the changes as they are after rounding."""
+    group = Wanted(table, (4, 8)[ticket % 2], ticket, np.int32(indexes), np.float32(loads))
+    shard.pull(ticket, [group])
+    packed, rounded = pushed(group, changes, shard.layout.shards, shard.index)
+    shard.stage(ticket, [packed])
+    return rounded
+
+
 def test_staging_changes_nothing_and_a_redone_round_counts_once():
     (shard,) = shards = shards_of(make_model(4, 2), 1)
-    before, ones = whole(shards, 0), np.ones((1, 2), np.float32)
-    push = [Changes(np.array([2], np.int32), packed(ones), np.ones(1, np.float32))] * 2
+    before = whole(shards, 0)
     shard.seal(0, 7)
-    shard.stage(7, push)
-    shard.stage(7, push)
+    push_to(shard, 1, 0, [1, 2], [1, 1], np.ones((2, 2)))
+    change = push_to(shard, 2, 0, [2], [1], np.ones((1, 2)))
+    shard.stage(0, [np.zeros((1, 3), np.uint8)])  # a dead trainer's, which comes late
     assert (whole(shards, 0) == before).all()
-    shard.commit(7, [np.eye(2)] * 2)
-    before[2] += 1
-    assert (whole(shards, 0) == before).all()
+    shard.commit(7, [2], [np.eye(2)] * 2)
+    before[2] += change[0]
+    np.testing.assert_allclose(whole(shards, 0), before, atol=1e-6)
     with pytest.raises(RuntimeError, match="has not staged round 7"):
-        shard.commit(7, [np.eye(2)] * 2)
+        shard.commit(7, [2], [np.eye(2)] * 2)
+
+
+@pytest.mark.parametrize(("trainers", "threads", "rows"), [(1, 1, 5), (3, 1, 9000), (9, 4, 4000)])
+def test_a_shard_merges_any_pushes_by_the_formula(trainers, threads, rows):
+    shard = Shard(make_model(30_001, 5), Layout(3), 1, threads)
+    shard.initialise()
+    q, values = (stiffness := random_stiffness(5)).directions, stiffness.values.astype(float)
+    for number in range(2):  # the second finds the scratch space used
+        before, sums = shard.tables[1].copy(), np.zeros(shard.tables[1].shape)
+        loads = np.zeros((len(sums), trainers))
+        for k in range(trainers):
+            at = np.sort(rng.choice(len(sums), rows, replace=False))
+            loads[at, k] = 10 ** rng.uniform(-2, 3, rows)
+            sums[at] += push_to(shard, k, 1, at, loads[at, k], rng.normal(size=(rows, 5)))
+        shard.commit(number, range(trainers), [q * values @ q.T] * 2)
+        touched = loads.any(1)
+        total, squares = ((loads[touched] ** n).sum(1, keepdims=True) for n in (1, 2))
+        x, c = total * values, total**2 / squares
+        expected = (sums[touched] @ q * np.expm1(-x) / (c * np.expm1(-x / c))) @ q.T
+        np.testing.assert_allclose((shard.tables[1] - before)[touched], expected, atol=6e-3)
+        assert (shard.tables[1] == before)[~touched].all()
+
+
+def test_a_push_of_the_wrong_size_is_refused():
+    (shard,) = shards_of(make_model(4, 2), 1)
+    push_to(shard, 0, 0, [1, 2], [1, 1], np.ones((2, 2)))
+    shard.stage(0, [np.zeros((1, 3), np.uint8)])
+    with pytest.raises(RuntimeError, match="does not match"):
+        shard.commit(0, [0], [np.eye(2)] * 2)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (4, 6), (30, 2)])
+def test_new_shards_take_over_the_rows(before, after):
+    old = shards_of(model := make_model(23, 5, loss="hs"), before)
+    client(old).write(1, slice(0, 22), rng.normal(size=(22, 5)))
+    new = [Shard(model, Layout(after), index) for index in range(after)]
+    client(new).each(Shard.take_over, [(client(old), 4)] * after)
+    assert all((whole(old, table) == whole(new, table)).all() for table in (0, 1))
+    assert {shard.round for shard in new} == {4}
 
 
 @pytest.mark.parametrize("count", [1, 3, 20])

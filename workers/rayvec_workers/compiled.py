@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -46,3 +48,17 @@ def readonly(array: Any) -> Any:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+@intrinsic
+def _pointer(typing_context: Any, address: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.inttoptr(given[0], cgutils.voidptr_t)
+
+    return numba.types.voidptr(address), lower
+
+
+@inlined
+def array_at(address: int, shape: Any, dtype: Any) -> Any:
+    """The contiguous array at an address. Its owner must outlive it."""
+    return numba.carray(_pointer(address), shape, dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -24,6 +24,13 @@ STEP_INPUTS = 16
 # to be still in the cache, and far enough apart that windows of up to 7 do not overlap: shared
 # between adjacent positions, they cost CBOW four analogy points.
 SHARING_BITS = 0b110000
+
+COARSE_BITS, FINE_BITS = 4, 8  # for each value of a row that travels, and of its change
+
+
+def packed_bytes(dim: int, bits: int) -> int:
+    """The size of a packed row."""
+    return 2 + -(-dim * bits // 8)
 
 
 @dataclass(frozen=True)
@@ -74,24 +81,34 @@ class Batch(NamedTuple):
         )
 
     @classmethod
-    def from_arrow(cls, parts: Sequence[slice], blocks: Sequence[pa.Table]) -> Batch:
+    def from_arrow(
+        cls,
+        parts: Sequence[slice],
+        blocks: Sequence[pa.Table],
+        join: Callable[[Sequence[Array]], Array] = np.concatenate,
+    ) -> Batch:
         """From parts of the stream's blocks: a row a piece, with `lines`, `key` and `rate`."""
-        pieces = pa.concat_tables(block[part] for part, block in zip(parts, blocks, strict=True))
-        nested = pieces["lines"].combine_chunks()
-        lines = nested.flatten()
-        return cls(
-            tokens=lines.flatten().to_numpy(),
-            line_starts=list_offsets(lines),
-            piece_lines=list_offsets(nested),
-            keys=pieces["key"].to_numpy(),
-            rates=pieces["rate"].to_numpy(),
-        )
+        columns, tokens, lines = [cls.empty()], 0, 0
+        for part, block in zip(parts, blocks, strict=True):
+            for pieces in block[part].to_batches():
+                its_lines = pieces["lines"].flatten()
+                columns.append(
+                    cls(
+                        tokens=its_lines.flatten().to_numpy(),
+                        line_starts=list_offsets(its_lines, tokens)[1:],
+                        piece_lines=list_offsets(pieces["lines"], lines)[1:],
+                        keys=pieces["key"].to_numpy(),
+                        rates=pieces["rate"].to_numpy(),
+                    )
+                )
+                tokens, lines = tokens + len(columns[-1].tokens), lines + len(its_lines)
+        return cls(*map(join, zip(*columns, strict=True)))
 
 
-def list_offsets(lists: pa.Array) -> Array:
-    """Where each list starts in `lists.flatten()`, and where the last ends."""
-    offsets = lists.offsets.to_numpy().astype(np.int64)
-    return offsets - offsets[0]
+def list_offsets(lists: pa.Array, first: int = 0) -> Array:
+    """Where each list starts in `lists.flatten()`, and where the last ends, plus `first`."""
+    offsets = lists.offsets.to_numpy()
+    return np.add(offsets, first - int(offsets[0]), dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -103,16 +120,28 @@ class LocalTable:
     frozen: Array | None = None  # bool, for each of the model's rows
 
 
+class Touched(NamedTuple):
+    """The rows of one table that a batch touches."""
+
+    ids: Array  # int32, rising
+    loads: Array  # float32: Σ learning rate, over the pair updates that touch each row
+
+
 @dataclass(frozen=True)
-class Changes:
-    """One trainer's changes to some rows of one table on one shard."""
+class Wanted:
+    """A group of rows of one table, that a trainer asks of one shard. A request is a list of them.
 
-    rows: Array  # int32: indexes within the shard, rising
-    values: Array  # uint16: bfloat16 changes, a row each
-    loads: Array  # float32: Σ learning rate, over the pair updates that touched each row
+    The shard keeps it for the round, so that the push need not name the rows again.
+    """
+
+    table: int
+    bits: int
+    key: int  # of the dither
+    indexes: Array  # int32: within the shard, rising
+    loads: Array | None  # None if the rows are only read
 
 
-Push: TypeAlias = Sequence[Changes]  # one trainer's to one shard, by table
+Packed: TypeAlias = Sequence[Array]  # a pull or a push: packed rows, for each group of the request
 
 
 @dataclass(frozen=True)
@@ -140,6 +169,10 @@ class Tally:
         return Tally(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
     @property
+    def seconds(self) -> float:
+        return self.pull_seconds + self.compute_seconds + self.push_seconds
+
+    @property
     def mean_loss(self) -> float:
         return self.loss / self.pairs if self.pairs else 0.0
 
@@ -150,3 +183,4 @@ class RoundReport:
 
     tally: Tally
     moments: Sequence[Moment]  # by table
+    staging: Sequence[Any]  # calls that end when the shards hold its pushes

@@ -6,17 +6,22 @@ It loads Numba only to pack and merge, which the shard of a lone trainer never d
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rayvec_workers.layout import Ids, Layout
 from rayvec_workers.method.generator import initial_rows
 from rayvec_workers.method.stiffness import Stiffness
-from rayvec_workers.records import TABLES, Array, Changes, Model, Push
+from rayvec_workers.records import FINE_BITS, TABLES, Array, Model, Packed, Wanted
 from rayvec_workers.rows import aligned_rows, blocks
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.saved_rows import SavedRows, load_rows, save_rows
 from rayvec_workers.threads import Threads
+
+if TYPE_CHECKING:
+    from rayvec_workers.packing import Coding
+    from rayvec_workers.shard_client import ShardClient
 
 
 class Shard:
@@ -25,7 +30,10 @@ class Shard:
     def __init__(self, model: Model, layout: Layout, index: int, threads: int = 1) -> None:
         self.model, self.layout, self.index, self.threads = model, layout, index, Threads(threads)
         self.tables = [aligned_rows(layout.size(index, model.rows(t)), model.dim) for t in TABLES]
-        self.staged: tuple[int, Sequence[Push]] | None = None
+        self.places = np.zeros(len(self.tables[0]), np.int32)  # the merge's scratch space
+        # By ticket, which names one trainer's try at one round.
+        self.requests: dict[int, Sequence[Wanted]] = {}
+        self.staged: dict[int, Packed] = {}
         self.round: int | None = None  # None until it has rows
         self.is_changing = False  # some rows have been overwritten, and others may follow
 
@@ -35,11 +43,12 @@ class Shard:
     def prepare_to_exchange(self) -> None:
         """Compiles packing and merging, or loads them from the cache, by a try on a dummy row."""
         from rayvec_workers.method.merge import merge
+        from rayvec_workers.packing import Coding
 
-        row, ones = aligned_rows(1, 2), np.ones(2, np.float32)
-        push = Changes(np.zeros(1, np.int32), np.zeros((1, 2), np.uint16), ones[:1])
-        merge(row, [push, push], Stiffness(np.diag(ones), ones), self.threads)
-        self._packed(row, push.rows)
+        row, ones, indexes = aligned_rows(1, 2), np.ones(2, np.float32), np.zeros(1, np.int32)
+        group, coding = Wanted(0, FINE_BITS, 0, indexes, ones[:1]), Coding.of(2, 1, 0)
+        pushes = [(group, self._packed([row], [group], coding)[0])] * 2
+        merge(row, indexes.copy(), pushes, coding, Stiffness(np.diag(ones), ones), self.threads)
 
     def initialise(self) -> None:
         inputs, outputs = self.tables
@@ -50,7 +59,7 @@ class Shard:
             outputs[block] = 0
 
         self.threads.map(fill, blocks(len(inputs), self.model.dim, 2**19))
-        self.staged, self.round, self.is_changing = None, 0, False
+        self.round, self.is_changing = 0, False
 
     def _check_holds(self, round_number: int) -> None:
         if self.round != round_number or self.is_changing:
@@ -66,35 +75,59 @@ class Shard:
         self._check_holds(before)
         self.round = after
 
-    def pull(self, indexes: Sequence[Array]) -> list[Array]:
-        """Packs the rows with these indexes, for each table."""
-        return [self._packed(*pair) for pair in zip(self.tables, indexes, strict=True)]
+    def _coding(self) -> Coding:
+        from rayvec_workers.packing import Coding
 
-    def _packed(self, table: Array, rows: Array) -> Array:
+        return Coding.of(self.model.dim, self.layout.shards, self.index)
+
+    def pull(self, ticket: int, request: Sequence[Wanted]) -> Packed:
+        """Packs the rows, and remembers which they are."""
+        self.requests[ticket] = request
+        return self._packed(self.tables, request, self._coding())
+
+    def _packed(self, tables: Sequence[Array], request: Sequence[Wanted], coding: Coding) -> Packed:
         from rayvec_workers.compiled import readonly
         from rayvec_workers.packing import pack_rows
 
-        packed = np.empty((len(rows), self.model.dim), np.uint16)
-        self.threads.on_parts(
-            lambda part: pack_rows(table, readonly(rows[part]), packed[part]), len(rows)
-        )
+        packed = [coding.room_for(len(group.indexes), group.bits) for group in request]
+        jobs = [
+            (it.key, it.bits, readonly(it.indexes[part]), tables[it.table], rows[part])
+            for it, rows in zip(request, packed, strict=True)
+            for part in self.threads.parts(len(rows))
+        ]
+        self.threads.map(lambda job: pack_rows(coding, *job), jobs)
         return packed
 
-    def stage(self, round_number: int, *pushes: Push) -> None:
-        """Takes hold of a round's pushes, in trainer order, and changes no row yet."""
-        self.staged = (round_number, pushes)
+    def stage(self, ticket: int, push: Packed) -> None:
+        """Takes hold of a trainer's push, and changes no row yet."""
+        self.staged[ticket] = push
 
-    def commit(self, round_number: int, stiffness: Sequence[Array]) -> None:
+    def commit(self, round_number: int, tickets: Sequence[int], stiffness: Sequence[Array]) -> None:
+        """Merges these pushes, in this order. Any others are of tries that failed."""
         from rayvec_workers.method.merge import merge
 
-        if self.staged is None or self.staged[0] != round_number:
+        if not set(tickets) <= self.staged.keys():
             raise RuntimeError(f"shard {self.index} has not staged round {round_number}")
         self._check_holds(round_number)
-        pushes, self.staged, self.is_changing = self.staged[1], None, True
-        for table in TABLES:
-            changes = [push[table] for push in pushes]
-            merge(self.tables[table], changes, Stiffness.of(stiffness[table]), self.threads)
+        pushes = [
+            (group, changes)
+            for ticket in tickets
+            for group, changes in zip(self.requests[ticket], self.staged[ticket], strict=True)
+            if group.loads is not None
+        ]
+        self.requests, self.staged, self.is_changing = {}, {}, True
+        for table, its_stiffness in enumerate(self.threads.map(Stiffness.of, stiffness)):
+            own = [push for push in pushes if push[0].table == table]
+            merge(self.tables[table], self.places, own, self._coding(), its_stiffness, self.threads)
         self.seal(round_number, round_number + 1)
+
+    def take_over(self, old: ShardClient, round_number: int) -> None:
+        """Copies this shard's rows from the shards of another layout."""
+        for table, rows in enumerate(self.tables):
+            for block in blocks(*rows.shape):
+                ids = self.layout.ids(self.index, np.arange(block.start, block.stop))
+                rows[block] = old.read(table, ids)
+        self.round, self.is_changing = round_number, False
 
     def stretch(self, direction: Array, factors: Sequence[float]) -> None:
         """Scales each table's rows along one unit direction."""
@@ -123,4 +156,4 @@ class Shard:
         self.round = None
         for part in saved:
             load_rows(folder, part, self.layout, self.index, self.tables[part.table])
-        self.staged, self.round, self.is_changing = None, round_number, False
+        self.round, self.is_changing = round_number, False

@@ -1,7 +1,8 @@
 """Reading and writing the model's rows by id, from a trainer or from the driver."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, TypeVarTuple
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -11,20 +12,46 @@ from rayvec_workers.shard import Shard
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
+Future: TypeAlias = Any  # as an argument of a call, it stands for its value
 
-# Calls a method of actor i with arguments[i], all at once, and waits for the results.
-Caller: TypeAlias = Callable[[str, Sequence[tuple[Any, ...]]], list[Any]]
+
+class Caller(Protocol):
+    """Calls some actors by their numbers. It may be handed to another actor."""
+
+    def call(self, number: int, method: str, *arguments: Any) -> Future: ...
+
+    def as_they_come(self, calls: Sequence[Future]) -> Iterator[tuple[int, Any]]:
+        """Waits for the calls, and yields each one's place among them and its value."""
+
+
+def sent_bytes(message: object) -> int:
+    """A message's size as Ray sends it: a pickle, with the arrays' memory beside it."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(message, 5, buffer_callback=buffers.append)
+    return len(head) + sum(buffer.raw().nbytes for buffer in buffers)
 
 
 class ShardClient:
     def __init__(self, model: Model, layout: Layout, caller: Caller) -> None:
         self.model, self.layout, self._caller = model, layout, caller
+        self.as_they_come = caller.as_they_come
+
+    def in_turn(self, first: int) -> list[int]:
+        """All the shards. Trainers start at different ones, so that none is swamped."""
+        return [(first + step) % self.layout.shards for step in range(self.layout.shards)]
+
+    def call(
+        self, shard: int, method: Callable[[Shard, *Arguments], Any], *arguments: *Arguments
+    ) -> Future:
+        return self._caller.call(shard, method.__name__, *arguments)
 
     def each(
         self, method: Callable[[Shard, *Arguments], Result], arguments: Sequence[tuple[*Arguments]]
     ) -> list[Result]:
-        """Calls shard k with arguments[k]."""
-        return self._caller(method.__name__, arguments)
+        """Calls shard k with arguments[k], all at once, and waits for the results."""
+        calls = [self.call(shard, method, *its) for shard, its in enumerate(arguments)]
+        results = dict(self.as_they_come(calls))
+        return [results[shard] for shard in range(len(calls))]
 
     def read(self, table: int, ids: Ids) -> Array:
         found = [self.layout.find(shard, ids) for shard in range(self.layout.shards)]

@@ -1,11 +1,18 @@
 """A fixed set of threads, for compiled code that releases the GIL."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+
+from rayvec_workers.records import Array
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_LEAST_PART = 4096  # rows or the like: fewer do not repay the waking of a thread
 
 
 class Threads:
@@ -14,11 +21,29 @@ class Threads:
         self._pool = ThreadPoolExecutor(count) if count > 1 else None
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        return list(self._pool.map(work, items) if self._pool else map(work, items))
-
-    def on_parts(self, work: Callable[[slice], object], size: int) -> None:
-        """Cuts range(size) into a part for each thread."""
-        self.on_each(lambda k: work(slice(size * k // self.count, size * (k + 1) // self.count)))
+        items = list(items)
+        return list(self._pool.map(work, items) if self._pool and items[1:] else map(work, items))
 
     def on_each(self, work: Callable[[int], Result]) -> list[Result]:
         return self.map(work, range(self.count))
+
+    def parts(self, size: int) -> list[slice]:
+        """Cuts range(size) into a part for each thread, or into fewer if they would be small."""
+        count = max(1, min(self.count, size // _LEAST_PART))
+        return [slice(size * k // count, size * (k + 1) // count) for k in range(count)]
+
+    def on_parts(self, work: Callable[[slice], Result], size: int) -> list[Result]:
+        return self.map(work, self.parts(size))
+
+    def joined(self, arrays: Sequence[Array]) -> Array:
+        """np.concatenate, with the copying shared out."""
+        edges = [0, *itertools.accumulate(map(len, arrays))]
+        whole = np.empty(edges[-1], arrays[0].dtype)
+
+        def copy(part: slice) -> None:
+            for array, start in zip(arrays, edges, strict=False):
+                piece = array[max(0, part.start - start) : max(0, part.stop - start)]
+                whole[max(start, part.start) :][: len(piece)] = piece
+
+        self.on_parts(copy, len(whole))
+        return whole

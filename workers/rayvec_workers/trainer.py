@@ -15,18 +15,19 @@ from rayvec_workers.records import (
     Batch,
     LocalTable,
     Model,
-    Push,
     RoundReport,
     Tally,
     Vocabulary,
 )
 from rayvec_workers.rows import aligned_rows, blocks
 from rayvec_workers.shard import Shard
-from rayvec_workers.shard_client import ShardClient
+from rayvec_workers.shard_client import ShardClient, sent_bytes
 from rayvec_workers.threads import Threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_NO_TICKET = -1  # for a pull that no push follows
 
 
 class Trainer:
@@ -38,13 +39,12 @@ class Trainer:
         from rayvec_workers.method.loads import Loads
         from rayvec_workers.transfer import Transfer
 
-        self.model, self.frozen, pool = model, words.frozen, Threads(threads)
+        self.model, self.frozen, self.threads = model, words.frozen, Threads(threads)
         objective = Objective.of(model, words.counts)
-        self.kernel = make_kernel(backend, model, words.counts, objective, pool)
+        self.kernel = make_kernel(backend, model, words.counts, objective, self.threads)
         self.width = -(-model.dim // self.kernel.row_multiple) * self.kernel.row_multiple
-        self.transfer = Transfer(
-            model, words, Loads(objective, len(words.counts), pool), self.width
-        )
+        loads = Loads(objective, len(words.counts), self.threads)
+        self.transfer = Transfer(model, words, loads, self.width)
         self.kernel.warm_up()
         pa.array([0]).to_numpy()  # Arrow takes a while over its first conversion
 
@@ -58,36 +58,42 @@ class Trainer:
     def connect(self, shards: ShardClient) -> None:
         """Takes the shards to work with, and forgets any rows that it kept."""
         self.shards, self.kept, self.rounds_ahead = shards, list[LocalTable](), 0
+        self.batch = Batch.empty()
         self.transfer.free_memory()
         self.kernel.attach([])
 
-    def train(
-        self, samples: int, parts: Sequence[slice], *blocks: pa.Table
-    ) -> tuple[RoundReport, *tuple[Push, ...]]:
-        """Trains one round on these parts of the stream's blocks. Each shard gets a push."""
-        batch, started = Batch.from_arrow(parts, blocks), time.perf_counter()
-        pulled = self.transfer.pull(self.shards, batch)
+    def receive(self, fine_load: float | None, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
+        """Takes its share of the next round, and finds the rows that it will touch.
+
+        The driver sends this during the round before. So the blocks travel while that trains, and
+        this runs while its pushes travel and the slower trainers finish. One that keeps the
+        rows has no `fine_load`, as it packs nothing.
+        """
+        started, self.batch = time.perf_counter(), self._batch(parts, blocks)
+        if fine_load is not None:
+            self.survey = self.transfer.survey(self.batch, self.shards.layout, fine_load)
+        return Tally(pull_seconds=time.perf_counter() - started)
+
+    def train(self, received: Tally, ticket: int, samples: int) -> RoundReport:
+        """Trains the share that it has received, and sends each shard a push."""
+        batch, self.batch, started = self.batch, Batch.empty(), time.perf_counter()
+        pulled = self.transfer.pull(self.shards, self.survey, ticket)
         self.kernel.attach(pulled.tables)
-        pull_seconds = time.perf_counter() - started
-        tally = self._compute(batch)
+        pull = Tally(pulled_bytes=pulled.sent_bytes, pull_seconds=time.perf_counter() - started)
+        tally = received + pull + self._compute(batch)
         started = time.perf_counter()
         self.kernel.sync()
         self.kernel.attach([])
-        pushes = [self.transfer.push(pulled, shard) for shard in range(self.shards.layout.shards)]
+        staging, size = self.transfer.push(self.shards, pulled, ticket)
         moments = pulled.moments(self.model, batch, samples)
-        rows = sum(len(table.rows) for table in pulled.tables)
-        tally += Tally(
-            pulled_bytes=rows * (4 + 2 * self.model.dim),
-            pushed_bytes=rows * (8 + 2 * self.model.dim),
-            pull_seconds=pull_seconds,
-            push_seconds=time.perf_counter() - started,
-        )
-        return (RoundReport(tally, moments), *pushes)
+        size, seconds = size + sent_bytes(moments), time.perf_counter() - started
+        return RoundReport(tally + Tally(pushed_bytes=size, push_seconds=seconds), moments, staging)
 
-    def train_kept(self, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
-        """Trains one round as the only trainer, which keeps every row."""
+    def train_kept(self, received: Tally) -> Tally:
+        """Trains the share that it has received as the only trainer, which keeps every row."""
+        batch, self.batch = self.batch, Batch.empty()
         self.rounds_ahead += 1
-        return self._keep_rows() + self._compute(Batch.from_arrow(parts, blocks))
+        return received + self._keep_rows() + self._compute(batch)
 
     def flush(self, round_number: int) -> Tally:
         """Writes the rows that it kept, which have had so many rounds, back to the shards."""
@@ -103,12 +109,13 @@ class Trainer:
 
     def measure(self, keeps_rows: bool, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
         """Takes the loss of some pieces, and learns nothing from them."""
-        batch = Batch.from_arrow(parts, blocks)
+        batch = self._batch(parts, blocks)
         batch = batch._replace(rates=np.zeros_like(batch.rates))
         if keeps_rows:
             self._keep_rows()
             return self._compute(batch)
-        self.kernel.attach(self.transfer.pull(self.shards, batch).tables)
+        survey = self.transfer.survey(batch, self.shards.layout, 0.0, learns=False)
+        self.kernel.attach(self.transfer.pull(self.shards, survey, _NO_TICKET).tables)
         tally = self._compute(batch)
         self.kernel.attach([])
         return tally
@@ -116,6 +123,9 @@ class Trainer:
     def run(self, job: Callable[[ShardClient, Item], Result], item: Item) -> Result:
         """Runs a job that reads the rows here, and not in the driver: writing vectors, say."""
         return job(self.shards, item)
+
+    def _batch(self, parts: Sequence[slice], blocks: Sequence[pa.Table]) -> Batch:
+        return Batch.from_arrow(parts, blocks, self.threads.joined)
 
     def _compute(self, batch: Batch) -> Tally:
         started = time.perf_counter()

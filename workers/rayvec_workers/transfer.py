@@ -1,64 +1,75 @@
-"""A trainer's side of the exchange: pulling the rows that a batch needs, and packing pushes."""
+"""A trainer's side of the exchange: finding the rows that a batch needs, pulling and pushing."""
 
 from __future__ import annotations
 
-import itertools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from rayvec_workers.compiled import readonly
 from rayvec_workers.layout import Layout
+from rayvec_workers.method.generator import DITHER, derive
 from rayvec_workers.method.loads import Loads
+from rayvec_workers.method.requests import Sorting, set_slots, wanted_by_shard
 from rayvec_workers.method.stiffness import sample_moment, window_moment
-from rayvec_workers.packing import pack_changes, unpack_rows
+from rayvec_workers.packing import Coding, pack_changes, unpack_rows
 from rayvec_workers.records import (
+    FINE_BITS,
     INPUT,
+    TABLES,
     Array,
     Batch,
-    Changes,
     LocalTable,
     Model,
     Moment,
-    Push,
+    Packed,
+    Touched,
     Vocabulary,
+    Wanted,
 )
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.shard import Shard
-from rayvec_workers.shard_client import ShardClient
+from rayvec_workers.shard_client import Future, ShardClient, sent_bytes
 
 
 @dataclass(frozen=True)
-class _Touched:
-    """The rows of one table that a batch touches, shard after shard as the local table has them."""
+class _GroupPart:
+    """Some rows of one group of a request: a thread's work."""
 
-    ids: Array
-    loads: Array
-    indexes: list[Array]  # by shard: within it
-    spans: list[slice]  # by shard: of the local table
+    number: int  # the group's, in the request
+    group: Wanted
+    within: slice  # of the group
+    local: slice  # of the local table
 
-    @classmethod
-    def of(cls, loads: Array, layout: Layout) -> _Touched:
-        own = (layout.find(shard, slice(0, len(loads)))[0] for shard in range(layout.shards))
-        indexes = [np.flatnonzero(loads[positions]).astype(np.int32) for positions in own]
-        ids = np.concatenate([layout.ids(*pair) for pair in enumerate(indexes)])
-        edges = itertools.pairwise([0, *itertools.accumulate(map(len, indexes))])
-        return cls(ids, loads[ids].astype(np.float32), indexes, [slice(*pair) for pair in edges])
+    @property
+    def described(self) -> tuple[int, int, Array]:
+        """As packing takes it: the key, the bits and the indexes."""
+        return self.group.key, self.group.bits, readonly(self.group.indexes[self.within])
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The rows that a batch will touch."""
+
+    touched: list[Touched]  # by table
+    requests: list[list[Wanted]]  # by shard
+    parts: list[list[_GroupPart]]  # by shard
 
 
 @dataclass(frozen=True)
 class Pulled:
-    touched: list[_Touched]
-    packed: list[list[Array]]  # as they came: by shard, then table
+    survey: Survey
+    packed: dict[int, Packed]  # as they came, by shard
     tables: list[LocalTable]
+    sent_bytes: int  # both ways
 
     def moments(self, model: Model, batch: Batch, samples: int) -> list[Moment]:
         """What the merge needs to know of each table, from so many sampled rows."""
         with np.errstate(all="ignore"):  # the driver reports divergence
-            moments = [
-                sample_moment(table.rows[:, : model.dim], touched.loads, samples)
-                for table, touched in zip(self.tables, self.touched, strict=True)
-            ]
+            pairs = zip(self.tables, self.survey.touched, strict=True)
+            moments = [sample_moment(table, rows, model.dim, samples) for table, rows in pairs]
             if model.architecture == "cbow":
                 load = moments[INPUT].load
                 moments[INPUT] = window_moment(model, batch, self.tables[INPUT], load, samples)
@@ -66,53 +77,96 @@ class Pulled:
 
 
 class Transfer:
+    """All that is as long as the vocabulary is made once, and a round leaves it as it was."""
+
     def __init__(self, model: Model, words: Vocabulary, loads: Loads, width: int) -> None:
         self.model, self.frozen, self.width = model, words.frozen, width
         self.loads, self.threads = loads, loads.threads
+        self._slots = [np.zeros(model.rows(table), np.int32) for table in TABLES]
+        self._slotted: list[Touched] = []
         self.free_memory()
 
     def free_memory(self) -> None:
         self._memory = aligned_rows(0, self.width)  # reused, as fresh pages are slow to touch
 
     def warm_up(self) -> None:
-        self.loads.of(Batch.empty())
-        row, packed = aligned_rows(2, self.width), np.zeros((2, self.model.dim), np.uint16)
-        self._changes(row, packed)
-        self._unpack(packed, row)
+        self.survey(Batch.empty(), Layout(1), 0.0)
+        coding, row = Coding.of(self.model.dim, 1, 0), aligned_rows(2, self.width)
+        indexes, packed = np.zeros(2, np.int32), coding.room_for(2, FINE_BITS)
+        described = (coding, 0, FINE_BITS, readonly(indexes), readonly(packed), row)
+        unpack_rows(*described)
+        pack_changes(*described, packed)
+        set_slots(indexes, readonly(indexes), 1, 0, 0, 0)
 
-    def pull(self, shards: ShardClient, batch: Batch) -> Pulled:
-        touched = [_Touched.of(loads, shards.layout) for loads in self.loads.of(batch)]
-        by_shard = zip(*(rows.indexes for rows in touched), strict=True)
-        packed = shards.each(Shard.pull, [(indexes,) for indexes in by_shard])
-        inputs, outputs = (len(rows.ids) for rows in touched)
+    def survey(self, batch: Batch, layout: Layout, fine_load: float, learns: bool = True) -> Survey:
+        touched, shards = self.loads.of(batch), range(layout.shards)
+        survey = Survey(touched, [[] for _ in shards], [[] for _ in shards])
+        for table, rows in enumerate(touched):
+            key, start = derive(DITHER, table, *batch.keys[:1].tolist()) >> 1, 0
+            sorting = Sorting.of(layout.shards, fine_load, self.frozen[table])
+            found = wanted_by_shard(table, rows, sorting, key, self.threads)
+            for request, parts, groups in zip(survey.requests, survey.parts, found, strict=True):
+                for group in groups:
+                    its = group if learns else replace(group, loads=None)
+                    for within in self.threads.parts(len(group.indexes)):
+                        local = slice(start + within.start, start + within.stop)
+                        parts.append(_GroupPart(len(request), its, within, local))
+                    request.append(its)
+                    start += len(group.indexes)
+        return survey
+
+    def pull(self, shards: ShardClient, survey: Survey, ticket: int) -> Pulled:
+        """Fetches the rows. Each shard's are unpacked as they come, while the others' travel."""
+        order = shards.in_turn(ticket)
+        calls = [shards.call(shard, Shard.pull, ticket, survey.requests[shard]) for shard in order]
+        tables, packed = self._empty_tables(survey), {}
+        for number, answer in shards.as_they_come(calls):
+            packed[shard := order[number]] = answer
+            coding = Coding.of(self.model.dim, len(order), shard)
+            self.threads.map(partial(_unpack, coding, answer, tables), survey.parts[shard])
+        return Pulled(survey, packed, tables, sent_bytes((survey.requests, packed)))
+
+    def push(self, shards: ShardClient, pulled: Pulled, ticket: int) -> tuple[list[Future], int]:
+        """Sends each shard its changes as soon as they are packed.
+
+        Returns the calls, which end when the shards hold the changes, and their size.
+        """
+        calls, size = [], 0
+        for shard in shards.in_turn(ticket):
+            coding = Coding.of(self.model.dim, shards.layout.shards, shard)
+            push = [
+                coding.room_for(0 if group.loads is None else len(group.indexes), group.bits)
+                for group in pulled.survey.requests[shard]
+            ]
+            parts = [part for part in pulled.survey.parts[shard] if len(push[part.number])]
+            self.threads.map(partial(_pack, coding, pulled, push), parts)
+            calls.append(shards.call(shard, Shard.stage, ticket, push))
+            size += sent_bytes(push)
+        return calls, size
+
+    def _empty_tables(self, survey: Survey) -> list[LocalTable]:
+        # The GPU kernels look up some rows that they then mask, so no slot may point past the end.
+        for slots, (ids, _) in zip(self._slots, self._slotted, strict=False):
+            parts = [readonly(ids[part]) for part in self.threads.parts(len(ids))]
+            self.threads.map(partial(set_slots, slots, shards=1, shard=0, first=0, step=0), parts)
+        self._slotted = survey.touched
+        inputs, outputs = (len(rows.ids) for rows in survey.touched)
         if len(self._memory) < inputs + outputs:
             self.free_memory()
-            self._memory = aligned_rows(inputs + outputs, self.width)
-        tables, memory = [], np.split(self._memory[: inputs + outputs], [inputs])
-        for table, rows in enumerate(touched):
-            slots = np.zeros(self.model.rows(table), np.int32)
-            slots[rows.ids] = np.arange(len(rows.ids))
-            tables.append(LocalTable(memory[table], slots, self.frozen[table]))
-            for values, span in zip(packed, rows.spans, strict=True):
-                self._unpack(values[table], memory[table][span])
-        return Pulled(touched, packed, tables)
+            # Rounds grow, and pages cost nothing until they are touched.
+            self._memory = aligned_rows(2 * (inputs + outputs), self.width)
+        memory = np.split(self._memory[: inputs + outputs], [inputs])
+        return [LocalTable(memory[t], self._slots[t], self.frozen[t]) for t in TABLES]
 
-    def push(self, pulled: Pulled, shard: int) -> Push:
-        """What has changed in one shard's rows since they were pulled."""
-        push = []
-        for table, (rows, local) in enumerate(zip(pulled.touched, pulled.tables, strict=True)):
-            own = rows.spans[shard]
-            values = self._changes(local.rows[own], pulled.packed[shard][table])
-            free = slice(None) if local.frozen is None else ~local.frozen[rows.ids[own]]
-            push.append(Changes(rows.indexes[shard][free], values[free], rows.loads[own][free]))
-        return push
 
-    def _unpack(self, packed: Array, rows: Array) -> None:
-        self.threads.on_parts(lambda at: unpack_rows(readonly(packed[at]), rows[at]), len(rows))
+def _unpack(coding: Coding, pull: Packed, tables: Sequence[LocalTable], part: _GroupPart) -> None:
+    table, (key, bits, indexes) = tables[part.group.table], part.described
+    packed = readonly(pull[part.number][part.within])
+    unpack_rows(coding, key, bits, indexes, packed, table.rows[part.local])
+    set_slots(table.slots, indexes, coding.shards, coding.shard, part.local.start, 1)
 
-    def _changes(self, after: Array, before: Array) -> Array:
-        packed = np.empty_like(before)
-        self.threads.on_parts(
-            lambda at: pack_changes(after[at], readonly(before[at]), packed[at]), len(packed)
-        )
-        return packed
+
+def _pack(coding: Coding, pulled: Pulled, push: Packed, part: _GroupPart) -> None:
+    before = readonly(pulled.packed[coding.shard][part.number][part.within])
+    after = pulled.tables[part.group.table].rows[part.local]
+    pack_changes(coding, *part.described, before, after, push[part.number][part.within])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -84,19 +83,19 @@ class Actors:
         return [self._known[node.id] for node in nodes if node.id not in self._unfit]
 
     def _plan(self) -> Plan:
-        return make_plan(self.workload, self._nodes(), self.options)
+        plan = make_plan(self.workload, nodes := self._nodes(), self.options)
+        return plan.succeeding([actor.place for actor in self.shards], nodes)
 
     def make_plan(self) -> None:
-        """Plans for the cluster as it is now. Living shards stay in place, with their rows."""
-        plan = when_schedulable(self._plan, self.runtime, self.options.wait_seconds, self.progress)
+        """Plans for the cluster as it is now."""
+        self.plan = when_schedulable(
+            self._plan, self.runtime, self.options.wait_seconds, self.progress
+        )
         self.runtime.request(trainer_bundles(self.options) if self.options.trainers else [], {})
-        if self.shards:
-            plan = dataclasses.replace(plan, shards=[actor.place for actor in self.shards])
-        self.plan = plan
 
     def start(self) -> None:
         """Starts the actors of the plan that are not running, and stops those that it lacks."""
-        plan, layout, options = self.plan, Layout(len(self.plan.shards)), self.options
+        plan, options = self.plan, self.options
         gpu_share = min(place.gpus for place in plan.trainers) or 1.0
         backend = Backend(options.backend_name, options.device, plan.row_bytes, gpu_share)
         staying = _matched(plan.trainers, self.trainers)
@@ -105,12 +104,36 @@ class Actors:
             actor or self._start(Trainer, index, place, self.words, place.threads, backend)
             for index, (place, actor) in enumerate(zip(plan.trainers, staying, strict=True))
         ]
-        self.shards = self.shards or [
+        self.shards = self.shards or self._start_shards()
+        self._wait_for([*self.trainers, *self.shards])
+
+    def reshard(self, round_number: int | None) -> None:
+        """Replaces the shards, if the plan has others. They take over the rows of that round.
+
+        The old ones stay until then, so a death among the new loses nothing.
+        """
+        if [actor.place for actor in self.shards] == self.plan.shards:
+            return
+        spare = self._start_shards()
+        try:
+            self._wait_for(spare)
+            if round_number is not None:
+                old = self.client
+                self.runtime.get([new.call(Shard.take_over, old, round_number) for new in spare])
+            self.shards, spare = spare, self.shards
+        finally:
+            self._stop(spare)
+
+    def _start_shards(self) -> list[Actor[Shard]]:
+        layout = Layout(len(self.plan.shards))
+        return [
             self._start(Shard, index, place, layout, index, place.threads)
-            for index, place in enumerate(plan.shards)
+            for index, place in enumerate(self.plan.shards)
         ]
-        handles = [actor.handle for actor in self.trainers + self.shards]
-        self.runtime.wait_until_started(handles, max(options.wait_seconds, _START_SECONDS))
+
+    def _wait_for(self, actors: Sequence[Actor[Any]]) -> None:
+        seconds = max(self.options.wait_seconds, _START_SECONDS)
+        self.runtime.wait_until_started([actor.handle for actor in actors], seconds)
 
     def _start(self, kind: type[Held], index: int, place: Placement, *rest: Any) -> Actor[Held]:
         name = f"{kind.__name__} {index} on {self._known[place.node].name}"
@@ -142,16 +165,17 @@ class Actors:
         return living
 
     def could_grow(self) -> bool:
-        """Whether nodes have joined that would change the trainers."""
+        """Whether nodes have joined that would change the trainers or the shards."""
         if time.monotonic() - self._looked < _SECONDS_BETWEEN_LOOKS:
             return False
         self._looked = time.monotonic()
         if {node.id for node in self.runtime.nodes()} <= self._planned_on:
             return False
         try:
-            return self._plan().trainers != self.plan.trainers
+            plan = self._plan()
         except UnschedulableError:
             return False
+        return (plan.trainers, plan.shards) != (self.plan.trainers, self.plan.shards)
 
     def on_trainers(
         self, method: Callable[[Trainer, *Arguments], Result], *arguments: *Arguments

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rayvec.cluster.needs import Workload
@@ -32,6 +32,8 @@ _STREAM_PIECES = 8000
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
 _GRACE = 3.0  # seconds of silent waiting: Ray is slow to free the CPUs of a run that has ended
 _PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
+_FINE_LOAD = 4.0
+_RESHARD_AT = 1.25  # times the nodes that the shards are on: moving all the rows takes a while
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,16 @@ class Plan:
         weights = self.schedule.weights
         longest = min(self.schedule.longest, self.schedule.pieces)
         return -(-longest * max(weights) // sum(weights))
+
+    @property
+    def fine_load(self) -> float:
+        """Past this load, a row travels in 8 bits and not in 4.
+
+        In 4 bits the rounding error is a tenth of a row, or of its change. That is lost in the
+        noise of a few updates, but would add up in rows that are trained hard. All of a lone
+        trainer's rows get 8, as no other's errors cancel its own.
+        """
+        return _FINE_LOAD if len(self.trainers) > 1 else 0.0
 
     @property
     def row_bytes(self) -> int:
@@ -68,12 +80,15 @@ class Plan:
         """How far the stream runs ahead: a round, and enough to be worth an execution's start."""
         return max(_STREAM_PIECES, self.schedule.longest)
 
-    def traffic(self) -> float:
-        """Bytes between trainers and shards, over the whole run."""
-        if self.keeps_rows:
-            return 2 * self.workload.model.table_bytes
-        lengths, count = Counter(map(len, self.schedule.rounds())), len(self.trainers)
-        return sum(times * count * self.workload.traffic(n / count) for n, times in lengths.items())
+    def succeeding(self, shards: list[Placement], nodes: Sequence[Node]) -> Plan:
+        """The plan for a run that has these shards. They stay, unless this plan spreads the rows
+        over clearly more nodes, and those have room for both the old and the new."""
+        if not shards:
+            return self
+        held, each = Counter(it.node for it in shards), self.workload.shard_memory(len(shards))
+        left = [replace(node, memory=int(node.memory - each * held[node.id])) for node in nodes]
+        is_wider = len({place.node for place in self.shards}) >= _RESHARD_AT * len(held)
+        return self if is_wider and not self.overfull(left) else replace(self, shards=shards)
 
     def overfull(self, nodes: Sequence[Node]) -> tuple[Node, float] | None:
         """A node that lacks the memory for its actors, and what they need."""
@@ -126,15 +141,14 @@ def _with(
     shards: list[Placement],
     memory: int,
 ) -> Plan:
-    lone = len(trainers) == 1
-    keeps_rows = lone and workload.model.table_bytes <= memory
+    keeps_rows = len(trainers) == 1 and workload.model.table_bytes <= memory
     share = min(
         _MOST_PIECES, max(speeds) * (_LONE_PIECES_PER_THREAD if keeps_rows else _PIECES_PER_THREAD)
     )
     if not keeps_rows:
         share = workload.longest_share(memory, share)
     longest = max(len(speeds), share * sum(speeds) // max(speeds))
-    schedule = Schedule(workload.pieces, workload.options.epochs, tuple(speeds), longest, lone)
+    schedule = Schedule(workload.pieces, workload.options.epochs, tuple(speeds), longest)
     return Plan(workload, trainers, shards, schedule, keeps_rows)
 
 

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-
-def growth(trainers: int) -> float:
-    """A round's length, as a fraction of all that was trained before it.
-
-    Rows move fastest early on, so that is when trainers must not drift far apart. Few trainers
-    leave the merge little to get wrong, and so get longer rounds, with less traffic.
-    """
-    return max(0.1, 1 / trainers)
+# Growth for many trainers: the least on a corpus of so many pieces (17 million words) or fewer. It
+# rises with the corpus's square root, as far as the most that has been tried.
+_LEAST_GROWTH, _MOST_GROWTH, _SMALL_CORPUS = 0.1, 0.3, 8500
+_OPENING = 1 / 128  # of one trainer's work in the whole run
 
 
 @dataclass(frozen=True)
@@ -24,31 +21,46 @@ class Schedule:
     epochs: int
     weights: tuple[int, ...]  # each trainer's part of a round
     longest: int
-    lone: bool  # one trainer has nothing to go stale, so its rounds need not start short
 
     @property
     def end(self) -> int:
         return self.pieces * self.epochs
 
     @property
-    def shortest(self) -> int:
-        """The first round's length: a piece a trainer, or for two, enough to repay an exchange."""
+    def growth(self) -> float:
+        """A round's length, as a fraction of all that was trained before it.
+
+        Rows move fastest early on, so that is when trainers must not drift far apart. Few trainers
+        leave the merge little to get wrong, and a large corpus leaves time to make up for it.
+        """
         trainers = len(self.weights)
-        return max(trainers, min(512, self.pieces // 16) if trainers == 2 else 0)
+        by_corpus = _LEAST_GROWTH * max(1, self.pieces / _SMALL_CORPUS) ** 0.5
+        return max(min(by_corpus, _MOST_GROWTH), 1 / trainers) if trainers > 1 else math.inf
+
+    @property
+    def opening(self) -> int:
+        """The first trainer trains so many pieces alone, in place of many tiny rounds."""
+        work = min(self.end * _OPENING, self.longest) * self.weights[0] / sum(self.weights)
+        return int(min(work, self.pieces)) if work > len(self.weights) > 1 else 0
 
     def stop(self, cursor: int) -> int:
         """Where the round that starts at `cursor` ends."""
-        grown = int(cursor * growth(len(self.weights)))
-        wanted = self.longest if self.lone else max(self.shortest, grown)
-        wanted, left = min(wanted, self.longest), self.pieces - cursor % self.pieces
+        if cursor < self.opening:
+            return self.opening
+        grown = max(cursor, 1) * self.growth
+        wanted = int(min(max(len(self.weights), grown), self.longest))
+        left = self.pieces - cursor % self.pieces
         if left <= min(self.longest, 1.25 * wanted):
             return cursor + left
         return cursor + (wanted if left >= 2 * wanted else -(-left // 2))  # no stub at the end
 
     def shares(self, cursor: int) -> list[range]:
         """Each trainer's pieces in the round that starts at `cursor`. Some may have none."""
-        length, total = self.stop(cursor) - cursor, sum(self.weights)
-        before = itertools.accumulate(self.weights, initial=0)
+        weights = self.weights
+        if cursor < self.opening:
+            weights = (1, *[0] * (len(weights) - 1))
+        length, total = self.stop(cursor) - cursor, sum(weights)
+        before = itertools.accumulate(weights, initial=0)
         edges = [cursor + length * weight // total for weight in before]
         return [range(*pair) for pair in itertools.pairwise(edges)]
 

@@ -9,9 +9,9 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 import pyarrow as pa
 
 from rayvec_workers.shard_client import Arguments, Caller
+from rayvec_workers.shard_client import Future as Future
 
 Handle: TypeAlias = Any  # of an actor
-Future: TypeAlias = Any  # as an argument of a call, it stands for its value
 Result = TypeVar("Result")
 Held = TypeVar("Held")
 
@@ -84,8 +84,8 @@ class Runtime(Protocol):
     def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
         """Raises if one has no process after `seconds`, or if its constructor failed."""
 
-    def call(self, actor: Handle, method: str, *arguments: Any, results: int = 1) -> Future:
-        """Starts a call. With several `results`, it gives a future for each part of a tuple."""
+    def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
+        """Starts a call. An actor runs one caller's calls in the order of their starts."""
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         """Waits for the values. Raises `WorkerLostError`, or what the call raised."""
@@ -104,7 +104,5 @@ class Actor(Generic[Held]):
     handle: Handle
     place: Placement
 
-    def call(
-        self, method: Callable[[Held, *Arguments], Any], *arguments: *Arguments, results: int = 1
-    ) -> Future:
-        return self.runtime.call(self.handle, method.__name__, *arguments, results=results)
+    def call(self, method: Callable[[Held, *Arguments], Any], *arguments: *Arguments) -> Future:
+        return self.runtime.call(self.handle, method.__name__, *arguments)

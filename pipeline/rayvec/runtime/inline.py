@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -58,16 +59,26 @@ class Inline:
     def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
         """They started at once."""
 
-    def call(self, actor: Handle, method: str, *arguments: Any, results: int = 1) -> Future:
+    def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
         return getattr(actor, method)(*arguments)
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         return list(futures)
 
     def caller(self, actors: Sequence[Handle]) -> Caller:
-        return lambda method, arguments: self.get(
-            [self.call(actor, method, *its) for actor, its in zip(actors, arguments, strict=True)]
-        )
+        return _InlineCaller(self, actors)
 
     def stop(self, actor: Handle) -> None:
         """Dropping the last reference is enough."""
+
+
+@dataclass(frozen=True)
+class _InlineCaller:
+    runtime: Inline
+    actors: Sequence[Handle]
+
+    def call(self, number: int, method: str, *arguments: Any) -> Future:
+        return self.runtime.call(self.actors[number], method, *arguments)
+
+    def as_they_come(self, calls: Sequence[Future]) -> Iterator[tuple[int, Any]]:
+        return enumerate(self.runtime.get(calls))

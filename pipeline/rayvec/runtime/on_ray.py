@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 import weakref
@@ -109,10 +108,20 @@ class RayHandle:
     created: Future
 
 
-def _call_each(handles: Sequence[Any], method: str, arguments: Sequence[Any]) -> list[Any]:
-    calls = zip(handles, arguments, strict=True)
-    with ray_errors():
-        return ray.get([handle.call.remote(method, *its) for handle, its in calls])
+@dataclass(frozen=True)
+class _RayCaller:
+    handles: Sequence[Any]
+
+    def call(self, number: int, method: str, *arguments: Any) -> Future:
+        return self.handles[number].call.remote(method, *arguments)
+
+    def as_they_come(self, calls: Sequence[Future]) -> Iterator[tuple[int, Any]]:
+        waiting = {call: number for number, call in enumerate(calls)}
+        while waiting:
+            with ray_errors():
+                (call,), _ = ray.wait(list(waiting))  # which fetches all of them meanwhile
+                value = ray.get(call)
+            yield waiting.pop(call), value
 
 
 def _pinned(node: str) -> NodeAffinitySchedulingStrategy:
@@ -243,16 +252,15 @@ class OnRay:
                 )
         self.get([actor.created for actor in actors])
 
-    def call(self, actor: Handle, method: str, *arguments: Any, results: int = 1) -> Future:
-        call = actor.handle.call.options(num_returns=results) if results > 1 else actor.handle.call
-        return call.remote(method, *arguments)
+    def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
+        return actor.handle.call.remote(method, *arguments)
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         with ray_errors():
             return ray.get(list(futures))
 
     def caller(self, actors: Sequence[Handle]) -> Caller:
-        return functools.partial(_call_each, [actor.handle for actor in actors])
+        return _RayCaller([actor.handle for actor in actors])
 
     def stop(self, actor: Handle) -> None:
         self._watchdog.remove(actor.handle)

@@ -15,6 +15,12 @@ from rayvec_workers.storage.location import Location
 PIECE_TOKENS = 2000  # also the longest stretch of a line that stays in one piece
 
 
+def file_tokens(total: int) -> int:
+    """The size of a file. Files are the stream's tasks: small ones let a small corpus start early,
+    and large ones keep up with a large cluster."""
+    return min(max(total // 128, 2**20), 2**23)
+
+
 @dataclass(frozen=True)
 class EncodedFile:
     name: str

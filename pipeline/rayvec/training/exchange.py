@@ -6,19 +6,23 @@ This is the driver's side. The trainer's is `rayvec_workers.transfer`, and the s
 import abc
 import contextlib
 import enum
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 from rayvec.cluster.actors import Actors
 from rayvec.corpus.stream import Share
+from rayvec.runtime import Actor, Future
 from rayvec.store.state import State
 from rayvec_workers.errors import DivergedError
 from rayvec_workers.method.stiffness import SAMPLES, stiffness_by_table
 from rayvec_workers.records import RoundReport, Tally
 from rayvec_workers.shard import Shard
+from rayvec_workers.shard_client import sent_bytes
 from rayvec_workers.trainer import Trainer
 
 _DIVERGED = 20  # times the loss of a model that knows nothing
+_TICKETS = itertools.count()  # so that a late push of a failed try is never taken for another
 
 
 class Holder(enum.Enum):
@@ -32,11 +36,26 @@ class Holder(enum.Enum):
 class Exchange(abc.ABC):
     def __init__(self, actors: Actors, state: State) -> None:
         self.actors, self.state, self.holder = actors, state, Holder.SHARDS
+        self._received: list[tuple[Actor[Trainer], Future]] = []
         actors.on_trainers(Trainer.connect, actors.client)
 
+    def hand_out(self, shares: Sequence[Share]) -> None:
+        """Sends the trainers their shares of the next round. They may still be busy with this."""
+        plan = self.actors.plan
+        fine_load = None if plan.keeps_rows else plan.fine_load
+        self._received = [
+            (actor, actor.call(Trainer.receive, fine_load, share.parts, *share.blocks))
+            for actor, share in zip(self.actors.trainers, shares, strict=True)
+            if share.parts
+        ]
+
     @abc.abstractmethod
-    def train(self, shares: Sequence[Share]) -> Tally:
-        """Trains one round, in which each trainer has one of the shares."""
+    def begin_round(self) -> None:
+        """Sets the trainers to work on the shares that were handed out last."""
+
+    @abc.abstractmethod
+    def end_round(self) -> Tally:
+        """Waits for the trainers, and brings their changes together."""
 
     @abc.abstractmethod
     def flush(self) -> None:
@@ -60,11 +79,11 @@ class Exchange(abc.ABC):
         self.actors.on_trainers(Trainer.connect, self.actors.client)  # kept rows are stale now
 
     @contextlib.contextmanager
-    def _changing_rows(self, then: Holder = Holder.SHARDS) -> Iterator[None]:
+    def _changing_rows(self) -> Iterator[None]:
         """Marks the rows as half changed meanwhile, so that a failure needs the checkpoint."""
         self.holder = Holder.NOBODY
         yield
-        self.holder = then
+        self.holder = Holder.SHARDS
 
     def _unless_diverged(self, tally: Tally) -> Tally:
         model = self.actors.model
@@ -81,10 +100,14 @@ class Exchange(abc.ABC):
 class LoneExchange(Exchange):
     """One trainer keeps the whole model, and writes it back only when the shards must have it."""
 
-    def train(self, shares: Sequence[Share]) -> Tally:
-        (share,) = shares
-        with self._changing_rows(then=Holder.TRAINER):
-            (tally,) = self.actors.on_trainers(Trainer.train_kept, share.parts, *share.blocks)
+    def begin_round(self) -> None:
+        ((trainer, received),) = self._received
+        self.holder = Holder.NOBODY
+        self._training = trainer.call(Trainer.train_kept, received)
+
+    def end_round(self) -> Tally:
+        (tally,) = self.actors.runtime.get([self._training])
+        self.holder = Holder.TRAINER
         return self._unless_diverged(tally)
 
     def flush(self) -> None:
@@ -103,27 +126,26 @@ class ShardedExchange(Exchange):
         actors.runtime.get(compiling)
         super().__init__(actors, state)
 
-    def train(self, shares: Sequence[Share]) -> Tally:
-        actors, get, number = self.actors, self.actors.runtime.get, self.state.round
-        busy = [(actor, it) for actor, it in zip(actors.trainers, shares, strict=True) if it.parts]
-        samples = max(64, SAMPLES // len(busy))
-        results = [
-            actor.call(Trainer.train, samples, it.parts, *it.blocks, results=1 + len(actors.shards))
-            for actor, it in busy
+    def begin_round(self) -> None:
+        samples = max(64, SAMPLES // len(self._received))
+        self._tickets = [next(_TICKETS) for _ in self._received]
+        self._training = [
+            trainer.call(Trainer.train, received, ticket, samples)
+            for (trainer, received), ticket in zip(self._received, self._tickets, strict=True)
         ]
-        answers, *pushes_by_shard = zip(*results, strict=True)
-        reports: list[RoundReport] = get(answers)
+
+    def end_round(self) -> Tally:
+        actors = self.actors
+        reports: list[RoundReport] = actors.runtime.get(self._training)
         tally = self._unless_diverged(sum((report.tally for report in reports), Tally()))
         with self.state.seconds.timing("merge"):
+            stiffness = stiffness_by_table(actors.model, [report.moments for report in reports])
             # Pushes go straight from the trainers to the shards. Until all of them hold theirs no
             # row changes, so a failure up to here costs only this round.
-            pairs = zip(actors.shards, pushes_by_shard, strict=True)
-            staged = [shard.call(Shard.stage, number, *pushes) for shard, pushes in pairs]
-            stiffness = stiffness_by_table(actors.model, [report.moments for report in reports])
-            get(staged)
+            actors.runtime.get([call for report in reports for call in report.staging])
             with self._changing_rows():
-                actors.on_shards(Shard.commit, number, stiffness)
-        return tally
+                actors.on_shards(Shard.commit, self.state.round, self._tickets, stiffness)
+        return tally + Tally(pushed_bytes=len(actors.shards) * sent_bytes(stiffness))
 
     def flush(self) -> None:
         """Every round ends in the shards."""

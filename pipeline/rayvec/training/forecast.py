@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rayvec.cluster.advice import advise
+from rayvec.cluster.costs import project
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.plan import make_plan
 from rayvec.corpus.prepare import check_size
@@ -36,6 +38,9 @@ class Forecast:
     shard_memory_bytes: int
     traffic_bytes: int
     bytes_per_word: float
+    busiest_node_bytes: int  # in and out, over the network
+    exchange_share: float  # of the training time, if nodes have 10 Gbit/s
+    advice: list[str]
 
     def __str__(self) -> str:
         about = "" if self.exact else "about "
@@ -55,9 +60,11 @@ class Forecast:
             "memory": f"{size(self.trainer_memory_bytes)} a trainer, "
             f"{size(self.shard_memory_bytes)} a shard, "
             f"{size(self.driver_memory_bytes)} in the driver",
-            "traffic": f"{size(self.traffic_bytes)} ({self.bytes_per_word:.1f} bytes a word)",
+            "traffic": f"{size(self.traffic_bytes)} ({self.bytes_per_word:.1f} bytes a word); "
+            f"{size(self.busiest_node_bytes)} in and out of the busiest node",
+            "exchange": f"about {self.exchange_share:.0%} of the training time, on 10 Gbit/s",
         }
-        return "\n".join(f"{name:16}{value}" for name, value in rows.items())
+        return "\n".join([*(f"{name:16}{value}" for name, value in rows.items()), *self.advice])
 
 
 def forecast(paths: list[str], config: Config) -> Forecast:
@@ -76,6 +83,7 @@ def forecast(paths: list[str], config: Config) -> Forecast:
     with connect(config.cluster.address) as runtime:
         nodes = runtime.nodes()
     plan = make_plan(workload, nodes, config.cluster)
+    timing = project(plan)
     return Forecast(
         exact=not config.refresh.init_from
         and (isinstance(source, Corpus) or (fraction == 1 and not config.input.phrases)),
@@ -92,6 +100,9 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         driver_memory_bytes=int(workload.driver_memory()),
         trainer_memory_bytes=int(plan.trainer_memory),
         shard_memory_bytes=int(plan.shard_memory),
-        traffic_bytes=int(plan.traffic()),
-        bytes_per_word=plan.traffic() / (tokens * config.model.epochs),
+        traffic_bytes=int(timing.traffic),
+        bytes_per_word=timing.traffic / (tokens * config.model.epochs),
+        busiest_node_bytes=int(timing.busiest_node),
+        exchange_share=timing.exchange_share,
+        advice=advise(plan, nodes, config.cluster),
     )

@@ -57,6 +57,7 @@ class Recovery:
     def restore(self, checkpoint: Checkpoint | None) -> Exchange:
         """Connects the started actors, and gives new shards the rows that `rewind` found."""
         actors, number = self.actors, self.state.round
+        actors.reshard(number if self._exchange else None)
         exchange = make_exchange(actors, self.state)
         if not self._exchange:
             if checkpoint:

@@ -1,6 +1,7 @@
 """The round loop. There is one, whether the actors are on Ray or in this process."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from rayvec.store.prepared import Corpus
 from rayvec.training.exchange import Exchange
 from rayvec.training.recovery import Recovery
 from rayvec.training.scoring import Scoring
+from rayvec_workers.errors import RayvecError
 
 
 @dataclass(frozen=True)
@@ -51,19 +53,34 @@ class Training:
         state, schedule = exchange.state, self.actors.plan.schedule
         tokens = self.corpus.account.tokens_read
         meter = Meter(state.cursor, state.train_seconds, schedule.pieces, schedule.epochs, tokens)
+
+        def hand_out(cursor: int) -> None:
+            if cursor < schedule.end:
+                exchange.hand_out(stream.take(schedule.shares(cursor)))
+
+        def end_round(stop: int, waited: float) -> None:
+            tally, trainers = exchange.end_round(), len(schedule.weights)
+            # The wait for the next round's input was lost only as far as it outlasted this round.
+            state.seconds.waiting_for_input += max(0.0, waited - tally.seconds / trainers)
+            state.train_seconds = meter.seconds
+            state.add_round(state.cursor // schedule.pieces, stop, tally, trainers)
+            self.actors.progress.advance(meter.status(state.cursor, tally.mean_loss))
+
         self._end_epoch(exchange)  # a failure may have cut that short
+        with state.seconds.timing("waiting_for_input"):
+            hand_out(state.cursor)
         while state.cursor < schedule.end:
             self.recovery.stop_if_asked()
             if self.actors.could_grow():
                 return
-            pieces = schedule.shares(state.cursor)
-            with state.seconds.timing("waiting_for_input"):
-                shares = stream.take(pieces)
-            tally = exchange.train(shares)
-            del shares  # so that Ray frees their blocks
-            state.train_seconds = meter.seconds
-            state.add_round(state.cursor // schedule.pieces, pieces[-1].stop, tally, len(pieces))
-            self.actors.progress.advance(meter.status(state.cursor, tally.mean_loss))
+            exchange.begin_round()
+            stop, began = schedule.stop(state.cursor), time.monotonic()
+            try:
+                hand_out(stop)
+            except (RayvecError, WorkerLostError):  # the input failed, but this round still counts
+                end_round(stop, time.monotonic() - began)
+                raise
+            end_round(stop, time.monotonic() - began)
             self._end_epoch(exchange)
             if state.cursor < schedule.end:
                 self.recovery.checkpoint_if_due()

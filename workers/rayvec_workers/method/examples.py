@@ -87,7 +87,7 @@ class Outputs(NamedTuple):
 
 
 @inlined
-def _draw(key: int, counter: int) -> np.uint64:
+def draw_one(key: int, counter: int) -> np.uint64:
     """`generator.draw`, for one counter."""
     x = np.uint64(counter + 1) * np.uint64(GOLDEN) + np.uint64(key)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(MIX_1)
@@ -99,6 +99,17 @@ def _draw(key: int, counter: int) -> np.uint64:
 def _below(bits: np.uint64, bound: int) -> np.uint64:
     """A uniform number below `bound`, from the high half of the bits."""
     return (bits >> np.uint64(32)) * np.uint64(bound) >> np.uint64(32)
+
+
+@inlined
+def draw_negative(noise: Array, key: int, counter: int) -> np.uint64:
+    """A word from the alias table."""
+    bits, low_half = draw_one(key, counter), np.uint64(2**32 - 1)
+    word = _below(bits, len(noise))
+    entry = noise[word]
+    # All ones where the alias is taken: a branch here would be a coin toss.
+    take = np.uint64(0) - np.uint64((bits & low_half) >= (entry >> np.uint64(32)))
+    return word ^ ((word ^ (entry & low_half)) & take)
 
 
 @compiled
@@ -113,19 +124,13 @@ def draw_examples(pieces: Batch, piece: int, objective: Objective, into: Example
     for line in range(first_line, end_line):
         begin, end = line_starts[line] - origin, line_starts[line + 1] - origin
         for i in range(begin, end):
-            drawn = 1 + np.int64(_below(_draw(key, i * (negative + 1)), window))
+            drawn = 1 + np.int64(_below(draw_one(key, i * (negative + 1)), window))
             reach = window if objective.fixed_window else drawn
             left[np.uint64(i)], right[np.uint64(i)] = max(begin, i - reach), min(end, i + reach + 1)
 
-    low_half = np.uint64(2**32 - 1)
     for i in range(len(tokens)):
         for k in range(0 if i & SHARING_BITS else negative):
-            bits = _draw(key, i * (negative + 1) + 1 + k)
-            word = _below(bits, len(noise))
-            entry = noise[word]
-            # All ones where the alias is taken: a branch here would be a coin toss.
-            take = np.uint64(0) - np.uint64((bits & low_half) >= (entry >> np.uint64(32)))
-            negatives[i, k] = word ^ ((word ^ (entry & low_half)) & take)
+            negatives[i, k] = draw_negative(noise, key, i * (negative + 1) + 1 + k)
     return tokens
 
 

@@ -1,88 +1,170 @@
-"""Which rows a batch will touch, and how hard: known before training, from the batch alone."""
+"""Which rows a batch will touch, and how hard: known before training, from the batch alone.
+
+The rows are exact, as the negatives are drawn. The loads are expected values: drawing each window
+and walking each path would cost an eighth of the training itself.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayvec_workers.compiled import compiled, readonly
-from rayvec_workers.method.examples import Examples, Objective, draw_examples
-from rayvec_workers.method.huffman import subtree_sums
-from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, Array, Batch
+from rayvec_workers.compiled import compiled, inlined, readonly
+from rayvec_workers.method.examples import Objective, draw_negative
+from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, TABLES, Array, Batch, Touched
 from rayvec_workers.threads import Threads
 
 # Each thread tallies the most frequent words for itself. The rest share one tally, where two
 # threads seldom meet; if they do, a load comes out a little low, but never zero.
-_PRIVATE_WORDS = 2**17
+_PRIVATE_WORDS = 2**16
+_LINE = 8  # words in a cache line of the tally
+
+
+class Sheet(NamedTuple):
+    """Where loads add up. It is made once, and collecting them clears it."""
+
+    sums: Array  # by word, then table; after the words, each further thread's private words
+    is_used: Array  # by line. Those of the private words always count as used.
+    private_words: int
 
 
 class Loads:
     """Finds each row's load: Σ learning rate, over the pair updates that touch it."""
 
     def __init__(self, objective: Objective, words: int, threads: Threads) -> None:
-        self.objective, self.words, self.threads = objective, words, threads
+        self.objective, self.threads = objective, threads
+        lines = -(-words // _LINE)
+        private = min(lines * _LINE, _PRIVATE_WORDS)
+        sums = np.zeros((lines * _LINE + (threads.count - 1) * private, 2), np.float32)
+        self.sheet = Sheet(sums, np.zeros(lines, bool), private)
+        self.sheet.is_used[: private // _LINE] = True
+        # The expected number of context words on one side, by the words that the line has there.
+        window = objective.window
+        reaches = np.ones(window) if objective.fixed_window else 1 - np.arange(window) / window
+        self.one_side = np.append(0, np.cumsum(reaches)).astype(np.float32)
 
-    def of(self, batch: Batch) -> tuple[Array, Array]:
-        """The load of every row of the input and the output table; 0 where it is untouched."""
-        pieces, shared = Batch(*map(readonly, batch)), np.zeros((2, self.words))
-        private_words = min(self.words, _PRIVATE_WORDS)
+    def of(self, batch: Batch) -> list[Touched]:
+        """The touched rows of the input and of the output table."""
+        pieces, objective, count = Batch(*map(readonly, batch)), self.objective, self.threads.count
+        self.threads.on_each(
+            lambda thread: _tally(pieces, thread, count, objective, self.one_side, self.sheet)
+        )
+        inputs, outputs = self._collect()
+        if not objective.hierarchical:
+            return [inputs, outputs]
+        words, nodes = outputs, self._nodes_above(outputs)
+        # So far an input counts one output for each target, and that has a path of them.
+        mean_path = nodes.loads.sum() / words.loads.sum() if len(words.ids) else 1
+        return [Touched(inputs.ids, inputs.loads * np.float32(mean_path)), nodes]
 
-        def work(thread: int) -> Array:
-            private = np.zeros((2, private_words))
-            examples = Examples.room_for(batch, self.objective)
-            mine = np.arange(thread, len(batch.keys), self.threads.count)
-            _tally(pieces, mine, self.objective, examples, private, shared)
-            return private
+    def _nodes_above(self, words: Touched) -> Touched:
+        parts = self.threads.parts(len(words.ids))
 
-        shared[:, :private_words] = sum(self.threads.on_each(work))
-        if not self.objective.hierarchical:
-            return shared[INPUT], shared[OUTPUT]
-        # Paths need no walking: a word's load passes to all the nodes above it.
-        return shared[INPUT], subtree_sums(self.objective.tree, shared[OUTPUT])
+        def climb(thread: int) -> None:
+            ids, loads = words.ids[parts[thread]], words.loads[parts[thread]]
+            _climb(ids, loads, self.objective.tree, thread, self.sheet)
+
+        self.threads.map(climb, range(len(parts)))
+        return self._collect()[OUTPUT]
+
+    def _collect(self) -> list[Touched]:
+        lines = np.flatnonzero(self.sheet.is_used)
+        parts = self.threads.on_parts(lambda part: _collect(self.sheet, lines[part]), len(lines))
+        return [
+            Touched(
+                self.threads.joined([ids[table, : sizes[table]] for ids, _, sizes in parts]),
+                self.threads.joined([loads[table, : sizes[table]] for _, loads, sizes in parts]),
+            )
+            for table in TABLES
+        ]
+
+
+@inlined
+def _place(is_used: Array, private_words: int, thread: int, word: Any) -> Any:
+    """Where this thread tallies the word."""
+    line = np.uint64(word) // np.uint64(_LINE)
+    if not is_used[line]:
+        is_used[line] = True
+    own = (len(is_used) * _LINE + (thread - 1) * private_words) * (thread > 0)
+    return np.uint64(word + own * (word < private_words))
 
 
 @compiled
 def _tally(
-    pieces: Batch,
-    chosen: Array,
-    objective: Objective,
-    examples: Examples,
-    private: Array,
-    shared: Array,
+    pieces: Batch, thread: int, threads: int, objective: Objective, one_side: Array, sheet: Sheet
 ) -> None:
-    left, right, negatives = examples
-    limit, negative = np.uint32(private.shape[1]), objective.negative
+    sums, is_used, private_words = sheet
+    tokens, line_starts, noise = pieces.tokens, pieces.line_starts, objective.noise
+    window, negative, cbow = objective.window, objective.negative, objective.cbow
+    shared = np.zeros(SHARING_BITS + 1, np.float32)  # the load on each position's negatives
+    for piece in range(thread, len(pieces.keys), threads):
+        lines = range(pieces.piece_lines[piece], pieces.piece_lines[piece + 1])
+        origin, key = line_starts[lines.start], pieces.keys[piece]
+        size = line_starts[lines.stop] - origin
+        if len(shared) < size:
+            shared = np.zeros(2 * size, np.float32)
+        rate = max(pieces.rates[piece], np.float32(1e-30))  # rows are read even at rate 0
+        for line in lines:
+            begin, end = line_starts[line], line_starts[line + 1]
+            for i in range(begin, end if end - begin > 1 else begin):
+                # A word is in as many windows as its own has words.
+                before, after = min(i - begin, window), min(end - 1 - i, window)
+                pairs = rate * (one_side[np.uint64(before)] + one_side[np.uint64(after)])
+                at = _place(is_used, private_words, thread, tokens[np.uint64(i)])
+                sums[at, INPUT] += pairs * np.float32(negative + 1)
+                sums[at, OUTPUT] += rate if cbow else pairs
+                shared[np.uint64((i - origin) & ~SHARING_BITS)] += rate if cbow else pairs
+        for i in range(size):
+            load, shared[i] = shared[i], 0
+            for k in range(negative if load else 0):
+                word = np.int64(draw_negative(noise, key, i * (negative + 1) + 1 + k))
+                sums[_place(is_used, private_words, thread, word), OUTPUT] += load
 
-    def add(table: int, row: Any, load: float) -> None:
-        if np.uint32(row) < limit:
-            private[table, np.uint32(row)] += load
-        elif load:
-            shared[table, np.uint32(row)] += load
 
-    steps = np.empty(len(left) + 1, np.int64)
-    inputs = np.empty(negatives.shape, np.int32)
-    for piece in chosen:
-        tokens = draw_examples(pieces, piece, objective, examples)
-        rate = max(np.float64(pieces.rates[piece]), 1e-30)  # rows are read even at rate 0
-        steps[:] = 0  # differences of the number of updates that each position gets as an input
-        inputs[:] = 0  # how many meet each of the negatives
-        for i in range(len(tokens)):
-            target, size = np.uint32(tokens[i]), right[i] - left[i] - 1
-            count, drawn = min(size, 1) if objective.cbow else size, np.uint64(i & ~SHARING_BITS)
-            add(OUTPUT, target, rate * count)
-            updates = np.int64(objective.path_lengths[target] if objective.hierarchical else 1)
-            for k in range(negative):
-                used = negatives[drawn, k] != target
-                inputs[drawn, k] += count * used
-                updates += used
-            steps[np.uint64(left[i])] += updates
-            steps[i] -= updates
-            steps[i + 1] += updates
-            steps[np.uint64(right[i])] -= updates
-        updates = np.int64(0)
-        for i in range(len(tokens)):
-            updates += steps[i]
-            add(INPUT, tokens[i], rate * updates)
-            for k in range(0 if i & SHARING_BITS else negative):
-                add(OUTPUT, negatives[i, k], rate * inputs[i, k])
+@compiled
+def _climb(words: Array, loads: Array, tree: Array, thread: int, sheet: Sheet) -> None:
+    """Adds the words' loads to all the nodes above them, meeting each node once.
+
+    Rarer words and later nodes have later parents. So the parents come in falling order from two
+    queues, as when the tree was built: the words from the rarest, and the nodes as they are met.
+    """
+    sums, is_used, private_words = sheet
+    inner, room = len(tree) // 2, len(words) + 1
+    parents, parent_loads = np.empty(room, np.int64), np.empty(room, np.float32)  # a ring
+    word, head, tail = len(words) - 1, 0, 0
+    while word >= 0 or head != tail:
+        node = np.int64(tree[inner + words[word]] >> 1) if word >= 0 else -1
+        node, load = max(node, parents[head] if head != tail else -1), np.float32(0)
+        while word >= 0 and tree[inner + words[word]] >> 1 == node:
+            load, word = load + loads[word], word - 1
+        while head != tail and parents[head] == node:
+            load, head = load + parent_loads[head], (head + 1) * (head + 1 < room)
+        sums[_place(is_used, private_words, thread, node), OUTPUT] += load
+        if node:
+            parents[tail], parent_loads[tail] = tree[node] >> 1, load
+            tail = (tail + 1) * (tail + 1 < room)
+
+
+@compiled
+def _collect(sheet: Sheet, lines: Array) -> tuple[Array, Array, Array]:
+    """Takes these lines' loads off the sheet. For each table: ids, loads, and their number."""
+    sums, is_used, private_words = sheet
+    room = len(lines) * _LINE
+    ids, loads = np.empty((2, room), np.int32), np.empty((2, room), np.float32)
+    sizes = np.zeros(2, np.int64)
+    for line in lines:
+        first = line * _LINE
+        is_used[line] = first < private_words
+        copies = range(len(is_used) * _LINE + first, len(sums) * is_used[line], private_words)
+        for table in range(2):
+            size = np.uint64(sizes[table])
+            for word in range(first, first + _LINE):
+                load, sums[word, table] = sums[word, table], 0
+                for copy in copies:
+                    load += sums[copy + word - first, table]
+                    sums[copy + word - first, table] = 0
+                ids[table, size], loads[table, size] = word, load
+                size += np.uint64(load > 0)
+            sizes[table] = size
+    return ids, loads, sizes

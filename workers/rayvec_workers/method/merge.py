@@ -19,19 +19,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayvec_workers.compiled import compiled, inlined, readonly
+from rayvec_workers.compiled import array_at, compiled, inlined, readonly
 from rayvec_workers.method.stiffness import Stiffness
-from rayvec_workers.packing import add_packed, add_rows
-from rayvec_workers.records import Array, Changes
-from rayvec_workers.rows import blocks
+from rayvec_workers.packing import Coding, add_unpacked, dither_of
+from rayvec_workers.records import Array, Wanted, packed_bytes
 from rayvec_workers.threads import Threads
 
-_BLOCK_BYTES = 2**20  # rows merged at once, so that their sums stay in the cache
+_BLOCK_CHANGES = 2048  # merged at once, times √pushes: their sums should stay in the cache
+_STEP = 32  # blocks are cut by a sample of every so many rows
+_ALONE = 1.001  # c, up to which a row counts as one trainer's
 
 
 @dataclass(frozen=True)
 class Sums:
-    """The three sums over the trainers, for some rows."""
+    """The three sums over the trainers, for some rows. Those that are shared should come first."""
 
     changes: Array
     loads: Array
@@ -41,53 +42,112 @@ class Sums:
 def curvature_aware(sums: Sums, stiffness: Stiffness) -> Array:
     """What to add to the rows."""
     trainers = sums.loads**2 / sums.squared_loads
-    shared = np.flatnonzero(trainers > 1.001)
+    shared = slice(np.flatnonzero(trainers > _ALONE).max(initial=-1) + 1)
     rotated = sums.changes[shared] @ stiffness.directions
     _damp(rotated, sums.loads[shared], trainers[shared], readonly(stiffness.values))
-    sums.changes[shared] = rotated @ stiffness.directions.T
+    np.matmul(rotated, stiffness.directions.T, out=sums.changes[shared])
     return sums.changes
 
 
 @inlined
-def _saturation(x: np.float32) -> np.float32:
-    """(1 − e^−x) / x, to 2e-4 of its value, in a form that vectorises: e^x as a Taylor sum."""
-    one, capped = np.float32(1), min(x, np.float32(30))
-    series = one  # becomes (e^x − 1) / x
-    for n in (10, 9, 8, 7, 6, 5, 4, 3, 2):
-        series = one + series * (capped * np.float32(1 / n))
-    return series * capped / ((one + series * capped) * x)
+def _expm1(x: np.float32) -> np.float32:
+    """e^x − 1 as a Taylor sum, which vectorises. It gives 1 − e^−x to 4e-4 of its value."""
+    capped = min(x, np.float32(30))
+    series = np.float32(1 / 40320)
+    for factorial in (5040, 720, 120, 24, 6, 2, 1):
+        series = series * capped + np.float32(1 / factorial)
+    return series * capped
 
 
 @compiled
 def _damp(rotated: Array, loads: Array, trainers: Array, values: Array) -> None:
+    one = np.float32(1)
     for row in range(len(rotated)):
         load, share = np.float32(loads[row]), np.float32(1 / trainers[row])
         for i in range(len(values)):
             x = max(load * values[i], np.float32(1e-20))
-            rotated[row, i] *= _saturation(x) / _saturation(x * share)
+            whole, each = _expm1(x), _expm1(x * share)  # 1 − e^−x = whole / (1 + whole)
+            rotated[row, i] *= share * whole * (one + each) / (each * (one + whole))
 
 
-def merge(table: Array, pushes: Sequence[Changes], stiffness: Stiffness, threads: Threads) -> None:
-    """Adds the merged changes to a shard's table. Sums run in the order of `pushes`."""
-    touched = np.zeros(len(table), bool)
-    for push in pushes:
-        touched[push.rows] = True
-    rows = np.flatnonzero(touched)
-    slot_of = np.empty(len(table), np.int64)
-    slot_of[rows] = np.arange(len(rows))
-    slots = [slot_of[push.rows] for push in pushes]
-    loads, squared_loads = np.zeros((2, len(rows)))
-    for push, its_slots in zip(pushes, slots, strict=True):
-        load = push.loads.astype(np.float64)
-        loads[its_slots] += load
-        squared_loads[its_slots] += load**2
+def merge(
+    table: Array,
+    places: Array,
+    pushes: Sequence[tuple[Wanted, Array]],
+    coding: Coding,
+    stiffness: Stiffness,
+    threads: Threads,
+) -> None:
+    """Adds the merged changes to a shard's table. Sums run in the order of `pushes`.
 
-    def merge_block(block: slice) -> None:
-        changes = np.zeros((block.stop - block.start, table.shape[1]), np.float32)
-        for push, its_slots in zip(pushes, slots, strict=True):
-            part = slice(*its_slots.searchsorted([block.start, block.stop]))
-            add_packed(changes, its_slots[part] - block.start, readonly(push.values[part]))
-        sums = Sums(changes, loads[block], squared_loads[block])
-        add_rows(table, rows[block], curvature_aware(sums, stiffness))
+    `places` is scratch space: an int32 for each row, of any value.
+    """
+    if not pushes:
+        return
+    sample = np.sort(np.concatenate([group.indexes[::_STEP] for group, _ in pushes]))
+    step = int(_BLOCK_CHANGES * len(pushes) ** 0.5) // _STEP
+    edges = np.append(np.unique(sample[::step]), np.int32(len(table)))
+    bounds = np.stack([group.indexes.searchsorted(edges) for group, _ in pushes], axis=1)
+    sources = np.array([_source(*push, coding.dim) for push in pushes], np.int64)
 
-    threads.map(merge_block, blocks(len(rows), table.shape[1], _BLOCK_BYTES))
+    def merge_block(block: int) -> None:
+        rows, *sums = _sum(sources, bounds[block], bounds[block + 1], coding, places)
+        _add_rows(table, rows, curvature_aware(Sums(*sums), stiffness))
+
+    threads.map(merge_block, range(len(edges) - 1))
+
+
+def _source(group: Wanted, packed: Array, dim: int) -> list[int]:
+    """Compiled code takes no list of arrays cheaply, so it gets a push's addresses and form."""
+    width = packed_bytes(dim, group.bits)
+    if group.loads is None or packed.shape != (len(group.indexes), width):
+        raise RuntimeError("a push does not match its request")
+    addresses = [array.ctypes.data for array in (group.indexes, group.loads, packed)]
+    return [*addresses, group.key, group.bits, width]
+
+
+@compiled
+def _sum(
+    sources: Array, starts: Array, stops: Array, coding: Coding, places: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Sums a stretch of each push. Returns the rows, the shared ones first, and their `Sums`."""
+    most, count = (stops - starts).sum(), 0
+    met, met_loads = np.empty(most, np.int32), np.zeros((most, 2))
+    for k in range(len(sources)):
+        indexes = array_at(sources[k, 0], stops[k], np.int32)
+        loads = array_at(sources[k, 1], stops[k], np.float32)
+        for i in range(starts[k], stops[k]):
+            row, place = indexes[i], np.uint32(places[indexes[i]])
+            if place >= count or met[place] != row:  # left over from another round
+                place, places[row], met[count] = np.uint32(count), count, row
+                count += 1
+            met_loads[place, 0] += loads[i]
+            met_loads[place, 1] += np.float64(loads[i]) ** 2
+
+    rows, sums = np.empty(count, np.int32), np.empty((2, count))
+    front, back = 0, count - 1
+    for at in range(count):
+        is_shared = met_loads[at, 0] ** 2 > _ALONE * met_loads[at, 1]
+        slot = front if is_shared else back
+        front, back = front + is_shared, back - (not is_shared)
+        places[met[at]], rows[slot] = slot, met[at]
+        sums[0, slot], sums[1, slot] = met_loads[at, 0], met_loads[at, 1]
+
+    changes = np.zeros((count, coding.dim), np.float32)
+    for k in range(len(sources)):
+        indexes = array_at(sources[k, 0], stops[k], np.int32)
+        key, bits, width = sources[k, 3], sources[k, 4], sources[k, 5]
+        packed = array_at(sources[k, 2], (stops[k], width), np.uint8)
+        for i in range(starts[k], stops[k]):
+            dither = dither_of(coding, key, indexes[i], True)
+            add_unpacked(packed[i], dither, bits, 1, changes[places[indexes[i]]])
+    return rows, changes, sums[0], sums[1]
+
+
+@compiled
+def _add_rows(table: Array, rows: Array, changes: Array) -> None:
+    """table[rows] += changes."""
+    for i in range(len(rows)):
+        row = rows[i]
+        for column in range(changes.shape[1]):
+            table[row, column] += changes[i, column]

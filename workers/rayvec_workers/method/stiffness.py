@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayvec_workers.records import INPUT, OUTPUT, Array, Batch, LocalTable, Model, Moment
+from rayvec_workers.records import INPUT, OUTPUT, Array, Batch, LocalTable, Model, Moment, Touched
 
 SAMPLES = 4096  # rows in one round's estimate, over all the trainers
 _WIDEST_WINDOW = 8  # a wider one has a steadier mean, so this errs on the stiff side
@@ -27,13 +27,13 @@ _MERGE_SLOPES = {
 }
 
 
-def sample_moment(rows: Array, loads: Array, samples: int) -> Moment:
+def sample_moment(table: LocalTable, touched: Touched, dim: int, samples: int) -> Moment:
     """The mean of x xᵀ over rows x drawn ∝ load, at even steps through the cumulative load."""
-    if not len(rows):
-        return Moment(np.zeros((rows.shape[1],) * 2, np.float32), 0.0)
-    cumulative = np.cumsum(loads, dtype=np.float64)
+    if not len(touched.ids):
+        return Moment(np.zeros((dim, dim), np.float32), 0.0)
+    cumulative = np.cumsum(touched.loads, dtype=np.float64)
     steps = (np.arange(samples) + 0.5) * (cumulative[-1] / samples)
-    drawn = rows[np.searchsorted(cumulative, steps)]
+    drawn = table.rows[table.slots[touched.ids[np.searchsorted(cumulative, steps)]], :dim]
     return Moment(drawn.T @ drawn / samples, float(cumulative[-1]))
 
 

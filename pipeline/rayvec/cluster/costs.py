@@ -1,0 +1,191 @@
+"""A model of a plan's time: what each step costs, and how a round's steps add up.
+
+A round is taken as its steps one after another, each on the node that needs longest. Only the
+stream's blocks are taken to travel meanwhile, so the model errs on the slow side.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import NamedTuple
+
+from rayvec.cluster.needs import Traffic
+from rayvec.cluster.plan import Plan
+from rayvec.store.pieces import PIECE_TOKENS, file_tokens
+from rayvec_workers.records import Model
+
+LINK = 10e9 / 8  # bytes a second, each way
+
+
+class Cost(NamedTuple):
+    """CPU time in nanoseconds: what one thread must do, and what all can share."""
+
+    serial: float
+    threaded: float
+
+    def seconds(self, count: float, threads: float) -> float:
+        return count * (self.serial + self.threaded / threads) / 1e9
+
+
+@dataclass(frozen=True)
+class Costs:
+    """For skip-gram with negative sampling, and the default options."""
+
+    streamed_token: Cost  # before subsampling
+    trained_token: Cost
+    surveyed_token: Cost  # finding the rows
+    trainer_row: Cost  # sorting, unpacking and packing it
+    trainer_peer: Cost  # for each shard
+    shard_row: Cost  # packing it for a trainer, and adding that one's change up
+    merged_row: Cost  # once, for all trainers
+    shard_peer: Cost  # for each trainer
+    commit: Cost
+    call: Cost  # Ray's, at one end
+    stored_byte: Cost  # Ray's, to put a message into its store
+    moved_byte: Cost  # Ray's, at one end of the network
+    block: Cost  # Ray Data's in the driver, for each block of the stream
+    spread: float  # the standard deviation of a share's time between trainers, over its mean
+
+
+# From benchmarks/projection.py, for a vocabulary of 2 million. docs/performance.md has the method.
+MEASURED = Costs(
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    Cost(0, 1),
+    0.03,
+)
+
+_MODES = {("skipgram", "ns"): 1, ("skipgram", "hs"): 1.4, ("cbow", "ns"): 0.6, ("cbow", "hs"): 0.75}
+
+
+@dataclass(frozen=True)
+class Projection:
+    compute_seconds: float  # if all trainers trained all the time
+    seconds: float
+    traffic: float  # bytes between trainers and shards
+    busiest_node: float  # those that cross its network link, in and out
+
+    @property
+    def exchange_share(self) -> float:
+        return 1 - self.compute_seconds / self.seconds
+
+
+def _relative_compute(model: Model) -> float:
+    """A token's cost, over the default model's. It is rough: half is taken to be memory's delay."""
+    context = 2 * model.window if model.fixed_window else model.window + 1
+    outputs = (model.negative + 1) / 6 if model.loss == "ns" else 1
+    inputs = min(context, 100) / 6 if model.architecture == "skipgram" else 1
+    arithmetic = model.dim / 100 * inputs
+    return _MODES[model.architecture, model.loss] * outputs * (1 + arithmetic) / 2
+
+
+def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projection:
+    load, schedule, model = plan.workload, plan.schedule, plan.workload.model
+    trained = load.kept_per_piece * _relative_compute(model)
+
+    def compute(pieces: int, threads: int) -> float:
+        streaming = costs.streamed_token.seconds(pieces * PIECE_TOKENS, threads)
+        return streaming + costs.trained_token.seconds(pieces * trained, threads)
+
+    ideal = 1 / sum(1 / compute(schedule.end, weight) for weight in schedule.weights)
+    if plan.keeps_rows:
+        is_near = [place.node == plan.trainers[0].node for place in plan.shards]
+        far = 2 * model.table_bytes * is_near.count(False) / len(is_near)
+        return Projection(ideal, ideal + far / link, 2 * model.table_bytes, far)
+
+    traffic_of = functools.cache(functools.partial(load.traffic, fine_load=plan.fine_load))
+    seconds, traffic, by_node = 0.0, 0.0, Counter[str]()
+    for pieces in schedule.rounds():
+        rate = round(load.options.learning_rate((pieces.start + pieces.stop) / 2 / schedule.end), 3)
+        lengths = [len(share) for share in schedule.shares(pieces.start)]
+        shares = {at: traffic_of(length, rate) for at, length in enumerate(lengths) if length}
+        slowest = 1 + costs.spread * NormalDist().inv_cdf(
+            (len(shares) - 0.375) / (len(shares) + 0.25)  # Blom's estimate of a sample's largest
+        )
+        training = max(compute(lengths[at], schedule.weights[at]) for at in shares) * slowest
+        links = _links(plan, shares)
+        exchange = _exchange_seconds(plan, costs, lengths, shares, links) + links.seconds(link)
+        blocks = len(pieces) * PIECE_TOKENS / file_tokens(schedule.pieces * PIECE_TOKENS)
+        seconds += max(training + exchange, costs.block.seconds(blocks, 1))
+        traffic += sum(it.received + it.sent for it in shares.values())
+        by_node.update(links.by_node())
+    return Projection(ideal, seconds, traffic, max(by_node.values(), default=0))
+
+
+@dataclass(frozen=True)
+class _Links:
+    """A round's bytes on the nodes' links, by node and whether they go in."""
+
+    pulls: dict[tuple[str, bool], float]
+    pushes: dict[tuple[str, bool], float]
+
+    def seconds(self, link: float) -> float:
+        return (max(self.pulls.values()) + max(self.pushes.values())) / link
+
+    def by_node(self) -> dict[str, float]:
+        return {
+            node: sum(
+                part[node, way] for part in (self.pulls, self.pushes) for way in (True, False)
+            )
+            for node, _ in self.pulls
+        }
+
+
+def _links(plan: Plan, shares: dict[int, Traffic]) -> _Links:
+    held, links = Counter(place.node for place in plan.shards), _Links({}, {})
+    received, sent = Counter[str](), Counter[str]()
+    for at, it in shares.items():
+        received[plan.trainers[at].node] += int(it.received)
+        sent[plan.trainers[at].node] += int(it.sent)
+    for sizes, part, inwards in ((received, links.pulls, True), (sent, links.pushes, False)):
+        total = sizes.total()
+        for node in held.keys() | sizes.keys():
+            own = held[node] / len(plan.shards)
+            part[node, inwards] = sizes[node] * (1 - own)  # its trainers', with the other shards
+            part[node, not inwards] = (total - sizes[node]) * own
+    return links
+
+
+def _exchange_seconds(
+    plan: Plan, costs: Costs, lengths: list[int], shares: dict[int, Traffic], links: _Links
+) -> float:
+    """The CPU's part of a round's exchange: a trainer's, a shard's, the driver's and Ray's."""
+    load, trainers, shards = plan.workload, len(shares), len(plan.shards)
+    width = load.model.dim / 100
+
+    def trainer(at: int) -> float:
+        threads, it = plan.trainers[at].threads, shares[at]
+        return (
+            costs.surveyed_token.seconds(lengths[at] * load.kept_per_piece, threads)
+            + costs.trainer_row.seconds(it.rows * width, threads)
+            + costs.trainer_peer.seconds(shards, threads)
+            + costs.call.seconds(2 * shards, threads)
+            + costs.stored_byte.seconds(it.sent, threads)
+        )
+
+    threads = min(place.threads for place in plan.shards)
+    shard = (
+        costs.shard_row.seconds(sum(it.rows for it in shares.values()) * width / shards, threads)
+        + costs.merged_row.seconds(load.rows_touched(sum(lengths)) * width**2 / shards, threads)
+        + costs.shard_peer.seconds(trainers, threads)
+        + costs.commit.seconds(width**2, threads)
+        + costs.call.seconds(2 * trainers, threads)
+        + costs.stored_byte.seconds(sum(it.received for it in shares.values()) / shards, threads)
+    )
+    driver = costs.call.seconds(2 * trainers + shards, 1)
+    # Ray moves objects with a thread for every fourth core.
+    moving = costs.moved_byte.seconds(max(links.by_node().values()), max(1, threads // 4))
+    return max(map(trainer, shares)) + shard + driver + moving

@@ -1,0 +1,131 @@
+"""Finding the rows that a batch touches, their loads, and the requests for them."""
+
+import dataclasses
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from helpers import MODES
+from rayvec.runtime.inline import Inline
+from rayvec_workers.kernels import Backend
+from rayvec_workers.layout import Layout
+from rayvec_workers.method.loads import _PRIVATE_WORDS, Loads
+from rayvec_workers.method.requests import Sorting, wanted_by_shard
+from rayvec_workers.records import Touched, Vocabulary
+from rayvec_workers.shard import Shard
+from rayvec_workers.shard_client import ShardClient
+from rayvec_workers.threads import Threads
+from rayvec_workers.trainer import Trainer
+from reference import Case, awkward_cases, examples, make_model
+
+CASES = {
+    f"{a} {o}: {name}": case for a, o in MODES for name, case in awkward_cases(a, o, 40).items()
+}
+
+
+def counted(case):
+    """Each row's load, by going through every pair update."""
+    model = case.model
+    loads = [np.zeros(model.rows(table)) for table in (0, 1)]
+    for piece, context, outputs in examples(model, case.objective, case.pieces, case.keys):
+        inputs = min(1, len(context)) if model.architecture == "cbow" else len(context)
+        np.add.at(loads[0], context, case.rates[piece] * len(outputs))
+        np.add.at(loads[1], [row for row, _ in outputs], case.rates[piece] * inputs)
+    return loads
+
+
+def found(case, threads=1, loads=None):
+    loads = loads or Loads(case.objective, case.model.vocabulary_size, Threads(threads))
+    tables = [np.zeros(case.model.rows(table)) for table in (0, 1)]
+    for table, touched in zip(tables, loads.of(case.batch()), strict=True):
+        assert (np.diff(touched.ids) > 0).all() and (touched.loads > 0).all()
+        table[touched.ids] = touched.loads
+    return tables
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_rows_are_exactly_those_that_training_touches(name, threads):
+    for got, wanted in zip(found(CASES[name], threads), counted(CASES[name]), strict=True):
+        assert ((got > 0) == (wanted > 0)).all()
+
+
+@pytest.mark.parametrize(("architecture", "loss"), MODES)
+def test_loads_count_every_pair_update_where_nothing_is_left_to_chance(architecture, loss):
+    model = make_model(2**12, 2, architecture=architecture, loss=loss, fixed_window=True, window=3)
+    rng = np.random.default_rng(0)
+    pieces = [[rng.integers(3000, 3100, n).tolist() for n in (1, 2, 5, 90)] for _ in range(3)]
+    case = Case(model, pieces)
+    # Paths of one length, and negatives that are never the target.
+    counts = np.where((np.arange(2**12) < 50) | (loss == "hs"), 10**12, 1)
+    case.objective = type(case.objective).of(model, counts)
+    for got, wanted in zip(found(case, 2), counted(case), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("architecture", "loss"), MODES)
+def test_loads_are_the_mean_over_the_windows_that_may_be_drawn(architecture, loss):
+    model = make_model(2**12, 2, architecture=architecture, loss=loss, window=4, negative=2)
+    case = Case(model, [[[100], [101, 102], list(range(103, 112))]] * 1500)
+    counts = np.where((np.arange(2**12) < 4) | (loss == "hs"), 10**12, 1)
+    case.objective = type(case.objective).of(model, counts)
+    for got, wanted in zip(found(case), counted(case), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0.05)
+
+
+@pytest.mark.parametrize("loss", ["ns", "hs"])
+def test_threads_miss_no_row_past_those_that_each_tallies_alone(loss):
+    words = _PRIVATE_WORDS + 15_000
+    ids = np.random.default_rng(0).integers(_PRIVATE_WORDS - 15_000, words, (400, 1, 50))
+    case = Case(make_model(words, 2, loss=loss), ids.tolist())
+    loads = Loads(case.objective, words, Threads(4))
+    for _ in range(2):  # a batch leaves nothing behind
+        for exact, alone, shared in zip(
+            counted(case), found(case), found(case, 4, loads), strict=True
+        ):
+            assert ((shared > 0) == (exact > 0)).all() and (shared <= alone * (1 + 1e-4)).all()
+            assert shared.sum() == pytest.approx(alone.sum(), rel=0.01)
+
+
+@pytest.mark.parametrize(("shards", "threads", "count"), [(1, 1, 0), (40, 1, 30), (7, 4, 20_000)])
+def test_each_row_is_asked_of_its_shard_once_and_in_its_own_bits(shards, threads, count):
+    rng = np.random.default_rng(0)
+    ids = np.sort(rng.choice(50_000, count, replace=False)).astype(np.int32)
+    loads, frozen = np.float32(rng.random(50_000) * 2 * 4.0), rng.random(50_000) < 0.2
+    requests = wanted_by_shard(
+        1, Touched(ids, loads[ids]), Sorting.of(shards, 4.0, frozen), 9, Threads(threads)
+    )
+    asked = []
+    for shard, groups in enumerate(requests):
+        for group in groups:
+            asked += list(its := group.indexes * shards + shard)
+            assert (np.diff(its) > 0).all() and (frozen[its] == (group.loads is None)).all()
+            assert (np.where(frozen[its] | (loads[its] > 4.0), 8, 4) == group.bits).all()
+            assert group.loads is None or (group.loads == loads[its]).all()
+    assert sorted(asked) == ids.tolist() and len(requests) == shards
+
+
+@pytest.mark.parametrize("loss", ["ns", "hs"])
+def test_a_round_allocates_nothing_as_long_as_the_vocabulary(loss):
+    words = 5_000_000
+    model = dataclasses.replace(make_model(words, 2), loss=loss)
+    trainer = Trainer(model, Vocabulary(np.ones(words, np.int64)), 1, Backend())
+    (shard := Shard(model, Layout(1), 0)).initialise()
+    trainer.connect(ShardClient(model, Layout(1), Inline().caller([shard])))
+
+    def one_round(tokens):
+        lines = pa.array([[tokens]], pa.list_(pa.list_(pa.int32())))
+        block = pa.table({"lines": lines, "key": np.uint64([1]), "rate": np.float32([0.1])})
+        trainer.train(trainer.receive(4.0, [slice(1)], block), 0, 64)
+        shard.commit(shard.round, [0], [np.eye(2)] * 2)
+
+    one_round([5, 4_000_000, 17])
+    tracemalloc.start()
+    try:
+        one_round([words - 1, 3_000_000])
+        assert tracemalloc.get_traced_memory()[1] < words / 2
+    finally:
+        tracemalloc.stop()
+    assert shard.tables[1].any() and np.count_nonzero(trainer.transfer._slots[0]) == 1

@@ -30,7 +30,7 @@ from rayvec.runtime.inline import Inline
 from rayvec.store.prepared import Corpus
 from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
-from rayvec_workers.records import Vocabulary
+from rayvec_workers.records import Bits, Vocabulary
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
@@ -144,7 +144,7 @@ def _round_of(words: int, rows: int, loss: str) -> Any:
     def run() -> tuple[float, int]:
         began = time.perf_counter()
         for ticket, trainer in enumerate(trainers):
-            trainer.train(trainer.receive(4.0, [slice(None)], block), ticket, 2048)
+            trainer.train(trainer.receive(Bits(6, 4), [slice(None)], block), ticket, 2048)
         shard.commit(shard.round, [0, 1], [np.eye(model.dim)] * 2)
         return time.perf_counter() - began, sum(len(it.ids) for it in trainer.survey.touched)
 

@@ -38,7 +38,7 @@ from rayvec_workers.layout import Layout
 from rayvec_workers.method.sampling import keep_probability
 from rayvec_workers.method.stiffness import stiffness_by_table
 from rayvec_workers.packing import Coding, pack_rows
-from rayvec_workers.records import Batch, Vocabulary
+from rayvec_workers.records import Batch, Bits, Vocabulary
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
@@ -56,7 +56,7 @@ def _job_seconds() -> float:
     for _ in range(2):
         began = time.process_time()
         for _ in range(100):
-            threads.on_each(lambda _: pack_rows(coding, 0, 4, *none))
+            threads.on_each(lambda _: pack_rows(coding, 0, Bits(4, 4), *none))
     return (time.process_time() - began) / 1600
 
 
@@ -138,7 +138,7 @@ def _sample(
     model, transfer, nodes = trainer.model, trainer.transfer, shard.layout.shards
     parts = [slice(min(_FILE_PIECES, pieces - at)) for at in range(0, pieces, _FILE_PIECES)]
     with clock.step("survey"):
-        trainer.receive(4.0, parts, *blocks[: len(parts)])
+        trainer.receive(Bits(6, 4), parts, *blocks[: len(parts)])
     with clock.step("unpack"):
         pulled = transfer.pull(trainer.shards, trainer.survey, 0)
     trainer.kernel.attach(pulled.tables)

@@ -176,24 +176,30 @@ def awkward_cases(architecture, loss, length=12):
     }
 
 
+def widened(halves):
+    """From bfloat16."""
+    return (halves.astype(np.uint32) << 16).view(np.float32)
+
+
 def unpacked(packed, group, dim, shards=1, shard=0, is_push=False):
     """Packed rows by the formula in `packing`, in plain NumPy."""
-    bits, ids = group.bits, group.indexes.astype(np.int64) * shards + shard
-    peaks = (packed[:, :2].copy().view("<u2").astype(np.uint32) << 16).view(np.float32)
-    codes = packed[:, 2:] if bits == 8 else np.hstack([packed[:, 2:] % 16, packed[:, 2:] // 16])
+    bits, ids = group.bits[is_push], group.indexes.astype(np.int64) * shards + shard
+    peaks, (rest, codes) = (
+        widened(packed[:, :2].copy().view("<u2")),
+        np.divmod(packed[:, 2:].astype(int), 2**bits),
+    )
+    if bits == 6:
+        rest = sum(third * 4**k for k, third in enumerate(np.hsplit(rest, 3)))
     offsets = (draw(group.key, 2 * ids + is_push) % 4096).astype(int)
     dither, top = Coding.of(dim, 1, 0).dither[offsets[:, None] + np.arange(dim)], (2**bits - 1) / 2
-    return peaks.astype(float) / top * (codes[:, :dim] - top - dither + 0.5)
+    return peaks.astype(float) / top * (np.hstack([codes, rest])[:, :dim] - top - dither + 0.5)
 
 
 def pushed(group, changes, shards=1, shard=0):
     """A push of these changes to rows that were zero, and what it amounts to."""
     count, dim = changes.shape
     coding = Coding.of(dim, shards, shard)
-    zeros, packed = (
-        np.zeros_like(coding.room_for(count, group.bits)),
-        coding.room_for(count, group.bits),
-    )
+    zeros, packed = (np.zeros_like(coding.room_for(count, bits)) for bits in group.bits)
     indexes, rows = readonly(group.indexes), np.float32(changes)
     pack_changes(coding, group.key, group.bits, indexes, readonly(zeros), rows, packed)
     return packed, unpacked(packed, group, dim, shards, shard, True)

@@ -12,13 +12,13 @@ from rayvec.runtime.inline import Inline
 from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.loads import _PRIVATE_WORDS, Loads
-from rayvec_workers.method.requests import Sorting, wanted_by_shard
-from rayvec_workers.records import Touched, Vocabulary
+from rayvec_workers.method.requests import by_shard
+from rayvec_workers.records import Bits, Touched, Vocabulary
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.threads import Threads
 from rayvec_workers.trainer import Trainer
-from reference import Case, awkward_cases, examples, make_model
+from reference import Case, awkward_cases, examples, make_model, widened
 
 CASES = {
     f"{a} {o}: {name}": case for a, o in MODES for name, case in awkward_cases(a, o, 40).items()
@@ -90,21 +90,19 @@ def test_threads_miss_no_row_past_those_that_each_tallies_alone(loss):
 
 
 @pytest.mark.parametrize(("shards", "threads", "count"), [(1, 1, 0), (40, 1, 30), (7, 4, 20_000)])
-def test_each_row_is_asked_of_its_shard_once_and_in_its_own_bits(shards, threads, count):
+def test_each_row_is_asked_of_its_shard_once_with_its_load(shards, threads, count):
     rng = np.random.default_rng(0)
     ids = np.sort(rng.choice(50_000, count, replace=False)).astype(np.int32)
-    loads, frozen = np.float32(rng.random(50_000) * 2 * 4.0), rng.random(50_000) < 0.2
-    requests = wanted_by_shard(
-        1, Touched(ids, loads[ids]), Sorting.of(shards, 4.0, frozen), 9, Threads(threads)
-    )
+    loads, frozen = np.float32(10 ** rng.uniform(-30, 9, 50_000)), rng.random(50_000) < 0.2
     asked = []
-    for shard, groups in enumerate(requests):
-        for group in groups:
-            asked += list(its := group.indexes * shards + shard)
-            assert (np.diff(its) > 0).all() and (frozen[its] == (group.loads is None)).all()
-            assert (np.where(frozen[its] | (loads[its] > 4.0), 8, 4) == group.bits).all()
-            assert group.loads is None or (group.loads == loads[its]).all()
-    assert sorted(asked) == ids.tolist() and len(requests) == shards
+    for shard, indexes, sent in by_shard(
+        Touched(ids, loads[ids]), frozen, shards, Threads(threads)
+    ):
+        asked += list(its := indexes * shards + shard)
+        assert (np.diff(its) > 0).all() and (frozen[its] == (sent is None)).all()
+        if sent is not None:
+            np.testing.assert_allclose(widened(sent), loads[its], rtol=2**-7)
+    assert sorted(asked) == ids.tolist()
 
 
 @pytest.mark.parametrize("loss", ["ns", "hs"])
@@ -118,7 +116,7 @@ def test_a_round_allocates_nothing_as_long_as_the_vocabulary(loss):
     def one_round(tokens):
         lines = pa.array([[tokens]], pa.list_(pa.list_(pa.int32())))
         block = pa.table({"lines": lines, "key": np.uint64([1]), "rate": np.float32([0.1])})
-        trainer.train(trainer.receive(4.0, [slice(1)], block), 0, 64)
+        trainer.train(trainer.receive(Bits(6, 4), [slice(1)], block), 0, 64)
         shard.commit(shard.round, [0], [np.eye(2)] * 2)
 
     one_round([5, 4_000_000, 17])

@@ -1,4 +1,4 @@
-"""Rows in 8 and 4 bits."""
+"""Rows in 4, 6 and 8 bits."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rayvec_workers.compiled import readonly
 from rayvec_workers.packing import Coding, pack_changes, pack_rows, unpack_rows
-from rayvec_workers.records import Wanted
+from rayvec_workers.records import Bits, Wanted
 from reference import pushed, unpacked
 
 
@@ -16,7 +16,7 @@ def pulled(table, group, shards=1, shard=0):
     count, dim = len(group.indexes), table.shape[1]
     coding = Coding.of(dim, shards, shard)
     described = (coding, group.key, group.bits, readonly(group.indexes))
-    packed, rows = coding.room_for(count, group.bits), np.full((count, dim + 3), 7, np.float32)
+    packed, rows = coding.room_for(count, group.bits.pull), np.full((count, dim + 3), 7, np.float32)
     pack_rows(*described, np.float32(table), packed)
     unpack_rows(*described, readonly(packed), rows)
     assert (rows[:, dim:] == 7).all()
@@ -24,17 +24,17 @@ def pulled(table, group, shards=1, shard=0):
 
 
 def everything(count, bits, key=0):
-    return Wanted(0, bits, key, np.arange(count, dtype=np.int32), None)
+    return Wanted(0, Bits(bits, bits), key, np.arange(count, dtype=np.int32), None)
 
 
-@given(st.integers(1, 70), st.sampled_from([4, 8]), st.integers(0, 2**63 - 1))
+@given(st.integers(1, 70), st.sampled_from([4, 6, 8]), st.integers(0, 2**63 - 1))
 def test_rows_come_back_within_half_a_step(dim, bits, key):
     rng = np.random.default_rng(key)
     table = np.float32(rng.normal(size=(40, dim)) * 10.0 ** rng.integers(-20, 20, (40, 1)))
     table[7] = 0
-    group = Wanted(0, bits, key, np.arange(1, 40, 2, dtype=np.int32), None)
+    group = Wanted(0, Bits(bits, bits), key, np.arange(1, 40, 2, dtype=np.int32), None)
     packed, rows = pulled(table, group, 5, 3)
-    assert packed.shape == (20, 2 + -(-dim * bits // 8))
+    assert 0 <= packed.shape[1] - (2 + dim * bits / 8) < 3
     peaks = np.abs(table[1::2]).max(1, keepdims=True)
     assert (np.abs(rows[:, :dim] - unpacked(packed, group, dim, 5, 3)) <= 1e-5 * peaks).all()
     assert (np.abs(rows[:, :dim] - table[1::2]) <= 1.01 * peaks / (2**bits - 1)).all()
@@ -42,12 +42,12 @@ def test_rows_come_back_within_half_a_step(dim, bits, key):
     assert (np.abs(changes - table[1::2]) <= 1.01 * peaks / (2**bits - 1)).all()
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 6, 8])
 def test_the_rounding_of_a_pull_is_no_change(bits):
     group, coding = everything(50, bits), Coding.of(9, 1, 0)
     packed, rows = pulled(np.random.default_rng(0).normal(size=(50, 9)), group)
     push = coding.room_for(50, bits)
-    pack_changes(coding, 0, bits, readonly(group.indexes), readonly(packed), rows, push)
+    pack_changes(coding, 0, group.bits, readonly(group.indexes), readonly(packed), rows, push)
     assert not unpacked(push, group, 9, is_push=True).any()
 
 

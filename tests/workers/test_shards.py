@@ -11,7 +11,7 @@ from rayvec_workers.errors import DamagedCheckpointError, DivergedError
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.merge import Sums, curvature_aware
 from rayvec_workers.method.stiffness import Stiffness, sample_moment
-from rayvec_workers.records import LocalTable, Touched, Wanted
+from rayvec_workers.records import Bits, LocalTable, Touched, Wanted
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
@@ -76,7 +76,8 @@ def whole(shards, table):
 
 def push_to(shard, ticket, table, indexes, loads, changes):
     """Pulls and stages. Returns the changes as they are after rounding."""
-    group = Wanted(table, (4, 8)[ticket % 2], ticket, np.int32(indexes), np.float32(loads))
+    halves = (np.float32(loads).view(np.uint32) >> 16).astype(np.uint16)
+    group = Wanted(table, Bits(6, (4, 8)[ticket % 2]), ticket, np.int32(indexes), halves)
     shard.pull(ticket, [group])
     packed, rounded = pushed(group, changes, shard.layout.shards, shard.index)
     shard.stage(ticket, [packed])
@@ -108,7 +109,7 @@ def test_a_shard_merges_any_pushes_by_the_formula(trainers, threads, rows):
         loads = np.zeros((len(sums), trainers))
         for k in range(trainers):
             at = np.sort(rng.choice(len(sums), rows, replace=False))
-            loads[at, k] = 10 ** rng.uniform(-2, 3, rows)
+            loads[at, k] = 2.0 ** rng.integers(-8, 7, rows) * rng.integers(8, 16, rows)
             sums[at] += push_to(shard, k, 1, at, loads[at, k], rng.normal(size=(rows, 5)))
         shard.commit(number, range(trainers), [q * values @ q.T] * 2)
         touched = loads.any(1)

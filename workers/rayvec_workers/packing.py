@@ -1,26 +1,28 @@
-"""In a round, rows and their changes travel in 8 or 4 bits a value.
+"""In a round, rows and their changes travel in 4, 6 or 8 bits a value.
 
 A packed row is its peak, max |x| as bfloat16 in two bytes, and then a code for each value:
 
     q = ⌊x / step + top + u⌋      x ≈ step · (q − top − u + ½)      top = (2^bits − 1) / 2
 
 where step = peak / top, and the dither u is uniform in (0, 1). Both sides draw the same u from a
-key and the row's id, so the error has no bias and is at most half a step. In 4 bits, byte j holds
-the values j and j + ⌈dim / 2⌉. The shards keep float32 and only add changes, so the rounding of a
-pull never builds up.
+key and the row's id, so the error has no bias and is at most half a step. The shards keep float32
+and only add changes, so the rounding of a pull never builds up.
+
+In 4 bits, byte j holds the codes j and j + ⌈dim / 2⌉. In 6 bits, the first three quarters of the
+codes have a byte each, whose top bits hold the last quarter: two bits in each third of the bytes.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayvec_workers.compiled import compiled, inlined, readonly
 from rayvec_workers.method.examples import draw_one
 from rayvec_workers.method.generator import DITHER, derive, draw
-from rayvec_workers.records import Array, packed_bytes
+from rayvec_workers.records import Array, Bits, packed_bytes
 
 _OFFSETS = 4096  # a row's dither is a stretch of one table, from a drawn offset
 
@@ -43,7 +45,7 @@ class Coding(NamedTuple):
 
 @functools.cache
 def _dither(dim: int) -> Array:
-    steps = draw(derive(DITHER), np.arange(_OFFSETS + dim + 1)) >> np.uint64(54)
+    steps = draw(derive(DITHER), np.arange(_OFFSETS + dim)) >> np.uint64(54)
     return readonly(((steps + 0.5) / 2**10).astype(np.float32))
 
 
@@ -54,77 +56,109 @@ def dither_of(coding: Coding, key: int, index: int, is_push: bool) -> Array:
 
 
 @inlined
-def _pack(values: Array, dither: Array, bits: int, packed: Array) -> None:
-    """`values` has an even length, or `bits` is 8."""
-    largest = np.uint32(0)
-    for j in range(len(values)):  # as integers, a NaN is the largest
-        largest = max(largest, np.uint32(np.float32(values[j]).view(np.uint32) & 0x7FFFFFFF))
-    high = np.uint32(min(largest, np.uint32(0x7FC00000)) + 0xFFFF) >> 16  # rounded up
-    packed[0], packed[1] = high & 0xFF, high >> 8
-    top, codes = np.float32((2**bits - 1) / 2), packed[2:]
-    scale = top / max(np.uint32(high << 16).view(np.float32), np.float32(1e-30))
-    if bits == 8:
-        for j in range(len(codes)):
-            codes[j] = np.int32(values[j] * scale + (top + dither[j]))
-        return
-    later, later_dither = values[len(codes) :], dither[len(codes) :]
-    for j in range(len(codes)):
-        low = np.int32(values[j] * scale + (top + dither[j]))
-        codes[j] = low | np.int32(later[j] * scale + (top + later_dither[j])) << 4
+def to_bfloat16(value: Any) -> np.uint32:
+    """The high half of a float32 that is not negative, rounded up."""
+    bits = min(np.float32(value).view(np.uint32), np.uint32(0x7FC00000))  # a NaN must not carry
+    return np.uint32(bits + 0xFFFF) >> 16
 
 
 @inlined
-def add_unpacked(packed: Array, dither: Array, bits: int, sign: float, row: Array) -> None:
-    """row += sign · the packed values."""
-    peak = np.uint32(np.uint32(packed[0]) << 16 | np.uint32(packed[1]) << 24).view(np.float32)
-    top, codes = np.float32((2**bits - 1) / 2), packed[2:]
-    step, middle = np.float32(sign) * peak / top, top - np.float32(0.5)
+def from_bfloat16(half: Any) -> np.float32:
+    return np.uint32(np.uint32(half) << 16).view(np.float32)
+
+
+@inlined
+def code_room(dim: int) -> Array:
+    """Scratch space for one row's codes, a byte each."""
+    return np.zeros(dim + 3, np.uint8)
+
+
+@inlined
+def _pack(values: Array, dither: Array, bits: int, codes: Array, packed: Array) -> None:
+    largest = np.uint32(0)
+    for j in range(len(values)):  # as integers, a NaN is the largest
+        largest = max(largest, np.uint32(np.float32(values[j]).view(np.uint32) & 0x7FFFFFFF))
+    peak = to_bfloat16(np.uint32(largest).view(np.float32))
+    packed[0], packed[1] = peak & 0xFF, peak >> 8
+    top, into = np.float32(((1 << bits) - 1) / 2), packed[2:]
+    scale = top / max(from_bfloat16(peak), np.float32(1e-30))
+    for j in range(len(values)):
+        codes[j] = np.int32(values[j] * scale + (top + dither[j]))
+    rest, third = codes[len(into) :], np.uint64(len(into) // 3)
     if bits == 8:
-        for j in range(len(codes)):
-            row[j] += step * (np.float32(codes[j]) - (middle + dither[j]))
-        return
-    for j in range(len(codes)):
-        row[j] += step * (np.float32(np.uint8(codes[j] & 15)) - (middle + dither[j]))
-    later, later_dither = row[len(codes) :], dither[len(codes) :]
-    for j in range(len(later)):
-        later[j] += step * (np.float32(np.uint8(codes[j] >> 4)) - (middle + later_dither[j]))
+        for j in range(len(into)):
+            into[j] = codes[j]
+    elif bits == 4:
+        for j in range(len(into)):
+            into[j] = codes[j] | rest[j] << 4
+    else:
+        for at in range(third):
+            first, second, last = (
+                np.uint64(at),
+                np.uint64(at) + third,
+                np.uint64(at) + third + third,
+            )
+            into[first] = codes[first] | rest[first] << 6
+            into[second] = codes[second] | (rest[first] & 0x0C) << 4
+            into[last] = codes[last] | (rest[first] & 0x30) << 2
+
+
+@inlined
+def add_unpacked(
+    packed: Array, dither: Array, bits: int, sign: float, codes: Array, row: Array
+) -> None:
+    """row += sign · the packed values."""
+    given, top = packed[2:], np.float32(((1 << bits) - 1) / 2)
+    rest, third = codes[len(given) :], np.uint64(len(given) // 3)
+    for j in range(len(given)):
+        codes[j] = given[j] & np.uint8((1 << bits) - 1)
+    for j in range(len(given) if bits == 4 else 0):
+        rest[j] = given[j] >> 4
+    for j in range(len(given) // 3 if bits == 6 else 0):
+        at = np.uint64(j)
+        rest[j] = (
+            given[at] >> 6 | given[at + third] >> 4 & 0x0C | given[at + third + third] >> 2 & 0x30
+        )
+    step = np.float32(sign) * from_bfloat16(packed[0] | packed[1] << 8) / top
+    middle = top - np.float32(0.5)
+    for j in range(len(row)):
+        row[j] += step * (np.float32(codes[j]) - (middle + dither[j]))
 
 
 @compiled
 def pack_rows(
-    coding: Coding, key: int, bits: int, indexes: Array, table: Array, packed: Array
+    coding: Coding, key: int, bits: Bits, indexes: Array, table: Array, packed: Array
 ) -> None:
     """packed = table[indexes]."""
-    values = np.zeros(coding.dim + coding.dim % 2, np.float32)
+    codes = code_room(coding.dim)
     for i in range(len(indexes)):
-        row = table[indexes[i]]
-        for j in range(coding.dim):
-            values[j] = row[j]
-        _pack(values, dither_of(coding, key, indexes[i], False), bits, packed[i])
+        dither = dither_of(coding, key, indexes[i], False)
+        _pack(table[indexes[i]], dither, bits.pull, codes, packed[i])
 
 
 @compiled
 def unpack_rows(
-    coding: Coding, key: int, bits: int, indexes: Array, packed: Array, rows: Array
+    coding: Coding, key: int, bits: Bits, indexes: Array, packed: Array, rows: Array
 ) -> None:
     """rows = packed, where `rows` may be padded."""
+    codes = code_room(coding.dim)
     for i in range(len(indexes)):
         row = rows[i, : coding.dim]
         for j in range(len(row)):
             row[j] = 0
-        add_unpacked(packed[i], dither_of(coding, key, indexes[i], False), bits, 1, row)
+        add_unpacked(packed[i], dither_of(coding, key, indexes[i], False), bits.pull, 1, codes, row)
 
 
 @compiled
 def pack_changes(
-    coding: Coding, key: int, bits: int, indexes: Array, pulled: Array, rows: Array, packed: Array
+    coding: Coding, key: int, bits: Bits, indexes: Array, pulled: Array, rows: Array, packed: Array
 ) -> None:
     """packed = rows − pulled."""
-    values = np.zeros(coding.dim + coding.dim % 2, np.float32)
-    change = values[: coding.dim]
+    change = np.zeros(coding.dim, np.float32)
+    old_codes, codes = code_room(coding.dim), code_room(coding.dim)
     for i in range(len(indexes)):
-        row = rows[i]
+        row, dither = rows[i], dither_of(coding, key, indexes[i], False)
         for j in range(len(change)):
             change[j] = row[j]
-        add_unpacked(pulled[i], dither_of(coding, key, indexes[i], False), bits, -1, change)
-        _pack(values, dither_of(coding, key, indexes[i], True), bits, packed[i])
+        add_unpacked(pulled[i], dither, bits.pull, -1, old_codes, change)
+        _pack(change, dither_of(coding, key, indexes[i], True), bits.push, codes, packed[i])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -25,12 +26,18 @@ STEP_INPUTS = 16
 # between adjacent positions, they cost CBOW four analogy points.
 SHARING_BITS = 0b110000
 
-COARSE_BITS, FINE_BITS = 4, 8  # for each value of a row that travels, and of its change
+
+class Bits(NamedTuple):
+    """For each value of a row that travels, and of its change: 4, 6 or 8."""
+
+    pull: int
+    push: int
 
 
 def packed_bytes(dim: int, bits: int) -> int:
-    """The size of a packed row."""
-    return 2 + -(-dim * bits // 8)
+    """The size of a packed row: its peak, and whole groups of 1, 2 or 4 values."""
+    group = 8 // math.gcd(8, bits)
+    return 2 + -(-dim // group) * group * bits // 8
 
 
 @dataclass(frozen=True)
@@ -135,10 +142,10 @@ class Wanted:
     """
 
     table: int
-    bits: int
+    bits: Bits
     key: int  # of the dither
     indexes: Array  # int32: within the shard, rising
-    loads: Array | None  # None if the rows are only read
+    loads: Array | None  # bfloat16, as uint16; None if the rows are only read
 
 
 Packed: TypeAlias = Sequence[Array]  # a pull or a push: packed rows, for each group of the request

@@ -13,7 +13,7 @@ import numpy as np
 from rayvec_workers.layout import Ids, Layout
 from rayvec_workers.method.generator import initial_rows
 from rayvec_workers.method.stiffness import Stiffness
-from rayvec_workers.records import FINE_BITS, TABLES, Array, Model, Packed, Wanted
+from rayvec_workers.records import TABLES, Array, Bits, Model, Packed, Wanted
 from rayvec_workers.rows import aligned_rows, blocks
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.saved_rows import SavedRows, load_rows, save_rows
@@ -46,7 +46,10 @@ class Shard:
         from rayvec_workers.packing import Coding
 
         row, ones, indexes = aligned_rows(1, 2), np.ones(2, np.float32), np.zeros(1, np.int32)
-        group, coding = Wanted(0, FINE_BITS, 0, indexes, ones[:1]), Coding.of(2, 1, 0)
+        group, coding = (
+            Wanted(0, Bits(8, 8), 0, indexes, ones.view(np.uint16)[1:2]),
+            Coding.of(2, 1, 0),
+        )
         pushes = [(group, self._packed([row], [group], coding)[0])] * 2
         merge(row, indexes.copy(), pushes, coding, Stiffness(np.diag(ones), ones), self.threads)
 
@@ -89,7 +92,7 @@ class Shard:
         from rayvec_workers.compiled import readonly
         from rayvec_workers.packing import pack_rows
 
-        packed = [coding.room_for(len(group.indexes), group.bits) for group in request]
+        packed = [coding.room_for(len(group.indexes), group.bits.pull) for group in request]
         jobs = [
             (it.key, it.bits, readonly(it.indexes[part]), tables[it.table], rows[part])
             for it, rows in zip(request, packed, strict=True)

@@ -13,6 +13,7 @@ from rayvec_workers.kernels import Backend, make_kernel
 from rayvec_workers.records import (
     TABLES,
     Batch,
+    Bits,
     LocalTable,
     Model,
     RoundReport,
@@ -62,16 +63,16 @@ class Trainer:
         self.transfer.free_memory()
         self.kernel.attach([])
 
-    def receive(self, fine_load: float | None, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
+    def receive(self, bits: Bits | None, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
         """Takes its share of the next round, and finds the rows that it will touch.
 
         The driver sends this during the round before. So the blocks travel while that trains, and
         this runs while its pushes travel and the slower trainers finish. One that keeps the
-        rows has no `fine_load`, as it packs nothing.
+        rows has no `bits`, as it packs nothing.
         """
         started, self.batch = time.perf_counter(), self._batch(parts, blocks)
-        if fine_load is not None:
-            self.survey = self.transfer.survey(self.batch, self.shards.layout, fine_load)
+        if bits is not None:
+            self.survey = self.transfer.survey(self.batch, self.shards.layout, bits)
         return Tally(pull_seconds=time.perf_counter() - started)
 
     def train(self, received: Tally, ticket: int, samples: int) -> RoundReport:
@@ -114,7 +115,7 @@ class Trainer:
         if keeps_rows:
             self._keep_rows()
             return self._compute(batch)
-        survey = self.transfer.survey(batch, self.shards.layout, 0.0, learns=False)
+        survey = self.transfer.survey(batch, self.shards.layout, Bits(8, 8))
         self.kernel.attach(self.transfer.pull(self.shards, survey, _NO_TICKET).tables)
         tally = self._compute(batch)
         self.kernel.attach([])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -12,15 +12,15 @@ from rayvec_workers.compiled import readonly
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.generator import DITHER, derive
 from rayvec_workers.method.loads import Loads
-from rayvec_workers.method.requests import Sorting, set_slots, wanted_by_shard
+from rayvec_workers.method.requests import by_shard, set_slots
 from rayvec_workers.method.stiffness import sample_moment, window_moment
 from rayvec_workers.packing import Coding, pack_changes, unpack_rows
 from rayvec_workers.records import (
-    FINE_BITS,
     INPUT,
     TABLES,
     Array,
     Batch,
+    Bits,
     LocalTable,
     Model,
     Moment,
@@ -44,7 +44,7 @@ class _GroupPart:
     local: slice  # of the local table
 
     @property
-    def described(self) -> tuple[int, int, Array]:
+    def described(self) -> tuple[int, Bits, Array]:
         """As packing takes it: the key, the bits and the indexes."""
         return self.group.key, self.group.bits, readonly(self.group.indexes[self.within])
 
@@ -90,29 +90,28 @@ class Transfer:
         self._memory = aligned_rows(0, self.width)  # reused, as fresh pages are slow to touch
 
     def warm_up(self) -> None:
-        self.survey(Batch.empty(), Layout(1), 0.0)
+        self.survey(Batch.empty(), Layout(1), bits := Bits(8, 8))
         coding, row = Coding.of(self.model.dim, 1, 0), aligned_rows(2, self.width)
-        indexes, packed = np.zeros(2, np.int32), coding.room_for(2, FINE_BITS)
-        described = (coding, 0, FINE_BITS, readonly(indexes), readonly(packed), row)
+        indexes, packed = np.zeros(2, np.int32), coding.room_for(2, 8)
+        described = (coding, 0, bits, readonly(indexes), readonly(packed), row)
         unpack_rows(*described)
         pack_changes(*described, packed)
         set_slots(indexes, readonly(indexes), 1, 0, 0, 0)
 
-    def survey(self, batch: Batch, layout: Layout, fine_load: float, learns: bool = True) -> Survey:
+    def survey(self, batch: Batch, layout: Layout, bits: Bits) -> Survey:
         touched, shards = self.loads.of(batch), range(layout.shards)
         survey = Survey(touched, [[] for _ in shards], [[] for _ in shards])
         for table, rows in enumerate(touched):
             key, start = derive(DITHER, table, *batch.keys[:1].tolist()) >> 1, 0
-            sorting = Sorting.of(layout.shards, fine_load, self.frozen[table])
-            found = wanted_by_shard(table, rows, sorting, key, self.threads)
-            for request, parts, groups in zip(survey.requests, survey.parts, found, strict=True):
-                for group in groups:
-                    its = group if learns else replace(group, loads=None)
-                    for within in self.threads.parts(len(group.indexes)):
-                        local = slice(start + within.start, start + within.stop)
-                        parts.append(_GroupPart(len(request), its, within, local))
-                    request.append(its)
-                    start += len(group.indexes)
+            for shard, indexes, loads in by_shard(
+                rows, self.frozen[table], len(shards), self.threads
+            ):
+                request, group = survey.requests[shard], Wanted(table, bits, key, indexes, loads)
+                for within in self.threads.parts(len(indexes)):
+                    local = slice(start + within.start, start + within.stop)
+                    survey.parts[shard].append(_GroupPart(len(request), group, within, local))
+                request.append(group)
+                start += len(indexes)
         return survey
 
     def pull(self, shards: ShardClient, survey: Survey, ticket: int) -> Pulled:
@@ -135,7 +134,7 @@ class Transfer:
         for shard in shards.in_turn(ticket):
             coding = Coding.of(self.model.dim, shards.layout.shards, shard)
             push = [
-                coding.room_for(0 if group.loads is None else len(group.indexes), group.bits)
+                coding.room_for(0 if group.loads is None else len(group.indexes), group.bits.push)
                 for group in pulled.survey.requests[shard]
             ]
             parts = [part for part in pulled.survey.parts[shard] if len(push[part.number])]

@@ -106,12 +106,11 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
         far = 2 * model.table_bytes * is_near.count(False) / len(is_near)
         return Projection(ideal, ideal + far / link, 2 * model.table_bytes, far)
 
-    traffic_of = functools.cache(functools.partial(load.traffic, fine_load=plan.fine_load))
+    traffic_of = functools.cache(functools.partial(load.traffic, bits=plan.bits))
     seconds, traffic, by_node = 0.0, 0.0, Counter[str]()
     for pieces in schedule.rounds():
-        rate = round(load.options.learning_rate((pieces.start + pieces.stop) / 2 / schedule.end), 3)
         lengths = [len(share) for share in schedule.shares(pieces.start)]
-        shares = {at: traffic_of(length, rate) for at, length in enumerate(lengths) if length}
+        shares = {at: traffic_of(length) for at, length in enumerate(lengths) if length}
         slowest = 1 + costs.spread * NormalDist().inv_cdf(
             (len(shares) - 0.375) / (len(shares) + 0.25)  # Blom's estimate of a sample's largest
         )

@@ -9,14 +9,7 @@ import numpy as np
 from rayvec.options import ModelOptions
 from rayvec.store.pieces import PIECE_TOKENS
 from rayvec_workers.method.sampling import keep_probability, noise_distribution
-from rayvec_workers.records import (
-    COARSE_BITS,
-    FINE_BITS,
-    SHARING_BITS,
-    Array,
-    Model,
-    packed_bytes,
-)
+from rayvec_workers.records import SHARING_BITS, Array, Bits, Model, packed_bytes
 
 # Private memory of a process before it holds any rows, roughly.
 _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
@@ -77,24 +70,10 @@ class Workload:
         # A word is 2^-k of the inner node k levels above it, which is 2^k times as frequent.
         return inputs + sum(distinct(self.as_input * 2**k) / 2**k for k in range(1, 24))
 
-    def _fine_rows(self, pieces: float, rate: float, fine_load: float) -> float:
-        """The expected number of rows whose load earns them more bits."""
-        model = self.model
-        context = 2 * model.window if model.fixed_window else model.window + 1
-        load = pieces * self.kept_per_piece * rate * min(context, self.kept_per_piece)
-        output_load = load / context if model.architecture == "cbow" else load
-        if model.loss == "ns":
-            as_output = self.as_input + model.negative * self.as_negative
-            path, outputs = model.negative + 1.0, self.words @ (output_load * as_output > fine_load)
-        else:  # about 1/p of a tree's nodes are on the paths of a share p of the tokens, or more
-            path = -float((self.words * self.as_input) @ np.log2(self.as_input))
-            outputs = min(output_load / fine_load, model.vocabulary_size)
-        return float(outputs + self.words @ (load * path * self.as_input > fine_load))
-
     @property
     def bytes_per_row(self) -> int:
         """Memory for one row in a round: the copy that trains, the pulled one, and the push."""
-        return 4 * self.model.dim + 2 * packed_bytes(self.model.dim, FINE_BITS) + 40
+        return 4 * self.model.dim + 2 * packed_bytes(self.model.dim, 8) + 40
 
     def longest_share(self, memory: int, limit: int) -> int:
         """The most pieces, up to `limit`, whose rows fit in `memory`."""
@@ -103,13 +82,13 @@ class Workload:
             pieces /= 1.1
         return max(1, int(pieces))
 
-    def traffic(self, pieces: float, rate: float, fine_load: float) -> Traffic:
-        """What one trainer exchanges for a share of so many pieces, at this learning rate."""
-        rows, dim = self.rows_touched(pieces), self.model.dim
-        fine = min(rows, self._fine_rows(pieces, rate, fine_load)) if fine_load else rows
-        sizes = packed_bytes(dim, FINE_BITS), packed_bytes(dim, COARSE_BITS)
-        packed = fine * sizes[0] + (rows - fine) * sizes[1]
-        return Traffic(rows, packed, packed + 8 * rows)
+    def traffic(self, pieces: float, bits: Bits) -> Traffic:
+        """What one trainer exchanges for a share of so many pieces."""
+        rows, (pulled, pushed) = (
+            self.rows_touched(pieces),
+            (packed_bytes(self.model.dim, it) for it in bits),
+        )
+        return Traffic(rows, rows * pulled, rows * (6 + pushed))
 
     def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
         """Private memory. Pulled rows and pushes lie in Ray's object store, and are not counted."""

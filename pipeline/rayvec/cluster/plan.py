@@ -19,6 +19,7 @@ from rayvec.cluster.schedule import Schedule
 from rayvec.options import ClusterOptions
 from rayvec.progress import Progress, counted, size
 from rayvec.runtime import Node, Placement, Runtime
+from rayvec_workers.records import Bits
 
 Result = TypeVar("Result")
 
@@ -32,7 +33,6 @@ _STREAM_PIECES = 8000
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
 _GRACE = 3.0  # seconds of silent waiting: Ray is slow to free the CPUs of a run that has ended
 _PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
-_FINE_LOAD = 4.0
 _RESHARD_AT = 1.25  # times the nodes that the shards are on: moving all the rows takes a while
 
 
@@ -51,14 +51,9 @@ class Plan:
         return -(-longest * max(weights) // sum(weights))
 
     @property
-    def fine_load(self) -> float:
-        """Past this load, a row travels in 8 bits and not in 4.
-
-        In 4 bits the rounding error is a tenth of a row, or of its change. That is lost in the
-        noise of a few updates, but would add up in rows that are trained hard. All of a lone
-        trainer's rows get 8, as no other's errors cancel its own.
-        """
-        return _FINE_LOAD if len(self.trainers) > 1 else 0.0
+    def bits(self) -> Bits:
+        """How rows travel. A lone trainer gets more, as no other's rounding cancels its own."""
+        return Bits(pull=6, push=4) if len(self.trainers) > 1 else Bits(pull=8, push=8)
 
     @property
     def row_bytes(self) -> int:

@@ -42,9 +42,9 @@ class Exchange(abc.ABC):
     def hand_out(self, shares: Sequence[Share]) -> None:
         """Sends the trainers their shares of the next round. They may still be busy with this."""
         plan = self.actors.plan
-        fine_load = None if plan.keeps_rows else plan.fine_load
+        bits = None if plan.keeps_rows else plan.bits
         self._received = [
-            (actor, actor.call(Trainer.receive, fine_load, share.parts, *share.blocks))
+            (actor, actor.call(Trainer.receive, bits, share.parts, *share.blocks))
             for actor, share in zip(self.actors.trainers, shares, strict=True)
             if share.parts
         ]

@@ -21,7 +21,7 @@ import numpy as np
 
 from rayvec_workers.compiled import array_at, compiled, inlined, readonly
 from rayvec_workers.method.stiffness import Stiffness
-from rayvec_workers.packing import Coding, add_unpacked, dither_of
+from rayvec_workers.packing import Coding, add_unpacked, code_room, dither_of, from_bfloat16
 from rayvec_workers.records import Array, Wanted, packed_bytes
 from rayvec_workers.threads import Threads
 
@@ -99,11 +99,11 @@ def merge(
 
 def _source(group: Wanted, packed: Array, dim: int) -> list[int]:
     """Compiled code takes no list of arrays cheaply, so it gets a push's addresses and form."""
-    width = packed_bytes(dim, group.bits)
+    width = packed_bytes(dim, group.bits.push)
     if group.loads is None or packed.shape != (len(group.indexes), width):
         raise RuntimeError("a push does not match its request")
     addresses = [array.ctypes.data for array in (group.indexes, group.loads, packed)]
-    return [*addresses, group.key, group.bits, width]
+    return [*addresses, group.key, group.bits.push, width]
 
 
 @compiled
@@ -115,14 +115,15 @@ def _sum(
     met, met_loads = np.empty(most, np.int32), np.zeros((most, 2))
     for k in range(len(sources)):
         indexes = array_at(sources[k, 0], stops[k], np.int32)
-        loads = array_at(sources[k, 1], stops[k], np.float32)
+        loads = array_at(sources[k, 1], stops[k], np.uint16)
         for i in range(starts[k], stops[k]):
             row, place = indexes[i], np.uint32(places[indexes[i]])
             if place >= count or met[place] != row:  # left over from another round
                 place, places[row], met[count] = np.uint32(count), count, row
                 count += 1
-            met_loads[place, 0] += loads[i]
-            met_loads[place, 1] += np.float64(loads[i]) ** 2
+            load = np.float64(from_bfloat16(loads[i]))
+            met_loads[place, 0] += load
+            met_loads[place, 1] += load * load
 
     rows, sums = np.empty(count, np.int32), np.empty((2, count))
     front, back = 0, count - 1
@@ -133,14 +134,14 @@ def _sum(
         places[met[at]], rows[slot] = slot, met[at]
         sums[0, slot], sums[1, slot] = met_loads[at, 0], met_loads[at, 1]
 
-    changes = np.zeros((count, coding.dim), np.float32)
+    changes, codes = np.zeros((count, coding.dim), np.float32), code_room(coding.dim)
     for k in range(len(sources)):
         indexes = array_at(sources[k, 0], stops[k], np.int32)
         key, bits, width = sources[k, 3], sources[k, 4], sources[k, 5]
         packed = array_at(sources[k, 2], (stops[k], width), np.uint8)
         for i in range(starts[k], stops[k]):
             dither = dither_of(coding, key, indexes[i], True)
-            add_unpacked(packed[i], dither, bits, 1, changes[places[indexes[i]]])
+            add_unpacked(packed[i], dither, bits, 1, codes, changes[places[indexes[i]]])
     return rows, changes, sums[0], sums[1]
 
 

@@ -14,6 +14,7 @@ from statistics import mean
 from typing import Any
 from unittest import mock
 
+import rayvec
 from common import MODES, arguments, corpus_of, scores, show, standard
 from in_process import prepared, train_here
 from rayvec_workers.errors import DivergedError
@@ -69,16 +70,30 @@ def main() -> None:
         "--rules", nargs="+", choices=["curvature", "sum", "mean"], default=["curvature"]
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--default-rate", action="store_true", help="in place of the standard one")
+    parser.add_argument("--sessions", help="a name in sessions/, to train and score on instead")
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
     text, log = corpus_of(given), given.work / "trainers.jsonl"
+    changes = {"lr": None} if given.default_rate else {}
+    if given.sessions:
+        text = given.data / f"sessions/{given.sessions}.train.txt.gz"
+    if changes or given.sessions:
+        log = given.work / "trainers-other.jsonl"  # not for the plot
+
+    def score(model: Path) -> dict[str, float]:
+        if not given.sessions:
+            return scores(model, given.data)
+        test = given.data / f"sessions/{given.sessions}.test.txt.gz"
+        return rayvec.load(model).evaluate(test, kind="sessions")["metrics"]
+
     with tempfile.TemporaryDirectory(dir=given.work) as folder:
         corpus, output = prepared(text, Path(folder)), Path(folder, "vectors.bin")
         for seed, mode, rule, count in itertools.product(
             given.seeds, given.modes, given.rules, given.trainers
         ):
             settings, row = (
-                standard(mode, seed=seed),
+                standard(mode, seed=seed, **changes),
                 {"mode": mode, "rule": rule, "trainers": count, "seed": seed},
             )
             try:
@@ -92,9 +107,7 @@ def main() -> None:
                 / corpus.account.tokens_read
                 / settings["epochs"]
             )
-            show(
-                log, **row, **scores(output, given.data), rounds=state.round, bytes_per_word=traffic
-            )
+            show(log, **row, **score(output), rounds=state.round, bytes_per_word=traffic)
     if given.plot:
         plot(log, given.plot)
 

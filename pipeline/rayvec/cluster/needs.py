@@ -6,9 +6,10 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from rayvec.options import ModelOptions
+from rayvec.corpus.driver_memory import token_copies, vocabulary_memory
+from rayvec.options import Config, ModelOptions
 from rayvec.store.pieces import PIECE_TOKENS
-from rayvec_workers.method.sampling import keep_probability, noise_distribution
+from rayvec_workers.method.sampling import equal_counts, keep_probability, noise_distribution
 from rayvec_workers.records import SHARING_BITS, Array, Model
 
 # Private memory of a process before it holds any rows, roughly.
@@ -38,13 +39,12 @@ class Workload:
     def of(cls, options: ModelOptions, counts: Array, tokens: int, pieces: int) -> Workload:
         """Sums a corpus up. `tokens` is the sum of `counts`, less any of an old model's."""
         model = model_of(options, len(counts))
-        keep = keep_probability(counts, options.sample, options.sample_rule)
-        firsts = np.flatnonzero(np.diff(counts, prepend=-1))
-        words = np.diff(firsts, append=len(counts))
-        kept = counts[firsts] * keep[firsts]
-        noise = noise_distribution(counts[firsts], model.ns_exponent)
+        distinct, words = equal_counts(counts)
+        counted = int(distinct @ words)
+        kept = distinct * keep_probability(distinct, options.sample, options.sample_rule, counted)
+        noise = noise_distribution(distinct, model.ns_exponent)
         total = float(kept @ words)
-        per_piece = total / float(counts.sum()) * tokens / pieces
+        per_piece = total / counted * tokens / pieces
         return cls(options, model, pieces, per_piece, words, kept / total, noise / (noise @ words))
 
     def rows_touched(self, pieces: float) -> float:
@@ -88,5 +88,7 @@ class Workload:
     def shard_memory(self, shards: int) -> float:
         return _SHARD_BYTES + (self.model.table_bytes + 10 * self.model.vocabulary_size) / shards
 
-    def driver_memory(self) -> float:
-        return _DRIVER_BYTES + 110 * self.model.vocabulary_size
+    def driver_memory(self, text_bytes: int, config: Config) -> float:
+        """Private memory, for a vocabulary whose tokens have `text_bytes` in all."""
+        words = self.model.vocabulary_size
+        return _DRIVER_BYTES + vocabulary_memory(words, text_bytes, token_copies(config))

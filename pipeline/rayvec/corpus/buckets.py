@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -85,11 +85,16 @@ def new_path(folder: Location) -> Location:
     return folder / uuid.uuid4().hex
 
 
+def save_sorted(folder: Location, rows: pa.Table, buckets: Array) -> Bucketed:
+    """Saves rows that are already sorted by their `buckets`."""
+    path, batches = new_path(folder), rows.combine_chunks().to_batches()
+    (batch,) = batches or [pa.RecordBatch.from_pylist([], rows.schema)]
+    return path.write_with(lambda file: write_buckets(file, path, batch, buckets), durable=False)
+
+
 def save_buckets(folder: Location, rows: pa.RecordBatch, buckets: Array) -> Bucketed:
-    path, order = new_path(folder), np.argsort(buckets, kind="stable")
-    return path.write_with(
-        lambda file: write_buckets(file, path, rows.take(order), buckets[order]), durable=False
-    )
+    order = np.argsort(buckets, kind="stable")
+    return save_sorted(folder, pa.table(rows.take(order)), buckets[order])
 
 
 def partitions(files: Sequence[Bucketed]) -> list[list[Segment]]:
@@ -100,20 +105,34 @@ def partitions(files: Sequence[Bucketed]) -> list[list[Segment]]:
     return [[file.segment(*edge) for file in files] for edge in itertools.pairwise(edges)]
 
 
-def sum_counts(segments: Sequence[Segment], key: pa.Field) -> pa.Table:
-    """Sums the `count` column by `key`, holding little more than the distinct keys."""
-    schema = pa.schema([key, ("count", pa.int64())])
-    total, waiting, size = schema.empty_table(), [], 0
+def read_in_groups(
+    segments: Sequence[Segment], schema: pa.Schema, held_bytes: Callable[[], int]
+) -> Iterator[list[pa.Table]]:
+    """Reads the segments, in groups at least as large as what the reducer holds.
+
+    Hashing that again for each group then costs no more than hashing the groups.
+    """
+    group, size = [], 0
     for segment in segments:
-        waiting.append(segment.read().cast(schema))
-        size += waiting[-1].nbytes
-        if size >= max(REDUCER_BYTES, total.nbytes):
-            total, waiting, size = sum_by([total, *waiting], schema), [], 0
-    return sum_by([total, *waiting], schema) if waiting else total
+        group.append(segment.read().cast(schema))
+        size += group[-1].nbytes
+        if size >= REDUCER_BYTES and size >= held_bytes():
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
-def sum_by(tables: Sequence[pa.Table], schema: pa.Schema) -> pa.Table:
-    """Sums the second column, `count`, by the first."""
-    key = schema.names[0]
-    sums = pa.concat_tables(tables).group_by(key, use_threads=False).aggregate([("count", "sum")])
-    return pa.table([sums[key], sums["count_sum"]], schema=schema)
+def sum_counts(segments: Sequence[Segment], key: pa.Field) -> pa.Table:
+    """Sums the `count` column by `key`, a number, holding little more than the distinct keys."""
+    schema = pa.schema([key, ("count", pa.int64())])
+    total = schema.empty_table()
+
+    def held_bytes() -> int:
+        return total.nbytes
+
+    for some in read_in_groups(segments, schema, held_bytes):
+        grouped = pa.concat_tables([total, *some]).group_by(key.name, use_threads=False)
+        sums = grouped.aggregate([("count", "sum")])
+        total = pa.table([sums[key.name], sums["count_sum"]], schema=schema)
+    return total

@@ -15,10 +15,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayvec.corpus.spool import Chunk
+from rayvec.corpus.word_ids import RARE, ChunkNumbers
 from rayvec.readers.tokens import running_total
 from rayvec.runtime import Runtime
 from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces
@@ -28,7 +27,6 @@ from rayvec_workers.storage.location import Location
 
 STRIPE_TOKENS = 128 * PIECE_TOKENS
 STRIPES_IN_A_TASK = 36
-RARE = -1  # stands for a token outside the vocabulary, where it must still part its neighbours
 
 
 @dataclass(frozen=True)
@@ -76,13 +74,18 @@ def place_chunks(chunks: Sequence[Chunk]) -> tuple[list[Placed], int]:
 class _Task:
     number: int
     stripes: list[range]  # each reaches far enough to hold its last line
-    chunks: list[Placed]
+    chunks: list[tuple[Placed, ChunkNumbers]]
     files: int
 
 
 def encode(
-    placed: Sequence[Placed], tokens: pa.Array, folder: Location, keep_rare: bool, runtime: Runtime
+    placed: Sequence[Placed],
+    chunk_ids: Sequence[ChunkNumbers],
+    folder: Location,
+    keep_rare: bool,
+    runtime: Runtime,
 ) -> list[EncodedFile]:
+    """Writes the encoded files. `chunk_ids` has the word ids of each chunk's dictionary."""
     total, starts = placed[-1].stop, [chunk.start for chunk in placed]
     firsts = range(0, total, STRIPE_TOKENS)
     stripes = [range(first, min(total, first + STRIPE_TOKENS + PIECE_TOKENS)) for first in firsts]
@@ -96,13 +99,14 @@ def encode(
         spans = ((bisect(starts, it.start) - 1, bisect_left(starts, it.stop)) for it in own)
         needed = {index for span in spans for index in range(*span)}
         files = max(1, round(sum(map(len, own)) / file_tokens))
-        tasks.append(_Task(number, own, [placed[index] for index in sorted(needed)], files))
-    results = runtime.map(_encode, tasks, tokens, folder.make_folder(), keep_rare)
+        chunks = [(placed[index], chunk_ids[index]) for index in sorted(needed)]
+        tasks.append(_Task(number, own, chunks, files))
+    results = runtime.map(_encode, tasks, folder.make_folder(), keep_rare)
     return [file for files in results for file in files]
 
 
-def _encode(task: _Task, tokens: pa.Array, folder: Location, keep_rare: bool) -> list[EncodedFile]:
-    pieces = _read_pieces(task, tokens)
+def _encode(task: _Task, folder: Location, keep_rare: bool) -> list[EncodedFile]:
+    pieces = _read_pieces(task)
     order = permutation(derive(SCATTER, task.number), len(pieces.numbers))
     files = []
     for number in range(min(task.files, len(order))):
@@ -113,38 +117,28 @@ def _encode(task: _Task, tokens: pa.Array, folder: Location, keep_rare: bool) ->
     return files
 
 
-def _read_pieces(task: _Task, vocabulary: pa.Array) -> Pieces:
+def _read_pieces(task: _Task) -> Pieces:
     ids = np.empty(sum(map(len, task.stripes)), np.int32)  # the stripes, one after another
     origins = running_total(np.array([len(stripe) for stripe in task.stripes]))
     line_starts = defaultdict(list)
-    words, known = [], 0
-    for placed in task.chunks:
-        dictionary = placed.chunk.dictionary.segment().read()["token"]
-        used, its_starts, targets = np.zeros(len(dictionary), bool), placed.line_starts(), []
+    for placed, chunk_ids in task.chunks:
+        word_ids, its_starts = chunk_ids.read(), placed.line_starts()
         for stripe, origin in zip(task.stripes, origins, strict=False):
             start, stop = max(stripe.start, placed.start), min(stripe.stop, placed.stop)
             if start < stop:
-                targets.append(ids[origin + start - stripe.start : origin + stop - stripe.start])
-                targets[-1][:] = placed.chunk.read_ids(start - placed.start, stop - placed.start)
-                used[targets[-1]] = True
+                entries = placed.chunk.read_ids(start - placed.start, stop - placed.start)
+                at = origin + start - stripe.start
+                ids[at : at + len(entries)] = word_ids.take(entries)
                 line_starts[stripe].append(
                     its_starts[slice(*its_starts.searchsorted([start, stop]))]
                 )
-        index = (np.cumsum(used) + (known - 1)).astype(np.int32)
-        for target in targets:
-            target[:] = index.take(target)
-        words += dictionary.filter(used).cast(vocabulary.type).chunks
-        known += int(used.sum())
-    # One look-up for all the chunks, as each call hashes the whole vocabulary.
-    found = pc.index_in(pa.chunked_array(words, vocabulary.type), value_set=vocabulary)
-    word_ids = found.fill_null(RARE).to_numpy()
 
     filled, offsets, numbers = 0, [], []
     for stripe, origin in zip(task.stripes, origins, strict=False):
         edges = np.concatenate([*line_starts[stripe], [stripe.stop]])
         edges = edges[: 1 + edges[:-1].searchsorted(stripe.start + STRIPE_TOKENS)]
         own = ids[origin + edges[0] - stripe.start : origin + edges[-1] - stripe.start]
-        ids[filled : filled + len(own)] = word_ids.take(own)
+        ids[filled : filled + len(own)] = own
         offsets.append(edges[:-1] - edges[0] + filled)
         numbers.append(edges[:-1] // PIECE_TOKENS)
         filled += len(own)

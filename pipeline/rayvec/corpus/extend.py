@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from rayvec.corpus.buckets import sum_by
-from rayvec.corpus.encode import RARE, encode
+from rayvec.corpus.driver_memory import REFRESH_COPIES, check_driver_memory
 from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, join_phrases, write_phrases
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
+from rayvec.corpus.word_ids import RARE, ids_in
 from rayvec.readers.sources import Source
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec.store.runs import PHRASES
+from rayvec.store.token_columns import TEXT, positions, text_bytes
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
@@ -32,6 +32,13 @@ def extend(
     """Prepares a corpus whose counts include `old`. With `retire`, old tokens may go as rare."""
     options, runtime = preparer.options, preparer.runtime
     joins: list[Joins] = []
+    (old_tokens,) = old.combine_chunks()["token"].chunks
+
+    def check(new_words: int, new_bytes: int) -> None:
+        """The vocabulary has at least the words of the larger side."""
+        words, text = max(new_words, len(old)), max(new_bytes, text_bytes(old_tokens))
+        check_driver_memory(words, text, REFRESH_COPIES)
+
     with preparer.scratch() as scratch:
         if isinstance(source, Corpus):
             if phrases or source.options.phrases:
@@ -41,40 +48,46 @@ def extend(
                 )
             # Not narrowed: an old token counts however rare it is in the new input.
             source = Corpus.open(source.folder)
-            account = source.account
-            folder, files, counts = source.folder / ENCODED, source.files, source.counts
-            names = source.tokens().cast(_common_type(old, source.tokens()))
+            check(source.words, source.text_bytes)
+            account, folder, files = source.account, source.folder / ENCODED, source.files
+            names, counts = source.tokens(), source.counts
         else:
             placed, account = preparer.spool(source, scratch)
-            new = count_vocabulary(placed, options.min_count, None, runtime)
+            chunks, folder = [it.chunk for it in placed], scratch / "vocabulary"
+            new = count_vocabulary(chunks, options.min_count, None, folder, runtime, check)
             # An old token counts however rare it is in the new input.
-            kind = _common_type(old, new["token"])
-            parts = [*old["token"].cast(kind).chunks, *new["token"].cast(kind).chunks]
-            names = words = pa.chunked_array(parts, kind).unique()
+            names = words = _union(new.table()["token"].combine_chunks(), old_tokens)[0]
             if phrases:
-                phraser = Phraser.of(phrases, names.to_pylist())
+                phraser = Phraser.of(phrases, names)
                 names, words, joins = phraser.names, phraser.names[: phraser.words], phraser.passes
                 write_phrases(preparer.folder / PHRASES, phrases)
             preparer.progress.stage("encoding")
             folder, counts = scratch / "words", np.zeros(len(names), np.int64)
-            files = encode(placed, words, folder, True, runtime)
+            files = preparer.encode_as(placed, words, folder, True)
             for ids, times, joined in runtime.map(_count, files, folder, joins):
                 counts[ids] += times
                 account.tokens_joined += joined
-        new = pa.table({"token": names, "count": counts})
-        merged = sum_by([old.cast(new.schema), new], new.schema)
-        kept = pc.greater_equal(merged["count"], options.min_count)
-        if not retire:
-            kept = pc.or_(kept, pc.is_in(merged["token"], old["token"].cast(names.type)))
-        vocabulary = most_frequent(merged.filter(kept), 1, options.max_vocab)
-        check_size(len(vocabulary), account, options.min_count)
-        tokens = vocabulary["token"].combine_chunks()
-        files = preparer.renumber(files, folder, names, tokens, joins)
-    return preparer.save(source, account, files, vocabulary)
+        tokens, old_rows = _union(names, old_tokens)
+        counts = np.append(counts, np.zeros(len(tokens) - len(counts), np.int64))
+        counts[old_rows] += old["count"].to_numpy()
+        kept = counts >= options.min_count
+        kept[old_rows] |= not retire
+        merged = pa.table({"token": tokens, "count": counts * kept})
+        order = most_frequent(merged, 1, options.max_vocab)
+        check_size(len(order), account, options.min_count)
+        files = preparer.renumber(files, folder, ids_in(order, len(merged)), joins)
+    vocabulary = merged.take(order)
+    return preparer.save(source, account, files, lambda: [vocabulary])
 
 
-def _common_type(old: pa.Table, new: pa.Array) -> pa.DataType:
-    return new.type if old["token"].type == new.type else pa.string()
+def _union(new: pa.Array, old: pa.Array) -> tuple[pa.Array, Array]:
+    """The new tokens, then the old ones that they lack; and where the old ones are in that."""
+    if new.type != old.type:
+        new, old = new.cast(TEXT), old.cast(TEXT)
+    rows = positions(old, new).copy()
+    lacking = np.flatnonzero(rows < 0)
+    rows[lacking] = len(new) + np.arange(len(lacking))
+    return pa.concat_arrays([new, old.take(lacking)]) if len(lacking) else new, rows
 
 
 def _count(file: EncodedFile, folder: Location, joins: Sequence[Joins]) -> tuple[Array, Array, int]:

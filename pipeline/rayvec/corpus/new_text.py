@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from rayvec.corpus.encode import RARE, cut_long_lines
+from rayvec.corpus.encode import cut_long_lines
 from rayvec.corpus.phrase_table import Phrase, Phraser, join_phrases
+from rayvec.corpus.word_ids import RARE
 from rayvec.options import InputOptions
 from rayvec.readers.decoding import Text, lines_of
 from rayvec.readers.tokens import list_items, split_text, tokenize

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.encode import RARE
 from rayvec.store.pieces import Pieces
+from rayvec.store.token_columns import TEXT, positions
 from rayvec_workers.errors import DamagedFileError
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
@@ -95,19 +95,22 @@ class Phraser:
     passes: list[Joins]
 
     @classmethod
-    def of(cls, phrases: Sequence[Phrase], words: Sequence[str] = ()) -> Phraser:
+    def of(cls, phrases: Sequence[Phrase], words: pa.Array | None = None) -> Phraser:
         """Numbers the phrases, their parts and `words`. A word never gets a phrase's id."""
         joined = dict.fromkeys(phrase.phrase for phrase in phrases)
-        parts = (name for phrase in phrases for name in (phrase.left, phrase.right))
-        plain = [name for name in dict.fromkeys([*words, *parts]) if name not in joined]
-        ids = {name: number for number, name in enumerate([*plain, *joined])}
+        halves = (name for phrase in phrases for name in (phrase.left, phrase.right))
+        parts = [name for name in dict.fromkeys(halves) if name not in joined]
+        own = pa.array([*parts, *joined], TEXT)
+        others = own[:0] if words is None else words.cast(TEXT)
+        others = others.filter(pc.invert(pc.is_in(others, value_set=own)))
+        ids = {name: number for number, name in enumerate([*parts, *joined], len(others))}
         passes = []
         for step in sorted({phrase.step for phrase in phrases}):
-            own = [phrase for phrase in phrases if phrase.step == step]
-            keys = np.array([ids[p.left] << 32 | ids[p.right] for p in own], np.int64)
-            passes.append(Joins(keys, np.array([ids[p.phrase] for p in own], np.int32)))
-        return cls(pa.array(list(ids), pa.string()), len(plain), passes)
+            some = [phrase for phrase in phrases if phrase.step == step]
+            keys = np.array([ids[p.left] << 32 | ids[p.right] for p in some], np.int64)
+            passes.append(Joins(keys, np.array([ids[p.phrase] for p in some], np.int32)))
+        return cls(pa.concat_arrays([others, own]), len(others) + len(parts), passes)
 
     def word_ids(self, tokens: pa.Array) -> Array:
-        found = pc.index_in(tokens, value_set=self.names[: self.words])
-        return found.fill_null(RARE).to_numpy()
+        """Each token's id as a word, or RARE."""
+        return positions(tokens, self.names[: self.words])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayvec.corpus.buckets import (
     Bucketed,
@@ -16,11 +17,12 @@ from rayvec.corpus.buckets import (
     save_buckets,
     sum_counts,
 )
-from rayvec.corpus.encode import RARE
 from rayvec.corpus.phrase_table import Joins, Phrase, join_phrases, pair_keys
+from rayvec.corpus.word_ids import RARE
 from rayvec.options import InputOptions
 from rayvec.runtime import Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
+from rayvec.store.token_columns import TEXT
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
@@ -43,19 +45,28 @@ class Phrased:
 class _Names:
     """Numbers and names phrases. Two that join the same words are one, however they were built."""
 
-    def __init__(self, words: list[str]) -> None:
-        self.names, self.taken = words, set(words)
+    def __init__(self, words: pa.ChunkedArray) -> None:
+        self.words, self.phrases = words, list[str]()
+        # Only a word that holds the glue can have a phrase's name.
+        self.taken = set(words.filter(pc.match_substring(words, "_")).to_pylist())
         self.words_of: dict[int, tuple[int, ...]] = {}
         self.id_of: dict[tuple[int, ...], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.words) + len(self.phrases)
+
+    def __getitem__(self, number: int) -> str:
+        phrase = number - len(self.words)
+        return self.phrases[phrase] if phrase >= 0 else self.words[number].as_py()
 
     def join(self, left: int, right: int) -> int:
         words = self.words_of.get(left, (left,)) + self.words_of.get(right, (right,))
         if words not in self.id_of:
             glue = "_"
-            while (name := glue.join(self.names[word] for word in words)) in self.taken:
+            while (name := glue.join(self[word] for word in words)) in self.taken:
                 glue += "_"  # the input has a token of that name, which must stay its own
-            self.id_of[words], self.words_of[len(self.names)] = len(self.names), words
-            self.names.append(name)
+            self.id_of[words], self.words_of[len(self)] = len(self), words
+            self.phrases.append(name)
             self.taken.add(name)
         return self.id_of[words]
 
@@ -63,7 +74,7 @@ class _Names:
 def learn_phrases(
     corpus: Phrased, scratch: Location, options: InputOptions, runtime: Runtime
 ) -> Phrased:
-    names = _Names(corpus.counts["token"].to_pylist())
+    names = _Names(corpus.counts["token"])
     folder, files, counts = corpus.folder, corpus.files, corpus.counts["count"].to_numpy()
     phrases = []
     for step in range(1, options.phrases + 1):
@@ -78,7 +89,7 @@ def learn_phrases(
         lefts, rights = keys >> 32, keys & 0xFFFFFFFF
         ids = np.array(list(map(names.join, lefts.tolist(), rights.tolist())), np.int32)
         for row, *triple in zip(best.to_pylist(), ids, lefts, rights, strict=True):
-            phrase, left, right = (names.names[number] for number in triple)
+            phrase, left, right = (names[number] for number in triple)
             phrases.append(Phrase(phrase, left, right, step, row["count"], round(row["score"], 2)))
 
         target, uses = scratch / f"joined-{step}", np.zeros(len(keys), np.int64)
@@ -87,14 +98,14 @@ def learn_phrases(
         for file, joined, times in results:
             files.append(file)
             uses[joined] += times
-        counts = np.append(counts, np.zeros(len(names.names) - len(counts), np.int64))
+        counts = np.append(counts, np.zeros(len(names) - len(counts), np.int64))
         for numbers, change in ((ids, uses), (lefts, -uses), (rights, -uses)):
             np.add.at(counts, numbers, change)
         for spent in (folder, pairs_folder):
             spent.remove()
         folder = target
-    table = pa.table({"token": pa.array(names.names, pa.string()), "count": counts})
-    return Phrased(folder, files, table, phrases)
+    tokens = pa.concat_arrays([*names.words.chunks, pa.array(names.phrases, TEXT)])
+    return Phrased(folder, files, pa.table({"token": tokens, "count": counts}), phrases)
 
 
 def _count_pairs(file: EncodedFile, folder: Location, target: Location) -> Bucketed:
@@ -127,8 +138,11 @@ def renumber(
     final_ids: Array,
     joins: Sequence[Joins] = (),
 ) -> EncodedFile:
-    """Applies `joins`, gives every token its final id, and drops those that have none."""
+    """Applies `joins`, gives every token its final id, and drops those that have none.
+
+    The last of `final_ids` is RARE, which the index RARE finds.
+    """
     pieces = join_phrases(Pieces.read(folder, file), joins)
-    tokens = np.append(final_ids, np.int32(RARE))[pieces.tokens]  # index RARE is that last entry
+    tokens = final_ids[pieces.tokens]
     pieces = Pieces(pieces.numbers, pieces.piece_lines, pieces.line_starts, tokens)
     return pieces.keeping(tokens != RARE).write(target / file.name)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from rayvec.corpus.encode import RARE, Placed, encode, place_chunks
+from rayvec.corpus.driver_memory import PHRASE_COPIES, check_driver_memory
+from rayvec.corpus.encode import Placed, encode, place_chunks
 from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, write_phrases
 from rayvec.corpus.phrases import Phrased, learn_phrases, renumber
 from rayvec.corpus.spool import spool_source
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
+from rayvec.corpus.word_ids import RARE, ids_in, look_up
 from rayvec.options import InputOptions
 from rayvec.progress import SILENT, Progress, counted
 from rayvec.readers.files import PART_BYTES
@@ -21,9 +23,11 @@ from rayvec.readers.sources import Files, Source
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account
 from rayvec.store.pieces import EncodedFile
-from rayvec.store.prepared import ENCODED, Corpus, digest_of
+from rayvec.store.prepared import ENCODED, Corpus, save_vocabulary
 from rayvec.store.runs import PHRASES
+from rayvec.store.token_columns import positions
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
@@ -39,6 +43,7 @@ class Preparer:
     runtime: Runtime
     progress: Progress = SILENT
     part_bytes: int = PART_BYTES
+    token_copies: float = 0  # of the vocabulary, that the driver will hold after preparing
 
     def prepare(self, source: Source) -> Corpus:
         """Counts the source, finds its phrases and encodes it."""
@@ -47,31 +52,43 @@ class Preparer:
             placed, account = self.spool(source, scratch)
             if options.phrases:
                 vocabulary, files = self._with_phrases(placed, account, scratch)
-            else:
-                vocabulary = count_vocabulary(placed, options.min_count, options.max_vocab, runtime)
-                check_size(len(vocabulary), account, options.min_count)
-                self.progress.stage("encoding")
-                tokens = vocabulary["token"].combine_chunks()
-                files = encode(placed, tokens, self.folder / ENCODED, False, runtime)
-        return self.save(source, account, files, vocabulary)
+                return self.save(source, account, files, lambda: [vocabulary])
+
+            def check(words: int, text_bytes: int) -> None:
+                check_size(words, account, options.min_count)
+                check_driver_memory(words, text_bytes, self.token_copies)
+
+            chunks, folder = [it.chunk for it in placed], scratch / "vocabulary"
+            found = count_vocabulary(
+                chunks, options.min_count, options.max_vocab, folder, runtime, check
+            )
+            self.progress.stage("encoding")
+            files = encode(placed, found.chunk_ids, self.folder / ENCODED, False, runtime)
+            return self.save(source, account, files, found.blocks)
 
     def prepare_for(
         self, source: Source, vocabulary: pa.Table, phrases: Sequence[Phrase]
     ) -> Corpus:
         """Encodes the source with a vocabulary and phrases that were learned elsewhere."""
-        tokens = vocabulary["token"].combine_chunks()
+        (tokens,) = vocabulary.combine_chunks()["token"].chunks
         with self.scratch() as scratch:
             placed, account = self.spool(source, scratch)
-            if not all(it.chunk.holds_integers for it in placed):
-                tokens = tokens.cast(pa.string())
             if phrases:
-                phraser = Phraser.of(phrases, tokens.to_pylist())
-                words, folder = phraser.names[: phraser.words], scratch / "words"
-                files = encode(placed, words, folder, True, self.runtime)
-                files = self.renumber(files, folder, phraser.names, tokens, phraser.passes)
+                phraser, folder = Phraser.of(phrases, tokens), scratch / "words"
+                files = self.encode_as(placed, phraser.names[: phraser.words], folder, True)
+                ids = positions(phraser.names, tokens)
+                files = self.renumber(files, folder, ids, phraser.passes)
             else:
-                files = encode(placed, tokens, self.folder / ENCODED, False, self.runtime)
-        return self.save(source, account, files, vocabulary)
+                files = self.encode_as(placed, tokens, self.folder / ENCODED, False)
+        return self.save(source, account, files, lambda: [vocabulary])
+
+    def encode_as(
+        self, placed: Sequence[Placed], tokens: pa.Array, folder: Location, keep_rare: bool
+    ) -> list[EncodedFile]:
+        """Encodes each token as its row in `tokens`."""
+        chunks = [it.chunk for it in placed]
+        ids = look_up(chunks, tokens, self.folder / SCRATCH / "ids", self.runtime)
+        return encode(placed, ids, folder, keep_rare, self.runtime)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Location]:
@@ -116,31 +133,33 @@ class Preparer:
         options, runtime, folder = self.options, self.runtime, scratch / "words"
         # A word that is too rare to keep may still be half of a phrase, and so change the others.
         least = min(options.min_count, options.phrase_min_count + 1)
-        words = count_vocabulary(placed, least, None, runtime)
-        check_size(len(words), account, least)
-        if words["token"].type != pa.string():
-            raise RayvecError("Phrases need text, and these tokens are integers. Drop --phrases.")
+        chunks = [it.chunk for it in placed]
+
+        def check(words: int, text_bytes: int) -> None:
+            check_size(words, account, least)
+            if all(chunk.holds_integers for chunk in chunks):
+                raise RayvecError(
+                    "Phrases need text, and these tokens are integers. Drop --phrases."
+                )
+            check_driver_memory(words, text_bytes, max(self.token_copies, PHRASE_COPIES))
+
+        words = count_vocabulary(chunks, least, None, scratch / "vocabulary", runtime, check)
         self.progress.stage("encoding")
-        files = encode(placed, words["token"].combine_chunks(), folder, True, runtime)
+        files = encode(placed, words.chunk_ids, folder, True, runtime)
         self.progress.stage("finding phrases")
-        found = learn_phrases(Phrased(folder, files, words, []), scratch, options, runtime)
+        found = learn_phrases(Phrased(folder, files, words.table(), []), scratch, options, runtime)
         account.tokens_joined = account.tokens_read - sum(file.tokens for file in found.files)
-        vocabulary = most_frequent(found.counts, options.min_count, options.max_vocab)
-        check_size(len(vocabulary), account, options.min_count)
+        order = most_frequent(found.counts, options.min_count, options.max_vocab)
+        check_size(len(order), account, options.min_count)
         write_phrases(self.folder / PHRASES, found.phrases)
-        names, tokens = found.counts["token"].combine_chunks(), vocabulary["token"].combine_chunks()
-        return vocabulary, self.renumber(found.files, found.folder, names, tokens, [])
+        files = self.renumber(found.files, found.folder, ids_in(order, len(found.counts)), [])
+        return found.counts.take(order), files
 
     def renumber(
-        self,
-        files: Sequence[EncodedFile],
-        folder: Location,
-        names: pa.Array,
-        tokens: pa.Array,
-        joins: Sequence[Joins],
+        self, files: Sequence[EncodedFile], folder: Location, ids: Array, joins: Sequence[Joins]
     ) -> list[EncodedFile]:
-        final_ids = pc.index_in(names, value_set=tokens).fill_null(RARE).to_numpy()
-        target = (self.folder / ENCODED).make_folder()
+        """Writes the encoded files from those in `folder`, whose token t becomes ids[t]."""
+        target, final_ids = (self.folder / ENCODED).make_folder(), np.append(ids, np.int32(RARE))
         return list(self.runtime.map(renumber, files, folder, target, final_ids, joins))
 
     def save(
@@ -148,16 +167,16 @@ class Preparer:
         source: Source | Corpus,
         account: Account,
         files: list[EncodedFile],
-        vocabulary: pa.Table,
+        vocabulary: Callable[[], Iterable[pa.Table]],
     ) -> Corpus:
         account.tokens_kept = sum(file.tokens for file in files)
         account.tokens_dropped_rare = (
             account.tokens_read - account.tokens_joined - account.tokens_kept
         )
-        digest, options = digest_of(vocabulary, files), self.options.stored()
+        words, digest = save_vocabulary(self.folder, vocabulary, files)
+        options = self.options.stored()
         identity = source.identity() if isinstance(source, Files) else {"digest": digest}
-        corpus = Corpus(self.folder, options, identity, digest, account, files, len(vocabulary))
-        return corpus.save(vocabulary)
+        return Corpus(self.folder, options, identity, digest, account, files, words).save()
 
 
 def check_size(words: int, account: Account, min_count: int) -> None:

@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from rayvec.corpus.buckets import sum_counts
+from rayvec.corpus.buckets import partitions
 from rayvec.corpus.spool import spool
+from rayvec.corpus.vocabulary import sum_tokens
 from rayvec.options import InputOptions
 from rayvec.readers.files import Part, is_read_by_range, read_part
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec.readers.tokens import Words
 from rayvec.runtime.inline import Inline
+from rayvec.store.token_columns import TEXT, text_bytes
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Entry, Location
 
@@ -28,6 +29,7 @@ _RELIABLE = 4  # a word that the sample saw so often has about the frequency tha
 class Estimate:
     tokens: int
     counts: Array  # of the vocabulary, falling
+    text_bytes: int  # of the vocabulary's tokens
     fraction: float  # of the input that was read
 
 
@@ -38,12 +40,16 @@ def estimate(entries: Sequence[Entry], options: InputOptions) -> Estimate:
         folder = Location.of(name)
         spooled = spool(entries, functools.partial(_read_sample, covered), folder, options)
         spooled.group_events(folder, options, Inline())
-        segments = [chunk.dictionary.segment() for chunk in spooled.chunks]
-        seen = sum_counts(segments, pa.field("token", pa.string()))["count"].to_numpy()
-    seen, read = np.sort(seen)[::-1], sum(covered)
+        sums, text = [], 0
+        for segments in partitions([chunk.dictionary for chunk in spooled.chunks]):
+            table, _ = sum_tokens(segments, TEXT)
+            sums.append(table["count"].to_numpy())
+            text += text_bytes(table["token"])
+    seen, read = np.sort(np.concatenate(sums))[::-1], sum(covered)
     fraction = min(1.0, read / sum(entry.size for entry in entries)) if read else 1.0
     counts = scale_counts(seen, fraction, options.min_count)[: options.max_vocab]
-    return Estimate(round(seen.sum() / fraction), counts, fraction)
+    text = text * len(counts) // max(1, len(seen))
+    return Estimate(round(seen.sum() / fraction), counts, text, fraction)
 
 
 def _read_sample(

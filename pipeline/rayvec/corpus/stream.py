@@ -25,7 +25,7 @@ from rayvec_workers.method.generator import (
     draw,
     permutation,
 )
-from rayvec_workers.method.sampling import keep_probability
+from rayvec_workers.method.sampling import equal_counts, keep_probability
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
@@ -62,9 +62,11 @@ def visits(corpus: Corpus, options: ModelOptions) -> Iterator[Visit]:
             cursor += corpus.files[number].pieces
 
 
-def thresholds(keep: Array) -> Array:
+def thresholds(counts: Array, options: ModelOptions) -> Array:
     """Each word's bound on 31 random bits, below which a token stays; then 0, for dropped words."""
-    return np.append(np.round(keep * 2.0**31), 0).astype(np.uint32)
+    distinct, words = equal_counts(counts)
+    keep = keep_probability(distinct, options.sample, options.sample_rule, int(distinct @ words))
+    return np.append(np.round(keep * 2.0**31), 0).astype(np.uint32).repeat(np.append(words, 1))
 
 
 def load_block(
@@ -98,9 +100,8 @@ class Stream:
     ) -> None:
         files = max(2, -(-ahead * len(corpus.files) // corpus.pieces))
         coming = [v for v in visits(corpus, options) if v.stop > cursor]
-        keep = keep_probability(corpus.counts, options.sample, options.sample_rule)
         end = corpus.pieces * options.epochs
-        shared = (corpus.folder / ENCODED, options, end, thresholds(keep))
+        shared = (corpus.folder / ENCODED, options, end, thresholds(corpus.counts, options))
         self._blocks = runtime.stream(load_block, coming, *shared, ahead=files)
         self._coming, self._made = iter(coming), cursor
         self._held: list[tuple[Visit, Future]] = []

@@ -1,39 +1,181 @@
-"""The vocabulary: exact counts, reduced across the cluster. Rare tokens never reach the driver."""
+"""The vocabulary: exact counts, summed and sorted across the cluster.
+
+Each reducer sums some hash buckets, and saves its frequent words as a sorted run, cut at splitters
+that all reducers share. Each sorting task merges the stretch between two splitters, from every run.
+The driver learns only the words' ids; it reads their tokens a block at a time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.corpus.buckets import Segment, partitions, sum_counts
-from rayvec.corpus.encode import Placed
+from rayvec.corpus.buckets import (
+    BUCKETS,
+    Bucketed,
+    Segment,
+    partitions,
+    read_in_groups,
+    save_sorted,
+)
+from rayvec.corpus.spool import Chunk
+from rayvec.corpus.word_ids import RARE, ChunkNumbers, by_chunk, ids_in
 from rayvec.runtime import Runtime
+from rayvec.store.token_columns import TEXT, text_bytes
+from rayvec_workers.records import Array
+from rayvec_workers.storage.location import Location
 
 _ORDER = [("count", "descending"), ("token", "ascending")]
+_Key: TypeAlias = tuple[int, str | int]  # (−count, token): Python orders these as _ORDER does
+
+
+def most_frequent(counts: pa.Table, min_count: int, cap: int | None) -> Array:
+    """The rows of the most frequent tokens, by falling count. Ties go by token order."""
+    rows = np.flatnonzero(counts["count"].to_numpy() >= min_count)
+    frequent = counts.take(rows) if len(rows) < len(counts) else counts
+    return rows[pc.sort_indices(frequent.combine_chunks(), _ORDER)[:cap].to_numpy()]
+
+
+def sum_tokens(segments: Sequence[Segment], kind: pa.DataType) -> tuple[pa.Table, list[Array]]:
+    """The distinct tokens with their counts, and for each segment its entries' rows among them."""
+    schema = pa.schema({"token": kind, "count": pa.int64()})
+    total, rows = schema.empty_table(), []
+
+    def held_bytes() -> int:
+        return total.nbytes
+
+    for some in read_in_groups(segments, schema, held_bytes):
+        both = pa.concat_tables([total, *some])
+        # Tokens are numbered as they first appear, so those of `total` keep their rows.
+        encoded = both["token"].combine_chunks().dictionary_encode()
+        indexes, counts = encoded.indices.to_numpy(), np.zeros(len(encoded.dictionary), np.int64)
+        np.add.at(counts, indexes, both["count"].to_numpy())
+        ends = np.cumsum([len(table) for table in some])
+        rows += np.split(indexes[len(total) :].copy(), ends[:-1])
+        total = pa.table([encoded.dictionary, counts], schema=schema)
+    return total, rows
+
+
+@dataclass(frozen=True)
+class _Counting:
+    kind: pa.DataType
+    min_count: int
+    cap: int | None
+    folder: Location
+
+
+@dataclass(frozen=True)
+class _SortedRun:
+    """One reducer's frequent words, in order. Bucket b lies between splitters b − 1 and b."""
+
+    file: Bucketed
+    words: int
+    text_bytes: int
+    entries: ChunkNumbers  # the row in this run of each dictionary entry, or RARE
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A vocabulary in scratch files, with columns `token` and `count`."""
+
+    words: int
+    parts: list[Segment]  # in order; they may go on past `words`
+    chunk_ids: list[ChunkNumbers]
+
+    def blocks(self) -> Iterator[pa.Table]:
+        left = self.words
+        for part in self.parts:
+            yield (block := part.read()[:left])
+            left -= len(block)
+
+    def table(self) -> pa.Table:
+        return pa.concat_tables(self.blocks()).combine_chunks()
 
 
 def count_vocabulary(
-    placed: Sequence[Placed], min_count: int, cap: int | None, runtime: Runtime
-) -> pa.Table:
-    """Counts the tokens, into columns `token` (int64 only if all of them are) and `count`."""
-    chunks = [it.chunk for it in placed]
-    kind = pa.int64() if all(chunk.holds_integers for chunk in chunks) else pa.string()
-    parts = partitions([chunk.dictionary for chunk in chunks])
-    frequent = runtime.map(_reduce, parts, pa.field("token", kind), min_count, cap)
-    return most_frequent(pa.concat_tables(frequent), min_count, cap)
+    chunks: Sequence[Chunk],
+    min_count: int,
+    cap: int | None,
+    folder: Location,
+    runtime: Runtime,
+    check: Callable[[int, int], None],
+) -> Counted:
+    """Counts the tokens, which stay int64 only if all of them are.
+
+    `check` gets the number of words and the bytes of their text, before the driver holds any.
+    """
+    kind = pa.int64() if all(chunk.holds_integers for chunk in chunks) else TEXT
+    counting = _Counting(kind, min_count, cap, folder.make_folder())
+    parts, splitters = partitions([chunk.dictionary for chunk in chunks]), list[_Key]()
+    if len(parts) > 1:
+        sample = [chunk.dictionary.segment(0, 1) for chunk in chunks]
+        (splitters,) = runtime.map(_choose_splitters, [sample], counting, len(parts))
+    runs = list(runtime.map(_reduce, parts, counting, splitters))
+    found = sum(run.words for run in runs)
+    words = min(found, cap or found)
+    check(words, sum(run.text_bytes for run in runs) * words // max(1, found))
+
+    merged, ids = _merge_runs(runs, words, folder, runtime)
+    return Counted(words, merged, by_chunk([run.entries for run in runs], ids, folder, runtime))
 
 
-def _reduce(
-    segments: Sequence[Segment], token: pa.Field, min_count: int, cap: int | None
-) -> pa.Table:
-    counts = sum_counts(segments, token)
-    counts = counts.filter(pc.greater_equal(counts["count"], min_count))
-    return counts if cap is None else most_frequent(counts, min_count, cap)
+def _keys_of(counts: pa.Table) -> Callable[[int], _Key]:
+    tokens, numbers = counts["token"], counts["count"].to_numpy()
+    return lambda row: (-int(numbers[row]), tokens[row].as_py())
 
 
-def most_frequent(counts: pa.Table, min_count: int, cap: int | None) -> pa.Table:
-    """Keeps the most frequent tokens, by falling count. Ties go by token order."""
-    counts = counts.filter(pc.greater_equal(counts["count"], min_count))
-    return counts.take(pc.sort_indices(counts, _ORDER)[:cap]).combine_chunks()
+def _choose_splitters(segments: Sequence[Segment], counting: _Counting, runs: int) -> list[_Key]:
+    """Evenly spaced words of one hash bucket, which is a fair sample of them all."""
+    counts, _ = sum_tokens(segments, counting.kind)
+    share_of_cap = counting.cap and -(-counting.cap * runs // BUCKETS)
+    order = most_frequent(counts, counting.min_count, share_of_cap)
+    chosen = order[np.arange(1, BUCKETS) * len(order) // BUCKETS] if len(order) else order
+    return list(map(_keys_of(counts), chosen.tolist()))
+
+
+def _reduce(segments: Sequence[Segment], counting: _Counting, splitters: list[_Key]) -> _SortedRun:
+    counts, rows = sum_tokens(segments, counting.kind)
+    order = most_frequent(counts, counting.min_count, counting.cap)
+    numbers, run = ids_in(order, len(counts)), counts.take(order)
+    entries = ChunkNumbers.save(counting.folder, [numbers.take(some) for some in rows])
+    key = _keys_of(run)
+    cuts = [bisect.bisect_left(range(len(run)), splitter, key=key) for splitter in splitters]
+    stretches = np.repeat(np.arange(len(cuts) + 1), np.diff([0, *cuts, len(run)]))
+    file = save_sorted(counting.folder, run, stretches)
+    return _SortedRun(file, len(run), text_bytes(run["token"]), entries)
+
+
+def _merge_runs(
+    runs: Sequence[_SortedRun], words: int, folder: Location, runtime: Runtime
+) -> tuple[list[Segment], list[Array]]:
+    """The first `words` of all the runs, and for each run the ids of its rows, then RARE."""
+    parts, start = [], 0
+    ids = [np.empty(run.words + 1, np.int32) for run in runs]  # untouched past those that are kept
+    filled = [0] * len(runs)
+    for part, places in runtime.map(_merge, partitions([run.file for run in runs]), folder):
+        if start < words:
+            parts.append(part)
+        for number, own in enumerate(places):
+            kept = own[own < words - start] + start if start < words else own[:0]
+            ids[number][filled[number] : filled[number] + len(kept)] = kept
+            filled[number] += len(kept)
+        start += sum(map(len, places))
+    for array, count in zip(ids, filled, strict=True):
+        array[count] = RARE
+    return parts, [array[: count + 1] for array, count in zip(ids, filled, strict=True)]
+
+
+def _merge(segments: Sequence[Segment], folder: Location) -> tuple[Segment, list[Array]]:
+    """Merges a stretch of each run. Also returns where each run's rows went."""
+    tables = [segment.read() for segment in segments]
+    counts = pa.concat_tables(tables).combine_chunks()
+    order = most_frequent(counts, 0, None)
+    file = save_sorted(folder, counts.take(order), np.zeros(len(order), np.uint8))
+    ends = np.cumsum([len(table) for table in tables])
+    return file.segment(), np.split(ids_in(order, len(order)), ends[:-1])

@@ -168,7 +168,7 @@ def tokenize(runs: Sequence[Words], options: InputOptions) -> Tokens:
         words = pc.replace_substring_regex(words, _PUNCTUATION, r" \1 ")
     lists = pc.utf8_split_whitespace(words)
     present = is_present(lists.flatten())
-    parts = pc.dictionary_encode(lists.flatten().filter(present))
+    parts = _encoded(lists.flatten().filter(present), encoded.dictionary)
     offsets = running_total(present.to_numpy(zero_copy_only=False))[list_offsets(lists)]
     if np.diff(offsets).max(initial=0) > 1:
         expanded = pa.ListArray.from_arrays(offsets.astype(np.int32), parts.indices).take(ids)
@@ -183,8 +183,16 @@ def tokenize(runs: Sequence[Words], options: InputOptions) -> Tokens:
     return Tokens(parts.dictionary, np.delete(ids, gone), breaks - gone.searchsorted(breaks))
 
 
+def _encoded(parts: pa.Array, words: pa.Array) -> pa.DictionaryArray:
+    """Dictionary-encodes the parts of distinct words. If they are those words, it hashes none."""
+    if len(words) - len(parts) in (0, 1) and parts.equals(words.filter(is_present(words))):
+        return pa.DictionaryArray.from_arrays(np.arange(len(parts), dtype=np.int32), parts)
+    return pc.dictionary_encode(parts)
+
+
 def count_unsegmented(dictionary: pa.Array, counts: Array) -> int:
     """How many tokens look like a clause of a script that is written without spaces."""
     long = pc.greater(pc.binary_length(dictionary), 20)
+    long = pc.and_not(long, pc.string_is_ascii(dictionary))
     clause = pc.match_substring_regex(dictionary.filter(long), _UNSEGMENTED)
     return pc.sum(pa.array(counts).filter(long).filter(clause)).as_py() or 0

@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-import io
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -18,12 +20,16 @@ from rayvec.store.account import Account
 from rayvec.store.manifests import fields_of, read_manifest, write_manifest
 from rayvec.store.pieces import EncodedFile
 from rayvec.store.specs import changed_settings
-from rayvec_workers.errors import RayvecError
+from rayvec.store.token_columns import TEXT, memory_type, stored_blocks, text_bytes
+from rayvec_workers.errors import OutageError, RayvecError
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
+from rayvec_workers.storage.retries import retry
 
 MANIFEST, VOCABULARY, ENCODED = "corpus.json", "vocabulary.parquet", "encoded"
 STAGED = "_rayvec-staged"  # where `rayvec prepare` makes a corpus, before it moves it in
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -36,11 +42,8 @@ class Corpus:
     files: list[EncodedFile]
     words: int  # ids from here on are dropped as rare
 
-    def save(self, vocabulary: pa.Table) -> Corpus:
-        """Writes the vocabulary, and last the manifest: a folder that has one is whole."""
-        data = io.BytesIO()
-        pq.write_table(vocabulary, data, use_dictionary=False, write_page_checksum=True)
-        (self.folder / VOCABULARY).write(data.getbuffer())
+    def save(self) -> Corpus:
+        """Writes the manifest, which comes last: a folder that has one is whole."""
         content = dataclasses.asdict(self)
         del content["folder"]
         write_manifest(self.folder / MANIFEST, "corpus", content)
@@ -61,18 +64,25 @@ class Corpus:
 
     @functools.cached_property
     def counts(self) -> Array:
-        return self._read("count").to_numpy()
+        def gather(blocks: Iterator[pa.Array]) -> Array:
+            counts, start = np.empty(self.words, np.int64), 0
+            for block in blocks:
+                counts[start : (start := start + len(block))] = block.to_numpy()
+            return counts
+
+        return read_vocabulary(self.folder, "count", slice(0, self.words), gather)
+
+    @functools.cached_property
+    def text_bytes(self) -> int:
+        """The tokens' total length. Reading them for it also shows that they are undamaged."""
+        ids = slice(0, self.words)
+        return read_vocabulary(self.folder, "token", ids, lambda it: sum(map(text_bytes, it)))
 
     def tokens(self) -> pa.Array:
-        return self._read("token").combine_chunks()
+        def gather(blocks: Iterator[pa.Array]) -> pa.Array:
+            return pa.concat_arrays([block.cast(memory_type(block.type)) for block in blocks])
 
-    def _read(self, column: str) -> pa.ChunkedArray:
-        path = self.folder / VOCABULARY
-        try:
-            file = pq.ParquetFile(path.read(), page_checksum_verification=True)
-            return file.read([column])[column][: self.words]
-        except (pa.ArrowException, OSError) as error:
-            raise RayvecError(f"{path} is damaged ({error}). Prepare the corpus again.") from error
+        return read_vocabulary(self.folder, "token", slice(0, self.words), gather)
 
     def narrowed(self, config: Config) -> Corpus:
         """The corpus as a run sees it. The run may cut the vocabulary short, and change no more."""
@@ -100,10 +110,56 @@ class Corpus:
         return dataclasses.replace(self, words=words, account=account, options=options)
 
 
-def digest_of(vocabulary: pa.Table, files: list[EncodedFile]) -> str:
-    digest = hashlib.sha256(repr([(file.tokens, file.content) for file in files]).encode())
-    if len(vocabulary):
-        tokens = vocabulary["token"].cast(pa.large_string()).combine_chunks()
-        whole = pa.LargeListArray.from_arrays([0, len(tokens)], tokens)
-        digest.update(pc.binary_join(whole, pa.scalar("\0", tokens.type))[0].as_buffer())
-    return digest.hexdigest()
+def save_vocabulary(
+    folder: Location, tables: Callable[[], Iterable[pa.Table]], files: list[EncodedFile]
+) -> tuple[int, str]:
+    """Writes the vocabulary from its parts. Returns its size, and the corpus's digest."""
+
+    def fill(file: BinaryIO) -> tuple[int, str]:
+        digest = hashlib.sha256(repr([(it.tokens, it.content) for it in files]).encode())
+        blocks = (block for table in tables() for block in stored_blocks(table) if len(block))
+        first, words = next(blocks), 0
+        options = {"use_dictionary": False, "write_page_checksum": True}
+        with pq.ParquetWriter(file, first.schema, **options) as writer:
+            for block in itertools.chain([first], blocks):
+                writer.write_batch(block)
+                tokens = pa.LargeListArray.from_arrays([0, len(block)], block["token"].cast(TEXT))
+                digest.update(b"\0" if words else b"")
+                digest.update(pc.binary_join(tokens, pa.scalar("\0", TEXT))[0].as_buffer())
+                words += len(block)
+        return words, digest.hexdigest()
+
+    return (folder / VOCABULARY).write_with(fill, parts=2)
+
+
+def read_vocabulary(
+    folder: Location, column: str, ids: slice, use: Callable[[Iterator[pa.Array]], Result]
+) -> Result:
+    """Gives `use` these rows of a column, in blocks as stored. An outage makes it start again."""
+    path = folder / VOCABULARY
+
+    def blocks(file: pq.ParquetFile) -> Iterator[pa.Array]:
+        start = 0
+        for group in range(file.num_row_groups):
+            stop = start + file.metadata.row_group(group).num_rows
+            if start < ids.stop and ids.start < stop:
+                values = file.read_row_group(group, [column], use_threads=False)[column]
+                if len(values) != stop - start:
+                    raise OSError("a row group is incomplete")
+                yield from values[max(0, ids.start - start) : ids.stop - start].chunks
+            start = stop
+        if start < ids.stop:
+            raise OSError(f"it has only {start:,} words")
+
+    def attempt() -> Result:
+        with path.open() as file:
+            try:
+                return use(blocks(pq.ParquetFile(file, page_checksum_verification=True)))
+            except (pa.ArrowException, OSError, KeyError) as error:
+                if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                    raise  # the machine's fault, and not the file's
+                raise RayvecError(
+                    f"{path} is damaged ({error}). Prepare the corpus again."
+                ) from error
+
+    return retry(OutageError, attempt)

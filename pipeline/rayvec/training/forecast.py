@@ -89,7 +89,11 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         rounds=sum(1 for _ in plan.schedule.rounds()),
         table_bytes=workload.model.table_bytes,
         encoded_bytes=4 * int(counts.sum()),
-        driver_memory_bytes=int(workload.driver_memory()),
+        driver_memory_bytes=int(
+            workload.driver_memory(
+                (corpus if isinstance(source, Corpus) else found).text_bytes, config
+            )
+        ),
         trainer_memory_bytes=int(plan.trainer_memory),
         shard_memory_bytes=int(plan.shard_memory),
         traffic_bytes=int(plan.traffic()),

@@ -16,6 +16,7 @@ from rayvec.cluster.actors import Actors, start_early
 from rayvec.cluster.checks import check_cluster, check_node, check_visible
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError
+from rayvec.corpus.driver_memory import check_driver_memory, token_copies
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.options import Config
 from rayvec.progress import Progress, counted, showing_progress
@@ -163,14 +164,16 @@ class _Attempt:
 
     def _prepare(self, runtime: Runtime) -> tuple[str | None, Corpus]:
         """The corpus, and the name of its folder if this run made it."""
+        copies = token_copies(self.config)
         if isinstance(self.source, Corpus) and not self.refresh:
+            check_driver_memory(self.source.words, self.source.text_bytes, copies)
             return None, self.source
         name = self.space.new_corpus_folder(self.config.run.work_dir)
         folder = self.space.locate(name)
         if self.config.run.work_dir:
             (folder / "probe.json").write_json({}, durable=False)
             check_visible([folder / "probe.json"], runtime)
-        preparer = Preparer(folder, self.config.input, runtime, self.progress)
+        preparer = Preparer(folder, self.config.input, runtime, self.progress, token_copies=copies)
         if self.refresh:
             return name, self.refresh.prepare(preparer, self.source)
         assert not isinstance(self.source, Corpus)
@@ -200,7 +203,7 @@ class _Attempt:
             self.scoring.prepare(corpus, self.space.work / "validation", runtime)
         self.progress.stage("starting the trainers")
         workload = Workload.of(job.spec.model, corpus.counts, account.tokens_kept, corpus.pieces)
-        word_bytes = corpus.tokens().nbytes + corpus.counts.nbytes
+        word_bytes = corpus.text_bytes + 12 * corpus.words  # with a length and a count each
         self.space.check_room(workload.model.table_bytes, word_bytes)
 
         old = self.refresh.inherited(corpus) if self.refresh else None

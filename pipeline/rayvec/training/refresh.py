@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayvec.cluster.actors import Actors
 from rayvec.config import make_config
@@ -18,6 +17,7 @@ from rayvec.options import Config, flag
 from rayvec.readers.sources import Source
 from rayvec.report.record import Drift, TokenDrift
 from rayvec.store.prepared import Corpus
+from rayvec.store.token_columns import positions
 from rayvec.store.written import among
 from rayvec.tokenizer_names import tokenizer_name
 from rayvec.vectors.loading import open_model
@@ -97,9 +97,8 @@ class Refresh:
         return extend(preparer, source, old, self.old.phrases(), retire)
 
     def inherited(self, corpus: Corpus) -> Inherited:
-        tokens = corpus.tokens()
-        found = pc.index_in(self.old.tokens.cast(tokens.type), value_set=tokens)
-        ids, shares = found.fill_null(-1).to_numpy(), np.zeros(corpus.words, np.float32)
+        ids = positions(self.old.tokens, corpus.tokens())
+        shares = np.zeros(corpus.words, np.float32)
         shares[ids[ids >= 0]] = self.old_counts[ids >= 0] / corpus.counts[ids[ids >= 0]].clip(1)
         return Inherited(self.old, ids, shares)
 
@@ -145,7 +144,7 @@ class Inherited:
             for ids, old in self._blocks(INPUT)
         ]
         drift = np.maximum(0.0, 1 - np.concatenate(cosines).astype(np.float64)).round(6)
-        tokens = self.old.tokens.filter(pa.array(self.ids >= 0))
+        tokens, kept = self.old.tokens, np.flatnonzero(self.ids >= 0)
         most = np.argsort(-drift, kind="stable")[:20]
         return Drift(
             tokens_kept=len(drift),
@@ -153,5 +152,7 @@ class Inherited:
             tokens_retired=len(self.ids) - len(drift),
             mean_drift=drift.mean() if len(drift) else 0.0,
             median_drift=float(np.median(drift)) if len(drift) else 0.0,
-            most_drifted=[TokenDrift(token=tokens[at].as_py(), drift=drift[at]) for at in most],
+            most_drifted=[
+                TokenDrift(token=tokens[kept[at]].as_py(), drift=drift[at]) for at in most
+            ],
         )

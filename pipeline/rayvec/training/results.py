@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.cluster.actors import Actors
-from rayvec.store.prepared import Corpus
+from rayvec.store.prepared import Corpus, read_vocabulary
 from rayvec.store.runs import TABLE_FOLDERS
 from rayvec.vectors.formats.parquet import write_parquet
 from rayvec_workers.errors import DivergedError
@@ -25,7 +25,7 @@ class _VectorFile:
     path: Location
     table: int
     ids: slice
-    words: pa.Table | None  # its tokens and counts
+    corpus: Location  # the folder that has its tokens and counts
 
 
 def _write_part(shards: ShardClient, part: _VectorFile) -> None:
@@ -35,21 +35,27 @@ def _write_part(shards: ShardClient, part: _VectorFile) -> None:
             raise DivergedError
         return values
 
-    dim = shards.model.dim
+    def column(name: str) -> pa.ChunkedArray:
+        return pa.chunked_array(read_vocabulary(part.corpus, name, part.ids, list))
+
+    dim, words = shards.model.dim, None
+    if part.table == INPUT:
+        words = pa.table({name: column(name) for name in ("token", "count")})
     ranges = list(blocks(part.ids.stop - part.ids.start, dim))
-    part.path.write_with(lambda file: write_parquet(file, part.words, dim, map(rows, ranges)))
+    part.path.write_with(lambda file: write_parquet(file, words, dim, map(rows, ranges)))
 
 
 def write_tables(corpus: Corpus, actors: Actors, folder: Location) -> list[list[str]]:
     """Writes both tables as Parquet, and returns each one's file names."""
     model = actors.model
-    words = pa.table({"token": corpus.tokens(), "count": corpus.counts})
+    # A trainer holds a part's tokens, so where they outweigh the vectors they set its size.
+    width = max(model.dim, corpus.text_bytes // corpus.words // 4)
     parts = []
     for table in TABLES:
         table_folder = (folder / TABLE_FOLDERS[table]).make_folder()
-        for number, ids in enumerate(blocks(model.rows(table), model.dim, _PART_BYTES)):
+        for number, ids in enumerate(blocks(model.rows(table), width, _PART_BYTES)):
             path = table_folder / f"part-{number:05}.parquet"
-            parts.append(_VectorFile(path, table, ids, words[ids] if table == INPUT else None))
+            parts.append(_VectorFile(path, table, ids, corpus.folder))
     actors.run(_write_part, parts)
     for part in parts:
         part.path.confirm()

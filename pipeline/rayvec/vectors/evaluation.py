@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from rayvec.store.token_columns import positions
 from rayvec.vectors.questions import Analogies, NextItems, Questions, RatedPairs
 from rayvec.vectors.search import Queries, nearest, ranks, unit
 from rayvec.vectors.stored import Rows
@@ -135,11 +135,8 @@ def _similarity(words: _Folded, rows: Rows, rated: RatedPairs) -> Score:
 
 def _next_items(tokens: pa.Array, rows: Rows, steps: NextItems) -> Score:
     """How high a session's last item ranks among the neighbours of the item before it."""
-    names = tokens.cast(pa.string())
-    previous, last = (
-        pc.index_in(items, value_set=names).fill_null(-1).to_numpy().astype(np.int64)
-        for items in (steps.previous, steps.last)
-    )
+    items = pa.concat_arrays([steps.previous, steps.last])
+    previous, last = positions(items, tokens).astype(np.int64).reshape(2, -1)
     covered = (previous >= 0) & (last >= 0)
     metrics: dict[str, float | None] = dict.fromkeys(["hit_rate_at_1", "hit_rate_at_10", "mrr"])
     if covered.any():

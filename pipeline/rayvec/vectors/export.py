@@ -9,8 +9,10 @@ from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rayvec.store.token_columns import stored_type
 from rayvec.vectors.formats.parquet import write_parquet
 from rayvec.vectors.formats.safetensors import write_safetensors
 from rayvec.vectors.formats.word2vec import writable_tokens, write_word2vec
@@ -22,7 +24,7 @@ from rayvec_workers.records import INPUT, OUTPUT, Array
 from rayvec_workers.storage.location import Location
 
 _MOST_NEIGHBORS, _FEW_PAIRS = 10_000, 10**7  # a tiny model may list all its pairs
-_PAIRS_AT_ONCE = 2**21
+_PAIRS_AT_ONCE, _TEXT_AT_ONCE = 2**21, 2**28
 _EXTENSIONS = (".bin", ".txt", ".vec", ".parquet", ".safetensors")
 
 
@@ -77,15 +79,9 @@ def export(model: Stored, path: Location, which: str = "input", escape: bool = F
             write_safetensors(file, tokens, model.counts, rows.dim, rows.blocks())
         else:
             counts = {} if model.counts is None else {"count": model.counts}
-            write_parquet(
-                file, pa.table({"token": _plain(tokens), **counts}), rows.dim, rows.blocks()
-            )
+            write_parquet(file, pa.table({"token": tokens, **counts}), rows.dim, rows.blocks())
 
     write_target(path, model, fill)
-
-
-def _plain(tokens: pa.Array) -> pa.Array:
-    return tokens.cast(pa.string()) if tokens.type == pa.large_string() else tokens
 
 
 def export_neighbors(model: Stored, rows: Rows, path: Location, count: int) -> None:
@@ -97,20 +93,24 @@ def export_neighbors(model: Stored, rows: Rows, path: Location, count: int) -> N
             f"--topn {count:,} is too many for each of {rows.count:,} tokens. "
             f"With --all, ask for {_MOST_NEIGHBORS:,} or fewer."
         )
-    tokens, count = _plain(model.tokens), min(count, rows.count - 1)
-    lists = {"neighbors": pa.list_(tokens.type), "cosines": pa.list_(pa.float32())}
-    schema = pa.schema({"token": tokens.type, **lists})
+    tokens, count = model.tokens, min(count, rows.count - 1)
+    kind = stored_type(tokens.type)
+    schema = pa.schema(
+        {"token": kind, "neighbors": pa.list_(kind), "cosines": pa.list_(pa.float32())}
+    )
+    longest = 8 if kind == pa.int64() else max(1, pc.max(pc.binary_length(tokens)).as_py())
+    step = max(1, min(_PAIRS_AT_ONCE, _TEXT_AT_ONCE // longest) // max(1, count))
 
     def neighbors(own: Array, vectors: Array) -> pa.Table:
         ids, cosines = nearest(rows, Queries.barring(vectors, own), max(1, count))
         offsets = np.arange(len(own) + 1, dtype=np.int32) * count
-        flat = (tokens.take(ids[:, :count].reshape(-1)), cosines[:, :count].reshape(-1))
+        flat = (tokens.take(ids[:, :count].reshape(-1)).cast(kind), cosines[:, :count].reshape(-1))
         lists = [pa.ListArray.from_arrays(offsets, values) for values in flat]
-        return pa.table([tokens.take(own), *lists], schema=schema)
+        return pa.table([tokens.take(own).cast(kind), *lists], schema=schema)
 
     def fill(file: BinaryIO) -> None:
         with pq.ParquetWriter(file, schema) as writer:
-            start, step = 0, _PAIRS_AT_ONCE // max(1, count)
+            start = 0
             for block in rows.blocks():
                 own = np.arange(start, start := start + len(block))
                 for at in range(0, len(block), step):

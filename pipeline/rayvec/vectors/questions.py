@@ -22,6 +22,7 @@ from rayvec.readers.reading import Reading
 from rayvec.readers.sources import Files, resolve
 from rayvec.readers.tokens import running_total, tokenize
 from rayvec.store.account import Account
+from rayvec.store.token_columns import TEXT
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
@@ -210,10 +211,10 @@ def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItem
     except RayvecError as error:
         raise RayvecError(f"{error}{hint}") from error
     runs = [tokenize([words], options) for words in batches]
-    items = [run.dictionary.cast(pa.string()).take(run.ids) for run in runs]
+    items = [run.dictionary.cast(TEXT).take(run.ids) for run in runs]
     starts = running_total(np.array(list(map(len, items)), np.int64))
     breaks = [run.breaks + start for run, start in zip(runs, starts, strict=False)]
-    tokens = pa.chunked_array(items, pa.string()).combine_chunks()
+    tokens = pa.chunked_array(items, TEXT).combine_chunks()
     previous, last = _last_steps(tokens, np.unique(np.concatenate([[0], *breaks])))
     if not len(last):
         raise RayvecError(

@@ -12,7 +12,9 @@ from rayvec_workers.records import Array
 
 
 def alias_table(counts: Array, exponent: float) -> Array:
-    return _build(noise_distribution(counts, exponent) * len(counts))
+    mass = noise_distribution(counts, exponent)
+    mass *= len(counts)
+    return _build(mass)
 
 
 @compiled
@@ -20,7 +22,7 @@ def _build(mass: Array) -> Array:
     size = len(mass)
     table = np.empty(size, np.uint64)
     # One array holds both stacks: the light words from the front, the heavy from the back.
-    stacks = np.empty(size, np.int64)
+    stacks = np.empty(size, np.int32)
     light, heavy = 0, size
     for word in range(size):
         table[word] = word

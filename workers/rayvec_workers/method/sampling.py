@@ -5,18 +5,27 @@ import numpy as np
 from rayvec_workers.records import Array
 
 
+def equal_counts(counts: Array) -> tuple[Array, Array]:
+    """The distinct ones of falling counts, and how many words have each. They are few."""
+    firsts = np.append(0, np.flatnonzero(counts[1:] != counts[:-1]) + 1)
+    return counts[firsts], np.diff(firsts, append=len(counts))
+
+
 def noise_distribution(counts: Array, exponent: float) -> Array:
     """P_n(w) ∝ count(w)^exponent."""
-    weights = counts.astype(np.float64) ** exponent
-    return weights / weights.sum()
+    weights = counts.astype(np.float64)
+    weights **= exponent
+    weights /= weights.sum()
+    return weights
 
 
-def keep_probability(counts: Array, threshold: float, rule: str) -> Array:
+def keep_probability(counts: Array, threshold: float, rule: str, total: int | None = None) -> Array:
     """Subsampling of frequent words, for a word of frequency f and a threshold t.
 
     The paper keeps sqrt(t/f) of a word's tokens; word2vec.c and gensim keep sqrt(t/f) + t/f.
+    `total` is the sum of all the words' counts, if these are only some of them.
     """
     if threshold == 0:
         return np.ones(len(counts))
-    ratio = threshold * float(counts.sum()) / counts
+    ratio = threshold * float(total or counts.sum()) / counts
     return np.minimum(1.0, np.sqrt(ratio) + (ratio if rule == "word2vec" else 0))

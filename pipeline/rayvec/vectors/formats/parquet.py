@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rayvec.readers.arrow_types import is_list
+from rayvec.store.token_columns import memory_type, stored_table
 from rayvec.vectors.stored import Stored, check_finite, check_tokens
 from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.records import Array
@@ -28,7 +29,7 @@ def write_parquet(
 ) -> None:
     """Writes blocks of vectors, after the columns of `words`."""
     vector = pa.field("vector", pa.list_(pa.float32(), dim))
-    schema = pa.schema([*([] if words is None else words.schema), vector])
+    schema = pa.schema([*([] if words is None else stored_table(words[:0]).schema), vector])
     # Floats neither compress nor repeat, and their statistics say nothing.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
     with pq.ParquetWriter(file, schema, write_page_checksum=True, **options) as writer:
@@ -36,7 +37,9 @@ def write_parquet(
         for block in values:
             for part in blocks(len(block), dim, _GROUP_BYTES):
                 vectors = pa.FixedSizeListArray.from_arrays(block[part].reshape(-1), dim)
-                others = [] if words is None else words.slice(start, len(vectors)).columns
+                others = (
+                    [] if words is None else stored_table(words.slice(start, len(vectors))).columns
+                )
                 writer.write_table(pa.table([*others, vectors], schema=schema))
                 start += len(vectors)
 
@@ -133,8 +136,7 @@ def read_parquet(path: Location, parts: Sequence[Location], dim: int | None = No
             table = file.read(
                 [name for name in ("token", "count") if name in file.schema_arrow.names]
             )
-            kind = pa.int64() if pa.types.is_integer(table["token"].type) else pa.large_string()
-            types = {"token": kind, "count": pa.int64()}
+            types = {"token": memory_type(table["token"].type), "count": pa.int64()}
             tables.append(table.cast(pa.schema((name, types[name]) for name in table.column_names)))
             tables[-1].validate(full=True)
     if len({table.schema for table in tables}) > 1 or sum(map(len, tables)) != rows.count:

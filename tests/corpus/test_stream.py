@@ -79,3 +79,10 @@ def test_a_sample_predicts_the_vocabulary(counts):
     seen = np.random.default_rng(1).binomial(counts, 0.02)
     scaled = scale_counts(np.sort(seen[seen > 0])[::-1], 0.02, 5)
     assert len(scaled) == pytest.approx((counts >= 5).sum(), rel=0.3)
+
+
+def test_a_sample_predicts_ids_that_mostly_occur_once():
+    rng, ids = np.random.default_rng(0), 10**6
+    counts = 1 + np.bincount((ids ** rng.random(ids)).astype(int) - 1, minlength=ids)
+    seen = rng.binomial(counts, 0.1)
+    assert len(scale_counts(np.sort(seen[seen > 0])[::-1], 0.1, 1)) == pytest.approx(ids, rel=0.3)

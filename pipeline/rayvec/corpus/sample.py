@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from rayvec_workers.storage.location import Entry, Location
 
 _SAMPLE_TOKENS, _PART_BYTES, _MOST_PARTS = 8_000_000, 2**20, 2000
 _RELIABLE = 4  # a word that the sample saw so often has about the frequency that it showed
+_MOST_WORDS = 2e8
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ def scale_counts(seen: Array, fraction: float, min_count: int) -> Array:
     """The whole corpus's counts, from a sample's.
 
     Words that the sample saw often are scaled. Below those, the number of words that reach a count
-    goes on as the power law (Zipf's) that the sample shows, as far as the tokens suffice.
+    goes on as the power law (Zipf's) that the sample shows, as far as the tokens suffice. Where the
+    sample has more rare words than its frequent ones foretell, as ids do, the rare ones count.
     """
     if fraction == 1 or not len(seen):
         return seen[seen >= min_count]
@@ -91,8 +94,20 @@ def scale_counts(seen: Array, fraction: float, min_count: int) -> Array:
     exponent = float((seen == 1).mean())
     if exponent > 0 and head[-1] > min_count:
         spare = seen[sure:].sum() / fraction
-        reach = min(sure * (head[-1] / min_count) ** exponent, sure + spare / min_count, 2e8)
+        reach = min(
+            sure * (head[-1] / min_count) ** exponent, sure + spare / min_count, _MOST_WORDS
+        )
         tail = head[-1] * (np.arange(sure + 1, int(reach) + 1) / sure) ** (-1 / exponent)
         tail = tail[np.cumsum(tail) <= spare]
+        more = min(_words_by_heaps(len(seen), exponent, fraction, min_count), _MOST_WORDS)
+        more = min(more - sure - len(tail), (spare - tail.sum()) / min_count)
+        tail = np.append(tail, np.full(max(0, int(more)), min_count))
     counts = np.round(np.concatenate([head, tail])).astype(np.int64)
     return counts[counts >= min_count]
+
+
+def _words_by_heaps(distinct: int, exponent: float, fraction: float, min_count: int) -> float:
+    """Distinct words grow as tokens^a, and a share ∏(1 − a/k), for k < m, occur m times or more."""
+    a, m = min(exponent, 1 - 1e-9), min_count
+    share = math.exp(math.lgamma(m - a) - math.lgamma(1 - a) - math.lgamma(m))
+    return distinct / fraction**a * share

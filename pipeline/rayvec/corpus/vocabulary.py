@@ -159,7 +159,7 @@ def _merge_runs(
     ids = [np.empty(run.words + 1, np.int32) for run in runs]  # untouched past those that are kept
     filled = [0] * len(runs)
     for part, places in runtime.map(_merge, partitions([run.file for run in runs]), folder):
-        if start < words:
+        if start < words or not parts:  # an empty vocabulary still has its columns
             parts.append(part)
         for number, own in enumerate(places):
             kept = own[own < words - start] + start if start < words else own[:0]

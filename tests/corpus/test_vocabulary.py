@@ -127,7 +127,7 @@ def test_parts_of_the_result_take_their_tokens_from_any_blocks(tmp_path, monkeyp
     vectors = train_inline(tmp_path / "corpus", tmp_path / "run", dim=2, epochs=1, min_count=2)
     assert list(zip(vectors, vectors.counts.tolist(), strict=True)) == ranked(lines, 2)
     parts = [pq.read_table(path) for path in (tmp_path / "run/vectors").iterdir()]
-    assert max(36 * len(part) for part in parts) <= 20_000
+    assert max(36 * len(part) for part in parts) <= 5000
     assert vectors.to_numpy("mean").shape == (len(vectors), 2)
 
 
@@ -198,3 +198,9 @@ def test_buckets_spread_tokens_evenly(spelling):
     tokens = pa.array(list(map(SPELLINGS[spelling], range(64_000))))
     sizes = np.bincount(buckets.bucket_of_tokens(tokens), minlength=256)
     assert sizes.min() > 150 and sizes.max() < 375
+
+
+def test_a_long_column_is_hashed_as_its_tokens_are_alone():
+    tokens = ["", *map(SPELLINGS["uuids"], range(4000)), "x" * 2**17, "", "y", ""]
+    alone = [buckets.bucket_of_tokens(pa.array([token]))[0] for token in tokens]
+    assert buckets.bucket_of_tokens(pa.array(tokens)).tolist() == alone

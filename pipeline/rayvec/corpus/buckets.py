@@ -19,6 +19,7 @@ from rayvec_workers.storage.location import Location
 
 BUCKETS = 256
 REDUCER_BYTES = 16 * 2**20
+_CACHED_BYTES = 2**16  # of text, hashed at once
 _PAIR_CODES = draw(1, np.arange(2**16)).astype(np.uint32)
 
 
@@ -60,15 +61,22 @@ def bucket_of_tokens(tokens: pa.Array) -> Array:
     if not len(strings):
         return np.empty(0, np.uint8)
     offsets = np.frombuffer(strings.buffers()[1], np.int32, len(strings) + 1, 4 * strings.offset)
-    data = np.frombuffer(strings.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
-    # A sum of random codes for the pairs of neighbouring bytes, so that NumPy needs no loop.
+    text = np.frombuffer(strings.buffers()[2] or b"", np.uint8)
+    firsts = offsets[:-1].searchsorted(np.arange(0, int(offsets[-1]) + 1, _CACHED_BYTES))
+    edges = np.unique(np.append(firsts, len(strings))).tolist()
+    sums = [_sum_of_codes(text, offsets[a : b + 1]) for a, b in itertools.pairwise(edges)]
+    return bucket_of_numbers(np.concatenate(sums))
+
+
+def _sum_of_codes(text: Array, offsets: Array) -> Array:
+    """Sums random codes for each token's pairs of neighbouring bytes, which takes no loop."""
+    data, ends = text[offsets[0] : offsets[-1]], offsets - offsets[0]
     following = np.append(data[1:], np.uint8(0))
-    ends = offsets - offsets[0]
     following[ends[1:][ends[1:] > 0] - 1] = 0
     sums = np.zeros(len(data) + 1, np.uint32)
     pairs = data.astype(np.uint16) << 8 | following
     np.cumsum(_PAIR_CODES.take(pairs[: len(data)]), out=sums[1:], dtype=np.uint32)
-    return bucket_of_numbers(sums[ends[1:]] - sums[ends[:-1]])
+    return sums[ends[1:]] - sums[ends[:-1]]
 
 
 def write_buckets(file: BinaryIO, path: Location, rows: pa.RecordBatch, buckets: Array) -> Bucketed:

@@ -47,6 +47,7 @@ class _Names:
 
     def __init__(self, words: pa.ChunkedArray) -> None:
         self.words, self.phrases = words, list[str]()
+        self.names: dict[int, str] = {}  # of the phrases, and of the words in them
         # Only a word that holds the glue can have a phrase's name.
         self.taken = set(words.filter(pc.match_substring(words, "_")).to_pylist())
         self.words_of: dict[int, tuple[int, ...]] = {}
@@ -55,17 +56,21 @@ class _Names:
     def __len__(self) -> int:
         return len(self.words) + len(self.phrases)
 
-    def __getitem__(self, number: int) -> str:
-        phrase = number - len(self.words)
-        return self.phrases[phrase] if phrase >= 0 else self.words[number].as_py()
+    def join(self, lefts: Array, rights: Array) -> Array:
+        """The ids of the phrases that these pairs make."""
+        parts = np.union1d(lefts, rights)
+        parts = parts[parts < len(self.words)]
+        self.names.update(zip(parts.tolist(), self.words.take(parts).to_pylist(), strict=True))
+        return np.array(list(map(self._join, lefts.tolist(), rights.tolist())), np.int32)
 
-    def join(self, left: int, right: int) -> int:
+    def _join(self, left: int, right: int) -> int:
         words = self.words_of.get(left, (left,)) + self.words_of.get(right, (right,))
         if words not in self.id_of:
             glue = "_"
-            while (name := glue.join(self[word] for word in words)) in self.taken:
+            while (name := glue.join(self.names[word] for word in words)) in self.taken:
                 glue += "_"  # the input has a token of that name, which must stay its own
             self.id_of[words], self.words_of[len(self)] = len(self), words
+            self.names[len(self)] = name
             self.phrases.append(name)
             self.taken.add(name)
         return self.id_of[words]
@@ -87,9 +92,9 @@ def learn_phrases(
         best = pa.concat_tables(scored).sort_by([("score", "descending"), ("pair", "ascending")])
         keys = best["pair"].to_numpy()
         lefts, rights = keys >> 32, keys & 0xFFFFFFFF
-        ids = np.array(list(map(names.join, lefts.tolist(), rights.tolist())), np.int32)
+        ids = names.join(lefts, rights)
         for row, *triple in zip(best.to_pylist(), ids, lefts, rights, strict=True):
-            phrase, left, right = (names[number] for number in triple)
+            phrase, left, right = (names.names[number] for number in triple)
             phrases.append(Phrase(phrase, left, right, step, row["count"], round(row["score"], 2)))
 
         target, uses = scratch / f"joined-{step}", np.zeros(len(keys), np.int64)

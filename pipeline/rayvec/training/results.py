@@ -48,8 +48,8 @@ def _write_part(shards: ShardClient, part: _VectorFile) -> None:
 def write_tables(corpus: Corpus, actors: Actors, folder: Location) -> list[list[str]]:
     """Writes both tables as Parquet, and returns each one's file names."""
     model = actors.model
-    # A trainer holds a part's tokens, so where they outweigh the vectors they set its size.
-    width = max(model.dim, corpus.text_bytes // corpus.words // 4)
+    # A trainer holds a part's tokens at once, so their text is kept to a quarter of that size.
+    width = max(model.dim, corpus.text_bytes // corpus.words)
     parts = []
     for table in TABLES:
         table_folder = (folder / TABLE_FOLDERS[table]).make_folder()

@@ -6,14 +6,14 @@ import psutil
 
 from rayvec.options import Config
 from rayvec.progress import size
+from rayvec.store.token_columns import BLOCK_BYTES
 from rayvec_workers.errors import RayvecError
 
-# Plain training keeps numbers alone in the driver: each word's id, count and subsampling threshold.
-_NUMBER_BYTES = 14
-# Tokens pass through it in blocks, of which it holds a few at once.
-_PASSING_COPIES, _MOST_PASSING_BYTES = 2, 100e6
+# Plain training keeps only numbers in the driver, chiefly each word's count and its subsampling
+# threshold. Tokens pass through it a block at a time.
+_NUMBER_BYTES = 13
 # These uses hold all the tokens: at the peak so many copies, of their text and 16 bytes a word.
-SCORING_COPIES, PHRASE_COPIES, REFRESH_COPIES = 2.0, 3.0, 6.0
+SCORING_COPIES, PHRASE_COPIES, REFRESH_COPIES = 1.8, 2.0, 5.0
 _ALWAYS_FITS = 64 * 2**20
 
 
@@ -29,8 +29,7 @@ def token_copies(config: Config) -> float:
 def vocabulary_memory(words: int, text_bytes: int, copies: float) -> float:
     """The driver's private memory for so many words, whose tokens have `text_bytes` in all."""
     one_copy = text_bytes + 16 * words
-    passing = min(_PASSING_COPIES * one_copy, _MOST_PASSING_BYTES)
-    return _NUMBER_BYTES * words + passing + copies * one_copy
+    return _NUMBER_BYTES * words + min(one_copy, BLOCK_BYTES) + copies * one_copy
 
 
 def available_memory() -> int:
@@ -44,7 +43,10 @@ def available_memory() -> int:
 def check_driver_memory(words: int, text_bytes: int, copies: float) -> None:
     needed = vocabulary_memory(words, text_bytes, copies)
     if needed > _ALWAYS_FITS and needed > (available := available_memory()):
-        why = " With --phrases, --init-from, --eval or --validation it holds every token."
+        why = (
+            " With --phrases or --init-from (before --max-vocab applies), --eval or --validation, "
+            "it holds every token."
+        )
         raise RayvecError(
             f"The vocabulary does not fit the driver: {words:,} words with {size(text_bytes)} of "
             f"text need about {size(needed)} of memory, and its node has {size(available)} "

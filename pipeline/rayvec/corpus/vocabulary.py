@@ -155,7 +155,7 @@ def _merge_runs(
     runs: Sequence[_SortedRun], words: int, folder: Location, runtime: Runtime
 ) -> tuple[list[Segment], list[Array]]:
     """The first `words` of all the runs, and for each run the ids of its rows, then RARE."""
-    parts, start = [], 0
+    parts, start = list[Segment](), 0
     ids = [np.empty(run.words + 1, np.int32) for run in runs]  # untouched past those that are kept
     filled = [0] * len(runs)
     for part, places in runtime.map(_merge, partitions([run.file for run in runs]), folder):

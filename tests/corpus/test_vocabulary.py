@@ -152,7 +152,7 @@ def test_a_damaged_vocabulary_is_found_before_training(tmp_path, capsys):
 @pytest.fixture
 def small_driver(monkeypatch):
     monkeypatch.setattr(driver_memory, "_ALWAYS_FITS", 0)
-    monkeypatch.setattr(driver_memory, "available_memory", lambda: 200_000)
+    monkeypatch.setattr(driver_memory, "available_memory", lambda: 50_000)
 
 
 @pytest.mark.usefixtures("small_driver")
@@ -163,7 +163,7 @@ def test_a_vocabulary_too_large_for_the_driver_is_refused(prepared, cure, tmp_pa
     with monkeypatch.context() as patch:
         patch.setattr(driver_memory, "available_memory", lambda: 10**9)
         source = prepare(lines, tmp_path / "corpus").folder if prepared else lines
-    message = rf"{len(ranked(lines)):,} words with 13\d kB of text need about 2\d\d kB.* 200 kB av"
+    message = rf"{len(ranked(lines)):,} words with 132 kB of text need about 59 kB.* 50 kB av"
     with monkeypatch.context() as patch, pytest.raises(RayvecError, match=message):
         patch.setattr(vocabulary, "_merge_runs", None)  # the refusal comes first
         train_inline(source, tmp_path / "run", epochs=1)

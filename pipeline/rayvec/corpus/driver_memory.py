@@ -29,7 +29,8 @@ def token_copies(config: Config) -> float:
 def vocabulary_memory(words: int, text_bytes: int, copies: float) -> float:
     """The driver's private memory for so many words, whose tokens have `text_bytes` in all."""
     one_copy = text_bytes + 16 * words
-    return _NUMBER_BYTES * words + min(one_copy, BLOCK_BYTES) + copies * one_copy
+    passing = min(one_copy / 16, 5 * BLOCK_BYTES)  # what the allocator keeps of the blocks
+    return _NUMBER_BYTES * words + passing + copies * one_copy
 
 
 def available_memory() -> int:

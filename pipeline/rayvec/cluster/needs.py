@@ -6,9 +6,10 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from rayvec.options import ModelOptions
+from rayvec.corpus.driver_memory import token_copies, vocabulary_memory
+from rayvec.options import Config, ModelOptions
 from rayvec.store.pieces import PIECE_TOKENS
-from rayvec_workers.method.sampling import keep_probability, noise_distribution
+from rayvec_workers.method.sampling import equal_counts, keep_probability, noise_distribution
 from rayvec_workers.records import SHARING_BITS, Array, Bits, Model, packed_bytes
 
 # Private memory of a process before it holds any rows, roughly.
@@ -47,13 +48,12 @@ class Workload:
     def of(cls, options: ModelOptions, counts: Array, tokens: int, pieces: int) -> Workload:
         """Sums a corpus up. `tokens` is the sum of `counts`, less any of an old model's."""
         model = model_of(options, len(counts))
-        keep = keep_probability(counts, options.sample, options.sample_rule)
-        firsts = np.flatnonzero(np.diff(counts, prepend=-1))
-        words = np.diff(firsts, append=len(counts))
-        kept = counts[firsts] * keep[firsts]
-        noise = noise_distribution(counts[firsts], model.ns_exponent)
+        distinct, words = equal_counts(counts)
+        counted = int(distinct @ words)
+        kept = distinct * keep_probability(distinct, options.sample, options.sample_rule, counted)
+        noise = noise_distribution(distinct, model.ns_exponent)
         total = float(kept @ words)
-        per_piece = total / float(counts.sum()) * tokens / pieces
+        per_piece = total / counted * tokens / pieces
         return cls(options, model, pieces, per_piece, words, kept / total, noise / (noise @ words))
 
     def rows_touched(self, pieces: float) -> float:
@@ -93,13 +93,15 @@ class Workload:
     def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
         """Private memory. Pulled rows and pushes lie in Ray's object store, and are not counted."""
         batch = pieces * min(PIECE_TOKENS, self.kept_per_piece) * 8
+        row, words = 4 * -(-self.model.dim // 16) * 16, self.model.vocabulary_size  # with padding
         if keeps_rows:
-            return _TRAINER_BYTES + batch + self.model.table_bytes + 20 * self.model.vocabulary_size
-        rows = self.rows_touched(pieces) * (4 * (self.model.dim + 8) + 40)
-        return _TRAINER_BYTES + batch + rows + 24 * self.model.vocabulary_size
+            return _TRAINER_BYTES + batch + (2 * row + 20) * words
+        return _TRAINER_BYTES + batch + self.rows_touched(pieces) * (row + 40) + 24 * words
 
     def shard_memory(self, shards: int) -> float:
         return _SHARD_BYTES + (self.model.table_bytes + 4 * self.model.vocabulary_size) / shards
 
-    def driver_memory(self) -> float:
-        return _DRIVER_BYTES + 110 * self.model.vocabulary_size
+    def driver_memory(self, text_bytes: int, config: Config) -> float:
+        """Private memory, for a vocabulary whose tokens have `text_bytes` in all."""
+        words = self.model.vocabulary_size
+        return _DRIVER_BYTES + vocabulary_memory(words, text_bytes, token_copies(config))

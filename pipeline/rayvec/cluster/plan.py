@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -44,11 +45,10 @@ class Plan:
     schedule: Schedule
     keeps_rows: bool  # a lone trainer holds the whole model between rounds
 
-    @property
+    @functools.cached_property
     def longest_share(self) -> int:
-        weights = self.schedule.weights
-        longest = min(self.schedule.longest, self.schedule.pieces)
-        return -(-longest * max(weights) // sum(weights))
+        weights, longest = self.schedule.weights, max(map(len, self.schedule.rounds()))
+        return max(self.schedule.opening, -(-longest * max(weights) // sum(weights)))
 
     @property
     def bits(self) -> Bits:

@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import functools
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from rayvec.corpus.buckets import sum_counts
+from rayvec.corpus.buckets import partitions
 from rayvec.corpus.spool import spool
+from rayvec.corpus.vocabulary import sum_tokens
 from rayvec.options import InputOptions
 from rayvec.readers.files import Part, is_read_by_range, read_part
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec.readers.tokens import Words
 from rayvec.runtime.inline import Inline
+from rayvec.store.token_columns import TEXT, text_bytes
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Entry, Location
 
 _SAMPLE_TOKENS, _PART_BYTES, _MOST_PARTS = 8_000_000, 2**20, 2000
 _RELIABLE = 4  # a word that the sample saw so often has about the frequency that it showed
+_MOST_WORDS = 2e8
 
 
 @dataclass(frozen=True)
 class Estimate:
     tokens: int
     counts: Array  # of the vocabulary, falling
+    text_bytes: int  # of the vocabulary's tokens
     fraction: float  # of the input that was read
 
 
@@ -38,12 +42,16 @@ def estimate(entries: Sequence[Entry], options: InputOptions) -> Estimate:
         folder = Location.of(name)
         spooled = spool(entries, functools.partial(_read_sample, covered), folder, options)
         spooled.group_events(folder, options, Inline())
-        segments = [chunk.dictionary.segment() for chunk in spooled.chunks]
-        seen = sum_counts(segments, pa.field("token", pa.string()))["count"].to_numpy()
-    seen, read = np.sort(seen)[::-1], sum(covered)
+        sums, text = [], 0
+        for segments in partitions([chunk.dictionary for chunk in spooled.chunks]):
+            table, _ = sum_tokens(segments, TEXT)
+            sums.append(table["count"].to_numpy())
+            text += text_bytes(table["token"])
+    seen, read = np.sort(np.concatenate(sums))[::-1], sum(covered)
     fraction = min(1.0, read / sum(entry.size for entry in entries)) if read else 1.0
     counts = scale_counts(seen, fraction, options.min_count)[: options.max_vocab]
-    return Estimate(round(seen.sum() / fraction), counts, fraction)
+    text = text * len(counts) // max(1, len(seen))
+    return Estimate(round(seen.sum() / fraction), counts, text, fraction)
 
 
 def _read_sample(
@@ -75,7 +83,8 @@ def scale_counts(seen: Array, fraction: float, min_count: int) -> Array:
     """The whole corpus's counts, from a sample's.
 
     Words that the sample saw often are scaled. Below those, the number of words that reach a count
-    goes on as the power law (Zipf's) that the sample shows, as far as the tokens suffice.
+    goes on as the power law (Zipf's) that the sample shows, as far as the tokens suffice. Where the
+    sample has more rare words than its frequent ones foretell, as ids do, the rare ones count.
     """
     if fraction == 1 or not len(seen):
         return seen[seen >= min_count]
@@ -85,8 +94,20 @@ def scale_counts(seen: Array, fraction: float, min_count: int) -> Array:
     exponent = float((seen == 1).mean())
     if exponent > 0 and head[-1] > min_count:
         spare = seen[sure:].sum() / fraction
-        reach = min(sure * (head[-1] / min_count) ** exponent, sure + spare / min_count, 2e8)
+        reach = min(
+            sure * (head[-1] / min_count) ** exponent, sure + spare / min_count, _MOST_WORDS
+        )
         tail = head[-1] * (np.arange(sure + 1, int(reach) + 1) / sure) ** (-1 / exponent)
         tail = tail[np.cumsum(tail) <= spare]
+        more = min(_words_by_heaps(len(seen), exponent, fraction, min_count), _MOST_WORDS)
+        more = min(more - sure - len(tail), (spare - tail.sum()) / min_count)
+        tail = np.append(tail, np.full(max(0, int(more)), min_count))
     counts = np.round(np.concatenate([head, tail])).astype(np.int64)
     return counts[counts >= min_count]
+
+
+def _words_by_heaps(distinct: int, exponent: float, fraction: float, min_count: int) -> float:
+    """Distinct words grow as tokens^a, and a share ∏(1 − a/k), for k < m, occur m times or more."""
+    a, m = min(exponent, 1 - 1e-9), min_count
+    share = math.exp(math.lgamma(m - a) - math.lgamma(1 - a) - math.lgamma(m))
+    return distinct / fraction**a * share

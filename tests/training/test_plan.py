@@ -165,3 +165,9 @@ def test_shards_are_replaced_only_for_clearly_more_nodes_with_room():
     nodes = sixteen_cores(10)
     assert [succeeding(workload(), nodes[:8], nodes[:n]) for n in (8, 9, 10)] == [8, 8, 10]
     assert succeeding(workload(10**7, 1200), nodes[:2], nodes[:3]) == 2  # 48 GB and 32 GB
+
+
+def test_early_pushes_and_a_lone_trainers_get_more_bits():
+    one, two = (make_plan(workload(), sixteen_cores(n), ClusterOptions()) for n in (1, 2))
+    late = two.schedule.end // 10
+    assert (two.bits(0), two.bits(late), one.bits(late)) == ((6, 6), (6, 4), (8, 8))

@@ -1,5 +1,7 @@
 """Rows in 4, 6 and 8 bits."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -68,3 +70,11 @@ def test_a_row_that_has_diverged_still_shows_it(bad):
     with np.errstate(invalid="ignore"):
         for rows in (pulled(table, everything(2, 8))[1], pushed(everything(2, 4), table)[1]):
             assert np.isfinite(rows).all(1).tolist() == [True, False]
+
+
+@given(st.sets(st.integers(0, 300) | st.integers(0, 2**31 - 1), max_size=50))
+def test_any_indexes_travel_whole(indexes):
+    sent = Wanted(1, Bits(6, 4), 5, np.array(sorted(indexes), np.int32), None)
+    came = pickle.loads(pickle.dumps(sent))
+    assert (came.indexes.tolist(), came.indexes.dtype) == (sorted(indexes), np.int32)
+    assert (came.table, came.bits, came.key, came.loads) == (1, (6, 4), 5, None)

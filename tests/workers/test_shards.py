@@ -10,7 +10,7 @@ from rayvec.runtime.inline import Inline
 from rayvec_workers.errors import DamagedCheckpointError, DivergedError
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.merge import Sums, curvature_aware
-from rayvec_workers.method.stiffness import Stiffness, sample_moment
+from rayvec_workers.method.stiffness import Stiffness, sample_moment, square, triangle
 from rayvec_workers.records import Bits, LocalTable, Touched, Wanted
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
@@ -56,7 +56,7 @@ def test_moment_is_weighted_by_load():
     rows = np.array([[1, 0], [0, 2], [9, 9]], np.float32)
     table = LocalTable(rows, np.array([0, 2, 0, 1, 0, 0]))
     moment = sample_moment(table, Touched(np.array([0, 1, 3]), np.array([3.0, 0, 1.0])), 2, 400)
-    np.testing.assert_allclose(moment.mean, [[0.75, 0], [0, 1]])
+    np.testing.assert_allclose(square(moment.mean), [[0.75, 0], [0, 1]])
     assert moment.load == 4
 
 
@@ -92,11 +92,11 @@ def test_staging_changes_nothing_and_a_redone_round_counts_once():
     change = push_to(shard, 2, 0, [2], [1], np.ones((1, 2)))
     shard.stage(0, [np.zeros((1, 3), np.uint8)])  # a dead trainer's, which comes late
     assert (whole(shards, 0) == before).all()
-    shard.commit(7, [2], [np.eye(2)] * 2)
+    shard.commit(7, [2], [triangle(np.eye(2))] * 2)
     before[2] += change[0]
     np.testing.assert_allclose(whole(shards, 0), before, atol=1e-6)
     with pytest.raises(RuntimeError, match="has not staged round 7"):
-        shard.commit(7, [2], [np.eye(2)] * 2)
+        shard.commit(7, [2], [triangle(np.eye(2))] * 2)
 
 
 @pytest.mark.parametrize(("trainers", "threads", "rows"), [(1, 1, 5), (3, 1, 9000), (9, 4, 4000)])
@@ -111,7 +111,7 @@ def test_a_shard_merges_any_pushes_by_the_formula(trainers, threads, rows):
             at = np.sort(rng.choice(len(sums), rows, replace=False))
             loads[at, k] = 2.0 ** rng.integers(-8, 7, rows) * rng.integers(8, 16, rows)
             sums[at] += push_to(shard, k, 1, at, loads[at, k], rng.normal(size=(rows, 5)))
-        shard.commit(number, range(trainers), [q * values @ q.T] * 2)
+        shard.commit(number, range(trainers), [triangle(q * values @ q.T)] * 2)
         touched = loads.any(1)
         total, squares = ((loads[touched] ** n).sum(1, keepdims=True) for n in (1, 2))
         x, c = total * values, total**2 / squares
@@ -125,7 +125,7 @@ def test_a_push_of_the_wrong_size_is_refused():
     push_to(shard, 0, 0, [1, 2], [1, 1], np.ones((2, 2)))
     shard.stage(0, [np.zeros((1, 3), np.uint8)])
     with pytest.raises(RuntimeError, match="does not match"):
-        shard.commit(0, [0], [np.eye(2)] * 2)
+        shard.commit(0, [0], [triangle(np.eye(2))] * 2)
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (4, 6), (30, 2)])

@@ -147,6 +147,16 @@ class Wanted:
     indexes: Array  # int32: within the shard, rising
     loads: Array | None  # bfloat16, as uint16; None if the rows are only read
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The indexes travel as the gaps between them, in the narrowest type that holds those."""
+        gaps = np.diff(self.indexes, prepend=np.int32(0))
+        narrow = gaps.astype(np.min_scalar_type(gaps.max(initial=0)))
+        return _wanted, (self.table, self.bits, self.key, narrow, self.loads)
+
+
+def _wanted(table: int, bits: Bits, key: int, gaps: Array, loads: Array | None) -> Wanted:
+    return Wanted(table, bits, key, np.cumsum(gaps, dtype=np.int32), loads)
+
 
 Packed: TypeAlias = Sequence[Array]  # a pull or a push: packed rows, for each group of the request
 
@@ -155,7 +165,7 @@ Packed: TypeAlias = Sequence[Array]  # a pull or a push: packed rows, for each g
 class Moment:
     """One trainer's estimate of a table's second moment, and the load that it stands for."""
 
-    mean: Array
+    mean: Array  # symmetric, so only its upper triangle
     load: float
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from rayvec_workers.layout import Ids, Layout
 from rayvec_workers.method.generator import initial_rows
-from rayvec_workers.method.stiffness import Stiffness
+from rayvec_workers.method.stiffness import Stiffness, square
 from rayvec_workers.records import TABLES, Array, Bits, Model, Packed, Wanted
 from rayvec_workers.rows import aligned_rows, blocks
 from rayvec_workers.storage.location import Location
@@ -119,7 +119,9 @@ class Shard:
             if group.loads is not None
         ]
         self.requests, self.staged, self.is_changing = {}, {}, True
-        for table, its_stiffness in enumerate(self.threads.map(Stiffness.of, stiffness)):
+        for table, its_stiffness in enumerate(
+            self.threads.map(Stiffness.of, map(square, stiffness))
+        ):
             own = [push for push in pushes if push[0].table == table]
             merge(self.tables[table], self.places, own, self._coding(), its_stiffness, self.threads)
         self.seal(round_number, round_number + 1)

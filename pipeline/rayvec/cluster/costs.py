@@ -106,11 +106,12 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
         far = 2 * model.table_bytes * is_near.count(False) / len(is_near)
         return Projection(ideal, ideal + far / link, 2 * model.table_bytes, far)
 
-    traffic_of = functools.cache(functools.partial(load.traffic, bits=plan.bits))
+    traffic_of = functools.cache(load.traffic)
     seconds, traffic, by_node = 0.0, 0.0, Counter[str]()
     for pieces in schedule.rounds():
         lengths = [len(share) for share in schedule.shares(pieces.start)]
-        shares = {at: traffic_of(length) for at, length in enumerate(lengths) if length}
+        bits = plan.bits(pieces.start)
+        shares = {at: traffic_of(length, bits) for at, length in enumerate(lengths) if length}
         slowest = 1 + costs.spread * NormalDist().inv_cdf(
             (len(shares) - 0.375) / (len(shares) + 0.25)  # Blom's estimate of a sample's largest
         )

@@ -88,7 +88,7 @@ class Workload:
             self.rows_touched(pieces),
             (packed_bytes(self.model.dim, it) for it in bits),
         )
-        return Traffic(rows, rows * pulled, rows * (6 + pushed))
+        return Traffic(rows, rows * pulled, rows * (4 + pushed))
 
     def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
         """Private memory. Pulled rows and pushes lie in Ray's object store, and are not counted."""

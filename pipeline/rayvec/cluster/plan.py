@@ -34,6 +34,7 @@ _STREAM_PIECES = 8000
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
 _GRACE = 3.0  # seconds of silent waiting: Ray is slow to free the CPUs of a run that has ended
 _PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
+_EARLY = 1 / 32  # of a run
 _RESHARD_AT = 1.25  # times the nodes that the shards are on: moving all the rows takes a while
 
 
@@ -50,10 +51,13 @@ class Plan:
         weights, longest = self.schedule.weights, max(map(len, self.schedule.rounds()))
         return max(self.schedule.opening, -(-longest * max(weights) // sum(weights)))
 
-    @property
-    def bits(self) -> Bits:
-        """How rows travel. A lone trainer gets more, as no other's rounding cancels its own."""
-        return Bits(pull=6, push=4) if len(self.trainers) > 1 else Bits(pull=8, push=8)
+    def bits(self, cursor: int) -> Bits:
+        """How rows travel, in the round that starts at `cursor`."""
+        if len(self.trainers) == 1:  # no other trainer's rounding cancels its own
+            return Bits(pull=8, push=8)
+        # At first nearly all of a change lies along one direction, and its rounding would drown
+        # the rest, which is still faint.
+        return Bits(pull=6, push=6 if cursor < self.schedule.end * _EARLY else 4)
 
     @property
     def row_bytes(self) -> int:

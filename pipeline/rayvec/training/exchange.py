@@ -39,10 +39,10 @@ class Exchange(abc.ABC):
         self._received: list[tuple[Actor[Trainer], Future]] = []
         actors.on_trainers(Trainer.connect, actors.client)
 
-    def hand_out(self, shares: Sequence[Share]) -> None:
+    def hand_out(self, cursor: int, shares: Sequence[Share]) -> None:
         """Sends the trainers their shares of the next round. They may still be busy with this."""
         plan = self.actors.plan
-        bits = None if plan.keeps_rows else plan.bits
+        bits = None if plan.keeps_rows else plan.bits(cursor)
         self._received = [
             (actor, actor.call(Trainer.receive, bits, share.parts, *share.blocks))
             for actor, share in zip(self.actors.trainers, shares, strict=True)

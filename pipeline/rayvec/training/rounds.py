@@ -56,7 +56,7 @@ class Training:
 
         def hand_out(cursor: int) -> None:
             if cursor < schedule.end:
-                exchange.hand_out(stream.take(schedule.shares(cursor)))
+                exchange.hand_out(cursor, stream.take(schedule.shares(cursor)))
 
         def end_round(stop: int, waited: float) -> None:
             tally, trainers = exchange.end_round(), len(schedule.weights)

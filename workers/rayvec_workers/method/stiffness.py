@@ -6,6 +6,7 @@ Its mean is about the same for every row of a table: the second moment of the ot
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,14 +28,26 @@ _MERGE_SLOPES = {
 }
 
 
+def triangle(matrix: Array) -> Array:
+    """A symmetric matrix as it travels: its upper triangle, in float32."""
+    return matrix[np.triu(np.ones(matrix.shape, bool))].astype(np.float32)
+
+
+def square(values: Array) -> Array:
+    """Undoes `triangle`."""
+    matrix = np.zeros((math.isqrt(2 * len(values)),) * 2)
+    matrix[np.triu(np.ones(matrix.shape, bool))] = values
+    return matrix + np.triu(matrix, 1).T
+
+
 def sample_moment(table: LocalTable, touched: Touched, dim: int, samples: int) -> Moment:
     """The mean of x xᵀ over rows x drawn ∝ load, at even steps through the cumulative load."""
     if not len(touched.ids):
-        return Moment(np.zeros((dim, dim), np.float32), 0.0)
+        return Moment(triangle(np.zeros((dim, dim))), 0.0)
     cumulative = np.cumsum(touched.loads, dtype=np.float64)
     steps = (np.arange(samples) + 0.5) * (cumulative[-1] / samples)
     drawn = table.rows[table.slots[touched.ids[np.searchsorted(cumulative, steps)]], :dim]
-    return Moment(drawn.T @ drawn / samples, float(cumulative[-1]))
+    return Moment(triangle(drawn.T @ drawn) / samples, float(cumulative[-1]))
 
 
 def window_moment(
@@ -45,7 +58,7 @@ def window_moment(
     In prose that varies far less than its words do, and in sessions of one topic hardly less.
     """
     if not load or not len(inputs.rows):
-        return Moment(np.zeros((model.dim,) * 2, np.float32), 0.0)
+        return Moment(triangle(np.zeros((model.dim,) * 2)), 0.0)
     widest, numbers = min(model.window, _WIDEST_WINDOW), np.arange(samples)
     at = (numbers * len(batch.tokens) // samples)[:, None]
     line = batch.line_starts.searchsorted(at, "right")
@@ -56,7 +69,7 @@ def window_moment(
     rows = inputs.rows[inputs.slots[batch.tokens[np.where(real, places, at)]], : model.dim]
     weights = (real / np.maximum(1, real.sum(axis=1, keepdims=True))).astype(np.float32)
     means = np.einsum("sw,swd->sd", weights, rows)
-    return Moment(means.T @ means / max(1, int(real.any(axis=1).sum())), load)
+    return Moment(triangle(means.T @ means) / max(1, int(real.any(axis=1).sum())), load)
 
 
 @dataclass(frozen=True)
@@ -73,7 +86,7 @@ class Stiffness:
 
 
 def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[Array]:
-    """Each table's H, from each trainer's moments of both.
+    """Each table's H, as a triangle, from each trainer's moments of both.
 
     The shards decompose it: in the driver, BLAS's threads would spin on long after they were done.
     """
@@ -83,4 +96,5 @@ def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> lis
         return np.sum([m.mean.astype(np.float64) * (m.load / total) for m in of_a_table], axis=0)
 
     slope = _MERGE_SLOPES[model.architecture, model.loss]
-    return [slope * mean([own[other] for own in moments]) for other in (OUTPUT, INPUT)]
+    means = [mean([own[other] for own in moments]) for other in (OUTPUT, INPUT)]
+    return [(slope * it).astype(np.float32) for it in means]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import subprocess
 import sys
@@ -27,7 +28,7 @@ from rayvec.options import ClusterOptions, ModelOptions
 from rayvec.runtime import Node
 from rayvec.runtime.connection import connect
 from rayvec.runtime.inline import Inline
-from rayvec.store.prepared import Corpus
+from rayvec.store.prepared import ENCODED, Corpus
 from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.stiffness import triangle
@@ -36,7 +37,7 @@ from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
 from rayvec_workers.trainer import Trainer
-from steps import faster, our_costs, rays_costs
+from steps import drawn_files, faster, our_costs, rays_costs
 
 SETTINGS = standard("skipgram-ns")
 
@@ -74,12 +75,13 @@ def two_nodes(given: argparse.Namespace) -> None:
     corpus = Corpus.open(Location.of(folder))
     tokens, options = corpus.account.tokens_kept, ModelOptions.of(SETTINGS)
     load = Workload.of(options, corpus.counts, tokens, corpus.pieces)
-    ours = our_costs(load, corpus.counts, 1, [2, 2, 2], [100, 500, 2000, 4000])
+    text, rounds = (corpus.folder / ENCODED, corpus.files), {2: [100, 500, 2000, 4000] * 2}
     with local_cluster() as address:
         with connect(address) as runtime:
-            costs = Costs(**ours, **rays_costs(runtime))
-        for _, megabits, count in np.ndindex(given.repeats, len(given.link), 2):
-            megabits, count = given.link[megabits], count + 1
+            rays = rays_costs(runtime)
+        for megabits, count in itertools.product(given.link * given.repeats, (1, 2)):
+            # Anew for each run, as a shared machine's speed drifts.
+            costs = Costs(**our_costs(load, corpus.counts, text, 1, rounds), **rays)
             with loopback_held_to(megabits):
                 sent = psutil.net_io_counters().bytes_sent
                 _, report = train(folder, run, **SETTINGS, trainers=count, address=address)
@@ -107,7 +109,10 @@ def projection(given: argparse.Namespace) -> None:
     load = Workload.of(ModelOptions.of(SETTINGS), counts, tokens, tokens // 2000)
     costs = MEASURED
     if not given.stored_costs:
-        ours = our_costs(load, counts, 16, [8, 32], [60, 400, 3000, 12_000, 40_000])
+        shares, folder = [60, 400, 3000, 12_000, 40_000], Location.of(fresh(given.work / "drawn"))
+        text = folder.make_folder(), drawn_files(counts, max(shares), folder)
+        ours = our_costs(load, counts, text, 16, {8: shares, 32: shares})
+        folder.remove()
         with local_cluster() as address, connect(address) as runtime:
             print(costs := Costs(**ours, **rays_costs(runtime)))
     for speed in (1, 2):

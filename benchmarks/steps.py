@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -31,11 +30,10 @@ from rayvec.cluster.costs import Cost, Costs
 from rayvec.cluster.needs import Workload
 from rayvec.corpus.stream import Visit, load_block, thresholds
 from rayvec.runtime import Placement, Runtime
-from rayvec.store.pieces import PIECE_TOKENS, Pieces
+from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces
 from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
-from rayvec_workers.method.sampling import keep_probability
 from rayvec_workers.method.stiffness import stiffness_by_table
 from rayvec_workers.packing import Coding, pack_rows
 from rayvec_workers.records import Batch, Bits, Vocabulary
@@ -112,22 +110,24 @@ class _OneShard:
         return enumerate(calls)
 
 
-def _blocks(load: Workload, counts: Any, pieces: int, clock: Clock) -> list[pa.Table]:
-    """The real stream's blocks, of text that is drawn from the counts."""
-    rng, options, blocks = np.random.default_rng(0), load.options, []
-    limits = thresholds(keep_probability(counts, options.sample, options.sample_rule))
-    tokens, lines = _FILE_PIECES * PIECE_TOKENS, _FILE_PIECES * PIECE_TOKENS // _LINE
-    numbers, ids = np.arange(_FILE_PIECES), np.arange(len(counts), dtype=np.int32)
-    layout = np.linspace(0, lines, _FILE_PIECES + 1, dtype=int), np.arange(lines + 1) * _LINE
-    with tempfile.TemporaryDirectory() as name:
-        for number in range(-(-pieces // _FILE_PIECES)):
-            text = rng.permutation(np.repeat(ids, rng.multinomial(tokens, counts / counts.sum())))
-            its = Pieces(numbers + number * _FILE_PIECES, *layout, text)
-            file = its.write(Location.of(name) / "file", durable=False)
-            with clock.step("stream"):
-                visit = Visit(0, number, file, 1)
-                blocks.append(load_block(visit, Location.of(name), options, 2**40, limits))
-    return blocks
+def drawn_files(counts: Any, pieces: int, folder: Location) -> list[EncodedFile]:
+    """Encoded files of text that is drawn from the counts."""
+    rng, numbers, files = np.random.default_rng(0), np.arange(_FILE_PIECES), []
+    tokens, ids = _FILE_PIECES * PIECE_TOKENS, np.arange(len(counts), dtype=np.int32)
+    lines = np.arange(0, tokens + 1, _LINE)
+    piece_lines = np.arange(0, len(lines), PIECE_TOKENS // _LINE)
+    for first in range(0, pieces, _FILE_PIECES):
+        text = rng.permutation(np.repeat(ids, rng.multinomial(tokens, counts / counts.sum())))
+        its = Pieces(numbers + first, piece_lines, lines, text)
+        files.append(its.write(folder / f"{first}.arrow", durable=False))
+    return files
+
+
+def _parts(blocks: list[pa.Table], pieces: int) -> tuple[list[slice], list[pa.Table]]:
+    """The first so many pieces."""
+    firsts = itertools.accumulate(map(len, blocks), initial=0)
+    parts = [slice(pieces - first) for first in list(firsts)[:-1] if first < pieces]
+    return parts, blocks[: len(parts)]
 
 
 def _sample(
@@ -136,13 +136,13 @@ def _sample(
     """One round, as `Trainer.train` has it. Returns its sizes and each step's seconds."""
     clock.seconds.clear()
     model, transfer, nodes = trainer.model, trainer.transfer, shard.layout.shards
-    parts = [slice(min(_FILE_PIECES, pieces - at)) for at in range(0, pieces, _FILE_PIECES)]
+    parts, own = _parts(blocks, pieces)
     with clock.step("survey"):
-        trainer.receive(Bits(6, 4), parts, *blocks[: len(parts)])
+        trainer.receive(Bits(6, 4), parts, *own)
     with clock.step("unpack"):
         pulled = transfer.pull(trainer.shards, trainer.survey, 0)
     trainer.kernel.attach(pulled.tables)
-    some = Batch.from_arrow([slice(min(pieces, _TRAINED_PIECES))], blocks[:1])
+    some = Batch.from_arrow(*_parts(blocks, min(pieces, _TRAINED_PIECES)))
     with clock.step("compute"):
         trainer.kernel.train(some)
     with clock.step("pack"):
@@ -175,15 +175,23 @@ def _fit(samples: list[dict[str, Any]], steps: list[str], sizes: list[str]) -> l
 
 
 def our_costs(
-    load: Workload, counts: Any, threads: int, nodes: Sequence[int], shares: Sequence[int]
+    load: Workload,
+    counts: Any,
+    text: tuple[Location, Sequence[EncodedFile]],
+    threads: int,
+    rounds: dict[int, Sequence[int]],
 ) -> dict[str, Any]:
-    clock, samples = Clock(), []
-    blocks = _blocks(load, counts, max(shares), clock)
-    streamed = clock.seconds["stream"].sum() / (len(blocks) * _FILE_PIECES * PIECE_TOKENS)
+    """`rounds` gives, for each number of nodes, the lengths of the shares to try."""
+    clock, samples, (folder, files) = Clock(), [], text
+    limits, options = thresholds(counts, load.options), load.options
+    with clock.step("stream"):
+        visits = (Visit(0, number, file, 1) for number, file in enumerate(files))
+        blocks = [load_block(visit, folder, options, 2**40, limits) for visit in visits]
+    streamed = clock.seconds["stream"].sum() / sum(file.tokens for file in files)
     with mock.patch.object(Threads, "map", lambda *arguments: clock.map(*arguments)):
         trainer = Trainer(load.model, Vocabulary(counts), threads, Backend())
         trainer.prepare_to_exchange()
-        for count in nodes:
+        for count, shares in rounds.items():
             shard = Shard(load.model, Layout(count), 0, threads)
             shard.prepare_to_exchange()
             shard.initialise()
@@ -203,7 +211,7 @@ def our_costs(
     shards = _fit(samples, ["serve", "commit"], ["rows", "merged", "nodes", "one"])
     names = "surveyed_token trainer_row trainer_peer shard_row merged_row shard_peer commit"
     return dict(zip(names.split(), trainers + shards, strict=True)) | {
-        "streamed_token": Cost(0, round(1e9 * streamed, 1)),
+        "streamed_token": Cost(0, round(1e9 * float(streamed), 1)),
         "trained_token": Cost(0, round(1e9 * trained)),
     }
 
@@ -239,15 +247,22 @@ def rays_costs(runtime: Runtime) -> dict[str, Any]:
 
     def sending(size: int, times: int) -> tuple[float, float]:
         """The sender's nanoseconds for a message, and the whole machine's."""
-        began = _busy_seconds()
+        began, clock = _busy_seconds(), time.monotonic()
         call = runtime.call(sender, "send", runtime.caller([receiver]), size, times)
-        return 1e9 * runtime.get([call])[0] / times, 1e9 * (_busy_seconds() - began) / times
+        (own,) = runtime.get([call])
+        whole = _busy_seconds() - began - idle * (time.monotonic() - clock)
+        return 1e9 * own / times, 1e9 * whole / times
 
+    idle = 0.0
     sending(large := 2**22, 200)  # touches the stores' pages
-    # Past 100 KB a message goes through the store, as nearly all of a large run's do.
-    (own_call, call), (own, whole) = sending(small := 2**17, 800), sending(large, 400)
-    stored = (own - own_call) / (large - small)
-    moved = ((whole - call) / (large - small) - stored) / 2
+    idle = -_busy_seconds()
+    time.sleep(4)
+    idle = (idle + _busy_seconds()) / 4  # what Ray spends on nothing
+    _, call = sending(100, 1600)
+    # Past 100 KB a message goes through the store.
+    (own_small, stored_call), (own, whole) = sending(small := 2**17, 800), sending(large, 200)
+    stored = (own - own_small) / (large - small)
+    moved = ((whole - stored_call) / (large - small) - stored) / 2
     pairs = np.array([runtime.get([runtime.call(it, "work") for it in peers]) for _ in range(10)])
     spread = float(np.std((pairs[:, 0] - pairs[:, 1]) / pairs.mean(axis=1)) / 2**0.5)
     for peer in peers:
@@ -257,6 +272,7 @@ def rays_costs(runtime: Runtime) -> dict[str, Any]:
         list(runtime.stream(lambda _: pa.table({"a": [0]}), range(count), ahead=count))
     return {
         "call": Cost(round(call / 2, -3), 0),
+        "stored_message": Cost(round((stored_call - call) / 2, -3), 0),
         "stored_byte": Cost(round(stored, 2), 0),
         "moved_byte": Cost(0, round(moved, 2)),
         "block": Cost(round(1e9 * (time.process_time() - began) / count, -4), 0),

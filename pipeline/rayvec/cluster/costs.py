@@ -18,6 +18,7 @@ from rayvec.store.pieces import PIECE_TOKENS, file_tokens
 from rayvec_workers.records import Model
 
 LINK = 10e9 / 8  # bytes a second, each way
+_INLINE_BYTES = 100 * 1024  # a larger message goes through Ray's object store
 
 
 class Cost(NamedTuple):
@@ -44,6 +45,7 @@ class Costs:
     shard_peer: Cost  # for each trainer
     commit: Cost
     call: Cost  # Ray's, at one end
+    stored_message: Cost  # what Ray adds at one end for a message that goes through its store
     stored_byte: Cost  # Ray's, to put a message into its store
     moved_byte: Cost  # Ray's, at one end of the network
     block: Cost  # Ray Data's in the driver, for each block of the stream
@@ -52,6 +54,7 @@ class Costs:
 
 # From benchmarks/projection.py, for a vocabulary of 2 million. docs/performance.md has the method.
 MEASURED = Costs(
+    Cost(0, 1),
     Cost(0, 1),
     Cost(0, 1),
     Cost(0, 1),
@@ -166,13 +169,20 @@ def _exchange_seconds(
     load, trainers, shards = plan.workload, len(shares), len(plan.shards)
     width = load.model.dim / 100
 
+    def messages(peers: int, it: Traffic, threads: int) -> float:
+        """Two calls with each peer, which carry a request, a pull and a push."""
+        stored = sum(size / shards > _INLINE_BYTES for size in (4 * it.rows, it.received, it.sent))
+        return peers * (
+            costs.call.seconds(2, threads) + costs.stored_message.seconds(stored, threads)
+        )
+
     def trainer(at: int) -> float:
         threads, it = plan.trainers[at].threads, shares[at]
         return (
             costs.surveyed_token.seconds(lengths[at] * load.kept_per_piece, threads)
             + costs.trainer_row.seconds(it.rows * width, threads)
             + costs.trainer_peer.seconds(shards, threads)
-            + costs.call.seconds(2 * shards, threads)
+            + messages(shards, it, threads)
             + costs.stored_byte.seconds(it.sent, threads)
         )
 
@@ -182,7 +192,7 @@ def _exchange_seconds(
         + costs.merged_row.seconds(load.rows_touched(sum(lengths)) * width**2 / shards, threads)
         + costs.shard_peer.seconds(trainers, threads)
         + costs.commit.seconds(width**2, threads)
-        + costs.call.seconds(2 * trainers, threads)
+        + sum(messages(1, it, threads) for it in shares.values())
         + costs.stored_byte.seconds(sum(it.received for it in shares.values()) / shards, threads)
     )
     driver = costs.call.seconds(2 * trainers + shards, 1)

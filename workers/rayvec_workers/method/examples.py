@@ -96,17 +96,15 @@ def draw_one(key: int, counter: int) -> np.uint64:
 
 
 @inlined
-def _below(bits: np.uint64, bound: int) -> np.uint64:
+def below(bits: np.uint64, bound: int) -> np.uint64:
     """A uniform number below `bound`, from the high half of the bits."""
     return (bits >> np.uint64(32)) * np.uint64(bound) >> np.uint64(32)
 
 
 @inlined
-def draw_negative(noise: Array, key: int, counter: int) -> np.uint64:
-    """A word from the alias table."""
-    bits, low_half = draw_one(key, counter), np.uint64(2**32 - 1)
-    word = _below(bits, len(noise))
-    entry = noise[word]
+def word_or_alias(bits: np.uint64, word: np.uint64, entry: np.uint64) -> np.uint64:
+    """A negative, from a draw and the alias table's entry for the word that it points at."""
+    low_half = np.uint64(2**32 - 1)
     # All ones where the alias is taken: a branch here would be a coin toss.
     take = np.uint64(0) - np.uint64((bits & low_half) >= (entry >> np.uint64(32)))
     return word ^ ((word ^ (entry & low_half)) & take)
@@ -124,13 +122,15 @@ def draw_examples(pieces: Batch, piece: int, objective: Objective, into: Example
     for line in range(first_line, end_line):
         begin, end = line_starts[line] - origin, line_starts[line + 1] - origin
         for i in range(begin, end):
-            drawn = 1 + np.int64(_below(draw_one(key, i * (negative + 1)), window))
+            drawn = 1 + np.int64(below(draw_one(key, i * (negative + 1)), window))
             reach = window if objective.fixed_window else drawn
             left[np.uint64(i)], right[np.uint64(i)] = max(begin, i - reach), min(end, i + reach + 1)
 
     for i in range(len(tokens)):
         for k in range(0 if i & SHARING_BITS else negative):
-            negatives[i, k] = draw_negative(noise, key, i * (negative + 1) + 1 + k)
+            bits = draw_one(key, i * (negative + 1) + 1 + k)
+            word = below(bits, len(noise))
+            negatives[i, k] = word_or_alias(bits, word, noise[word])
     return tokens
 
 

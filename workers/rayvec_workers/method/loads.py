@@ -6,12 +6,12 @@ and walking each path would cost an eighth of the training itself.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from rayvec_workers.compiled import compiled, inlined, readonly
-from rayvec_workers.method.examples import Objective, draw_negative
+from rayvec_workers.compiled import compiled, readonly
+from rayvec_workers.method.examples import Objective, below, draw_one, word_or_alias
 from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, TABLES, Array, Batch, Touched
 from rayvec_workers.threads import Threads
 
@@ -80,46 +80,56 @@ class Loads:
         ]
 
 
-@inlined
-def _place(is_used: Array, private_words: int, thread: int, word: Any) -> Any:
-    """Where this thread tallies the word."""
-    line = np.uint64(word) // np.uint64(_LINE)
-    if not is_used[line]:
-        is_used[line] = True
+@compiled
+def _add(sheet: Sheet, thread: int, table: int, words: Array, loads: Array, factor: float) -> None:
+    """Adds loads · factor. The loop does nothing else, so that its cache misses overlap."""
+    sums, is_used, private_words = sheet
     own = (len(is_used) * _LINE + (thread - 1) * private_words) * (thread > 0)
-    return np.uint64(word + own * (word < private_words))
+    for i in range(len(words)):
+        word = np.int64(words[i])
+        sums[np.uint64(word + own * (word < private_words)), table] += loads[i] * np.float32(factor)
+        if not is_used[np.uint64(word) // np.uint64(_LINE)]:
+            is_used[np.uint64(word) // np.uint64(_LINE)] = True
 
 
 @compiled
 def _tally(
     pieces: Batch, thread: int, threads: int, objective: Objective, one_side: Array, sheet: Sheet
 ) -> None:
-    sums, is_used, private_words = sheet
-    tokens, line_starts, noise = pieces.tokens, pieces.line_starts, objective.noise
+    line_starts, noise = pieces.line_starts, objective.noise
     window, negative, cbow = objective.window, objective.negative, objective.cbow
-    shared = np.zeros(SHARING_BITS + 1, np.float32)  # the load on each position's negatives
     for piece in range(thread, len(pieces.keys), threads):
         lines = range(pieces.piece_lines[piece], pieces.piece_lines[piece + 1])
         origin, key = line_starts[lines.start], pieces.keys[piece]
-        size = line_starts[lines.stop] - origin
-        if len(shared) < size:
-            shared = np.zeros(2 * size, np.float32)
+        words = pieces.tokens[origin : line_starts[lines.stop]].copy()
+        scratch = np.zeros((3, len(words)), np.float32)
+        as_input, as_target, as_drawn = scratch[0], scratch[1], scratch[2]
         rate = max(pieces.rates[piece], np.float32(1e-30))  # rows are read even at rate 0
         for line in lines:
-            begin, end = line_starts[line], line_starts[line + 1]
+            begin, end = line_starts[line] - origin, line_starts[line + 1] - origin
             for i in range(begin, end if end - begin > 1 else begin):
                 # A word is in as many windows as its own has words.
-                before, after = min(i - begin, window), min(end - 1 - i, window)
-                pairs = rate * (one_side[np.uint64(before)] + one_side[np.uint64(after)])
-                at = _place(is_used, private_words, thread, tokens[np.uint64(i)])
-                sums[at, INPUT] += pairs * np.float32(negative + 1)
-                sums[at, OUTPUT] += rate if cbow else pairs
-                shared[np.uint64((i - origin) & ~SHARING_BITS)] += rate if cbow else pairs
-        for i in range(size):
-            load, shared[i] = shared[i], 0
-            for k in range(negative if load else 0):
-                word = np.int64(draw_negative(noise, key, i * (negative + 1) + 1 + k))
-                sums[_place(is_used, private_words, thread, word), OUTPUT] += load
+                before, after = (
+                    np.uint64(min(i - begin, window)),
+                    np.uint64(min(end - 1 - i, window)),
+                )
+                pairs, at = rate * (one_side[before] + one_side[after]), np.uint64(i)
+                as_input[at], as_target[at] = pairs, rate if cbow else pairs
+                as_drawn[np.uint64(i & ~SHARING_BITS)] += as_target[at]
+        _add(sheet, thread, INPUT, words, as_input, negative + 1.0)
+        _add(sheet, thread, OUTPUT, words, as_target, 1.0)
+
+        drawing = np.flatnonzero(as_drawn)
+        bits = np.empty(len(drawing) * negative, np.uint64)
+        words, loads = np.empty(len(bits), np.int32), np.empty(len(bits), np.float32)
+        for n, i in enumerate(drawing):
+            for k in range(negative):
+                at = np.uint64(n * negative + k)
+                bits[at], loads[at] = draw_one(key, i * (negative + 1) + 1 + k), as_drawn[i]
+        for n in range(len(bits)):
+            word = below(bits[n], len(noise))
+            words[n] = word_or_alias(bits[n], word, noise[word])
+        _add(sheet, thread, OUTPUT, words, loads, 1.0)
 
 
 @compiled
@@ -129,7 +139,7 @@ def _climb(words: Array, loads: Array, tree: Array, thread: int, sheet: Sheet) -
     Rarer words and later nodes have later parents. So the parents come in falling order from two
     queues, as when the tree was built: the words from the rarest, and the nodes as they are met.
     """
-    sums, is_used, private_words = sheet
+    nodes, node_loads, met = np.empty(4096, np.int32), np.empty(4096, np.float32), 0
     inner, room = len(tree) // 2, len(words) + 1
     parents, parent_loads = np.empty(room, np.int64), np.empty(room, np.float32)  # a ring
     word, head, tail = len(words) - 1, 0, 0
@@ -140,7 +150,10 @@ def _climb(words: Array, loads: Array, tree: Array, thread: int, sheet: Sheet) -
             load, word = load + loads[word], word - 1
         while head != tail and parents[head] == node:
             load, head = load + parent_loads[head], (head + 1) * (head + 1 < room)
-        sums[_place(is_used, private_words, thread, node), OUTPUT] += load
+        nodes[met], node_loads[met], met = node, load, met + 1
+        if met == len(nodes) or not node:  # the root comes last
+            _add(sheet, thread, OUTPUT, nodes[:met], node_loads[:met], 1.0)
+            met = 0
         if node:
             parents[tail], parent_loads[tail] = tree[node] >> 1, load
             tail = (tail + 1) * (tail + 1 < room)

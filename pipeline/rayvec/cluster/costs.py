@@ -52,23 +52,23 @@ class Costs:
     spread: float  # the standard deviation of a share's time between trainers, over its mean
 
 
-# From benchmarks/projection.py, for a vocabulary of 2 million. docs/performance.md has the method.
+# From `benchmarks/scaling.py --parts projection`. docs/performance.md has the method.
 MEASURED = Costs(
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    Cost(0, 1),
-    0.03,
+    streamed_token=Cost(0, 30),
+    trained_token=Cost(0, 1094),
+    surveyed_token=Cost(0, 87),
+    trainer_row=Cost(48, 500),
+    trainer_peer=Cost(3.1e6, 0),
+    shard_row=Cost(15, 350),
+    merged_row=Cost(0, 580),
+    shard_peer=Cost(1e6, 0),
+    commit=Cost(12e6, 0),
+    call=Cost(0.42e6, 0),
+    stored_message=Cost(5.7e6, 0),
+    stored_byte=Cost(0.67, 0),
+    moved_byte=Cost(0, 0.98),
+    block=Cost(24e6, 0),
+    spread=0.13,
 )
 
 _MODES = {("skipgram", "ns"): 1, ("skipgram", "hs"): 1.4, ("cbow", "ns"): 0.6, ("cbow", "hs"): 0.75}

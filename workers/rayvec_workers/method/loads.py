@@ -122,7 +122,8 @@ def _tally(
         drawing = np.flatnonzero(as_drawn)
         bits = np.empty(len(drawing) * negative, np.uint64)
         words, loads = np.empty(len(bits), np.int32), np.empty(len(bits), np.float32)
-        for n, i in enumerate(drawing):
+        for n in range(len(drawing)):
+            i = int(drawing[n])
             for k in range(negative):
                 at = np.uint64(n * negative + k)
                 bits[at], loads[at] = draw_one(key, i * (negative + 1) + 1 + k), as_drawn[i]

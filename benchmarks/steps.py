@@ -34,8 +34,8 @@ from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces
 from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
+from rayvec_workers.method.packing import Coding, pack_rows
 from rayvec_workers.method.stiffness import stiffness_by_table
-from rayvec_workers.packing import Coding, pack_rows
 from rayvec_workers.records import Batch, Bits, Vocabulary
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient

@@ -13,7 +13,7 @@ from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels import make_kernel
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.method.generator import draw
-from rayvec_workers.packing import Coding, pack_changes
+from rayvec_workers.method.packing import Coding, pack_changes
 from rayvec_workers.records import STEP_INPUTS, Batch, LocalTable, Model
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads

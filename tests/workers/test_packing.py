@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayvec_workers.compiled import readonly
-from rayvec_workers.packing import Coding, pack_changes, pack_rows, unpack_rows
+from rayvec_workers.method.packing import Coding, pack_changes, pack_rows, unpack_rows
 from rayvec_workers.records import Bits, Wanted
 from reference import pushed, unpacked
 

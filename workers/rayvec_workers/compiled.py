@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 # Compiled code may use functions and constants from these files alone.
-_SOURCES = ("compiled.py", "packing.py", "records.py", "rows.py", "method/*.py", "kernels/cpu/*.py")
+_SOURCES = ("compiled.py", "records.py", "rows.py", "method/*.py", "kernels/cpu/*.py")
 
 
 def sources() -> list[Path]:

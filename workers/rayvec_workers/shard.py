@@ -20,7 +20,7 @@ from rayvec_workers.storage.saved_rows import SavedRows, load_rows, save_rows
 from rayvec_workers.threads import Threads
 
 if TYPE_CHECKING:
-    from rayvec_workers.packing import Coding
+    from rayvec_workers.method.packing import Coding
     from rayvec_workers.shard_client import ShardClient
 
 
@@ -43,7 +43,7 @@ class Shard:
     def prepare_to_exchange(self) -> None:
         """Compiles packing and merging, or loads them from the cache, by a try on a dummy row."""
         from rayvec_workers.method.merge import merge
-        from rayvec_workers.packing import Coding
+        from rayvec_workers.method.packing import Coding
 
         row, ones, indexes = aligned_rows(1, 2), np.ones(2, np.float32), np.zeros(1, np.int32)
         group, coding = (
@@ -79,7 +79,7 @@ class Shard:
         self.round = after
 
     def _coding(self) -> Coding:
-        from rayvec_workers.packing import Coding
+        from rayvec_workers.method.packing import Coding
 
         return Coding.of(self.model.dim, self.layout.shards, self.index)
 
@@ -90,7 +90,7 @@ class Shard:
 
     def _packed(self, tables: Sequence[Array], request: Sequence[Wanted], coding: Coding) -> Packed:
         from rayvec_workers.compiled import readonly
-        from rayvec_workers.packing import pack_rows
+        from rayvec_workers.method.packing import pack_rows
 
         packed = [coding.room_for(len(group.indexes), group.bits.pull) for group in request]
         jobs = [

@@ -12,9 +12,9 @@ from rayvec_workers.compiled import readonly
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.generator import DITHER, derive
 from rayvec_workers.method.loads import Loads
+from rayvec_workers.method.packing import Coding, pack_changes, unpack_rows
 from rayvec_workers.method.requests import by_shard, set_slots
 from rayvec_workers.method.stiffness import sample_moment, window_moment
-from rayvec_workers.packing import Coding, pack_changes, unpack_rows
 from rayvec_workers.records import (
     INPUT,
     TABLES,

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayvec_workers.compiled import array_at, compiled, inlined, readonly
+from rayvec_workers.method.packing import Coding, add_unpacked, code_room, dither_of, from_bfloat16
 from rayvec_workers.method.stiffness import Stiffness
-from rayvec_workers.packing import Coding, add_unpacked, code_room, dither_of, from_bfloat16
 from rayvec_workers.records import Array, Wanted, packed_bytes
 from rayvec_workers.threads import Threads
 

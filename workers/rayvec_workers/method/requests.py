@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 
 from rayvec_workers.compiled import compiled, inlined, readonly
-from rayvec_workers.packing import to_bfloat16
+from rayvec_workers.method.packing import to_bfloat16
 from rayvec_workers.records import Array, Touched
 from rayvec_workers.threads import Threads
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple
@@ -111,9 +112,11 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
 
     traffic_of = functools.cache(load.traffic)
     seconds, traffic, by_node = 0.0, 0.0, Counter[str]()
-    for pieces in schedule.rounds():
-        lengths = [len(share) for share in schedule.shares(pieces.start)]
-        bits = plan.bits(pieces.start)
+    kinds = Counter(  # a long run has many rounds, and most are alike
+        (tuple(map(len, schedule.shares(it.start))), plan.bits(it.start))
+        for it in schedule.rounds()
+    )
+    for (lengths, bits), times in kinds.items():
         shares = {at: traffic_of(length, bits) for at, length in enumerate(lengths) if length}
         slowest = 1 + costs.spread * NormalDist().inv_cdf(
             (len(shares) - 0.375) / (len(shares) + 0.25)  # Blom's estimate of a sample's largest
@@ -121,10 +124,10 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
         training = max(compute(lengths[at], schedule.weights[at]) for at in shares) * slowest
         links = _links(plan, shares)
         exchange = _exchange_seconds(plan, costs, lengths, shares, links) + links.seconds(link)
-        blocks = len(pieces) * PIECE_TOKENS / file_tokens(schedule.pieces * PIECE_TOKENS)
-        seconds += max(training + exchange, costs.block.seconds(blocks, 1))
-        traffic += sum(it.received + it.sent for it in shares.values())
-        by_node.update(links.by_node())
+        blocks = sum(lengths) * PIECE_TOKENS / file_tokens(schedule.pieces * PIECE_TOKENS)
+        seconds += times * max(training + exchange, costs.block.seconds(blocks, 1))
+        traffic += times * sum(it.received + it.sent for it in shares.values())
+        by_node.update({node: times * size for node, size in links.by_node().items()})
     return Projection(ideal, seconds, traffic, max(by_node.values(), default=0))
 
 
@@ -163,7 +166,7 @@ def _links(plan: Plan, shares: dict[int, Traffic]) -> _Links:
 
 
 def _exchange_seconds(
-    plan: Plan, costs: Costs, lengths: list[int], shares: dict[int, Traffic], links: _Links
+    plan: Plan, costs: Costs, lengths: Sequence[int], shares: dict[int, Traffic], links: _Links
 ) -> float:
     """The CPU's part of a round's exchange: a trainer's, a shard's, the driver's and Ray's."""
     load, trainers, shards = plan.workload, len(shares), len(plan.shards)

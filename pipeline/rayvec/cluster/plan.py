@@ -48,7 +48,11 @@ class Plan:
 
     @functools.cached_property
     def longest_share(self) -> int:
-        weights, longest = self.schedule.weights, max(map(len, self.schedule.rounds()))
+        weights, longest = self.schedule.weights, 0
+        for pieces in self.schedule.rounds():
+            longest = max(longest, len(pieces))
+            if longest >= min(self.schedule.longest, self.schedule.pieces):
+                break  # there may be millions more
         return max(self.schedule.opening, -(-longest * max(weights) // sum(weights)))
 
     def bits(self, cursor: int) -> Bits:

@@ -14,6 +14,7 @@ from common import (
     flags,
     fresh,
     measure,
+    run_parts,
     scores,
     show,
     standard,
@@ -58,13 +59,8 @@ def large_model(given: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (real_actors, large_model)}
     parser = arguments(__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    given = parser.parse_args()
-    given.work.mkdir(parents=True, exist_ok=True)
-    for name in given.parts:
-        parts[name](given)
+    run_parts(parser, real_actors, large_model)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,16 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
         "--work", type=Path, default=Path(tempfile.gettempdir(), "rayvec-benchmarks")
     )
     return parser
+
+
+def run_parts(parser: argparse.ArgumentParser, *functions: Callable[..., None]) -> None:
+    """Calls those of the functions that --parts names, each with the parsed arguments."""
+    parts = {function.__name__: function for function in functions}
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    given = parser.parse_args()
+    given.work.mkdir(parents=True, exist_ok=True)
+    for name in given.parts:
+        parts[name](given)
 
 
 def corpus_of(given: argparse.Namespace) -> Path:

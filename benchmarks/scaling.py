@@ -20,7 +20,18 @@ import numpy as np
 import psutil
 import pyarrow as pa
 
-from common import RAYVEC, arguments, corpus_of, fresh, measure, scores, show, standard, train
+from common import (
+    RAYVEC,
+    arguments,
+    corpus_of,
+    fresh,
+    measure,
+    run_parts,
+    scores,
+    show,
+    standard,
+    train,
+)
 from rayvec.cluster.costs import MEASURED, Costs, project
 from rayvec.cluster.needs import Workload, model_of
 from rayvec.cluster.plan import make_plan
@@ -173,16 +184,11 @@ def round_cost(given: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (two_nodes, projection, round_cost)}
     parser = arguments(__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--link", nargs="+", type=int, default=[0], help="Mbit/s; 0 is no limit")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--stored-costs", action="store_true", help="project from those of `plan`")
-    given = parser.parse_args()
-    given.work.mkdir(parents=True, exist_ok=True)
-    for name in given.parts:
-        parts[name](given)
+    run_parts(parser, two_nodes, projection, round_cost)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from common import RAYVEC, arguments, flags, fresh, measure, show
+from common import RAYVEC, arguments, flags, fresh, measure, run_parts, show
 
 ROLES = ("driver", "trainer", "shard")
 _LINE, _BYTES_AT_ONCE = 50, 2**26
@@ -159,16 +159,11 @@ def use_long_tokens(given: argparse.Namespace, run: Path, ids: int, length: int)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, long_tokens)}
     parser = arguments(__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--ids", nargs="+", type=int, default=[3_000_000, 30_000_000])
     parser.add_argument("--length", type=int, default=12, help="of an id, from 8; a UUID has 36")
     parser.add_argument("--dim", type=int, default=16)
-    given = parser.parse_args()
-    given.work.mkdir(parents=True, exist_ok=True)
-    for name in given.parts:
-        parts[name](given)
+    run_parts(parser, growth, long_tokens)
 
 
 if __name__ == "__main__":

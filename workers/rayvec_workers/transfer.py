@@ -77,7 +77,7 @@ class Pulled:
 
 
 class Transfer:
-    """All that is as long as the vocabulary is made once, and a round leaves it as it was."""
+    """All that is as long as the vocabulary is made once. A pull clears the last one's slots."""
 
     def __init__(self, model: Model, words: Vocabulary, loads: Loads, width: int) -> None:
         self.model, self.frozen, self.width = model, words.frozen, width

@@ -1,7 +1,7 @@
 """A model of a plan's time: what each step costs, and how a round's steps add up.
 
 A round is taken as its steps one after another, each on the node that needs longest. Only the
-stream's blocks are taken to travel meanwhile, so the model errs on the slow side.
+stream's blocks are taken to travel meanwhile. docs/performance.md has the model's error.
 """
 
 from __future__ import annotations

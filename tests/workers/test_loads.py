@@ -11,6 +11,7 @@ from helpers import MODES
 from rayvec.runtime.inline import Inline
 from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
+from rayvec_workers.method import sampling
 from rayvec_workers.method.loads import _PRIVATE_WORDS, Loads
 from rayvec_workers.method.requests import by_shard
 from rayvec_workers.method.stiffness import triangle
@@ -48,7 +49,8 @@ def found(case, threads=1, loads=None):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("threads", [1, 3])
-def test_the_rows_are_exactly_those_that_training_touches(name, threads):
+def test_the_rows_are_exactly_those_that_training_touches(name, threads, monkeypatch):
+    monkeypatch.setattr(sampling, "_SURE_DRAWS", np.inf)
     for got, wanted in zip(found(CASES[name], threads), counted(CASES[name]), strict=True):
         assert ((got > 0) == (wanted > 0)).all()
 
@@ -74,6 +76,21 @@ def test_loads_are_the_mean_over_the_windows_that_may_be_drawn(architecture, los
     case.objective = type(case.objective).of(model, counts)
     for got, wanted in zip(found(case), counted(case), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=0.05)
+
+
+@pytest.mark.parametrize("architecture", ["skipgram", "cbow"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_long_batch_takes_all_output_rows_with_their_expected_loads(architecture, threads):
+    model = make_model(9000, 2, architecture=architecture, fixed_window=True, window=2, negative=4)
+    rng, counts = np.random.default_rng(0), np.repeat([50, 10, 5], 3000)
+    long, short = (Case(model, rng.integers(0, 9000, (n, 4, 250)).tolist()) for n in (100, 2))
+    long.objective = short.objective = type(long.objective).of(model, counts)
+    loads = Loads(long.objective, 9000, Threads(threads))
+    got, wanted = found(long, loads=loads), counted(long)
+    assert got[1].all() and not wanted[1].min() > got[1].min()  # draws vary more than their mean
+    np.testing.assert_allclose(got[0], wanted[0], rtol=0.02)
+    np.testing.assert_allclose(*(it[1].reshape(3, -1).sum(1) for it in (got, wanted)), rtol=0.02)
+    assert ((found(short, loads=loads)[1] > 0) == (counted(short)[1] > 0)).all()
 
 
 @pytest.mark.parametrize("loss", ["ns", "hs"])

@@ -90,6 +90,7 @@ class Transfer:
         self._memory = aligned_rows(0, self.width)  # reused, as fresh pages are slow to touch
 
     def warm_up(self) -> None:
+        self.loads.warm_up()
         self.survey(Batch.empty(), Layout(1), bits := Bits(8, 8))
         coding, row = Coding.of(self.model.dim, 1, 0), aligned_rows(2, self.width)
         indexes, packed = np.zeros(2, np.int32), coding.room_for(2, 8)

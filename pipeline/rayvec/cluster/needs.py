@@ -9,8 +9,14 @@ import numpy as np
 from rayvec.corpus.driver_memory import token_copies, vocabulary_memory
 from rayvec.options import Config, ModelOptions
 from rayvec.store.pieces import PIECE_TOKENS
-from rayvec_workers.method.sampling import equal_counts, keep_probability, noise_distribution
-from rayvec_workers.records import SHARING_BITS, Array, Bits, Model, packed_bytes
+from rayvec_workers.method.sampling import (
+    draws_every_word,
+    draws_per_token,
+    equal_counts,
+    keep_probability,
+    noise_distribution,
+)
+from rayvec_workers.records import Array, Bits, Model, packed_bytes
 
 # Private memory of a process before it holds any rows, roughly.
 _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
@@ -56,6 +62,11 @@ class Workload:
         per_piece = total / counted * tokens / pieces
         return cls(options, model, pieces, per_piece, words, kept / total, noise / (noise @ words))
 
+    def takes_all_outputs(self, pieces: float) -> bool:
+        """Whether a share of so many pieces takes every output row, and so draws no negatives."""
+        tokens, least = pieces * self.kept_per_piece, self.as_negative.min()
+        return self.model.loss == "ns" and draws_every_word(tokens, self.model.negative, least)
+
     def rows_touched(self, pieces: float) -> float:
         """The expected number of distinct rows, of both tables, that so many pieces touch."""
         tokens = pieces * self.kept_per_piece
@@ -64,8 +75,10 @@ class Workload:
             return float(self.words @ -np.expm1(-tokens * chances))
 
         inputs = distinct(self.as_input)
+        if self.takes_all_outputs(pieces):
+            return inputs + self.model.vocabulary_size
         if self.model.loss == "ns":
-            drawn = self.model.negative / 2 ** SHARING_BITS.bit_count()
+            drawn = draws_per_token(self.model.negative)
             return inputs + distinct(self.as_input + drawn * self.as_negative)
         # A word is 2^-k of the inner node k levels above it, which is 2^k times as frequent.
         return inputs + sum(distinct(self.as_input * 2**k) / 2**k for k in range(1, 24))

@@ -1,17 +1,21 @@
 """Which rows a batch will touch, and how hard: known before training, from the batch alone.
 
-The rows are exact, as the negatives are drawn. The loads are expected values: drawing each window
-and walking each path would cost an eighth of the training itself.
+The loads are expected values: drawing each window and walking each path would cost an eighth of the
+training itself. The rows are exact, as the negatives are drawn, unless the batch is so long that
+nearly every word will be a negative. Then it takes all the output rows, and draws nothing.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from rayvec_workers.compiled import compiled, readonly
 from rayvec_workers.method.examples import Objective, below, draw_one, word_or_alias
+from rayvec_workers.method.noise import chances_in
+from rayvec_workers.method.sampling import draws_every_word
 from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, TABLES, Array, Batch, Touched
 from rayvec_workers.threads import Threads
 
@@ -44,12 +48,22 @@ class Loads:
         reaches = np.ones(window) if objective.fixed_window else 1 - np.arange(window) / window
         self.one_side = np.append(0, np.cumsum(reaches)).astype(np.float32)
 
+    def warm_up(self) -> None:
+        """Compiles what only long batches need, or loads it from the cache."""
+        _add_to_all(self.sheet, 0, chances_in(self.objective.noise[:0]), np.float32(0))
+
     def of(self, batch: Batch) -> list[Touched]:
         """The touched rows of the input and of the output table."""
         pieces, objective, count = Batch(*map(readonly, batch)), self.objective, self.threads.count
-        self.threads.on_each(
-            lambda thread: _tally(pieces, thread, count, objective, self.one_side, self.sheet)
-        )
+        takes_all = self._takes_all_outputs(len(batch.tokens))
+        rest = (count, objective, not takes_all, self.one_side, self.sheet)
+        drawn = sum(self.threads.on_each(lambda thread: _tally(pieces, thread, *rest)))
+        if takes_all:
+            load = np.float32(drawn * objective.negative)
+            self.threads.on_parts(
+                lambda part: _add_to_all(self.sheet, part.start, self._chances[part], load),
+                len(objective.noise),
+            )
         inputs, outputs = self._collect()
         if not objective.hierarchical:
             return [inputs, outputs]
@@ -57,6 +71,23 @@ class Loads:
         # So far an input counts one output for each target, and that has a path of them.
         mean_path = nodes.loads.sum() / words.loads.sum() if len(words.ids) else 1
         return [Touched(inputs.ids, inputs.loads * np.float32(mean_path)), nodes]
+
+    def _takes_all_outputs(self, tokens: int) -> bool:
+        words, negative = len(self.objective.noise), self.objective.negative
+        # No chance need be looked at if even equal ones are too small.
+        return (
+            words > 0
+            and draws_every_word(tokens, negative, 1 / words)
+            and draws_every_word(tokens, negative, self._least_chance)
+        )
+
+    @functools.cached_property
+    def _chances(self) -> Array:
+        return chances_in(self.objective.noise)
+
+    @functools.cached_property
+    def _least_chance(self) -> float:
+        return float(self._chances.min())
 
     def _nodes_above(self, words: Touched) -> Touched:
         parts = self.threads.parts(len(words.ids))
@@ -93,10 +124,25 @@ def _add(sheet: Sheet, thread: int, table: int, words: Array, loads: Array, fact
 
 
 @compiled
+def _add_to_all(sheet: Sheet, first: int, chances: Array, load: float) -> None:
+    """Shares a load out among the output rows from `first` on."""
+    for i in range(len(chances)):
+        sheet.sums[first + i, OUTPUT] += max(chances[i] * load, np.float32(1e-37))
+        sheet.is_used[(first + i) // _LINE] = True
+
+
+@compiled
 def _tally(
-    pieces: Batch, thread: int, threads: int, objective: Objective, one_side: Array, sheet: Sheet
-) -> None:
-    line_starts, noise = pieces.line_starts, objective.noise
+    pieces: Batch,
+    thread: int,
+    threads: int,
+    objective: Objective,
+    draws: bool,
+    one_side: Array,
+    sheet: Sheet,
+) -> float:
+    """Adds up this thread's pieces. Returns the targets' load, which each negative has too."""
+    line_starts, noise, total = pieces.line_starts, objective.noise, 0.0
     window, negative, cbow = objective.window, objective.negative, objective.cbow
     for piece in range(thread, len(pieces.keys), threads):
         lines = range(pieces.piece_lines[piece], pieces.piece_lines[piece + 1])
@@ -115,10 +161,14 @@ def _tally(
                 )
                 pairs, at = rate * (one_side[before] + one_side[after]), np.uint64(i)
                 as_input[at], as_target[at] = pairs, rate if cbow else pairs
-                as_drawn[np.uint64(i & ~SHARING_BITS)] += as_target[at]
+                total += as_target[at]
         _add(sheet, thread, INPUT, words, as_input, negative + 1.0)
         _add(sheet, thread, OUTPUT, words, as_target, 1.0)
 
+        if not (draws and negative):
+            continue
+        for i in range(len(words)):
+            as_drawn[np.uint64(i & ~SHARING_BITS)] += as_target[i]
         drawing = np.flatnonzero(as_drawn)
         bits = np.empty(len(drawing) * negative, np.uint64)
         words, loads = np.empty(len(bits), np.int32), np.empty(len(bits), np.float32)
@@ -131,6 +181,7 @@ def _tally(
             word = below(bits[n], len(noise))
             words[n] = word_or_alias(bits[n], word, noise[word])
         _add(sheet, thread, OUTPUT, words, loads, 1.0)
+    return total
 
 
 @compiled

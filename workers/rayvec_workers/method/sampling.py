@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from rayvec_workers.records import Array
+from rayvec_workers.records import SHARING_BITS, Array
+
+_SURE_DRAWS = 3  # a word that is expected so often is missed one time in twenty
 
 
 def equal_counts(counts: Array) -> tuple[Array, Array]:
@@ -17,6 +19,16 @@ def noise_distribution(counts: Array, exponent: float) -> Array:
     weights **= exponent
     weights /= weights.sum()
     return weights
+
+
+def draws_per_token(negative: int) -> float:
+    """Fewer than `negative`, as several positions share their draws."""
+    return negative / 2 ** SHARING_BITS.bit_count()
+
+
+def draws_every_word(tokens: float, negative: int, least_chance: float) -> bool:
+    """Whether nearly every word will be a negative of one of so many tokens."""
+    return tokens * draws_per_token(negative) * least_chance >= _SURE_DRAWS
 
 
 def keep_probability(counts: Array, threshold: float, rule: str, total: int | None = None) -> Array:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -90,9 +91,13 @@ def two_nodes(given: argparse.Namespace) -> None:
     with local_cluster() as address:
         with connect(address) as runtime:
             rays = rays_costs(runtime)
+            background = rays.pop("background") * len(runtime.nodes())
         for megabits, count in itertools.product(given.link * given.repeats, (1, 2)):
             # Anew for each run, as a shared machine's speed drifts.
-            costs = Costs(**our_costs(load, corpus.counts, text, 1, rounds), **rays)
+            ours = our_costs(load, corpus.counts, text, 1, rounds)
+            # All the nodes' own processes run on the trainers' cores, unless there is a spare one.
+            has_spare = count < len(os.sched_getaffinity(0))
+            costs = Costs(**ours, **rays, background=0 if has_spare else background / count)
             with loopback_held_to(megabits):
                 sent = psutil.net_io_counters().bytes_sent
                 _, report = train(folder, run, **SETTINGS, trainers=count, address=address)

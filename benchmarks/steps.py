@@ -158,7 +158,9 @@ def _sample(
         shard.commit(shard.round, range(nodes), stiffness)
     sizes = {"nodes": nodes, "pieces": pieces, "tokens": len(trainer.batch.tokens), "one": 1}
     sizes |= {"rows": sum(len(it.indexes) for it in groups), "merged": merged}
+    takes_all = transfer.loads.takes_all_outputs(sizes["tokens"])
     return sizes | {
+        "drawn": 0 if takes_all else sizes["tokens"],
         "trained": len(some.tokens),
         "bytes": pulled.sent_bytes + pushed,
         **clock.seconds,
@@ -207,9 +209,10 @@ def our_costs(
                 )
     long = [sample for sample in samples if sample["pieces"] >= _TRAINED_PIECES]
     trained = statistics.median(it["compute"].sum() / it["trained"] for it in long)
-    trainers = _fit(samples, ["survey", "unpack", "pack"], ["tokens", "rows", "nodes"])
+    trainers = _fit(samples, ["survey", "unpack", "pack"], ["tokens", "drawn", "rows", "nodes"])
     shards = _fit(samples, ["serve", "commit"], ["rows", "merged", "nodes", "one"])
-    names = "surveyed_token trainer_row trainer_peer shard_row merged_row shard_peer commit"
+    names = "surveyed_token drawn_token trainer_row trainer_peer "
+    names += "shard_row merged_row shard_peer commit"
     return dict(zip(names.split(), trainers + shards, strict=True)) | {
         "streamed_token": Cost(0, round(1e9 * float(streamed), 1)),
         "trained_token": Cost(0, round(1e9 * trained)),
@@ -277,6 +280,7 @@ def rays_costs(runtime: Runtime) -> dict[str, Any]:
         "moved_byte": Cost(0, round(moved, 2)),
         "block": Cost(round(1e9 * (time.process_time() - began) / count, -4), 0),
         "spread": round(spread, 3),
+        "background": round(idle / len(runtime.nodes()), 3),
     }
 
 

@@ -39,6 +39,7 @@ class Costs:
     streamed_token: Cost  # before subsampling
     trained_token: Cost
     surveyed_token: Cost  # finding the rows
+    drawn_token: Cost  # and its negatives, unless the share takes all output rows
     trainer_row: Cost  # sorting, unpacking and packing it
     trainer_peer: Cost  # for each shard
     shard_row: Cost  # packing it for a trainer, and adding that one's change up
@@ -50,14 +51,16 @@ class Costs:
     stored_byte: Cost  # Ray's, to put a message into its store
     moved_byte: Cost  # Ray's, at one end of the network
     block: Cost  # Ray Data's in the driver, for each block of the stream
-    spread: float  # the standard deviation of a share's time between trainers, over its mean
+    spread: float  # the standard deviation of the cores' speeds, over their mean
+    background: float  # the cores that Ray's own processes use on a node
 
 
 # From `benchmarks/scaling.py --parts projection`. docs/performance.md has the method.
 MEASURED = Costs(
     streamed_token=Cost(0, 30),
     trained_token=Cost(0, 1094),
-    surveyed_token=Cost(0, 87),
+    surveyed_token=Cost(0, 30),
+    drawn_token=Cost(0, 57),
     trainer_row=Cost(48, 500),
     trainer_peer=Cost(3.1e6, 0),
     shard_row=Cost(15, 350),
@@ -70,6 +73,7 @@ MEASURED = Costs(
     moved_byte=Cost(0, 0.98),
     block=Cost(24e6, 0),
     spread=0.13,
+    background=0.1,
 )
 
 _MODES = {("skipgram", "ns"): 1, ("skipgram", "hs"): 1.4, ("cbow", "ns"): 0.6, ("cbow", "hs"): 0.75}
@@ -101,8 +105,9 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
     trained = load.kept_per_piece * _relative_compute(model)
 
     def compute(pieces: int, threads: int) -> float:
-        streaming = costs.streamed_token.seconds(pieces * PIECE_TOKENS, threads)
-        return streaming + costs.trained_token.seconds(pieces * trained, threads)
+        cores = threads - costs.background
+        streaming = costs.streamed_token.seconds(pieces * PIECE_TOKENS, cores)
+        return streaming + costs.trained_token.seconds(pieces * trained, cores)
 
     ideal = 1 / sum(1 / compute(schedule.end, weight) for weight in schedule.weights)
     if plan.keeps_rows:
@@ -118,7 +123,8 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
     )
     for (lengths, bits), times in kinds.items():
         shares = {at: traffic_of(length, bits) for at, length in enumerate(lengths) if length}
-        slowest = 1 + costs.spread * NormalDist().inv_cdf(
+        # A trainer's threads take pieces from one queue, so it has the mean speed of its cores.
+        slowest = 1 + costs.spread / min(schedule.weights) ** 0.5 * NormalDist().inv_cdf(
             (len(shares) - 0.375) / (len(shares) + 0.25)  # Blom's estimate of a sample's largest
         )
         training = max(compute(lengths[at], schedule.weights[at]) for at in shares) * slowest
@@ -181,8 +187,10 @@ def _exchange_seconds(
 
     def trainer(at: int) -> float:
         threads, it = plan.trainers[at].threads, shares[at]
+        tokens = lengths[at] * load.kept_per_piece
         return (
-            costs.surveyed_token.seconds(lengths[at] * load.kept_per_piece, threads)
+            costs.surveyed_token.seconds(tokens, threads)
+            + costs.drawn_token.seconds(tokens * (not load.takes_all_outputs(lengths[at])), threads)
             + costs.trainer_row.seconds(it.rows * width, threads)
             + costs.trainer_peer.seconds(shards, threads)
             + messages(shards, it, threads)

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 # Growth for many trainers: the least on a corpus of so many pieces (17 million words) or fewer. It
 # rises with the corpus's square root, as far as the most that has been tried.
 _LEAST_GROWTH, _MOST_GROWTH, _SMALL_CORPUS = 0.1, 0.3, 8500
-_OPENING = 1 / 128  # of one trainer's work in the whole run
+# The opening ends when its waiting would cost more than the exchanges that it saves. That is after
+# so many pieces a thread, or a second or two; but a short run gives it no more than this part.
+_OPENING_PIECES, _OPENING_PART = 1500, 1 / 32
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Schedule:
     @property
     def opening(self) -> int:
         """The first trainer trains so many pieces alone, in place of many tiny rounds."""
-        work = min(self.end * _OPENING, self.longest) * self.weights[0] / sum(self.weights)
+        longest_share = self.longest * self.weights[0] / sum(self.weights)
+        work = min(_OPENING_PIECES * self.weights[0], self.end * _OPENING_PART, longest_share)
         return int(min(work, self.pieces)) if work > len(self.weights) > 1 else 0
 
     def stop(self, cursor: int) -> int:

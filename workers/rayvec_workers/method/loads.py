@@ -55,7 +55,7 @@ class Loads:
     def of(self, batch: Batch) -> list[Touched]:
         """The touched rows of the input and of the output table."""
         pieces, objective, count = Batch(*map(readonly, batch)), self.objective, self.threads.count
-        takes_all = self._takes_all_outputs(len(batch.tokens))
+        takes_all = self.takes_all_outputs(len(batch.tokens))
         rest = (count, objective, not takes_all, self.one_side, self.sheet)
         drawn = sum(self.threads.on_each(lambda thread: _tally(pieces, thread, *rest)))
         if takes_all:
@@ -72,7 +72,8 @@ class Loads:
         mean_path = nodes.loads.sum() / words.loads.sum() if len(words.ids) else 1
         return [Touched(inputs.ids, inputs.loads * np.float32(mean_path)), nodes]
 
-    def _takes_all_outputs(self, tokens: int) -> bool:
+    def takes_all_outputs(self, tokens: int) -> bool:
+        """Whether a batch of so many tokens takes every output row, and draws no negatives."""
         words, negative = len(self.objective.noise), self.objective.negative
         # No chance need be looked at if even equal ones are too small.
         return (

@@ -57,6 +57,14 @@ def test_an_unfinished_run_of_version_1_resumes(v1):
     )
 
 
+def test_a_checkpoint_of_version_1_resumes_on_several_trainers_and_shards(v1):
+    vectors = train_inline(LINES, v1 / "unfinished", **OPTIONS, trainers=2, shards=3)
+    report = report_of(v1 / "unfinished")
+    assert (report["resumed_from_round"], report["rounds"], report["shards"]) == (2, 3, 3)
+    expected = rayvec.load(v1 / "run.txt").to_numpy()
+    np.testing.assert_allclose(vectors.to_numpy(), expected, atol=abs(expected).max() / 20)
+
+
 def test_a_claim_of_version_1():
     assert claimants(Location.of(FIXTURES / "claim-v1")) == [Location("/runs/a")]
 

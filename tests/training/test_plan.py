@@ -128,7 +128,7 @@ def test_the_busiest_node_is_the_one_with_the_shards():
 
 
 def test_the_model_adds_compute_and_the_links_time():
-    free = {name: Cost(0, 0) for name in vars(MEASURED)} | {"spread": 0.0}
+    free = {name: Cost(0, 0) for name in vars(MEASURED)} | {"spread": 0.0, "background": 0.0}
     costs = Costs(**free | {"trained_token": Cost(0, 800)})
     plan = make_plan(workload(tokens=10**8), sixteen_cores(2), ClusterOptions())
     found, compute = project(plan, costs, link=10**6), 5 * 10**8 * 800e-9 / 32

@@ -226,10 +226,10 @@ def test_frequent_failures_do_not_put_checkpoints_off(corpus_file, tmp_path, mon
 
 def test_rounds_are_longer_on_a_large_corpus_and_one_trainer_opens_it():
     small, large = (Schedule(pieces, 5, (16,) * 32, 10**7) for pieces in (8000, 5 * 10**6))
-    assert (small.stop(1000), large.stop(100_000)) == (1100, 130_000)
+    assert (small.stop(2000), large.stop(100_000)) == (2200, 130_000)
     first, *others = large.shares(0)
-    assert len(first) == large.end // 32 // 128 and not any(others)
-    assert all(large.shares(first.stop)) and all(small.shares(0))
+    assert len(first) == 16 * 1500 and not any(others) and all(large.shares(first.stop))
+    assert small.opening == small.end // 32 and all(Schedule(200, 5, (1,) * 32, 99).shares(0))
     assert large.shares(100)[0] == range(100, first.stop)  # resumed from another plan
 
 

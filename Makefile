@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install stubs smoke
 
 demo: $(VENV)/.product
 	$(VENV)/bin/rayvec demo
@@ -14,6 +14,9 @@ lint: $(VENV)/.development
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache --no-logo
+
+stubs: $(VENV)/.development
+	$(VENV)/bin/python -m rayvec.api > pipeline/rayvec/__init__.pyi
 
 install: $(VENV)/.development
 

@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -30,7 +31,7 @@ from helpers import (
     wait_for,
 )
 from rayvec.cli.main import main
-from rayvec.runtime import Placement
+from rayvec.runtime import Placement, private
 from rayvec.runtime.on_ray import OnRay
 
 
@@ -51,7 +52,8 @@ def family(monkeypatch):
     return living
 
 
-def test_one_cpu_is_enough_and_the_output_is_ours_alone(family, corpus_file, tmp_path):
+def test_one_cpu_is_enough_and_the_output_is_ours_alone(family, corpus_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", (logs := tempfile.TemporaryDirectory()).name)
     one_cpu = {min(os.sched_getaffinity(0))}
     done = command(
         "train",
@@ -63,6 +65,8 @@ def test_one_cpu_is_enough_and_the_output_is_ours_alone(family, corpus_file, tmp
     )
     assert done.returncode == 0 and not family(), done.stderr
     assert json.loads(done.stdout) == report_of(tmp_path) and report_of(tmp_path)["threads"] == 1
+    assert done.stderr.startswith("starting a private Ray\n")
+    assert report_of(tmp_path)["runtime"] == "ray" and not os.listdir(f"{logs.name}/ray")
     ours = (
         "starting",
         "reading",
@@ -119,8 +123,7 @@ def test_a_signal_to_the_group_checkpoints_and_ray_stays_on_loopback(
         end.ip.removeprefix("::ffff:") for it in sockets for end in (it.laddr, it.raddr) if end
     }
     assert addresses and addresses <= {"127.0.0.1", "::1"}
-    unwanted = ("dashboard.py", "log_monitor.py", "_StatsActor", "_AutoscalingCoordinator")
-    assert not [line for line in commands if any(name in line for name in unwanted)]
+    assert not [line for line in commands if "dashboard.py" in line]  # it would ask where it runs
     assert (
         process.returncode == 1 and "━".encode() in screen and b"The same command resumes" in screen
     )
@@ -232,13 +235,46 @@ def test_calls_in_two_threads_share_one_ray(family, corpus_file, tmp_path):
     assert bytes_of(tmp_path / "a") == bytes_of(tmp_path / "b") == bytes_of(tmp_path / "inline")
 
 
+def test_what_cannot_be_kept_on_this_machine_is_told(monkeypatch):
+    from ray._private.node import Node
+
+    monkeypatch.delattr(Node, "start_api_server")
+    with private._kept_on_this_machine((told := []).append):
+        assert len(told) == 1 and "may ask cloud metadata addresses" in told[0]
+
+
+def test_a_program_on_ray_client_is_told_to_submit_a_job(corpus_file, monkeypatch):
+    import ray.util.client
+
+    monkeypatch.setattr(type(ray.util.client.ray), "is_connected", lambda _: True)
+    with pytest.raises(rayvec.RayvecError, match=r"through ray://.*`rayvec submit --address http"):
+        rayvec.train(corpus_file)
+
+
 class TestOnOneRay:
+    @pytest.mark.parametrize(("first", "second"), [("none", "local"), ("local", "none")])
+    def test_ray_and_this_process_resume_each_other_to_the_byte(
+        self, first, second, on_ray, corpus_file, tmp_path
+    ):
+        def train(name, address, **more):
+            return rayvec.train(corpus_file, tmp_path / name, address=address, **SMALL | more)
+
+        with pytest.raises(KeyboardInterrupt, match="Stopped after round 1"):
+            train("resumed", first, dim=11, on_epoch=lambda *_: signal.raise_signal(signal.SIGINT))
+        report = train("resumed", second, dim=11).report
+        assert report["resumed_from_round"] == 1
+        assert {report["runtime"], train("whole", first, dim=11).report["runtime"]} == {
+            "ray",
+            "process",
+        }
+        assert bytes_of(tmp_path / "resumed") == bytes_of(tmp_path / "whole")
+
     def test_python_front_with_more_actors_than_cores(self, on_ray, corpus_file, tmp_path):
         options = SMALL | {"trainers": 3, "shards": 2}
         folder = rayvec.prepare(corpus_file, tmp_path / "corpus", min_count=1)
         assert rayvec.prepare(corpus_file, tmp_path / "corpus", min_count=1) == folder
         with pytest.raises(
-            rayvec.RayvecError, match=r"--min-count was 1 and is now 5.*--overwrite"
+            rayvec.RayvecError, match=r"min_count was 1 and is now 5.*overwrite=True"
         ):
             rayvec.prepare(corpus_file, tmp_path / "corpus")
         rayvec.train(folder, output=tmp_path / "real", **options)

@@ -24,9 +24,10 @@ def page(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("report")
     run, questions = folder / "<b>run", folder / "<i>questions"
-    questions.write_text(": <u>one\nt0w0 t0w1 t1w0 t1w1\n: two\nt0w0 t0w1 t2w0 t2w1\n")
+    questions.write_text(": <u>one\nt0w0 t0w1 t1w0 t1w1\n: two\nt0w0 t0w1 t2w0 t2w1\na b c d\n")
+    (held_out := folder / "held-out").write_text("t0w0 t0w1 t0w2\n")
     lines = [*topic_lines(), *[HOSTILE[:2]] * 20, *[[token] for token in HOSTILE] * 20]
-    train_inline(lines, run, phrases=1, eval=questions, trainers=2)
+    train_inline(lines, run, phrases=1, eval=questions, validation=held_out, trainers=2)
     assert main(["report", str(run)]) == 0
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -55,6 +56,14 @@ def test_the_page_is_whole_and_needs_nothing_else(page):
     assert page.evaluate(
         "canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean)"
     )
+
+
+def test_scores_are_charted_by_epoch_and_low_coverage_is_marked(page):
+    charts = page.locator("section", has=page.locator("h2", has_text="Epochs")).locator("figure")
+    titles = ["Held-out loss", "<i>questions (low coverage): accuracy"]
+    assert charts.locator("figcaption").all_inner_texts() == titles
+    assert charts.locator("circle").count() == 4
+    assert page.locator("td .warning").all_inner_texts() == ["2 of 3: low", "1 of 2: low"]
 
 
 def test_numbers_stay_on_one_line(page):

@@ -4,36 +4,62 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
-from rayvec.config import make_config
+from rayvec.config import OPTIONS, make_config
+from rayvec.keywords import speaking_of_keywords
+from rayvec.options import PREPARE_OPTIONS
+from rayvec.signatures import stub_of, taking_options
 from rayvec.training.job import run_training
 from rayvec.training.preparation import run_preparation
 from rayvec.vectors.loading import load
 from rayvec.vectors.model import Vectors
+from rayvec_workers.errors import RayvecError, shown
 
 PathLike = str | os.PathLike[str]
+_NO_INPUT: Any = object()  # so that a call with gensim's `sentences=` gets as far as its answer
 
 
+@taking_options(OPTIONS)
+@speaking_of_keywords()
 def train(
-    input: Any, output: PathLike | None = None, *, config: PathLike | None = None, **options: Any
+    input: Any = _NO_INPUT,
+    output: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    on_epoch: Callable[[dict[str, Any], Vectors], object] | None = None,
+    **options: Any,
 ) -> Vectors:
     """Trains word vectors into the folder `output`, and returns them, to be loaded lazily.
 
-    `input` is a path or several, a Ray Dataset, an Arrow table, or an iterable of token lists.
-    `options` are those of `rayvec train`, in underscores, and win over the YAML file `config`.
+    `input` is a path or several, an iterable of token lists, a Ray Dataset, or a table or a column
+    of Arrow, pandas or Polars. Options win over the YAML file `config`. `on_epoch` is called after
+    each epoch, with its record and a copy of the vectors.
+
     The same call again resumes an unfinished run, and does nothing to a finished one. Without
     `output`, the run lies in a temporary folder for as long as the returned vectors live.
     """
     settings = make_config(options | ({} if output is None else {"output": output}), config)
-    if settings.run.output is not None:
-        return load(run_training(input, settings).uri)
-    folder = tempfile.TemporaryDirectory(prefix="rayvec-")
-    vectors = load(run_training(input, make_config({**settings.given, "output": folder.name})).uri)
+    if input is _NO_INPUT:
+        raise TypeError("train() missing 1 required positional argument: 'input'")
+    if on_epoch is not None and not callable(on_epoch):
+        raise RayvecError(f"on_epoch must be a function, not {shown(on_epoch)}.")
+    folder = None
+    if settings.run.output is None:
+        folder = tempfile.TemporaryDirectory(prefix="rayvec-")
+        settings = make_config({**settings.given, "output": folder.name})
+    vectors = load(run_training(input, settings, on_epoch=on_epoch).uri)
     vectors._temporary = folder
     return vectors
 
 
+@taking_options(PREPARE_OPTIONS)
+@speaking_of_keywords()
 def prepare(input: Any, output: PathLike, *, config: PathLike | None = None, **options: Any) -> str:
     """Counts, finds phrases and encodes once. Returns the folder, a valid input of `train`."""
     return run_preparation(input, make_config(options | {"output": output}, config)).folder.uri
+
+
+if __name__ == "__main__":  # `make stubs`
+    print(stub_of(train, prepare), end="")

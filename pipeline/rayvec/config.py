@@ -13,7 +13,8 @@ from typing import Any, get_type_hints
 import pydantic
 
 from rayvec import option_types
-from rayvec.options import Config, flag
+from rayvec.keywords import GENSIM
+from rayvec.options import Config, all_fields, flag
 from rayvec_workers.errors import RayvecError, shown
 
 SECTIONS = {name: kind for name, kind in get_type_hints(Config).items() if name != "given"}
@@ -32,8 +33,7 @@ def _validator() -> type[pydantic.BaseModel]:
 
 _Validator = _validator()
 OPTIONS = _Validator.model_fields
-_FIELDS = [field for section in SECTIONS.values() for field in dataclasses.fields(section)]
-PATH_OPTIONS = [field.name for field in _FIELDS if str(field.type).startswith("Path")]
+PATH_OPTIONS = [field.name for field in all_fields() if str(field.type).startswith("Path")]
 
 
 def _check_together(config: Config) -> None:
@@ -82,9 +82,11 @@ def _explained(name: str, problems: list[Any], source: str) -> str:
     if problems[0]["type"] == "extra_forbidden":
         close = difflib.get_close_matches(name, OPTIONS, 1)
         cure = f"Did you mean {close[0]}?" if close else "See `rayvec train --help`."
-        return f"Unknown option {shown(name)}{source}. {cure}"
+        return f"Unknown option {shown(name)}{source}. {GENSIM.get(name, cure)}"
     where = f"{name}{source}" if source else flag(name)
-    return f"{where} {', or '.join(reasons)}, not {shown(problems[0]['input'])}."
+    value = problems[0]["input"]
+    cure = " For none, use --loss hs." if name == "negative" and str(value) == "0" else ""
+    return f"{where} {', or '.join(reasons)}, not {shown(value)}.{cure}"
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -6,7 +6,7 @@ The sections travel to workers, so they are plain dataclasses. `config.make_conf
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from rayvec.tokenizer_names import tokenizer_name
@@ -159,8 +159,8 @@ class ScoringOptions(Section):
 class ClusterOptions(Section):
     address: str | None = option(
         None,
-        "Ray cluster's HOST:PORT, 'auto' or 'local' (default: RAY_ADDRESS, "
-        "a running cluster, else a private one)",
+        "Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this process "
+        "(default: RAY_ADDRESS, a running cluster, else by the job's size)",
     )
     trainers: Count | None = option(
         None, "trainer actors (default: one a node, or one a GPU)", le=1000
@@ -219,3 +219,19 @@ class Config:
     cluster: ClusterOptions
     run: RunOptions
     given: Mapping[str, Any]  # the options that the user set
+
+
+def all_fields() -> list[Field[Any]]:
+    sections = (
+        InputOptions,
+        ModelOptions,
+        RefreshOptions,
+        ScoringOptions,
+        ClusterOptions,
+        RunOptions,
+    )
+    return [option for section in sections for option in fields(section)]
+
+
+SWITCHES = [option.name for option in all_fields() if option.type == "bool"]
+PREPARE_OPTIONS = ("output", *InputOptions.names(), "address", "overwrite", "quiet")

@@ -6,13 +6,15 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from rayvec_workers.storage.retries import warnings_to
 
 _SECONDS_BETWEEN_LINES = 10
+_wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)
 
 
 def printable(text: object) -> str:
@@ -77,17 +79,22 @@ class Meter:
 class Progress:
     """Takes news of a run, and shows none of it. Its subclasses do."""
 
+    worded: Callable[[str], str] = str  # a warning, for whoever called
+
     def stage(self, name: str) -> None:
         """Some work of unknown length begins."""
 
     def advance(self, status: Status) -> None:
         """A round has ended."""
 
+    def count(self, done: int, total: int, noun: str) -> None:
+        """Some work of known length has come so far."""
+
     def note(self, text: str) -> None:
         """Something worth keeping on the screen."""
 
     def warn(self, text: str) -> None:
-        self.note(f"warning: {text}")
+        self.note(f"warning: {self.worded(text)}")
 
 
 SILENT = Progress()
@@ -95,7 +102,7 @@ SILENT = Progress()
 
 class Quiet(Progress):
     def warn(self, text: str) -> None:
-        print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+        print(f"warning: {printable(self.worded(text))}", file=sys.stderr, flush=True)
 
 
 class Lines(Progress):
@@ -115,6 +122,11 @@ class Lines(Progress):
             self._last = (time.monotonic(), status.epoch)
             self.note(str(status))
 
+    def count(self, done: int, total: int, noun: str) -> None:
+        if time.monotonic() - self._last[0] >= _SECONDS_BETWEEN_LINES or done == total:
+            self._last = (time.monotonic(), 0)
+            self.note(f"{done:,} of {counted(total, noun)}")
+
     def note(self, text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
@@ -130,6 +142,10 @@ class Bar(Progress):
     def advance(self, status: Status) -> None:
         self.display.update(self.task, description=str(status), total=1, completed=status.fraction)
 
+    def count(self, done: int, total: int, noun: str) -> None:
+        text = f"{done:,} of {counted(total, noun)}"
+        self.display.update(self.task, description=text, total=total, completed=done)
+
     def note(self, text: str) -> None:
         self.display.console.out(printable(text), highlight=False)
 
@@ -137,7 +153,18 @@ class Bar(Progress):
 @contextlib.contextmanager
 def showing_progress(quiet: bool = False) -> Iterator[Progress]:
     with _display(quiet) as progress, warnings_to(progress.warn):
+        progress.worded = _wording.get()
         yield progress
+
+
+@contextlib.contextmanager
+def worded_by(wording: Callable[[str], str]) -> Iterator[None]:
+    """Rewords the warnings of any progress that this thread starts to show meanwhile."""
+    token = _wording.set(wording)
+    try:
+        yield
+    finally:
+        _wording.reset(token)
 
 
 @contextlib.contextmanager

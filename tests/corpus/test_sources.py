@@ -10,6 +10,8 @@ import unicodedata
 import zipfile
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -169,6 +171,14 @@ IN_MEMORY = {
     "table of text": lambda: pa.table({"body": pa.chunked_array([TEXTS[:5], TEXTS[5:]])}),
     "table of lists": lambda: pa.table({"n": range(len(LINES)), "body": LINES}),
     "record batch reader": lambda: pa.table({"body": TEXTS}).to_reader(50),
+    "pandas text": lambda: pd.Series([*TEXTS, None], index=range(len(TEXTS), -1, -1)),
+    "pandas text as objects": lambda: pd.Series([np.nan, *TEXTS], dtype=object),
+    "pandas lists": lambda: pd.Series([np.nan, *LINES]),
+    "polars text": lambda: pl.DataFrame({"n": range(len(TEXTS) + 1), "body": [None, *TEXTS]}),
+    "polars lists": lambda: pl.DataFrame({"body": [None, *LINES]}),
+    "polars categories": lambda: pl.Series(LINES).cast(pl.List(pl.Categorical)),
+    "polars text as categories": lambda: pl.Series(TEXTS).cast(pl.Categorical),
+    "a polars column": lambda: pl.Series(TEXTS),
     "data frame": lambda: pa.table({"body": LINES}).to_pandas().assign(mixed=[1, *TEXTS[1:]]),
 }
 
@@ -176,6 +186,20 @@ IN_MEMORY = {
 @pytest.mark.parametrize("name", IN_MEMORY)
 def test_every_source_in_memory(name, clean, tmp_path):
     check(IN_MEMORY[name], clean, tmp_path)
+
+
+def test_a_series_of_paths_names_files(clean, tmp_path):
+    (tmp_path / "a b.txt").write_bytes(DATA)
+    check(lambda: pd.Series([str(tmp_path / "a b.txt")]), clean, tmp_path)
+
+
+def test_events_from_polars(tmp_path):
+    events = pl.DataFrame(
+        {"user": ["u", "v", "u", None], "item": list("abcd"), "t": ["2", "5", "1", "1"]}
+    )
+    for name, frame in {"plain": events, "coded": events.cast(pl.Categorical)}.items():
+        corpus = prepare(frame, tmp_path / name, column="item", group_by="user", order_by="t")
+        assert sorted(lines_of(corpus)) == [["b"], ["c", "a"]] and corpus.account.null_rows == 1
 
 
 def test_through_ray_data(on_ray, clean, tmp_path):

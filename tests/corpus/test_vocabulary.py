@@ -17,6 +17,7 @@ from rayvec.corpus.prepare import Preparer
 from rayvec.corpus.sample import estimate
 from rayvec.options import InputOptions
 from rayvec.readers.sources import resolve
+from rayvec.runtime import machine
 from rayvec.runtime.inline import Inline
 from rayvec.store import token_columns
 from rayvec.training import results
@@ -181,7 +182,7 @@ def test_uses_that_hold_every_token_need_more(use, tmp_path):
 
 
 def test_a_containers_limit_counts(monkeypatch, tmp_path):
-    monkeypatch.setattr(driver_memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
     (tmp_path / "memory.stat").write_text("anon 1500000\nfile 2900000\nshmem 500000\n")
     (tmp_path / "memory.max").write_text("5000000\n")
     assert driver_memory.available_memory() == 3_000_000

@@ -23,7 +23,7 @@ TEXT = "\n".join(map(" ".join, topic_lines(300)))
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "rayvec.training.preparation.connect", lambda _: contextlib.nullcontext(Inline())
+        "rayvec.training.preparation.open_runtime", lambda *_: contextlib.nullcontext(Inline())
     )
 
 

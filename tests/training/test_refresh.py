@@ -1,6 +1,7 @@
 """--init-from, --eval and --validation."""
 
 import contextlib
+import json
 from collections import Counter
 
 import numpy as np
@@ -87,6 +88,33 @@ def test_decay_retires_dead_tokens_and_spares_those_still_seen(old, tmp_path):
     )
 
 
+def test_the_old_runs_settings_are_kept_unless_others_are_given(tmp_path, capsys):
+    own = {"window": 2, "sample": 0.01, "epochs": 1, "negative": 3, "lr": 0.03, "min_lr": 0.02}
+
+    def refresh(name, old, **options):
+        options |= {"init_from": tmp_path / old, "address": "none", "count_decay": 0.5}
+        return rayvec.train(NEW, tmp_path / name, **options).report["settings"]
+
+    rayvec.train(OLD, tmp_path / "a", address="none", **own)
+    assert own.items() <= refresh("b", "a").items()
+    told = capsys.readouterr().err
+    assert "150 tokens kept, 50 added, 1 retired; with its window 2, negative 3, sample" in told
+    changed = {"window": 5, "lr": 0.01}
+    assert (own | changed | {"min_lr": 0.01}).items() <= refresh("c", "b", **changed).items()
+    with pytest.raises(RayvecError, match="window was 5 and is now 2"):
+        refresh("c", "b", lr=0.01)
+
+
+def test_a_refresh_that_got_the_usual_settings_still_matches_its_command(old, tmp_path, capsys):
+    options = {"init_from": old, "address": "none"}
+    rayvec.train(NEW, tmp_path, **options, epochs=5, sample=1e-4)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    manifest["recipe"]["defaulted"] = ["lr", "min_lr"]  # as format version 1 first had it
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    rayvec.train(NEW, tmp_path, **options)
+    assert "already finished" in capsys.readouterr().err
+
+
 def test_a_vector_file_can_be_continued(old, tmp_path):
     rayvec.load(old).export(tmp_path / "old.bin")
     after = train_inline(NEW, tmp_path / "run", init_from=tmp_path / "old.bin", freeze=True)
@@ -157,7 +185,7 @@ def test_a_prepared_corpus_may_have_a_lower_min_count_than_the_old_model(old, tm
     corpus = prepare(lines, tmp_path / "c", min_count=1, lowercase=True).folder
     for name, source in {"prepared": corpus, "direct": lines}.items():
         config = make_config({"init_from": old, "output": tmp_path / name, "threads": 1})
-        run_training(source, config, lambda _: contextlib.nullcontext(Inline()))
+        run_training(source, config, lambda *_: contextlib.nullcontext(Inline()))
     assert bytes_of(tmp_path / "prepared") == bytes_of(tmp_path / "direct")
     vectors = rayvec.load(tmp_path / "prepared")
     assert "rare" not in vectors and vectors.counts[vectors.tokens.index("t0dead")] == 9
@@ -166,7 +194,7 @@ def test_a_prepared_corpus_may_have_a_lower_min_count_than_the_old_model(old, tm
 def test_a_prepared_corpus_may_have_a_higher_min_count_than_the_old_model(old, tmp_path):
     corpus = prepare(NEW, tmp_path / "c", min_count=9, lowercase=True).folder
     config = make_config({"init_from": old, "output": tmp_path / "run", "epochs": 1})
-    run_training(corpus, config, lambda _: contextlib.nullcontext(Inline()))
+    run_training(corpus, config, lambda *_: contextlib.nullcontext(Inline()))
     assert {"t0dead", "t7w0"} <= set(rayvec.load(tmp_path / "run"))
 
 

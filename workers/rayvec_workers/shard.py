@@ -30,6 +30,7 @@ class Shard:
     def __init__(self, model: Model, layout: Layout, index: int, threads: int = 1) -> None:
         self.model, self.layout, self.index, self.threads = model, layout, index, Threads(threads)
         self.tables = [aligned_rows(layout.size(index, model.rows(t)), model.dim) for t in TABLES]
+        self._lent: list[Array] = []
         self.places = np.zeros(len(self.tables[0]), np.int32)  # the merge's scratch space
         # By ticket, which names one trainer's try at one round.
         self.requests: dict[int, Sequence[Wanted]] = {}
@@ -63,6 +64,16 @@ class Shard:
 
         self.threads.map(fill, blocks(len(inputs), self.model.dim, 2**19))
         self.round, self.is_changing = 0, False
+
+    def lend(self, width: int) -> list[Array]:
+        """Its own rows, padded to `width`, for a lone trainer in this process to change."""
+        if not self._lent:
+            for table in TABLES:
+                self._lent.append(padded := aligned_rows(len(self.tables[table]), width))
+                if self.round is not None:
+                    padded[:, : self.model.dim] = self.tables[table]
+                self.tables[table] = padded[:, : self.model.dim]
+        return self._lent
 
     def _check_holds(self, round_number: int) -> None:
         if self.round != round_number or self.is_changing:

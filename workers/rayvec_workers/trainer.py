@@ -56,9 +56,11 @@ class Trainer:
         """Compiles pulling and pushing, or loads them from the cache."""
         self.transfer.warm_up()
 
-    def connect(self, shards: ShardClient) -> None:
-        """Takes the shards to work with, and forgets any rows that it kept."""
+    def connect(self, shards: ShardClient, borrows: bool = False) -> None:
+        """Takes the shards to work with, and forgets any rows that it kept. One that `borrows`
+        trains the rows of its one shard where they are, which must be in this process."""
         self.shards, self.kept, self.rounds_ahead = shards, list[LocalTable](), 0
+        self.borrowed = shards.each(Shard.lend, [(self.width,)])[0] if borrows else []
         self.batch = Batch.empty()
         self.transfer.free_memory()
         self.kernel.attach([])
@@ -100,13 +102,13 @@ class Trainer:
         """Writes the rows that it kept, which have had so many rounds, back to the shards."""
         started = time.perf_counter()
         self.kernel.sync()
-        for table, local in enumerate(self.kept):
+        for table, local in enumerate([] if self.borrowed else self.kept):
             for ids in blocks(len(local.rows), self.model.dim):
                 self.shards.write(table, ids, local.rows[ids, : self.model.dim])
         rounds = (round_number - self.rounds_ahead, round_number)
         self.shards.each(Shard.seal, [rounds] * self.shards.layout.shards)
         self.rounds_ahead, seconds = 0, time.perf_counter() - started
-        return Tally(pushed_bytes=self.model.table_bytes, push_seconds=seconds)
+        return Tally(pushed_bytes=self._copied_bytes, push_seconds=seconds)
 
     def measure(self, keeps_rows: bool, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
         """Takes the loss of some pieces, and learns nothing from them."""
@@ -132,6 +134,10 @@ class Trainer:
         started = time.perf_counter()
         return self.kernel.train(batch) + Tally(compute_seconds=time.perf_counter() - started)
 
+    @property
+    def _copied_bytes(self) -> int:
+        return 0 if self.borrowed else self.model.table_bytes
+
     def _keep_rows(self) -> Tally:
         """Reads the whole model, unless it has it already."""
         if self.kept:
@@ -139,11 +145,11 @@ class Trainer:
         started, tables = time.perf_counter(), []
         for table in TABLES:
             count = self.model.rows(table)
-            rows = aligned_rows(count, self.width)
-            for ids in blocks(count, self.model.dim):
+            rows = self.borrowed[table] if self.borrowed else aligned_rows(count, self.width)
+            for ids in () if self.borrowed else blocks(count, self.model.dim):
                 rows[ids, : self.model.dim] = self.shards.read(table, ids)
             tables.append(LocalTable(rows, np.arange(count, dtype=np.int32), self.frozen[table]))
         self.kept = tables
         self.kernel.attach(tables)
         seconds = time.perf_counter() - started
-        return Tally(pulled_bytes=self.model.table_bytes, pull_seconds=seconds)
+        return Tally(pulled_bytes=self._copied_bytes, pull_seconds=seconds)

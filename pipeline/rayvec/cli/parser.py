@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 
 from rayvec import __version__
 from rayvec.config import OPTIONS, SECTIONS, shipped_configs
-from rayvec.options import InputOptions, flag
+from rayvec.keywords import GENSIM
+from rayvec.options import PREPARE_OPTIONS, flag
 from rayvec_workers.errors import RayvecError, shown
 
 MODEL_HELP = "a run's folder, or a word2vec, Parquet or safetensors file"
 SESSION_OPTIONS = ("input_format", "column", "group_by", "order_by", "encoding")
-PREPARE_OPTIONS = ("output", *InputOptions.names(), "address", "overwrite", "quiet")
 
 
 class Parser(argparse.ArgumentParser):
@@ -185,6 +185,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             if close and more == "input" and close != flags[:1]
             else f"See `rayvec {parsed.verb} --help`."
         )
+        if parsed.verb in ("train", "plan") and flags:
+            cure = GENSIM.get(flags[0][2:].partition("=")[0].replace("-", "_"), cure)
         raise RayvecError(f"`rayvec {parsed.verb}` takes no {shown((flags or rest)[0])}. {cure}")
     if more:
         getattr(parsed, more).extend(rest[:marker] + rest[marker + 1 :])

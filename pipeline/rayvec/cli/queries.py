@@ -8,9 +8,9 @@ import json
 from typing import Any
 
 from rayvec.cli.parser import SESSION_OPTIONS
-from rayvec.progress import printable
-from rayvec.vectors.export import export_neighbors
-from rayvec.vectors.loading import load
+from rayvec.progress import printable, showing_progress
+from rayvec.vectors.export import export, export_neighbors
+from rayvec.vectors.loading import load, open_model
 from rayvec.vectors.model import Neighbors
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
@@ -31,7 +31,9 @@ def run_neighbors(parsed: argparse.Namespace) -> None:
         raise RayvecError("Give some tokens, or else --all with --output FILE.parquet.")
     vectors = load(parsed.model)
     if parsed.all:
-        export_neighbors(vectors._stored, vectors._rows, Location.of(parsed.output), parsed.topn)
+        with showing_progress() as progress:
+            path = Location.of(parsed.output)
+            export_neighbors(vectors._stored, vectors._rows, path, parsed.topn, progress)
         return
     queries = [parsed.tokens] if parsed.sum else [[token] for token in parsed.tokens]
     titles = [" + ".join(query) for query in queries]
@@ -67,7 +69,12 @@ def run_eval(parsed: argparse.Namespace) -> None:
 
 
 def run_export(parsed: argparse.Namespace) -> None:
-    load(parsed.model).export(parsed.file, parsed.vectors, parsed.escape)
+    export(
+        open_model(Location.of(parsed.model)),
+        Location.of(parsed.file),
+        parsed.vectors,
+        parsed.escape,
+    )
 
 
 def run_report(parsed: argparse.Namespace) -> None:

@@ -19,9 +19,9 @@ from typing import Any
 
 import rayvec
 import rayvec_workers
-from rayvec.cli.parser import PREPARE_OPTIONS, options_of, parse
+from rayvec.cli.parser import options_of, parse
 from rayvec.config import PATH_OPTIONS, make_config
-from rayvec.options import flag
+from rayvec.options import PREPARE_OPTIONS, flag
 from rayvec.progress import printable
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage.location import Location
@@ -76,11 +76,11 @@ def _variables(pairs: list[str]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _explained(address: str) -> Iterator[None]:
-    from ray.exceptions import AuthenticationError
+    from rayvec.runtime.on_ray import REFUSALS
 
     try:
         yield
-    except AuthenticationError as error:
+    except REFUSALS as error:
         raise RayvecError(
             f"{address} wants the cluster's token, and got none or another. "
             "Set RAY_AUTH_TOKEN to it, and RAY_AUTH_MODE=token."

@@ -6,12 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from rayvec.cluster.needs import Workload, model_of
+from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError, trainer_bundles
 from rayvec.cluster.plan import Plan, make_plan, when_schedulable
-from rayvec.options import ClusterOptions, Config
+from rayvec.options import ClusterOptions
 from rayvec.progress import Progress
 from rayvec.runtime import Actor, Held, Node, Placement, Result, Runtime, WorkerLostError
 from rayvec_workers.errors import RayvecError
@@ -25,14 +23,6 @@ from rayvec_workers.trainer import Item, Trainer
 _SECONDS_BETWEEN_LOOKS = 2.0
 _START_SECONDS = 60.0  # the least that a process is given to start
 _STALL_SECONDS_WHEN_STOPPING = 10.0  # a scheduler gives a stopped job half a minute or so
-
-
-def start_early(runtime: Runtime, config: Config) -> None:
-    """Lets a trainer and a shard load their code, or compile it, while the corpus is counted."""
-    model = model_of(config.model, 2)
-    if config.cluster.backend_name == "numba":  # the others may need a GPU, which takes a plan
-        runtime.rehearse(Trainer, model, Vocabulary(np.ones(2, np.int64)), 1, Backend())
-    runtime.rehearse(Shard, model, Layout(1), 0)
 
 
 class Actors:

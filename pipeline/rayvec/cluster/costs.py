@@ -113,7 +113,8 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
     if plan.keeps_rows:
         is_near = [place.node == plan.trainers[0].node for place in plan.shards]
         far = 2 * model.table_bytes * is_near.count(False) / len(is_near)
-        return Projection(ideal, ideal + far / link, 2 * model.table_bytes, far)
+        traffic = 0.0 if plan.borrows_rows else 2 * model.table_bytes
+        return Projection(ideal, ideal + far / link, traffic, far)
 
     traffic_of = functools.cache(load.traffic)
     seconds, traffic, by_node = 0.0, 0.0, Counter[str]()

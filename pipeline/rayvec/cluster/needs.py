@@ -111,6 +111,10 @@ class Workload:
             return _TRAINER_BYTES + batch + (2 * row + 20) * words
         return _TRAINER_BYTES + batch + self.rows_touched(pieces) * (row + 40) + 24 * words
 
+    def borrower_memory(self, pieces: int) -> float:
+        """What a trainer adds to the process of the shard whose rows it trains."""
+        return self.trainer_memory(pieces, True) - _TRAINER_BYTES / 2 - self.model.table_bytes
+
     def shard_memory(self, shards: int) -> float:
         return _SHARD_BYTES + (self.model.table_bytes + 4 * self.model.vocabulary_size) / shards
 

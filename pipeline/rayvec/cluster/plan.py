@@ -45,6 +45,7 @@ class Plan:
     shards: list[Placement]
     schedule: Schedule
     keeps_rows: bool  # a lone trainer holds the whole model between rounds
+    borrows_rows: bool = False  # and those are the shard's own, in the same process
 
     @functools.cached_property
     def longest_share(self) -> int:
@@ -72,6 +73,8 @@ class Plan:
 
     @property
     def trainer_memory(self) -> float:
+        if self.borrows_rows:
+            return self.workload.borrower_memory(self.longest_share)
         return self.workload.trainer_memory(self.longest_share, self.keeps_rows)
 
     @property
@@ -127,8 +130,12 @@ def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions
     )
     speeds = [_GPU_THREADS if options.uses_gpus else place.threads for place in trainers]
     memory = options.trainer_memory or MEMORY_PER_THREAD * min(speeds)
+    may_borrow = len(trainers) == 1 and nodes[0].shares_memory and not options.uses_gpus
     while True:
-        plans = [_with(workload, trainers, speeds, place_shards(homes, n), memory) for n in counts]
+        plans = [
+            _with(workload, trainers, speeds, place_shards(homes, n), memory, may_borrow and n == 1)
+            for n in counts
+        ]
         for plan in plans:
             if not plan.overfull(nodes):
                 return plan
@@ -143,8 +150,9 @@ def _with(
     speeds: list[int],
     shards: list[Placement],
     memory: int,
+    borrows: bool,
 ) -> Plan:
-    keeps_rows = len(trainers) == 1 and workload.model.table_bytes <= memory
+    keeps_rows = borrows or (len(trainers) == 1 and workload.model.table_bytes <= memory)
     share = min(
         _MOST_PIECES, max(speeds) * (_LONE_PIECES_PER_THREAD if keeps_rows else _PIECES_PER_THREAD)
     )
@@ -152,7 +160,7 @@ def _with(
         share = workload.longest_share(memory, share)
     longest = max(len(speeds), share * sum(speeds) // max(speeds))
     schedule = Schedule(workload.pieces, workload.options.epochs, tuple(speeds), longest)
-    return Plan(workload, trainers, shards, schedule, keeps_rows)
+    return Plan(workload, trainers, shards, schedule, keeps_rows, borrows)
 
 
 def _too_large(plan: Plan, nodes: Sequence[Node], options: ClusterOptions) -> UnschedulableError:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from pathlib import Path
-
-import psutil
-
 from rayvec.options import Config
 from rayvec.progress import size
+from rayvec.runtime.machine import available_memory
 from rayvec.store.token_columns import BLOCK_BYTES
 from rayvec_workers.errors import RayvecError
 
@@ -18,7 +14,6 @@ _NUMBER_BYTES = 13
 # These uses hold all the tokens: at the peak so many copies, of their text and 16 bytes a word.
 SCORING_COPIES, PHRASE_COPIES, REFRESH_COPIES = 1.8, 2.0, 5.0
 _ALWAYS_FITS = 64 * 2**20
-_CGROUP = Path("/sys/fs/cgroup")  # version 2
 
 
 def token_copies(config: Config) -> float:
@@ -35,16 +30,6 @@ def vocabulary_memory(words: int, text_bytes: int, copies: float) -> float:
     one_copy = text_bytes + 16 * words
     passing = min(one_copy / 16, 5 * BLOCK_BYTES)  # what the allocator keeps of the blocks
     return _NUMBER_BYTES * words + passing + copies * one_copy
-
-
-def available_memory() -> int:
-    """What this node, or the container that this process is in, has free."""
-    available = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError):  # there is no container, or its limit is "max"
-        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
-        left = int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
-        available = min(available, max(0, left))
-    return available
 
 
 def check_driver_memory(words: int, text_bytes: int, copies: float) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,8 @@ from rayvec.corpus.phrase_table import Phrase, Phraser, join_phrases
 from rayvec.corpus.word_ids import RARE
 from rayvec.options import InputOptions
 from rayvec.readers.decoding import Text, lines_of
-from rayvec.readers.tokens import list_items, split_text, tokenize
+from rayvec.readers.memory import lists_to_arrow
+from rayvec.readers.tokens import Tokens, list_items, split_text, tokenize
 from rayvec.store.account import Account
 from rayvec.store.pieces import Pieces
 
@@ -23,23 +25,36 @@ class Splitter:
 
     def __call__(self, text: str | Iterable[str]) -> list[str]:
         if isinstance(text, str):
-            options = self.options.restored()
-            words = split_text(lines_of(Text(text.encode(), "", 0)), options, "the text", Account())
+            tokens = self._of_lines(lines_of(Text(text.encode(), "", 0)))
         else:
-            options = InputOptions(lowercase=self.options.lowercase)
-            words = list_items(pa.array([list(text)]), "the tokens", Account())
-        tokens = tokenize([words], options)
-        names = tokens.dictionary.take(tokens.ids).to_pylist()
-        if not self.phraser.passes or not names:
-            return names
+            tokens = self.of_lists([text])
+        return tokens.dictionary.take(tokens.ids).to_pylist()
+
+    def of_texts(self, texts: Sequence[str]) -> Tokens:
+        """Their tokens, with a break after each text."""
+        return self._of_lines(lists_to_arrow(texts, "the texts"))
+
+    def of_lists(self, lists: Sequence[Iterable[Any]]) -> Tokens:
+        """The same for texts that are split already."""
+        rows = [row.tolist() if hasattr(row, "tolist") else list(row) for row in lists]
+        words = list_items(lists_to_arrow(rows, "the tokens"), "the tokens", Account())
+        return self._joined(tokenize([words], InputOptions(lowercase=self.options.lowercase)))
+
+    def _of_lines(self, lines: pa.Array) -> Tokens:
+        options = self.options.restored()
+        return self._joined(tokenize([split_text(lines, options, "the text", Account())], options))
+
+    def _joined(self, tokens: Tokens) -> Tokens:
+        if not self.phraser.passes or not len(tokens.ids):
+            return tokens
         # Words that no phrase holds get ids past the table's, so that they can be told afterwards.
-        ids = self.phraser.word_ids(tokens.dictionary).take(tokens.ids)
-        known = len(self.phraser.names)
-        ids = np.where(ids == RARE, known + np.arange(len(ids)), ids).astype(np.int32)
-        starts = np.append(cut_long_lines(np.append(0, tokens.breaks)), len(ids))
-        pieces = Pieces(np.zeros(1), np.array([0, len(starts) - 1]), starts, ids)
+        names, own = self.phraser.names, self.phraser.word_ids(tokens.dictionary)
+        own = np.where(own == RARE, len(names) + np.arange(len(own)), own).astype(np.int32)
+        starts = np.append(cut_long_lines(np.append(0, tokens.breaks)), len(tokens.ids))
+        pieces = Pieces(np.zeros(1), np.array([0, len(starts) - 1]), starts, own.take(tokens.ids))
         joined = join_phrases(pieces, self.phraser.passes)
-        return [
-            names[at - known] if at >= known else self.phraser.names[at].as_py()
-            for at in joined.tokens.tolist()
-        ]
+        used, ids = np.unique(joined.tokens, return_inverse=True)
+        listed, others = used[used < len(names)], used[used >= len(names)] - len(names)
+        dictionary = [names.take(listed), tokens.dictionary.take(others).cast(names.type)]
+        breaks = joined.line_starts[starts.searchsorted(tokens.breaks)]
+        return Tokens(pa.concat_arrays(dictionary), ids, breaks)

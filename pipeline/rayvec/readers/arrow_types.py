@@ -11,3 +11,12 @@ def is_text(kind: pa.DataType) -> bool:
 
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """The type with plain strings for string views, which Polars has and Arrow cannot filter."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, without_views(kind.value_type))
+    if is_list(kind) and (item := without_views(kind.value_type)) != kind.value_type:
+        return pa.large_list(item)
+    return pa.large_string() if kind == pa.string_view() else kind

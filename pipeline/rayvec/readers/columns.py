@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.options import InputOptions
-from rayvec.readers.arrow_types import is_list, is_text
+from rayvec.readers.arrow_types import is_list, is_text, without_views
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec.readers.tokens import as_tokens, is_present, list_items, split_text
 from rayvec_workers.errors import RayvecError, shown
@@ -94,6 +94,8 @@ def read_rows(
 def _unwrapped(column: pa.Array) -> pa.Array:
     if isinstance(column, pa.ExtensionArray):
         return column.storage
+    if (kind := without_views(column.type)) != column.type:
+        column = column.cast(kind)
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rayvec.readers.columns import read_rows
+from rayvec.options import InputOptions
+from rayvec.readers.columns import read_rows, wanted_columns
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec_workers.errors import RayvecError, shown
 
@@ -24,6 +25,17 @@ class InMemory:
     label: str = "the table"
     column: str | None = None  # of the tokens, whatever --column says
 
+    @property
+    def nbytes(self) -> int:
+        """Its size, or 0 if that shows only as it is read."""
+        return sum(it.nbytes for it in self.batches) if isinstance(self.batches, list) else 0
+
+    def check_columns(self, options: InputOptions) -> None:
+        """Refuses a table that lacks the columns, before anything slow is started for it."""
+        for batch in self.batches[:1] if isinstance(self.batches, list) else ():
+            named = dataclasses.replace(options, column=self.column or options.column)
+            wanted_columns(batch.schema, named, self.label)
+
 
 def read_memory(source: InMemory, reading: Reading) -> Iterator[InputBatch]:
     for batch in source.batches:
@@ -36,6 +48,28 @@ def read_block(block: pa.Table, reading: Reading) -> Iterator[InputBatch]:
 
 def from_sentences(rows: Iterator[Any]) -> InMemory:
     return InMemory(_sentence_batches(rows), "the input", "tokens")
+
+
+def from_column(values: pa.Array | pa.ChunkedArray) -> InMemory:
+    return InMemory(pa.table({"text": values}).to_batches())
+
+
+def from_arrow_stream(given: Any) -> InMemory:
+    """Anything with Arrow's stream interface: a table, which is read as it comes, or a column."""
+    try:
+        return InMemory(pa.RecordBatchReader.from_stream(given))
+    except pa.ArrowInvalid:  # its rows are not records
+        return from_column(pa.chunked_array(given))
+
+
+def from_series(series: Any) -> InMemory:
+    """A pandas Series of text."""
+    try:
+        return from_column(pa.array(series))
+    except UNCONVERTIBLE as error:
+        raise RayvecError(
+            f"Cannot read the Series: {error}. Its values must be all text, or all lists of tokens."
+        ) from error
 
 
 def from_pandas(frame: Any) -> pa.Table:

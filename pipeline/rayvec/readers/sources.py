@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import glob
 import hashlib
 import itertools
 import json
@@ -16,7 +17,15 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from rayvec.options import Config
-from rayvec.readers.memory import SENTENCES_HINT, InMemory, from_pandas, from_sentences
+from rayvec.readers.memory import (
+    SENTENCES_HINT,
+    InMemory,
+    from_arrow_stream,
+    from_column,
+    from_pandas,
+    from_sentences,
+    from_series,
+)
 from rayvec.store import written
 from rayvec.store.prepared import ENCODED, MANIFEST, Corpus
 from rayvec_workers.errors import RayvecError, shown
@@ -61,21 +70,33 @@ def resolve(given: Any, ours: Sequence[Location] = ()) -> Source | Corpus:
         return RayDataset(given)
     if _is(given, "pandas", "DataFrame"):
         given = from_pandas(given)
+    if _is(given, "pandas", "Series"):
+        first = next(iter(given.dropna()), None)
+        if isinstance(first, str) and not all(map(_names_files, given)):
+            return from_series(given)
+        given = given.astype(object).where(given.notna(), None).tolist()
     if isinstance(given, pa.Array | pa.ChunkedArray):
-        given = pa.table({"text": given})
+        return from_column(given)
     if isinstance(given, pa.Table | pa.RecordBatch):
         return InMemory(pa.table(given).to_batches())
-    if isinstance(given, pa.RecordBatchReader):
-        return InMemory(given)
+    if hasattr(given, "__arrow_c_stream__"):
+        return from_arrow_stream(given)
     if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
         raise RayvecError(
-            f"Cannot train on a {type(given).__name__}. Pass paths, a Ray Dataset, an Arrow table, "
-            "or lists of tokens."
+            f"Cannot train on a {type(given).__name__}. Pass paths, a Ray Dataset, a table or "
+            "column (Arrow, pandas or Polars), or lists of tokens."
         )
     rows = iter(given)
     first = list(itertools.islice(rows, 1))
     rows = itertools.chain(first, rows)
     return _paths(rows, ours) if first and isinstance(first[0], _PATHS) else from_sentences(rows)
+
+
+def _names_files(value: Any) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, _PATHS)
+    is_remote = re.fullmatch(r"(s3|gs|gcs|abfss?|file)://\S+", value)
+    return bool(is_remote or os.path.exists(value) or ("/" in value and glob.glob(value)))
 
 
 def _is(value: Any, module: str, name: str) -> bool:

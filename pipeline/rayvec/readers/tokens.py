@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from rayvec_workers.records import Array, list_offsets
 # Under `words`, a token is a run of letters, digits, marks, _ and joiners, or one other character.
 _PUNCTUATION = r"([^\pL\pN\pM\p{Pc}\x{200c}\x{200d}\x{ad}])"
 _UNSEGMENTED = r"[\p{Han}\p{Hiragana}]{7}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{24}"
+_ONE_TOKENIZER = threading.RLock()  # tasks may be threads, which a user's function need not bear
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Tokens:
 def split_text(lines: pa.Array, options: InputOptions, where: str, account: Account) -> Words:
     """Splits lines, none of them null, into words, with a break after each line."""
     if callable(options.tokenizer):
-        lists = _call_tokenizer(options.tokenizer, lines, where)
+        with _ONE_TOKENIZER:
+            lists = _call_tokenizer(options.tokenizer, lines, where)
         return list_items(lists, where, account)
     lists = pc.ascii_split_whitespace(lines)
     words = lists.flatten().cast(pa.string())

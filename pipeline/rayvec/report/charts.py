@@ -25,10 +25,14 @@ def short(value: float) -> str:
     return f"{value / scale:.4g}{unit}"
 
 
-def line_chart(title: str, points: Sequence[tuple[float, float]], from_zero: bool) -> Html:
-    """Draws points of (seconds, value) as an SVG line."""
+def line_chart(
+    title: str, points: Sequence[tuple[float, float]], from_zero: bool, unit: str = "seconds"
+) -> Html:
+    """Draws points of (seconds or epochs, value) as an SVG line."""
     xs, ys = zip(*points, strict=True)
     across, up = _ticks(0, max(xs)), _ticks(0 if from_zero else min(ys), max(ys))
+    if unit == "epochs":
+        across = [tick for tick in across if math.isclose(tick, round(tick))]
 
     def x(value: float) -> float:
         return round(_LEFT + value / across[-1] * (_WIDTH - _LEFT - _RIGHT), 1)
@@ -43,9 +47,10 @@ def line_chart(title: str, points: Sequence[tuple[float, float]], from_zero: boo
     marks += [
         tag("text", short(tick), x=x(tick), y=_HEIGHT - 22, text_anchor="middle") for tick in across
     ]
-    marks.append(tag("text", "seconds", x=x(across[-1] / 2), y=_HEIGHT - 6, text_anchor="middle"))
+    marks.append(tag("text", unit, x=x(across[-1] / 2), y=_HEIGHT - 6, text_anchor="middle"))
     marks.append(tag("polyline", points=" ".join(f"{x(a)},{y(b)}" for a, b in points)))
-    marks.append(tag("circle", cx=x(xs[-1]), cy=y(ys[-1]), r=3))
+    dotted = points if unit == "epochs" and len(points) <= 30 else points[-1:]
+    marks += [tag("circle", cx=x(a), cy=y(b), r=3) for a, b in dotted]
     picture = tag(
         "svg",
         *marks,

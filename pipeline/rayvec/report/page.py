@@ -22,7 +22,7 @@ from rayvec.report.record import HistoryPoint, Report
 from rayvec.store.manifests import fields_of
 from rayvec.store.runs import PAGE, REPORT, Run
 from rayvec.store.written import is_page
-from rayvec.vectors.evaluation import shown_metric
+from rayvec.vectors.evaluation import Score, shown_metric
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.search import Queries, nearest, unit
 from rayvec.vectors.stored import Stored
@@ -31,6 +31,7 @@ from rayvec_workers.records import INPUT
 from rayvec_workers.storage.location import Location
 
 _MAPPED, _NEIGHBORS, _PHRASES = 1000, 10, 30
+_LOW_COVERAGE = 0.75
 
 
 def write_report(folder: Location) -> Location:
@@ -93,6 +94,28 @@ def _training(report: Report, options: ModelOptions) -> Html:
     return _section("Training", tag("div", *charts, class_="columns"))
 
 
+def _epoch_charts(report: Report) -> Iterator[Html]:
+    lines: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for number, epoch in enumerate(report.epochs, 1):
+        values = {("", "Held-out loss"): epoch.validation_loss}
+        for score in epoch.eval or []:
+            metric, value = next(iter(score.metrics.items()))
+            values[score.name, f"{_named(score)}: {metric}"] = value
+        for key, value in values.items():
+            if value is not None:
+                lines.setdefault(key, []).append((number, value))
+    for (_, title), points in lines.items():
+        yield line_chart(title, points, from_zero=False, unit="epochs")
+
+
+def _named(score: Score) -> str:
+    return Path(score.name).name + " (low coverage)" * _is_thin(score)
+
+
+def _is_thin(score: Score) -> bool:
+    return score.covered < _LOW_COVERAGE * score.questions
+
+
 def _scores(report: Report) -> Iterator[Html]:
     epochs = report.epochs
     held_out, files = any(e.validation_loss is not None for e in epochs), epochs[-1].eval or []
@@ -104,7 +127,8 @@ def _scores(report: Report) -> Iterator[Html]:
         row = [number, f"{epoch.tokens_trained:,}", f"{epoch.loss:.4f}"]
         row += [shown_metric("loss", epoch.validation_loss)] * held_out
         rows.append(row + [shown_metric(*scored.get(it.name, ("", None))) for it in files])
-    yield _section("Epochs", tag("div", table(rows, header), class_="long"))
+    charts = tag("div", *_epoch_charts(report), class_="columns")
+    yield _section("Epochs", charts, tag("div", table(rows, header), class_="long"))
     rows = []
     for score in files:
         for part in [score, *score.sections]:
@@ -117,7 +141,11 @@ def _scores(report: Report) -> Iterator[Html]:
                 f"{key} {shown_metric(key, value)}" for key, value in part.metrics.items()
             )
             first = next(iter(part.metrics.values())) or 0
-            rows.append([name, figures, bar(first), f"{part.covered:,} of {part.questions:,}"])
+            coverage = f"{part.covered:,} of {part.questions:,}"
+            if _is_thin(part):
+                why = "The score is of the covered questions alone, which may be the easy ones."
+                coverage = tag("span", f"{coverage}: low", class_="warning", title=why)
+            rows.append([name, figures, bar(first), coverage])
     hint = tag("p", "None: pass --eval FILE to rayvec train, or run rayvec eval.")
     yield _section("Scores", table(rows, ["", "score", "", "coverage"]) if rows else hint)
 
@@ -169,6 +197,7 @@ def _details(report: Report, model: Stored) -> Iterator[Html]:
     ]
     names = ("trainers", "threads", "shards", "backend", "rounds", "failures", "resumed_from_round")
     cluster = [(name.replace("_", " "), getattr(report, name)) for name in names]
+    cluster.insert(0, ("runtime", report.runtime))
     cluster.append(("traffic", size(report.pulled_bytes + report.pushed_bytes)))
     settings = [(flag(name), value) for name, value in report.settings.items() if value is not None]
     timing = _section("Where the time went", table(times)), _section("Cluster", table(cluster))

@@ -48,6 +48,7 @@ class Report(BaseModel, frozen=True):
     resumed_from_round: int
     rounds: int
     failures: int
+    runtime: str = "ray"  # or "process"
     trainers: int
     threads: int
     shards: int

@@ -31,6 +31,7 @@ class Node:
     labels: Mapping[str, str] = field(default_factory=dict)
     name: str = ""
     busy: bool = False  # some of its CPUs or GPUs are claimed
+    shares_memory: bool = False  # its actors are objects of this process
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Placement:
 
 
 class Runtime(Protocol):
+    name: str  # "ray" or "process"
     is_local: bool  # it is this machine alone, and this run's own: no node can join
 
     def nodes(self) -> list[Node]: ...
@@ -70,9 +72,6 @@ class Runtime(Protocol):
         """Like `map`, but the tables stay where they are made, at least `ahead` in advance."""
 
     def share(self, value: Any) -> Future: ...
-
-    def rehearse(self, make: Callable[..., Any], *arguments: Any) -> None:
-        """May run `make` now, so that a later `start` gets a process that has its code loaded."""
 
     def start(
         self, make: Callable[..., Any], place: Placement, *arguments: Any, name: str = "An actor"

@@ -1,36 +1,33 @@
-"""Connecting to a Ray cluster, or starting a private one that leaves nothing behind."""
+"""Opening a runtime: a Ray cluster, a private Ray, or this process."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
-import socket
-import sys
-import tempfile
 import threading
-import time
 import warnings
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
-import psutil
-
-from rayvec.runtime import WorkerLostError
-from rayvec.runtime.lean import fewer_processes, no_data_actors, replaced
-from rayvec.signals import handlers_kept, sigterm_blocked
+from rayvec.progress import Progress
+from rayvec.runtime import Runtime, WorkerLostError
+from rayvec.runtime.in_process import InProcess
+from rayvec.runtime.machine import answers, is_connected, running_cluster
+from rayvec.runtime.private import private_ray
+from rayvec.runtime.quietly import environment, init_ray, shut_ray_down, without_chatter
 from rayvec_workers.errors import RayvecError
 
 if TYPE_CHECKING:
     from rayvec.runtime.on_ray import OnRay
 
-_PRIVATE = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes the address loopback
-    "OPENBLAS_NUM_THREADS": "1",
-}
+PROCESS, PRIVATE = "none", "local"  # the two addresses that name no cluster
+
 _QUIET = {"RAY_DISABLE_IMPORT_WARNING": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_SUBMIT = (
+    "a run's driver must be on the cluster. "
+    "Use `rayvec submit --address http://HEAD:8265 -- train ...`."
+)
 
 
 class _Connection:
@@ -39,25 +36,31 @@ class _Connection:
     def __init__(self) -> None:
         self.lock, self.users, self.stack = threading.Lock(), 0, contextlib.ExitStack()
         self.address: str | None = None  # None if the program made the connection itself
+        self.has_failed = False
 
-    def open(self, address: str | None) -> None:
-        import ray
+    def open(self, address: str | None, warn: Callable[[str], None]) -> None:
+        import ray.util.client
 
+        if ray.util.client.ray.is_connected():
+            raise RayvecError(f"This program is connected through ray://, and {_SUBMIT}")
         with contextlib.ExitStack() as stack:
-            self.address = None
+            self.address, self.has_failed = None, False
             if not ray.is_initialized():
-                stack.enter_context(_environment(_QUIET))
-                address = address or os.environ.get("RAY_ADDRESS") or _running_cluster()
-                self.address = address or "local"
-                stack.enter_context(_private() if self.address == "local" else _joined(address))
-            stack.enter_context(_without_chatter())
+                stack.enter_context(environment(_QUIET))
+                self.address = named_or_found(address) or PRIVATE
+                stack.enter_context(
+                    private_ray(warn, lambda: self.has_failed)
+                    if self.address == PRIVATE
+                    else _joined(self.address)
+                )
+            stack.enter_context(without_chatter())
             self.stack = stack.pop_all()
 
     @contextlib.contextmanager
-    def used(self, address: str | None) -> Iterator[None]:
+    def used(self, address: str | None, warn: Callable[[str], None]) -> Iterator[None]:
         with self.lock:
             if not self.users:
-                self.open(address)
+                self.open(address, warn)
             elif self.address and address not in (None, "auto", self.address):
                 raise RayvecError(
                     f"Another call in this process is using Ray at {self.address}, so this one "
@@ -66,6 +69,9 @@ class _Connection:
             self.users += 1
         try:
             yield
+        except BaseException:
+            self.has_failed = True
+            raise
         finally:
             with self.lock:
                 self.users -= 1
@@ -76,15 +82,36 @@ class _Connection:
 _connection = _Connection()
 
 
+def named_or_found(address: str | None) -> str | None:
+    """`address`, or else RAY_ADDRESS, or else the cluster that is running on this machine."""
+    return address or os.environ.get("RAY_ADDRESS") or running_cluster()
+
+
+def open_runtime(address: str | None, progress: Progress) -> AbstractContextManager[Runtime]:
+    """Says where the work will run, and opens that. None stands for the program's own Ray."""
+    if address == PROCESS:
+        progress.note("starting in this process, without Ray")
+        return contextlib.closing(InProcess())
+    if is_connected():
+        progress.note("starting on this program's Ray")
+    else:
+        progress.note(
+            f"starting {'a private Ray' if address == PRIVATE else f'on Ray at {address}'}"
+        )
+    return connect(address, progress.warn)
+
+
 @contextlib.contextmanager
-def connect(address: str | None = None) -> Iterator[OnRay]:
+def connect(
+    address: str | None = None, warn: Callable[[str], None] = warnings.warn
+) -> Iterator[OnRay]:
     """Uses the program's own connection if it has one. Otherwise `address`, RAY_ADDRESS, a cluster
     running on this machine, or else a private one; "local" asks for the last."""
     from rayvec.runtime.on_ray import OnRay
 
     with (
-        _connection.used(address),
-        contextlib.closing(OnRay(is_local=_connection.address == "local")) as runtime,
+        _connection.used(address, warn),
+        contextlib.closing(OnRay(is_local=_connection.address == PRIVATE)) as runtime,
     ):
         try:
             yield runtime
@@ -92,180 +119,23 @@ def connect(address: str | None = None) -> Iterator[OnRay]:
             raise RayvecError(f"A node was lost: {error} Run the same command again.") from error
 
 
-def _running_cluster() -> str | None:
-    """The cluster of `ray start`, unless only its stale address file is left."""
-    from ray._private.services import get_ray_address_from_environment
-
-    address = get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
-    return address if address and _answers(address) else None
-
-
-def _answers(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-    except (OSError, ValueError, OverflowError):
-        return False
-    return True
-
-
 @contextlib.contextmanager
-def _joined(address: Any) -> Iterator[None]:
-    import ray
+def _joined(address: str) -> Iterator[None]:
+    from rayvec.runtime.on_ray import REFUSALS
 
     if "://" in address:
-        raise RayvecError(
-            f"{address} is a URL, and a run's driver must be on the cluster. "
-            "Use `rayvec submit --address http://HEAD:8265 -- train ...`."
-        )
-    if address != "auto" and not _answers(address):
+        raise RayvecError(f"{address} is a URL, and {_SUBMIT}")
+    if address != "auto" and not answers(address):
         raise RayvecError(
             f"No Ray cluster answers at {address}. Give its head's HOST:PORT, "
             "or pass --address local to train on this machine."
         )
+    failures = (ConnectionError, *REFUSALS)
     try:
-        _init(address=address)
-    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+        init_ray(address=address)
+    except failures as error:
         raise RayvecError(f"Cannot connect to Ray at {address}: {error}") from error
     try:
         yield
     finally:
-        _shutdown()
-
-
-@contextlib.contextmanager
-def _private() -> Iterator[None]:
-    from ray._private import node, ray_constants
-
-    me = psutil.Process()
-    others, started = set(me.children(recursive=True)), False
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_environment(_PRIVATE))
-        stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        try:
-            if threading.current_thread() is threading.main_thread():
-                _start_private()
-            else:  # Linux ends Ray's processes with the thread that started them
-                stack.enter_context(ThreadPoolExecutor(1)).submit(_start_private).result()
-            started = True
-            with no_data_actors():
-                yield
-        finally:
-            if not started:
-                time.sleep(0.5)  # a process that was only just forked does not yet look like Ray's
-            # Ray's own shutdown waits on each process in turn, and misses those of a broken start.
-            mine = [p for p in me.children(recursive=True) if p not in others and _is_rays(p)]
-            try:
-                with replaced(node.Node, "kill_all_processes", lambda *_, **__: _end(mine)):
-                    _shutdown()
-            finally:
-                _end(mine)
-
-
-def _start_private() -> None:
-    with fewer_processes(), sigterm_blocked():
-        _init(address="local", include_dashboard=False, num_cpus=_usable_cpus())
-
-
-def _is_rays(process: psutil.Process) -> bool:
-    """Whether Ray started it, and not another thread of the user's program."""
-    import ray
-
-    with contextlib.suppress(psutil.Error):
-        command = process.cmdline()
-        folder = os.path.dirname(ray.__file__)
-        return any(part.startswith(("ray::", folder)) for part in command[:3])
-    return False
-
-
-def _end(roots: list[psutil.Process]) -> None:
-    """Kills these and their descendants, halting each first so that it starts no more."""
-    processes, coming = set(), list(roots)
-    while coming:
-        if (process := coming.pop()) not in processes:
-            processes.add(process)
-            with contextlib.suppress(psutil.Error):
-                process.suspend()
-                coming += process.children()
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            if process.ppid() == os.getpid():
-                process.wait(5)
-
-
-def _usable_cpus() -> int | None:
-    """The CPUs that this process may use. Ray heeds a container's limit, but not taskset's."""
-    from ray._private.utils import get_num_cpus
-
-    if not hasattr(os, "sched_getaffinity"):
-        return None
-    return max(1, min(len(os.sched_getaffinity(0)), int(get_num_cpus())))
-
-
-def _init(**options: Any) -> None:
-    import ray
-
-    with handlers_kept(), warnings.catch_warnings(), _stderr_held():
-        warnings.simplefilter("ignore")
-        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
-
-
-def _shutdown() -> None:
-    import ray
-
-    with _stderr_held():
-        ray.shutdown()
-
-
-@contextlib.contextmanager
-def _without_chatter() -> Iterator[None]:
-    """Keeps Ray Data's messages off the terminal. They still go to Ray's log folder."""
-    import ray.data  # noqa: F401 (the import sets up the handlers)
-
-    loggers = [logging.getLogger(name) for name in ("ray", "ray.data", "ray.data.exceptions")]
-    consoles = {
-        h for logger in loggers for h in logger.handlers if isinstance(h, logging.StreamHandler)
-    }
-    with contextlib.ExitStack() as stack:
-        for handler in consoles:
-            stack.enter_context(replaced(handler, "level", logging.CRITICAL))
-        yield
-
-
-@contextlib.contextmanager
-def _stderr_held() -> Iterator[None]:
-    """Holds back what Ray's C++ code writes to standard error, unless the step fails.
-
-    Processes that start meanwhile inherit the held file, and so stay off the terminal too.
-    """
-    sys.stderr.flush()
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except Exception as error:
-            held.seek(0)
-            error.add_note(held.read().decode(errors="replace"))
-            raise
-        finally:
-            sys.stderr.flush()
-            os.dup2(original, 2)
-            os.close(original)
-
-
-@contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    original = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in original.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        shut_ray_down()

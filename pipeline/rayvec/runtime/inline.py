@@ -1,4 +1,4 @@
-"""The runtime without Ray: every call runs at once, in this process."""
+"""The simplest runtime: every task and call runs at once, in the calling thread."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rayvec_workers.shard_client import Caller
 
 
 class Inline:
-    is_local = True
+    name, is_local = "process", True
 
     def __init__(self, cpus: int = 1, gpus: int = 0, memory: int = 2**50) -> None:
         self.node = Node("inline", cpus, memory, gpus)
@@ -44,9 +44,6 @@ class Inline:
 
     def share(self, value: Any) -> Future:
         return value
-
-    def rehearse(self, make: Callable[..., Any], *arguments: Any) -> None:
-        """Nothing runs meanwhile in one process."""
 
     def start(
         self, make: Callable[..., Any], place: Placement, *arguments: Any, name: str = ""

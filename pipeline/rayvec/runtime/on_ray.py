@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
+import math
 import os
 import weakref
 from collections import deque
@@ -32,7 +34,16 @@ _LOSSES = (
     exceptions.LocalRayletDiedError,
     exceptions.OutOfMemoryError,
 )
+_SELECTORS = "bundle_label_selectors"
 _FULL = (exceptions.ObjectStoreFullError, exceptions.OutOfDiskError)
+
+
+def errors_named(module: Any, name: str) -> tuple[type[Exception], ...]:
+    """For `except`: this error of Ray's, or none if this version is too old to have it."""
+    return (getattr(module, name),) if hasattr(module, name) else ()
+
+
+REFUSALS = errors_named(exceptions, "AuthenticationError")
 
 
 @contextlib.contextmanager
@@ -131,6 +142,8 @@ def _pinned(node: str) -> NodeAffinitySchedulingStrategy:
 class OnRay:
     """The runtime on a Ray to which `connection.connect` has connected."""
 
+    name = "ray"
+
     def __init__(self, is_local: bool = False) -> None:
         self.is_local = is_local
         # Ray must never repeat a stateful call by itself: the round loop decides what to redo.
@@ -139,7 +152,6 @@ class OnRay:
         self._host: Any = ray.remote(**options)(Host)
         self._watchdog = Watchdog()
         self._requested = False
-        self._rehearsed: dict[Callable[..., Any], Any] = {}
         self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def close(self) -> None:
@@ -147,8 +159,6 @@ class OnRay:
         self._watchdog.clear()
         for execution in list(self._executions):
             execution.close()
-        while self._rehearsed:
-            ray.kill(self._rehearsed.popitem()[1])
         self.request([], {})
 
     def _execution(self, results: Iterator[Result]) -> Generator[Result, None, None]:
@@ -184,8 +194,12 @@ class OnRay:
         if not self.is_local and (bundles or self._requested):
             from ray.autoscaler.sdk import request_resources
 
-            selectors = [dict(labels)] * len(bundles) if labels and bundles else None
-            request_resources(bundles=list(map(dict, bundles)), bundle_label_selectors=selectors)
+            # Older versions take only whole amounts, and no labels.
+            whole = [{key: math.ceil(value) for key, value in it.items()} for it in bundles]
+            options: dict[str, Any] = {"bundles": whole}
+            if labels and bundles and _SELECTORS in inspect.signature(request_resources).parameters:
+                options[_SELECTORS] = [dict(labels)] * len(bundles)
+            request_resources(**options)
             self._requested = bool(bundles)
 
     def _cpus(self) -> int:
@@ -221,18 +235,12 @@ class OnRay:
     def share(self, value: Any) -> Future:
         return ray.put(value)
 
-    def rehearse(self, make: Callable[..., Any], *arguments: Any) -> None:
-        if self.is_local:  # so the node is known, and there is nobody to claim its CPUs from
-            self._rehearsed[make] = handle = self._host.options(num_cpus=0).remote()
-            handle.create.remote(make, *arguments)
-
     def start(
         self, make: Callable[..., Any], place: Placement, *arguments: Any, name: str = "An actor"
     ) -> RayHandle:
-        if (handle := self._rehearsed.pop(make, None)) is None:
-            # Runs in two threads share a private Ray's cores, as two commands would.
-            options = {"num_cpus": 0 if self.is_local else place.cpus, "num_gpus": place.gpus}
-            handle = self._host.options(scheduling_strategy=_pinned(place.node), **options).remote()
+        # Runs in two threads share a private Ray's cores, as two commands would.
+        options = {"num_cpus": 0 if self.is_local else place.cpus, "num_gpus": place.gpus}
+        handle = self._host.options(scheduling_strategy=_pinned(place.node), **options).remote()
         actor = RayHandle(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
         self._watchdog.add(handle, name, _pinned(place.node))
         return actor

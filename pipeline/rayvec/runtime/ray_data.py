@@ -12,11 +12,12 @@ from typing import Any
 
 import pyarrow as pa
 import ray
-from ray.data import DataContext, Dataset, Datasource, ReadTask, TaskPoolStrategy
+import ray.data.exceptions
+from ray.data import DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
-from ray.data.exceptions import ExecutionTimeoutError
 
 from rayvec.runtime import Future
+from rayvec.runtime.on_ray import errors_named
 from rayvec.runtime.watchdog import Watchdog
 
 _TASKS_IN_AN_EXECUTION = 2000  # an execution's start grows with its tasks: 27 s for 20,000
@@ -77,9 +78,9 @@ def _execute(
     items: Sequence[Any], common: Future, tasks: int, limit: float
 ) -> Generator[Future, None, None]:
     """Makes the items' blocks, in so many `tasks` at once. Those claim no CPU."""
-    pool = TaskPoolStrategy(size=min(tasks, len(items)))
+    count = len(items)
     dataset = ray.data.read_datasource(
-        Rayvec(items, common), override_num_blocks=len(items), num_cpus=0, compute=pool
+        Rayvec(items, common), override_num_blocks=count, num_cpus=0, concurrency=min(tasks, count)
     )
     context = _configure(dataset).context
     context.target_max_block_size = None  # a block is never split
@@ -110,7 +111,7 @@ def stream(
                         made.put(ref)
                         left = left[1:]
                 return
-            except ExecutionTimeoutError:
+            except errors_named(ray.data.exceptions, "ExecutionTimeoutError"):
                 watchdog.warn(
                     f"No block of the corpus has come for {limit:g} s, so it is read again."
                 )

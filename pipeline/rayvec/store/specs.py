@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,23 +10,27 @@ from rayvec.options import Config, InputOptions, ModelOptions, RefreshOptions, f
 from rayvec_workers.errors import shown
 from rayvec_workers.storage.location import Location
 
+_TUNED = ("lr", "min_lr")
+
 
 @dataclass(frozen=True)
 class RunSpec:
     model: ModelOptions  # with the tuned defaults that were used
     input: InputOptions
     refresh: RefreshOptions
-    defaulted: list[str]  # the options that were left to a tuned default
+    defaulted: list[str]  # the options that were left to a tuned default, or to the old run
     source: dict[str, Any]  # the identity of the input
 
     @classmethod
-    def of(cls, config: Config, input: InputOptions, source: dict[str, Any]) -> RunSpec:
+    def of(
+        cls, config: Config, input: InputOptions, source: dict[str, Any], kept: Sequence[str] = ()
+    ) -> RunSpec:
         (lr, min_lr), old = config.model.rates, config.refresh.init_from
         return cls(
             replace(config.model, lr=lr, min_lr=min_lr),
             input.stored(),
             replace(config.refresh, init_from=old and Location.of(old).uri),
-            [name for name in ("lr", "min_lr") if config.given.get(name) is None],
+            [*kept, *(name for name in _TUNED if config.given.get(name) is None)],
             source,
         )
 
@@ -47,6 +51,10 @@ class RunSpec:
     def differences(self, new: RunSpec) -> list[str]:
         """Says what `new` changes. Tuned defaults do not count, as releases may improve them."""
         left_alone = set(self.defaulted) & set(new.defaulted)
+        if set(self.defaulted) <= set(_TUNED):
+            # It may be from a release that gave a refresh the usual settings, not the old run's.
+            usual = vars(ModelOptions()).items() & vars(self.model).items()
+            left_alone |= {name for name, _ in usual if name in new.defaulted}
         settings = {name: value for name, value in new.settings.items() if name not in left_alone}
         return changed_settings(self.settings, settings) + changed_input(self.source, new.source)
 

@@ -37,7 +37,10 @@ class Exchange(abc.ABC):
     def __init__(self, actors: Actors, state: State) -> None:
         self.actors, self.state, self.holder = actors, state, Holder.SHARDS
         self._received: list[tuple[Actor[Trainer], Future]] = []
-        actors.on_trainers(Trainer.connect, actors.client)
+        self._connect()
+
+    def _connect(self) -> None:
+        self.actors.on_trainers(Trainer.connect, self.actors.client, self.actors.plan.borrows_rows)
 
     def hand_out(self, cursor: int, shares: Sequence[Share]) -> None:
         """Sends the trainers their shares of the next round. They may still be busy with this."""
@@ -76,7 +79,7 @@ class Exchange(abc.ABC):
             last_step(self.actors)
             self.actors.on_shards(Shard.seal, self.state.round, self.state.round)
         self.state.balanced = True
-        self.actors.on_trainers(Trainer.connect, self.actors.client)  # kept rows are stale now
+        self._connect()  # kept rows are stale now
 
     @contextlib.contextmanager
     def _changing_rows(self) -> Iterator[None]:

@@ -11,12 +11,15 @@ from rayvec.cluster.plan import make_plan
 from rayvec.corpus.prepare import check_size
 from rayvec.corpus.sample import estimate
 from rayvec.options import Config
-from rayvec.progress import size
+from rayvec.progress import Quiet, size
 from rayvec.readers.sources import Files, resolve, written_by
-from rayvec.runtime.connection import connect
+from rayvec.runtime import Node
+from rayvec.runtime.connection import PRIVATE, open_runtime
+from rayvec.runtime.machine import as_private_ray, is_connected
 from rayvec.store.account import Account
 from rayvec.store.pieces import PIECE_TOKENS
 from rayvec.store.prepared import Corpus
+from rayvec.training.engine import address_for
 from rayvec.training.refresh import Refresh
 
 
@@ -67,6 +70,14 @@ class Forecast:
         return "\n".join([*(f"{name:16}{value}" for name, value in rows.items()), *self.advice])
 
 
+def _nodes(address: str | None, config: Config) -> list[Node]:
+    """One machine is described without Ray, unless that must find its GPUs."""
+    if address == PRIVATE and not (is_connected() or config.cluster.uses_gpus):
+        return [as_private_ray()]
+    with open_runtime(address, Quiet()) as runtime:
+        return runtime.nodes()
+
+
 def forecast(paths: list[str], config: Config) -> Forecast:
     source = resolve(paths, ours := written_by(config))
     config = Refresh.of(config, source, ours).config if config.refresh.init_from else config
@@ -80,8 +91,7 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         pieces = -(-tokens // PIECE_TOKENS)
     check_size(len(counts), Account(tokens_read=tokens), config.input.min_count)
     workload = Workload.of(config.model, counts, int(counts.sum()), pieces)
-    with connect(config.cluster.address) as runtime:
-        nodes = runtime.nodes()
+    nodes = _nodes(address_for(source, config), config)
     plan = make_plan(workload, nodes, config.cluster)
     timing = project(plan)
     return Forecast(

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from rayvec.cluster.actors import Actors, start_early
+from rayvec.cluster.actors import Actors
 from rayvec.cluster.checks import check_cluster, check_node, check_visible
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError
@@ -20,9 +20,9 @@ from rayvec.corpus.driver_memory import check_driver_memory, token_copies
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.options import Config
 from rayvec.progress import Progress, counted, showing_progress
-from rayvec.readers.sources import Files, Source, resolve, written_by
+from rayvec.readers.sources import Files, Source, written_by
 from rayvec.runtime import Runtime
-from rayvec.runtime.connection import connect
+from rayvec.runtime.connection import open_runtime
 from rayvec.signals import handled_by
 from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.lease import Lease, leased
@@ -32,7 +32,9 @@ from rayvec.store.specs import RunSpec
 from rayvec.store.state import Epoch
 from rayvec.store.workspace import Job, Workspace
 from rayvec.training.balance import balance_tables
-from rayvec.training.preparation import output_of, samples_of
+from rayvec.training.callback import Callback, OnEpoch
+from rayvec.training.engine import address_for
+from rayvec.training.preparation import output_of, samples_of, source_of
 from rayvec.training.recovery import Recovery
 from rayvec.training.refresh import Refresh
 from rayvec.training.reporting import report_of
@@ -50,14 +52,19 @@ from rayvec_workers.records import Vocabulary
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort, retry
 
-Connector = Callable[[str | None], AbstractContextManager[Runtime]]
+Connector = Callable[[str | None, Progress], AbstractContextManager[Runtime]]
 
 
-def run_training(given: object, config: Config, connector: Connector = connect) -> Location:
+def run_training(
+    given: object,
+    config: Config,
+    connector: Connector = open_runtime,
+    on_epoch: OnEpoch | None = None,
+) -> Location:
     started, folder = time.monotonic(), output_of(config)
     with showing_progress(config.run.quiet) as progress, contextlib.ExitStack() as stack:
         ours = written_by(config)
-        source = resolve(given, ours)
+        source = source_of(given, config, ours)
         refresh = Refresh.of(config, source, ours) if config.refresh.init_from else None
         config = refresh.config if refresh else config
         if isinstance(source, Corpus):
@@ -65,7 +72,7 @@ def run_training(given: object, config: Config, connector: Connector = connect) 
             if not refresh:
                 check_size(source.words, source.account, source.options.min_count)
         space, scoring = Workspace(folder, progress), Scoring.of(config, ours)
-        attempt = _Attempt(source, config, refresh, scoring, space, progress, started)
+        attempt = _Attempt(source, config, refresh, scoring, on_epoch, space, progress, started)
         try:
             lease = stack.enter_context(leased(folder, progress))
         except UnwritableError:  # a finished run needs nothing written
@@ -98,6 +105,7 @@ class _Attempt:
     config: Config
     refresh: Refresh | None
     scoring: Scoring | None
+    on_epoch: OnEpoch | None
     space: Workspace
     progress: Progress
     started: float
@@ -110,11 +118,9 @@ class _Attempt:
         job = self._resumable(spec) if spec else None
         if spec or not self.space.finished():  # input in memory may yet prove to be the run's
             self.space.check_names()
-        self.progress.stage("starting Ray")
-        with connector(self.config.cluster.address) as runtime:
+        with connector(address_for(self.source, self.config), self.progress) as runtime:
             check_cluster(self.config.cluster, runtime, self.progress)
             check_visible([self.space.folder / LEASE, *samples_of(self.source)], runtime)
-            start_early(runtime, self.config)
             if job is None:
                 name, corpus = self._prepare(runtime)
                 # Input in memory is known by its content, once it is read.
@@ -140,7 +146,7 @@ class _Attempt:
     def _spec(self, identity: dict[str, Any]) -> RunSpec:
         identity = identity | ({"model": self.refresh.identity} if self.refresh else {})
         options = self.source.options if isinstance(self.source, Corpus) else self.config.input
-        return RunSpec.of(self.config, options, identity)
+        return RunSpec.of(self.config, options, identity, self.refresh.kept if self.refresh else ())
 
     def is_finished(self, spec: RunSpec) -> bool:
         run = self.space.finished()
@@ -207,6 +213,8 @@ class _Attempt:
         self.space.check_room(workload.model.table_bytes, word_bytes)
 
         old = self.refresh.inherited(corpus) if self.refresh else None
+        if old:
+            self.progress.note(old.summary(job.spec))
         freeze = config.refresh.freeze
         words = Vocabulary(corpus.counts, old.frozen() if old and freeze else (None, None))
         shared = [self.space.folder / LEASE, corpus.folder / MANIFEST]
@@ -236,7 +244,8 @@ class _Attempt:
             retry(DiskFullError, stage_result)
 
         with handled_by(recovery.stop):
-            Training(corpus, actors, recovery, last_step, self.scoring).run(write_result)
+            callback = Callback(self.on_epoch, corpus, job.spec) if self.on_epoch else None
+            Training(corpus, actors, recovery, last_step, self.scoring, callback).run(write_result)
             lease.check()
             self.space.publish()
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 
 from rayvec.cluster.checks import check_visible
 from rayvec.corpus.prepare import Preparer
 from rayvec.options import Config
 from rayvec.progress import showing_progress
+from rayvec.readers.memory import InMemory
 from rayvec.readers.sources import Files, Source, resolve, written_by
-from rayvec.runtime.connection import connect
+from rayvec.runtime.connection import open_runtime
 from rayvec.store.lease import leased
 from rayvec.store.prepared import ENCODED, MANIFEST, STAGED, VOCABULARY, Corpus
 from rayvec.store.publishing import check_free, is_staged, publish
 from rayvec.store.runs import LEASE, PHRASES
 from rayvec.store.specs import changed_input, changed_settings
 from rayvec.store.written import corpus_names
+from rayvec.training.engine import address_for
 from rayvec_workers.errors import RayvecError, UnwritableError
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
@@ -25,6 +28,13 @@ def output_of(config: Config) -> Location:
     if config.run.output is None:
         raise RayvecError("Name a folder for the result with --output.")
     return Location.of(config.run.output)
+
+
+def source_of(given: object, config: Config, ours: Sequence[Location]) -> Source | Corpus:
+    source = resolve(given, ours)
+    if isinstance(source, InMemory):
+        source.check_columns(config.input)
+    return source
 
 
 def samples_of(source: Source | Corpus) -> list[Location]:
@@ -37,7 +47,7 @@ def samples_of(source: Source | Corpus) -> list[Location]:
 
 def run_preparation(given: object, config: Config) -> Corpus:
     folder, options = output_of(config), config.input
-    source, staged = resolve(given, written_by(config)), folder / STAGED
+    source, staged = source_of(given, config, written_by(config)), folder / STAGED
     if isinstance(source, Corpus):
         raise RayvecError(f"{source.folder} is already prepared. Give it to `rayvec train`.")
 
@@ -74,8 +84,7 @@ def run_preparation(given: object, config: Config) -> Corpus:
         ours = corpus_names(folder)
         check_free(folder, [MANIFEST, VOCABULARY, PHRASES, *([] if ours else [ENCODED])], ours)
         try:
-            progress.stage("starting Ray")
-            with connect(config.cluster.address) as runtime:
+            with open_runtime(address_for(source, config), progress) as runtime:
                 check_visible([folder / LEASE, *samples_of(source)], runtime)
                 corpus = Preparer(staged, options, runtime, progress).prepare(source)
             done = is_done(corpus.source)

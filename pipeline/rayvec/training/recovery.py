@@ -105,13 +105,13 @@ class Recovery:
             raise self._stopped()
 
     @contextlib.contextmanager
-    def saving_on_error(self) -> Iterator[None]:
-        """Takes a checkpoint if the cluster, the input or storage fails, and not the model."""
+    def saving_on_error(self, kind: type[Exception] = RayvecError) -> Iterator[None]:
+        """Takes a checkpoint if the cluster, the input or the like fails, and not the model."""
         try:
             yield
         except DivergedError:
             raise
-        except RayvecError as error:
+        except kind as error:
             has_waited = isinstance(error, StorageTimeoutError)
             with best_effort() if has_waited else contextlib.suppress(RayvecError):
                 self._save_what_is_left()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,12 @@ from rayvec.cluster.actors import Actors
 from rayvec.config import make_config
 from rayvec.corpus.extend import extend
 from rayvec.corpus.prepare import Preparer
-from rayvec.options import Config, flag
+from rayvec.options import Config, ModelOptions, flag
+from rayvec.progress import counted
 from rayvec.readers.sources import Source
 from rayvec.report.record import Drift, TokenDrift
 from rayvec.store.prepared import Corpus
+from rayvec.store.specs import RunSpec
 from rayvec.store.token_columns import positions
 from rayvec.store.written import among
 from rayvec.tokenizer_names import tokenizer_name
@@ -35,6 +37,7 @@ class Refresh:
     old: Stored
     config: Config  # with what the old model lends
     identity: str
+    kept: list[str]  # the training settings that were not given, and so are the old run's
 
     @classmethod
     def of(cls, config: Config, source: Source | Corpus, ours: Sequence[Location]) -> Refresh:
@@ -81,7 +84,11 @@ class Refresh:
                     f"{path} has {flag(name)} {shown(lent[name])}, not {shown(value)}. "
                     "Leave the option out: --init-from lends it."
                 )
-        return cls(old, make_config({**lent, **given}), old.identity)
+        settings = vars(old.spec.model) if old.spec else {}
+        kept = {name: value for name, value in settings.items() if name not in (*_FIXED, *given)}
+        if "min_lr" in kept and "lr" in given:
+            kept["min_lr"] = min(kept["min_lr"], config.model.rates[0])
+        return cls(old, make_config({**lent, **kept, **given}), old.identity, list(kept))
 
     @property
     def old_counts(self) -> Array:
@@ -110,6 +117,21 @@ class Inherited:
     old: Stored
     ids: Array  # each old row's new id, or −1 if it has retired
     shares: Array  # for each new id, how much of its count is old
+
+    def summary(self, spec: RunSpec) -> str:
+        """What is taken over: tokens, and the training settings that are not the usual ones."""
+        kept, usual = int((self.ids >= 0).sum()), vars(ModelOptions())
+        usual["lr"], usual["min_lr"] = replace(spec.model, lr=None, min_lr=None).rates
+        settings = [
+            f"{name} {value}"
+            for name, value in vars(spec.model).items()
+            if name in spec.defaulted and value != usual[name]
+        ]
+        return (
+            f"continuing {self.old.path}: {counted(kept, 'token')} kept, "
+            f"{len(self.shares) - kept:,} added, {len(self.ids) - kept:,} retired"
+            + (f"; with its {', '.join(settings)}" if settings else "")
+        )
 
     def frozen(self) -> tuple[Array, Array]:
         masks = np.zeros((2, len(self.shares)), bool)

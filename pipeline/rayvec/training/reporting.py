@@ -7,7 +7,18 @@ from rayvec import __version__
 from rayvec.report.record import Drift, EpochReport, HistoryPoint, Report
 from rayvec.store.prepared import Corpus
 from rayvec.store.specs import RunSpec
+from rayvec.store.state import Epoch
 from rayvec.training.recovery import Recovery
+
+
+def epoch_report(epoch: Epoch, corpus: Corpus) -> EpochReport:
+    return EpochReport(
+        tokens_trained=epoch.tokens_trained,
+        tokens_subsampled=corpus.account.tokens_kept - epoch.tokens_trained,
+        pairs=epoch.pairs,
+        loss=epoch.summed_loss / max(1, epoch.pairs),
+        **epoch.scores,
+    )
 
 
 def report_of(corpus: Corpus, recovery: Recovery, spec: RunSpec, drift: Drift | None) -> Report:
@@ -15,16 +26,6 @@ def report_of(corpus: Corpus, recovery: Recovery, spec: RunSpec, drift: Drift | 
     account, words = corpus.account, corpus.account.tokens_read * spec.model.epochs
     seconds = dataclasses.asdict(state.seconds)
     seconds["other"] = max(0.0, state.train_seconds - math.fsum(seconds.values()))
-    epochs = [
-        EpochReport(
-            tokens_trained=epoch.tokens_trained,
-            tokens_subsampled=account.tokens_kept - epoch.tokens_trained,
-            pairs=epoch.pairs,
-            loss=epoch.summed_loss / max(1, epoch.pairs),
-            **epoch.scores,
-        )
-        for epoch in state.epochs
-    ]
     history = [
         HistoryPoint(
             words=round(words * point.cursor / plan.schedule.end),
@@ -44,6 +45,7 @@ def report_of(corpus: Corpus, recovery: Recovery, spec: RunSpec, drift: Drift | 
         resumed_from_round=recovery.found.round,
         rounds=state.round,
         failures=recovery.failures,
+        runtime=recovery.actors.runtime.name,
         trainers=len(plan.trainers),
         threads=max(place.threads for place in plan.trainers),
         shards=len(plan.shards),
@@ -55,7 +57,7 @@ def report_of(corpus: Corpus, recovery: Recovery, spec: RunSpec, drift: Drift | 
         seconds=seconds,
         settings=spec.settings,
         input=account,
-        epochs=epochs,
+        epochs=[epoch_report(epoch, corpus) for epoch in state.epochs],
         history=history,
         refresh=drift,
     )

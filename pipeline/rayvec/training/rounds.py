@@ -10,6 +10,7 @@ from rayvec.corpus.stream import Stream
 from rayvec.progress import Meter
 from rayvec.runtime import WorkerLostError
 from rayvec.store.prepared import Corpus
+from rayvec.training.callback import Callback
 from rayvec.training.exchange import Exchange
 from rayvec.training.recovery import Recovery
 from rayvec.training.scoring import Scoring
@@ -23,6 +24,7 @@ class Training:
     recovery: Recovery
     last_step: Callable[[Actors], None] | None  # on the trained rows
     scoring: Scoring | None = None
+    callback: Callback | None = None
 
     def run(self, write_result: Callable[[], None]) -> None:
         """Trains to the end, then calls `write_result` with the final rows in the shards."""
@@ -95,3 +97,8 @@ class Training:
         if self.scoring and not state.epochs[-1].scores:
             with state.seconds.timing("scoring"):
                 state.epochs[-1].scores = self.scoring.score(exchange, len(state.epochs))
+        if self.callback:
+            with state.seconds.timing("scoring"):
+                if call := self.callback.prepared(exchange):
+                    with self.recovery.saving_on_error(Exception):
+                        call()

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from rayvec.vectors.stored import Rows
+from rayvec.vectors.stored import HeldRows, Rows
 from rayvec_workers.records import Array
-from rayvec_workers.rows import blocks
 
 _ALWAYS_BYTES = 64 * 2**20
 _READS_BEFORE_CACHING = 4  # one command's query makes two
@@ -40,20 +39,19 @@ class CachedRows:
     def __init__(self, rows: Rows) -> None:
         self.rows, self.count, self.dim = rows, rows.count, rows.dim
         self._reads = 0
-        self._values: Array | None = None
 
-    def _cached(self) -> Array | None:
+    def _best(self) -> Rows:
         self._reads += 1
         size = 4 * self.count * self.dim
         in_demand = self._reads == _READS_BEFORE_CACHING
-        if self._values is None and (size <= _ALWAYS_BYTES or (in_demand and size < _room() / 4)):
-            self._values = gathered(self.rows)
-        return self._values
+        if not isinstance(self.rows, HeldRows) and (
+            size <= _ALWAYS_BYTES or (in_demand and size < _room() / 4)
+        ):
+            self.rows = HeldRows(gathered(self.rows))
+        return self.rows
 
     def blocks(self) -> Iterator[Array]:
-        if (values := self._cached()) is None:
-            return self.rows.blocks()
-        return (values[ids] for ids in blocks(self.count, self.dim))
+        return self._best().blocks()
 
     def take(self, ids: Array) -> Array:
-        return self.rows.take(ids) if (values := self._cached()) is None else values[ids]
+        return self._best().take(ids)

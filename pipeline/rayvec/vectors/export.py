@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rayvec.progress import Progress
 from rayvec.store.token_columns import stored_type
 from rayvec.vectors.formats.parquet import write_parquet
 from rayvec.vectors.formats.safetensors import write_safetensors
@@ -25,6 +26,7 @@ from rayvec_workers.storage.location import Location
 
 _MOST_NEIGHBORS, _FEW_PAIRS = 10_000, 10**7  # a tiny model may list all its pairs
 _PAIRS_AT_ONCE, _TEXT_AT_ONCE = 2**21, 2**28
+_QUERIES_AT_ONCE = 2**13  # enough to repay a scan of the rows, and few enough to show progress
 _EXTENSIONS = (".bin", ".txt", ".vec", ".parquet", ".safetensors")
 
 
@@ -84,7 +86,9 @@ def export(model: Stored, path: Location, which: str = "input", escape: bool = F
     write_target(path, model, fill)
 
 
-def export_neighbors(model: Stored, rows: Rows, path: Location, count: int) -> None:
+def export_neighbors(
+    model: Stored, rows: Rows, path: Location, count: int, progress: Progress
+) -> None:
     """Every token's neighbours, as Parquet: `token`, and the lists `neighbors` and `cosines`."""
     if not path.name.lower().endswith(".parquet"):
         raise RayvecError(f"All the neighbours are written as Parquet. End {path} with .parquet.")
@@ -100,6 +104,7 @@ def export_neighbors(model: Stored, rows: Rows, path: Location, count: int) -> N
     )
     longest = 8 if kind == pa.int64() else max(1, pc.max(pc.binary_length(tokens)).as_py())
     step = max(1, min(_PAIRS_AT_ONCE, _TEXT_AT_ONCE // longest) // max(1, count))
+    step = min(step, _QUERIES_AT_ONCE)
 
     def neighbors(own: Array, vectors: Array) -> pa.Table:
         ids, cosines = nearest(rows, Queries.barring(vectors, own), max(1, count))
@@ -115,5 +120,6 @@ def export_neighbors(model: Stored, rows: Rows, path: Location, count: int) -> N
                 own = np.arange(start, start := start + len(block))
                 for at in range(0, len(block), step):
                     writer.write_table(neighbors(own[at : at + step], block[at : at + step]))
+                    progress.count(int(own[at : at + step][-1]) + 1, rows.count, "token")
 
     write_target(path, model, fill)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
+from typing import TYPE_CHECKING, Any
 
 from rayvec.readers.compression import members
 from rayvec.store import runs
@@ -17,6 +19,9 @@ from rayvec.vectors.stored import Stored
 from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.records import INPUT, OUTPUT
 from rayvec_workers.storage.location import Location
+
+if TYPE_CHECKING:
+    from rayvec.corpus.phrase_table import Phrase
 
 _FOREIGN = {
     # Older fastText models have no magic number, and begin with their settings as small int32s.
@@ -67,8 +72,19 @@ def _open_run(run: Run) -> Stored:
         files=[*run.files(INPUT), *run.files(OUTPUT)],
         identity=run.id,
         spec=run.spec,
-        phrase_file=run.phrase_file(),
+        phrases=functools.partial(_phrases, run.phrase_file()),
+        report=functools.partial(_report, run.folder / runs.REPORT),
     )
+
+
+def _phrases(file: Location | None) -> list[Phrase]:
+    from rayvec.corpus.phrase_table import read_phrases
+
+    return read_phrases(file) if file else []
+
+
+def _report(file: Location) -> dict[str, Any] | None:
+    return file.read_json() if file.exists() else None
 
 
 def _open_file(path: Location) -> Stored:

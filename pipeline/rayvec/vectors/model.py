@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import math
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,8 +13,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rayvec.keywords import speaking_of_keywords
 from rayvec.vectors.cached import CachedRows, gathered
 from rayvec.vectors.export import chosen_rows, export
+from rayvec.vectors.pickling import model_of_state, state_of
 from rayvec.vectors.search import Queries, nearest, unit
 from rayvec.vectors.stored import Stored
 from rayvec.vectors.tokens import Token, TokenIndex
@@ -21,7 +24,8 @@ from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, Array
 from rayvec_workers.storage.location import Location
 
-Terms: TypeAlias = Token | Array | Iterable[Token | Array]
+Term: TypeAlias = Token | Array | tuple[Token | Array, float]
+Terms: TypeAlias = Term | Iterable[Term]
 Neighbors: TypeAlias = list[tuple[Token, float]]
 
 
@@ -32,6 +36,22 @@ def _is_vector(term: object) -> bool:
 def _listed(terms: Any) -> list[Any]:
     single = isinstance(terms, str | bytes) or _is_vector(terms) or not isinstance(terms, Iterable)
     return [] if terms is None else [terms] if single else list(terms)
+
+
+def _weighted(terms: Any) -> list[tuple[Any, float]]:
+    """Each term and its weight. At the top, ("a", 2) is two tokens, and ("a", 2.0) one."""
+
+    def is_pair(term: Any) -> bool:
+        return (
+            isinstance(term, tuple | list) and len(term) == 2 and isinstance(term[1], numbers.Real)
+        )
+
+    alone = is_pair(terms) and not isinstance(terms[1], numbers.Integral)
+    pairs = [tuple(it) if is_pair(it) else (it, 1) for it in ([terms] if alone else _listed(terms))]
+    for term, weight in pairs:
+        if not math.isfinite(weight):
+            raise RayvecError(f"The weight of {shown(term)} must be a finite number, not {weight}.")
+    return pairs
 
 
 def _needed(module: str, extra: str) -> Any:
@@ -54,6 +74,13 @@ class Vectors:
         self._stored, self._index = stored, TokenIndex(stored.tokens)
         self._rows = CachedRows(stored.tables[INPUT])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the vectors themselves, and needs no file."""
+        return state_of(self._stored)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Vectors.__init__(self, model_of_state(state))
+
     def __repr__(self) -> str:
         return f"<rayvec.Vectors: {len(self):,} tokens of {self.dim} dimensions>"
 
@@ -70,6 +97,11 @@ class Vectors:
     def counts(self) -> Array | None:
         """Each token's count, unless the file had none."""
         return self._stored.counts
+
+    @functools.cached_property
+    def report(self) -> dict[str, Any] | None:
+        """The content of the run's report.json. A vector file has none."""
+        return self._stored.report()
 
     def __len__(self) -> int:
         return len(self._stored.tokens)
@@ -99,8 +131,8 @@ class Vectors:
     ) -> Neighbors:
         """The tokens nearest to the sum of the positive unit vectors less the negative ones.
 
-        Terms are tokens, which are left out of the answer, or vectors. `restrict_vocab` searches
-        only so many of the first rows.
+        Terms are tokens, which are left out of the answer, or vectors; or pairs of one and its
+        weight. `restrict_vocab` searches only so many of the first rows.
         """
         return self.most_similar_batch([positive], [negative], topn, restrict_vocab)[0]
 
@@ -134,24 +166,26 @@ class Vectors:
 
     def _queries(self, sums: Sequence[tuple[Terms, Terms]]) -> Queries:
         vectors = np.zeros((len(sums), self.dim), np.float32)
-        owners, signs, tokens = [], [], []
+        owners, weights, tokens = [], [], []
         for number, (added, taken) in enumerate(sums):
-            terms = [(term, 1) for term in _listed(added)] + [(term, -1) for term in _listed(taken)]
+            # gensim's users write a negative term's weight with its sign.
+            terms = _weighted(added) + [(term, -abs(weight)) for term, weight in _weighted(taken)]
             if not terms:
                 raise RayvecError("A query needs at least one token or vector.")
-            for term, sign in terms:
+            for term, weight in terms:
                 if not _is_vector(term):
                     owners.append(number)
-                    signs.append(sign)
+                    weights.append(weight)
                     tokens.append(term)
                 elif len(term) == self.dim and np.isfinite(term).all():
-                    vectors[number] += sign * unit(term)
+                    vectors[number] += weight * unit(term)
                 else:
                     raise RayvecError(f"A vector in a query must hold {self.dim} finite numbers.")
         ids, who = self._index.rows(tokens), np.array(owners, np.int64)
-        np.add.at(vectors, who, unit(self._rows.take(ids)) * np.array(signs, np.float32)[:, None])
+        np.add.at(vectors, who, unit(self._rows.take(ids)) * np.array(weights, np.float32)[:, None])
         return Queries(unit(vectors), who, ids)
 
+    @speaking_of_keywords()
     def tokenize(self, text: str | Iterable[str]) -> list[str]:
         """One line of new text as training would see it: split, folded, and with phrases joined.
 
@@ -159,12 +193,23 @@ class Vectors:
         """
         return self._splitter(text)
 
+    @speaking_of_keywords()
+    def embed(self, texts: Iterable[str | Iterable[Token] | None]) -> Array:
+        """A row for each text or list of tokens: the mean of its known tokens' vectors, or zeros.
+
+        Texts are split as `tokenize` splits them.
+        """
+        from rayvec.vectors.embedding import embed
+
+        return embed(texts, self._splitter, self._index, self._rows)
+
     @functools.cached_property
     def _splitter(self) -> Any:
         from rayvec.corpus.new_text import Splitter
 
         return Splitter(self._stored.input_options, self._stored.phrases())
 
+    @speaking_of_keywords()
     def evaluate(
         self,
         file: str | os.PathLike[str],
@@ -185,6 +230,7 @@ class Vectors:
         questions = read_questions(Location.of(file), reading, kind)
         return evaluate(self._stored.tokens, self._rows, questions, limit)
 
+    @speaking_of_keywords()
     def export(
         self, path: str | os.PathLike[str], vectors: str = "input", escape: bool = False
     ) -> None:
@@ -194,6 +240,7 @@ class Vectors:
         """
         export(self._stored, Location.of(path), vectors, escape)
 
+    @speaking_of_keywords()
     def to_numpy(self, vectors: str = "input") -> Array:
         """All the rows, in the order of `tokens`."""
         return gathered(chosen_rows(self._stored, vectors))

@@ -64,17 +64,32 @@ def nearest(
     ids = np.zeros((len(queries.vectors), count), np.int64)
     cosines = np.full(ids.shape, -np.inf, np.float32)
     for some, first, scores in _tiles(rows, queries, limit):
-        if count == 1:
-            best = scores.argmax(axis=1)[:, None]
-        else:
-            skipped = max(0, scores.shape[1] - count)
-            best = np.sort(np.argpartition(scores, skipped, axis=1)[:, skipped:], axis=1)
-        both_ids = np.hstack([ids[some], best + first])
-        both = np.hstack([cosines[some], np.take_along_axis(scores, best, axis=1)])
+        # Soon nearly no score beats a query's worst answer so far, and only those few are sorted.
+        who, columns, values = _better(scores, cosines[some, -1], count)
+        who += some.start
+        both_ids, both = np.hstack([ids[who], columns + first]), np.hstack([cosines[who], values])
         order = np.argsort(-both, axis=1, kind="stable")[:, :count]
-        ids[some] = np.take_along_axis(both_ids, order, axis=1)
-        cosines[some] = np.take_along_axis(both, order, axis=1)
+        ids[who] = np.take_along_axis(both_ids, order, axis=1)
+        cosines[who] = np.take_along_axis(both, order, axis=1)
     return ids, cosines
+
+
+def _better(scores: Array, floors: Array, count: int) -> tuple[Array, Array, Array]:
+    """The queries with a score above their floor; and for each, a line of the columns of such
+    scores and one of their values, padded with −inf. The lines hold its best `count` at least."""
+    width = scores.shape[1]
+    above = scores > floors[:, None]
+    if count < width and np.count_nonzero(above) > 4 * count * len(scores):
+        best = scores.max(axis=1) if count == 1 else np.partition(scores, -count)[:, -count]
+        above &= scores >= best[:, None]
+    queries, columns = np.divmod(np.flatnonzero(above), width)
+    firsts = np.flatnonzero(np.diff(queries, prepend=-1))
+    lines = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(queries)))
+    places = np.arange(len(queries)) - firsts[lines]
+    shape = (len(firsts), places.max(initial=0) + 1)
+    listed, values = np.zeros(shape, np.int64), np.full(shape, -np.inf, np.float32)
+    listed[lines, places], values[lines, places] = columns, scores[queries, columns]
+    return queries[firsts], listed, values
 
 
 def ranks(rows: Rows, queries: Queries, targets: Array, limit: int | None = None) -> Array:

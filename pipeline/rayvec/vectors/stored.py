@@ -5,9 +5,9 @@ from __future__ import annotations
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -41,14 +41,15 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Stored:
-    path: Location
+    path: Location | str  # for a model in memory, what to call it
     tokens: pa.Array  # strings or int64
     counts: Array | None
     tables: Sequence[Rows]  # the input vectors, and the output vectors if they belong to the words
     files: Sequence[Location] = ()  # those that hold the tables
     identity: str = ""
     spec: RunSpec | None = None  # a run's
-    phrase_file: Location | None = None
+    phrases: Callable[[], list[Phrase]] = list
+    report: Callable[[], dict[str, Any] | None] = lambda: None
 
     @property
     def dim(self) -> int:
@@ -58,10 +59,18 @@ class Stored:
     def input_options(self) -> InputOptions:
         return self.spec.input if self.spec else InputOptions()
 
-    def phrases(self) -> list[Phrase]:
-        from rayvec.corpus.phrase_table import read_phrases
 
-        return read_phrases(self.phrase_file) if self.phrase_file else []
+class HeldRows:
+    """Rows in memory."""
+
+    def __init__(self, values: Array) -> None:
+        self.values, (self.count, self.dim) = values, values.shape
+
+    def blocks(self) -> Iterator[Array]:
+        return (self.values[ids] for ids in blocks(self.count, self.dim))
+
+    def take(self, ids: Array) -> Array:
+        return self.values[ids]
 
 
 class ScratchRows:

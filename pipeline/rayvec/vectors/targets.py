@@ -62,7 +62,7 @@ def _check(path: Location, model: Stored) -> None:
 
 def _run_of(model: Stored) -> Run | None:
     """The run that a model is from, also if only one of its folders or parts was loaded."""
-    for table in (model.files[0].parent, model.files[0].real.parent):
+    for table in (it.parent for file in model.files[:1] for it in (file, file.real)):
         if table.name in runs.TABLE_FOLDERS and is_manifest(table.parent / runs.MANIFEST, "run"):
             return Run.open(table.parent)
     return None

@@ -125,7 +125,7 @@ def _add(sheet: Sheet, thread: int, table: int, words: Array, loads: Array, fact
 
 
 @compiled
-def _add_to_all(sheet: Sheet, first: int, chances: Array, load: float) -> None:
+def _add_to_all(sheet: Sheet, first: int, chances: Array, load: np.float32) -> None:
     """Shares a load out among the output rows from `first` on."""
     for i in range(len(chances)):
         sheet.sums[first + i, OUTPUT] += max(chances[i] * load, np.float32(1e-37))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import random
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -19,6 +21,7 @@ VARIABLE, DEFAULT_SECONDS = "RAYVEC_STORAGE_SECONDS", 600
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0
 
 _waits = ContextVar("waits", default=True)
+_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 _warn: ContextVar[Callable[[str], None]] = ContextVar("warn", default=warnings.warn)
 
 
@@ -37,7 +40,10 @@ def retry(kind: type[RayvecError], operation: Callable[[], Result]) -> Result:
     The last error is of another kind, so that an enclosing `retry` does not wait again.
     """
     limit, deadline, pause = limit_seconds(), None, _FIRST_PAUSE
+    cancelled = _cancelled.get() if _waits.get() else None  # a clean-up still runs
     while True:
+        if cancelled and cancelled.is_set():
+            raise CancelledError
         try:
             return operation()
         except kind as error:
@@ -51,7 +57,8 @@ def retry(kind: type[RayvecError], operation: Callable[[], Result]) -> Result:
                     f"{error} Gave up after {limit:g} s ({VARIABLE}). "
                     "When that is mended, run the same command again."
                 ) from error
-        time.sleep(min(left, pause * random.uniform(0.5, 1)))  # so that workers do not act as one
+        sleep = cancelled.wait if cancelled else time.sleep
+        sleep(min(left, pause * random.uniform(0.5, 1)))  # so that workers do not act as one
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
@@ -64,6 +71,18 @@ def best_effort() -> Iterator[None]:
             yield
     finally:
         _waits.reset(token)
+
+
+@contextlib.contextmanager
+def cancelled_by(event: threading.Event) -> Iterator[None]:
+    """For a task in a thread, which cannot be killed: once the event is set, its next use of
+    storage raises. Like a task on Ray, it waits for storage in silence."""
+    token = _cancelled.set(event)
+    try:
+        with warnings_to(lambda _: None):
+            yield
+    finally:
+        _cancelled.reset(token)
 
 
 @contextlib.contextmanager

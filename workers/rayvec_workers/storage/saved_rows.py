@@ -37,7 +37,7 @@ def save_rows(folder: Location, table: int, layout: Layout, shard: int, values: 
         for block in blocks(*values.shape):
             if not np.isfinite(values[block]).all():
                 raise DivergedError
-            data = values[block].astype("<f4", copy=False).data.cast("B")
+            data = np.ascontiguousarray(values[block], "<f4").data.cast("B")
             checksum = zlib.crc32(data, checksum)
             file.write(data)
         return checksum

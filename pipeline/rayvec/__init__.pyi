@@ -1,0 +1,169 @@
+# Written by `make stubs`, from options.py and api.py.
+# fmt: off
+# ruff: noqa: E501
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from rayvec.vectors.loading import load
+from rayvec.vectors.model import Vectors
+from rayvec_workers.errors import RayvecError
+
+__all__ = ["RayvecError", "Vectors", "load", "prepare", "train"]
+__version__: str
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+def train(
+    input: Any,
+    output: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    on_epoch: Callable[[dict[str, Any], Vectors], object] | None = None,
+    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = "auto",
+    column: str | None = None,
+    group_by: str | None = None,
+    order_by: str | None = None,
+    encoding: str = "utf-8",
+    encoding_errors: Literal["strict", "replace", "ignore"] = "strict",
+    tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = "whitespace",
+    lowercase: bool = False,
+    min_count: int = 5,
+    max_vocab: int | None = None,
+    phrases: int = 0,
+    phrase_threshold: float = 100.0,
+    phrase_min_count: int = 5,
+    architecture: Literal["skipgram", "cbow"] = "skipgram",
+    loss: Literal["ns", "hs"] = "ns",
+    dim: int = 100,
+    window: int | Literal["all"] = 5,
+    fixed_window: bool = False,
+    negative: int = 5,
+    ns_exponent: float = 0.75,
+    sample: float = 0.0001,
+    sample_rule: Literal["word2vec", "paper"] = "word2vec",
+    epochs: int = 5,
+    lr: float | None = None,
+    min_lr: float | None = None,
+    seed: int = 0,
+    init_from: PathLike | None = None,
+    freeze: bool = False,
+    count_decay: float = 1.0,
+    eval: PathLike | Sequence[PathLike] = (),
+    validation: PathLike | Sequence[PathLike] = (),
+    address: str | None = None,
+    trainers: int | None = None,
+    threads: int | None = None,
+    shards: int | None = None,
+    device: str = "cpu",
+    backend: Literal["numba", "torch", "triton"] | None = None,
+    shard_labels: Mapping[str, str] | str = {},
+    trainer_memory: int | str | None = None,
+    wait_seconds: float = 45.0,
+    stall_seconds: float = 60.0,
+    work_dir: PathLike | None = None,
+    checkpoint_seconds: float = 300.0,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Vectors:
+    """Trains word vectors into the folder `output`, and returns them, to be loaded lazily.
+
+    `input` is a path or several, an iterable of token lists, a Ray Dataset, or a table or a column
+    of Arrow, pandas or Polars. Options win over the YAML file `config`. `on_epoch` is called after
+    each epoch, with its record and a copy of the vectors.
+
+    The same call again resumes an unfinished run, and does nothing to a finished one. Without
+    `output`, the run lies in a temporary folder for as long as the returned vectors live.
+
+    Options:
+        input_format: format of the files; auto goes by extension, else text
+        column: column of text, lists or events (default: the only one that fits)
+        group_by: column that groups event rows into sessions
+        order_by: column that orders a session's events (default: the input's order)
+        encoding: encoding of text files without a byte-order mark
+        encoding_errors: what to do with bytes that do not decode
+        tokenizer: 'words' also splits off punctuation
+        lowercase: fold tokens to lower case
+        min_count: drop tokens that occur less often
+        max_vocab: keep only the most frequent tokens
+        phrases: passes of phrase detection
+        phrase_threshold: score that a phrase must exceed; it halves with each pass
+        phrase_min_count: the discount: a pair must occur more often than this
+        architecture: predict from each word of the window, or from their mean
+        loss: negative sampling or hierarchical softmax
+        dim: length of a vector
+        window: farthest context word, or 'all' for the whole row
+        fixed_window: always use the full window, not one drawn from 1..window
+        negative: negatives for each target
+        ns_exponent: negatives are drawn in proportion to count to this power
+        sample: subsampling threshold t; 0 turns it off
+        sample_rule: keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)
+        epochs: passes over the corpus
+        lr: first learning rate (default: tuned for the mode)
+        min_lr: last learning rate (default: 0.0001, or lr if that is less)
+        seed: seed of every random choice
+        init_from: model to continue from
+        freeze: train only the new tokens
+        count_decay: factor on the old counts; tokens that fall below min_count retire
+        eval: analogy, similarity or session file to score after each epoch; repeatable
+        validation: input to take held-out loss on after each epoch; repeatable
+        address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this
+            process (default: RAY_ADDRESS, a running cluster, else by the job's size)
+        trainers: trainer actors (default: one a node, or one a GPU)
+        threads: threads in each trainer (default: its share of the node's cores)
+        shards: parameter-server actors (default: by nodes and memory)
+        device: cpu, cuda or another torch device
+        backend: kernels (default: numba on cpu, triton on cuda, else torch)
+        shard_labels: put shards only on nodes with these Ray labels: KEY=VALUE,...
+        trainer_memory: memory for one trainer's rows, as in 4GB (default: 768MiB a thread)
+        wait_seconds: how long to wait for resources that the cluster lacks
+        stall_seconds: replace an actor that gives no sign of life for so long
+        work_dir: where the encoded corpus lives until the run ends (default: inside the output)
+        checkpoint_seconds: least time between checkpoints
+        overwrite: replace a result made with other settings or input
+        quiet: show warnings only
+    """
+
+def prepare(
+    input: Any,
+    output: PathLike,
+    *,
+    config: PathLike | None = None,
+    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = "auto",
+    column: str | None = None,
+    group_by: str | None = None,
+    order_by: str | None = None,
+    encoding: str = "utf-8",
+    encoding_errors: Literal["strict", "replace", "ignore"] = "strict",
+    tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = "whitespace",
+    lowercase: bool = False,
+    min_count: int = 5,
+    max_vocab: int | None = None,
+    phrases: int = 0,
+    phrase_threshold: float = 100.0,
+    phrase_min_count: int = 5,
+    address: str | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> str:
+    """Counts, finds phrases and encodes once. Returns the folder, a valid input of `train`.
+
+    Options:
+        input_format: format of the files; auto goes by extension, else text
+        column: column of text, lists or events (default: the only one that fits)
+        group_by: column that groups event rows into sessions
+        order_by: column that orders a session's events (default: the input's order)
+        encoding: encoding of text files without a byte-order mark
+        encoding_errors: what to do with bytes that do not decode
+        tokenizer: 'words' also splits off punctuation
+        lowercase: fold tokens to lower case
+        min_count: drop tokens that occur less often
+        max_vocab: keep only the most frequent tokens
+        phrases: passes of phrase detection
+        phrase_threshold: score that a phrase must exceed; it halves with each pass
+        phrase_min_count: the discount: a pair must occur more often than this
+        address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this
+            process (default: RAY_ADDRESS, a running cluster, else by the job's size)
+        overwrite: replace a result made with other settings or input
+        quiet: show warnings only
+    """

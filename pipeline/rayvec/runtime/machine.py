@@ -1,0 +1,66 @@
+"""What this machine has, and whether Ray is running on it. Nothing here imports Ray."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+
+from rayvec.runtime import Node
+
+_CGROUP = Path("/sys/fs/cgroup")
+_RAYS_PART = 0.3  # of the memory, for its object store
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may use, under taskset and under a container's limit."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # version 2, 1
+        with contextlib.suppress(OSError, ValueError):  # there is none, or its limit is "max"
+            quota, period = (int(it) for n in names for it in (_CGROUP / n).read_text().split())
+            if quota > 0:
+                cpus = min(cpus or 1, quota // period)
+    return max(1, cpus or 1)
+
+
+def available_memory() -> int:
+    """What this node, or the container that this process is in, has free."""
+    available = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError):
+        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        left = int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
+        available = min(available, max(0, left))
+    return available
+
+
+def as_private_ray() -> Node:
+    """The node that a private Ray would make of this machine, apart from its GPUs."""
+    return Node("local", usable_cpus(), int(available_memory() * (1 - _RAYS_PART)))
+
+
+def is_connected() -> bool:
+    """Whether this process is connected to a Ray already."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def running_cluster() -> str | None:
+    """The cluster of `ray start`, unless only its stale address file is left."""
+    usual = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    file = Path(os.environ.get("RAY_TMPDIR", usual), "ray/ray_current_cluster")
+    with contextlib.suppress(OSError, UnicodeError):
+        if answers(address := file.read_text().strip()):
+            return address
+    return None
+
+
+def answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True

@@ -1,0 +1,101 @@
+"""The keywords of `train` and `prepare`, as `help`, editors and type checkers see them.
+
+All follow from `options.py`. Type checkers cannot run code, so they read `__init__.pyi`, which
+`make stubs` writes from here.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+import textwrap
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from rayvec.keywords import as_keywords
+from rayvec.options import all_fields
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# What each of `option_types` accepts.
+_ACCEPTED = {
+    "Count": "int",
+    "Whole": "int",
+    "Number": "float",
+    "Size": "int | str",
+    "Encoding": "str",
+    "Labels": "Mapping[str, str] | str",
+    "PathText": "PathLike",
+    "Paths": "PathLike | Sequence[PathLike]",
+    "Tokenizer": "Literal['whitespace', 'words'] | Callable[[str], Iterable[str]]",
+}
+_STUB_HEAD = """\
+# Written by `make stubs`, from options.py and api.py.
+# fmt: off
+# ruff: noqa: E501
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from rayvec.vectors.loading import load
+from rayvec.vectors.model import Vectors
+from rayvec_workers.errors import RayvecError
+
+__all__ = ["RayvecError", "Vectors", "load", "prepare", "train"]
+__version__: str
+
+PathLike: TypeAlias = str | os.PathLike[str]
+"""
+
+
+class _Source(str):
+    """A type that `help` shows as it is written, without quotes."""
+
+    __repr__ = str.__str__
+
+
+def taking_options(names: Iterable[str]) -> Callable[[Function], Function]:
+    """Lists these options in place of a function's **options, and in its docstring."""
+
+    def decorate(function: Function) -> Function:
+        own, chosen = inspect.signature(function), set(names)
+        parameters = [it for it in own.parameters.values() if it.kind is not it.VAR_KEYWORD]
+        parameters[0] = parameters[0].replace(default=inspect.Parameter.empty)
+        lines = [inspect.getdoc(function) or "", "", "Options:"]
+        for field in all_fields():
+            if field.name in chosen and field.name not in own.parameters:
+                kind = re.sub(r"\w+", lambda word: _ACCEPTED.get(word[0], word[0]), str(field.type))
+                default, text = field.metadata["default"], field.metadata["description"]
+                how = inspect.Parameter.KEYWORD_ONLY
+                parameters.append(
+                    inspect.Parameter(field.name, how, default=default, annotation=kind)
+                )
+                lines += textwrap.wrap(
+                    f"{field.name}: {as_keywords(text)}",
+                    94,
+                    initial_indent=" " * 4,
+                    subsequent_indent=" " * 8,
+                )
+        function.__doc__ = "\n".join(lines)
+        vars(function)["__signature__"] = own.replace(
+            parameters=[it.replace(annotation=_Source(it.annotation)) for it in parameters],
+            return_annotation=_Source(own.return_annotation),
+        )
+        return function
+
+    return decorate
+
+
+def stub_of(*functions: Callable[..., Any]) -> str:
+    parts = [_STUB_HEAD]
+    for function in functions:
+        signature = inspect.signature(function)
+        parameters = [str(it).replace("'", '"') for it in signature.parameters.values()]
+        kinds = [it.kind for it in signature.parameters.values()]
+        parameters.insert(kinds.index(inspect.Parameter.KEYWORD_ONLY), "*")
+        listed = "".join(f"    {it},\n" for it in parameters)
+        body = textwrap.indent(f'"""{function.__doc__}\n"""\n', " " * 4)
+        parts.append(
+            f"def {function.__name__}(\n{listed}) -> {signature.return_annotation}:\n{body}"
+        )
+    return "\n".join(parts)

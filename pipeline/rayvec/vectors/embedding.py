@@ -1,0 +1,76 @@
+"""A vector for a whole text or session: the mean of its known tokens' vectors."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rayvec.corpus.new_text import Splitter
+from rayvec.readers.tokens import Tokens
+from rayvec.vectors.stored import Rows
+from rayvec.vectors.tokens import TokenIndex
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import Array
+from rayvec_workers.rows import blocks
+
+_TEXTS_AT_ONCE = 4096
+_SUMMED_BYTES = 2**21  # of rows at once: few enough to stay in the cache
+
+
+def embed(texts: Iterable[Any], splitter: Splitter, index: TokenIndex, rows: Rows) -> Array:
+    entries, parts, known = iter(_column(texts)), [np.zeros((0, rows.dim), np.float32)], 0
+    while some := list(itertools.islice(entries, _TEXTS_AT_ONCE)):
+        parts.append(means := np.zeros((len(some), rows.dim), np.float32))
+        kinds = np.array([_kind(entry) for entry in some])
+        for kind, split in (("text", splitter.of_texts), ("list", splitter.of_lists)):
+            if len(places := np.flatnonzero(kinds == kind)):
+                means[places], count = _means(split([some[at] for at in places]), index, rows)
+                known += count
+    whole = np.concatenate(parts)
+    if len(whole) > 1 and not known:
+        warnings.warn(
+            "None of these texts has a known token, so all their vectors are zero. Give each as "
+            "one string, or as a list of single tokens.",
+            stacklevel=4,
+        )
+    return whole
+
+
+def _column(texts: Any) -> Iterable[Any]:
+    if hasattr(texts, "columns"):  # a data frame would give its columns, or their names
+        if len(texts.columns) != 1:
+            raise RayvecError(f"embed takes one column, and this table has {len(texts.columns)}.")
+        (name,) = getattr(texts, "column_names", texts.columns)
+        texts = texts[name]
+    if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
+        raise RayvecError(f"embed takes a list of texts, not {shown(texts)}. Put it in a list.")
+    for method in ("to_pylist", "to_list"):  # Arrow's own iterator gives scalars
+        if hasattr(texts, method):
+            return getattr(texts, method)()
+    return texts
+
+
+def _kind(entry: object) -> str:
+    if isinstance(entry, str):
+        return "text"
+    if isinstance(entry, Iterable) and not isinstance(entry, bytes | Mapping):
+        return "list"
+    if entry is None or str(entry) in ("nan", "<NA>"):  # pandas has both for a missing text
+        return "missing"
+    raise RayvecError(f"embed takes texts or lists of tokens, and one is {shown(entry)}.")
+
+
+def _means(tokens: Tokens, index: TokenIndex, rows: Rows) -> tuple[Array, int]:
+    """Each line's mean, and the number of tokens that were known."""
+    ids = index.find(tokens.dictionary.to_pylist()).take(tokens.ids)
+    lines = np.repeat(np.arange(len(tokens.breaks)), np.diff(tokens.breaks, prepend=0))[ids >= 0]
+    distinct, places = np.unique(ids[ids >= 0], return_inverse=True)
+    values, sums = rows.take(distinct), np.zeros((len(tokens.breaks), rows.dim))
+    for part in blocks(len(lines), rows.dim, _SUMMED_BYTES):
+        firsts = np.flatnonzero(np.diff(lines[part], prepend=-1))
+        sums[lines[part][firsts]] += np.add.reduceat(values[places[part]], firsts)
+    return sums / np.bincount(lines, minlength=len(sums)).clip(1)[:, None], len(lines)

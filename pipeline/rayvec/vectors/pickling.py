@@ -1,0 +1,44 @@
+"""A model as a pickle holds it: whole, and in plain types that a later release can read."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+from rayvec.store.specs import RunSpec
+from rayvec.vectors.cached import gathered
+from rayvec.vectors.stored import HeldRows, Stored
+from rayvec_workers.errors import RayvecError
+
+_VERSION = 1
+
+
+def state_of(model: Stored) -> dict[str, Any]:
+    return {
+        "version": _VERSION,
+        "path": str(model.path),
+        "tokens": model.tokens,
+        "counts": model.counts,
+        "tables": [gathered(rows) for rows in model.tables],
+        "spec": model.spec.to_json() if model.spec else None,
+        "phrases": [dataclasses.asdict(phrase) for phrase in model.phrases()],
+        "report": model.report(),
+    }
+
+
+def model_of_state(state: dict[str, Any]) -> Stored:
+    from rayvec.corpus.phrase_table import Phrase
+
+    if state["version"] > _VERSION:
+        raise RayvecError("These vectors were pickled by a newer rayvec. Upgrade this one.")
+    return Stored(
+        state["path"],
+        state["tokens"],
+        state["counts"],
+        [HeldRows(values) for values in state["tables"]],
+        spec=state["spec"] and RunSpec.from_json(state["spec"]),
+        phrases=[Phrase(**phrase) for phrase in state["phrases"]].copy,
+        report=functools.partial(copy.deepcopy, state["report"]),
+    )

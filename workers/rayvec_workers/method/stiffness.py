@@ -18,10 +18,10 @@ SAMPLES = 4096  # rows in one round's estimate, over all the trainers
 _WIDEST_WINDOW = 8  # a wider one has a steadier mean, so this errs on the stiff side
 
 # The sigmoid's mean slope, with a margin: taking rows for half as stiff as they are makes 64
-# trainers oscillate, while taking them for too stiff only slows them a little. Under hierarchical
-# softmax most decisions are near even, where the slope is at its steepest, 1/4.
+# trainers oscillate, while taking them for too stiff only slows them a little. Skip-gram gets the
+# steepest, 1/4: with 0.2, 64 trainers lose over an analogy point at the default rate.
 _MERGE_SLOPES = {
-    ("skipgram", "ns"): 0.2,
+    ("skipgram", "ns"): 0.25,
     ("skipgram", "hs"): 0.25,
     ("cbow", "ns"): 0.13,
     ("cbow", "hs"): 0.2,

@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+# For `make smoke`: the newest Python to try, and any command to run the tests under.
+NEWEST_PYTHON ?= python3.13
+UNDER ?=
 
-.PHONY: demo test lint install stubs smoke
+.PHONY: demo test lint install stubs smoke smoke-lowest smoke-newest
 
 demo: $(VENV)/.product
 	$(VENV)/bin/rayvec demo
@@ -14,6 +17,19 @@ lint: $(VENV)/.development
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache --no-logo
+
+smoke: smoke-lowest smoke-newest
+
+smoke-lowest:
+	$(PYTHON) -m venv $(VENV)/lowest
+	$(PYTHON) tests/smoke.py --lowest > $(VENV)/lowest/constraints.txt
+	$(VENV)/lowest/bin/pip install --quiet --constraint $(VENV)/lowest/constraints.txt .
+	$(UNDER) $(VENV)/lowest/bin/python tests/smoke.py
+
+smoke-newest:
+	$(NEWEST_PYTHON) -m venv $(VENV)/newest
+	$(VENV)/newest/bin/pip install --quiet .
+	$(UNDER) $(VENV)/newest/bin/python tests/smoke.py
 
 stubs: $(VENV)/.development
 	$(VENV)/bin/python -m rayvec.api > pipeline/rayvec/__init__.pyi

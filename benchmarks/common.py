@@ -175,6 +175,6 @@ def measure(command: list[Any], **settings: Any) -> Measured:
 
 def train(corpus: Path, run: Path, **options: Any) -> tuple[Measured, dict[str, Any]]:
     """The whole command, and its report."""
-    options = {"address": "local", **options}
+    options = {"address": "none", **options}
     measured = measure([*RAYVEC, "train", corpus, "--output", fresh(run), *flags(**options)])
     return measured, json.loads((run / "report.json").read_text())

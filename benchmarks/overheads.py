@@ -1,24 +1,16 @@
-"""What stands between the kernels and the clock: fixed costs, threads, short lines, and peaks."""
+"""What stands between the kernels and the clock: threads, short lines, and peaks."""
 
 from __future__ import annotations
 
-import gzip
-import statistics
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 from numba import njit, types
 
-from common import MODES, RAYVEC, arguments, corpus_of, measure, show, standard, train
+from common import MODES, arguments, corpus_of, show, standard, train
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS, Address, Code, Variable, generated
 
-BARE = """
-import ray, ray.data
-ray.init(address="local")
-ray.data.range(2).map_batches(lambda batch: batch).take_all()
-"""
 _CHAINS = 12
 
 
@@ -102,26 +94,10 @@ def scaling(corpus: Path, work: Path) -> None:
         ("two trainers", corpus, 2, 1),
         ("lines of four tokens", short, 1, 2),
     ]:
-        _, report = train(source, work / "scaling", **settings, trainers=trainers, threads=threads)
+        where = {"trainers": trainers, "address": "local" if trainers > 1 else "none"}
+        _, report = train(source, work / "scaling", **settings, **where, threads=threads)
         shares = {key: value / report["train_seconds"] for key, value in report["seconds"].items()}
         show(case=name, words_per_second=round(report["words_per_second"]), **shares)
-
-
-def fixed(data: Path, work: Path) -> None:
-    (ptb := work / "ptb.txt").write_bytes(
-        gzip.decompress((data / "ptb/ptb.train.txt.gz").read_bytes())
-    )
-    pairs = [
-        (measure([sys.executable, "-c", BARE]).seconds, train(ptb, work / "ptb")[0].seconds)
-        for _ in range(3)
-    ]
-    bare, ours = map(statistics.median, zip(*pairs, strict=True))
-    show(
-        bare_ray_seconds=bare,
-        ptb_seconds=ours,
-        ratio=ours / bare,
-        help_seconds=measure([*RAYVEC, "--help"]).seconds,
-    )
 
 
 def main() -> None:
@@ -129,15 +105,13 @@ def main() -> None:
     parser.add_argument(
         "--parts",
         nargs="+",
-        choices=["kernels", "scaling", "fixed"],
-        default=["kernels", "scaling", "fixed"],
+        choices=["kernels", "scaling"],
+        default=["kernels", "scaling"],
     )
     given = parser.parse_args()
     corpus = corpus_of(given)
     for part in given.parts:
-        {"kernels": kernels, "scaling": scaling, "fixed": fixed}[part](
-            given.data if part == "fixed" else corpus, given.work
-        )
+        {"kernels": kernels, "scaling": scaling}[part](corpus, given.work)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ time, training words/s, peak private memory and scores. `defaults` gives no tool
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -64,12 +65,22 @@ def run_fasttext(corpus: Path, output: Path, settings: dict[str, Any]) -> Outcom
     return measured, speed, output.with_suffix(".vec")
 
 
-TOOLS = {"rayvec": run_rayvec, "gensim": run_gensim, "fasttext": run_fasttext}
+def run_on_ray(corpus: Path, output: Path, settings: dict[str, Any]) -> Outcome:
+    return run_rayvec(corpus, output, settings | {"address": "local"})
+
+
+TOOLS = {
+    "rayvec": run_rayvec,
+    "rayvec-on-ray": run_on_ray,
+    "gensim": run_gensim,
+    "fasttext": run_fasttext,
+}
 
 
 def run_case(name: str, corpus: Path, given: argparse.Namespace) -> list[dict[str, Any]]:
     settings = CASES[name] | ({} if name == "defaults" else {"threads": given.threads})
-    tools = ["rayvec"] + ["gensim"] * (name != "quick") + ["fasttext"] * (name in given.fasttext)
+    tools = ["rayvec"] + ["rayvec-on-ray"] * (name == "skipgram-ns")
+    tools += ["gensim"] * (name != "quick") + ["fasttext"] * (name in given.fasttext)
     rows = []
     for tool in tools:
         measured, speed, model = TOOLS[tool](corpus, given.work / f"{tool}-{name}", settings)
@@ -87,10 +98,17 @@ def run_case(name: str, corpus: Path, given: argparse.Namespace) -> list[dict[st
                 **scores(model, given.data),
             )
         )
-    for peer in rows[1:]:
-        training = rows[0]["words_per_second"] / peer["words_per_second"]
-        whole = peer["seconds"] / rows[0]["seconds"]
-        show(case=name, against=peer["tool"], training=training, whole_command=whole)
+    ours = [row for row in rows if row["tool"].startswith("rayvec")]
+    for own, peer in itertools.product(ours, rows[len(ours) :]):
+        training = own["words_per_second"] / peer["words_per_second"]
+        whole = peer["seconds"] / own["seconds"]
+        show(
+            case=name,
+            tool=own["tool"],
+            against=peer["tool"],
+            training=training,
+            whole_command=whole,
+        )
     return rows
 
 
@@ -98,7 +116,7 @@ def plot(rows: list[dict[str, Any]], picture: Path) -> None:
     import matplotlib.pyplot as plt
 
     figure, panel = plt.subplots(figsize=(8, 4.2), layout="constrained")
-    for tool, marker in zip(TOOLS, "os^", strict=True):
+    for tool, marker in zip(TOOLS, "oDs^", strict=True):
         if own := [row for row in rows if row["tool"] == tool]:
             panel.scatter(
                 [row["seconds"] for row in own],

@@ -1,25 +1,15 @@
 """Keeps Ray on this machine, and gives the tests their Ray and their data."""
 
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Before Ray is imported. By default it listens on the outward address, reports usage, and asks
-# cloud metadata addresses where it runs; it skips the last if ~/ray_bootstrap_config.yaml exists.
-_home = tempfile.TemporaryDirectory(prefix="rayvec-home-")
-Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
-os.environ.update(
-    HOME=_home.name,
-    AWS_EC2_METADATA_DISABLED="true",
-    RAY_USAGE_STATS_ENABLED="0",
-    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    RAY_ADDRESS="local",
-    TRITON_INTERPRET="1",
-)
+import loopback  # noqa: F401
+
+# Small jobs would otherwise run without Ray. Tests of that say so.
+os.environ.update(RAY_ADDRESS="local", TRITON_INTERPRET="1")
 
 settings.register_profile(
     "quick",

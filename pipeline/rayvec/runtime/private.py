@@ -59,6 +59,8 @@ def private_ray(warn: Callable[[str], None], has_failed: Callable[[], bool]) -> 
             # Ray's own shutdown misses the processes of a broken start.
             mine = [p for p in me.children(recursive=True) if p not in others and _is_rays(p)]
             try:
+                # It also waits a second for each process, as they ignore SIGTERM. These can go now.
+                _end([process for process in mine if _is_monitor(process)])
                 shut_ray_down()
             finally:
                 _end(mine)
@@ -108,6 +110,12 @@ def _is_rays(process: psutil.Process) -> bool:
         command = process.cmdline()
         folder = os.path.dirname(ray.__file__)
         return any(part.startswith(("ray::", folder)) for part in command[:3])
+    return False
+
+
+def _is_monitor(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any(part.endswith("monitor.py") for part in process.cmdline()[:3])
     return False
 
 

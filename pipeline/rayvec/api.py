@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from rayvec.options import PREPARE_OPTIONS
 from rayvec.signatures import stub_of, taking_options
 from rayvec.training.job import run_training
 from rayvec.training.preparation import run_preparation
-from rayvec.vectors.loading import load
+from rayvec.vectors.loading import open_model
 from rayvec.vectors.model import Vectors
 from rayvec_workers.errors import RayvecError, shown
 
@@ -49,7 +50,8 @@ def train(
     if settings.run.output is None:
         folder = tempfile.TemporaryDirectory(prefix="rayvec-")
         settings = make_config({**settings.given, "output": folder.name})
-    vectors = load(run_training(input, settings, on_epoch=on_epoch).uri)
+    stored = open_model(run_training(input, settings, on_epoch=on_epoch))
+    vectors = Vectors(dataclasses.replace(stored, tokenizer=settings.input.own_tokenizer))
     vectors._temporary = folder
     return vectors
 

@@ -5,7 +5,7 @@ The sections travel to workers, so they are plain dataclasses. `config.make_conf
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -122,6 +122,10 @@ class InputOptions(Section):
     def lacks_tokenizer(self) -> bool:
         """Whether these are stored options, which only name the user's own function."""
         return isinstance(self.tokenizer, str) and self.tokenizer.startswith("python:")
+
+    @property
+    def own_tokenizer(self) -> Callable[[str], Iterable[str]] | None:
+        return self.tokenizer if callable(self.tokenizer) else None
 
     def stored(self) -> InputOptions:
         return replace(self, tokenizer=tokenizer_name(self.tokenizer))

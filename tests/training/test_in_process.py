@@ -1,5 +1,6 @@
 """Jobs in this process: when that is chosen, and that it does what Ray does."""
 
+import gc
 import json
 import os
 import signal
@@ -106,13 +107,15 @@ def test_there_is_one_copy_of_the_model(tmp_path):
     options = HERE | {"dim": 500, "epochs": 1, "checkpoint_seconds": 0, "trainer_memory": "1MiB"}
     rayvec.train(lines[:9], **options)
     tracemalloc.start()
+    gc.disable()
     try:
         rayvec.train(lines, tmp_path, **options | {"epochs": 2})
-        peak = tracemalloc.get_traced_memory()[1]
+        left, peak = tracemalloc.get_traced_memory()
     finally:
+        gc.enable()
         tracemalloc.stop()
     # A table is allocated again with padding, before any page of the old one is touched.
-    assert 1 < peak / (2 * 60_000 * 500 * 4) < 1.6
+    assert 1 < peak / (2 * 60_000 * 500 * 4) < 1.6 and left < peak / 20
 
 
 def test_calls_may_overlap(corpus_file, tmp_path):

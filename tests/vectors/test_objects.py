@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,25 @@ def test_a_vector_file_of_ids_pickles_and_embeds(tmp_path):
         np.array([[1 / 3, 2 / 3], [1, 0], [0, 0]])
     )
     assert vectors.embed(np.array([[3, 3], [7, 7]])).tolist() == [[0, 1], [1, 0]]
+
+
+def at_commas(line):
+    return line.split(",")
+
+
+def test_a_users_tokenizer_stays_with_the_vectors_if_it_can(tmp_path, monkeypatch):
+    module = types.ModuleType(at_commas.__module__)
+    module.at_commas = at_commas
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    vectors = rayvec.train(pd.Series(["a b,c"] * 9), tmp_path, tokenizer=at_commas, address="none")
+    data = pickle.dumps(vectors)
+    for own in (vectors, pickle.loads(data)):
+        assert (own.embed(["a b"]) == vectors["a b"]).all()
+    del module.at_commas
+    for other in (pickle.loads(data), rayvec.load(tmp_path)):
+        assert (other.embed([["a b"]]) == vectors["a b"]).all()
+        with pytest.raises(RayvecError, match="pass lists of tokens"):
+            other.embed(["a b"])
 
 
 WORDS = st.lists(st.sampled_from(["new", "York", "t0w0", "t1w1", "unknown", "!"]), max_size=9)

@@ -17,6 +17,7 @@ from rayvec.readers.memory import lists_to_arrow
 from rayvec.readers.tokens import Tokens, list_items, split_text, tokenize
 from rayvec.store.account import Account
 from rayvec.store.pieces import Pieces
+from rayvec_workers.errors import RayvecError
 
 
 class Splitter:
@@ -41,7 +42,11 @@ class Splitter:
         return self._joined(tokenize([words], InputOptions(lowercase=self.options.lowercase)))
 
     def _of_lines(self, lines: pa.Array) -> Tokens:
-        options = self.options.restored()
+        if (options := self.options).lacks_tokenizer:
+            raise RayvecError(
+                f"The corpus was split by your own tokenizer ({options.tokenizer}), which rayvec "
+                "does not store. Split the text with it, and pass lists of tokens."
+            )
         return self._joined(tokenize([split_text(lines, options, "the text", Account())], options))
 
     def _joined(self, tokens: Tokens) -> Tokens:

@@ -130,7 +130,7 @@ def _joined(address: str) -> Iterator[None]:
             f"No Ray cluster answers at {address}. Give its head's HOST:PORT, "
             "or pass --address local to train on this machine."
         )
-    failures = (ConnectionError, *REFUSALS)
+    failures: tuple[type[Exception], ...] = (ConnectionError, *REFUSALS)
     try:
         init_ray(address=address)
     except failures as error:

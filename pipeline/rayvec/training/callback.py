@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from rayvec.corpus.phrase_table import read_phrases
+from rayvec.options import InputOptions
 from rayvec.store.prepared import Corpus
 from rayvec.store.runs import PHRASES
 from rayvec.store.specs import RunSpec
@@ -26,6 +27,7 @@ class Callback:
     function: OnEpoch
     corpus: Corpus
     spec: RunSpec
+    options: InputOptions  # as they were given
     shown: int = 0  # epochs; one that is trained again after a failure is not shown again
 
     def prepared(self, exchange: Exchange) -> Callable[[], object] | None:
@@ -55,5 +57,6 @@ class Callback:
                 tables,
                 spec=self.spec,
                 phrases=phrases.copy,
+                tokenizer=self.options.own_tokenizer,
             )
         )

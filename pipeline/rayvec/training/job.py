@@ -244,7 +244,7 @@ class _Attempt:
             retry(DiskFullError, stage_result)
 
         with handled_by(recovery.stop):
-            callback = Callback(self.on_epoch, corpus, job.spec) if self.on_epoch else None
+            callback = self.on_epoch and Callback(self.on_epoch, corpus, job.spec, config.input)
             Training(corpus, actors, recovery, last_step, self.scoring, callback).run(write_result)
             lease.check()
             self.space.publish()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
+import pickle
+from collections.abc import Callable
 from typing import Any
 
 from rayvec.store.specs import RunSpec
@@ -25,7 +28,16 @@ def state_of(model: Stored) -> dict[str, Any]:
         "spec": model.spec.to_json() if model.spec else None,
         "phrases": [dataclasses.asdict(phrase) for phrase in model.phrases()],
         "report": model.report(),
+        "tokenizer": _or_none(pickle.dumps, model.tokenizer),
     }
+
+
+def _or_none(convert: Callable[[Any], Any], tokenizer: Any) -> Any:
+    """A function pickles as its name. If it has none, or the next program lacks it, the vectors
+    still travel, and only splitting text is refused."""
+    with contextlib.suppress(pickle.PickleError, AttributeError, ImportError, TypeError):
+        return convert(tokenizer)
+    return None
 
 
 def model_of_state(state: dict[str, Any]) -> Stored:
@@ -41,4 +53,5 @@ def model_of_state(state: dict[str, Any]) -> Stored:
         spec=state["spec"] and RunSpec.from_json(state["spec"]),
         phrases=[Phrase(**phrase) for phrase in state["phrases"]].copy,
         report=functools.partial(copy.deepcopy, state["report"]),
+        tokenizer=_or_none(pickle.loads, state["tokenizer"]),
     )

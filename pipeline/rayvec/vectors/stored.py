@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -50,6 +50,7 @@ class Stored:
     spec: RunSpec | None = None  # a run's
     phrases: Callable[[], list[Phrase]] = list
     report: Callable[[], dict[str, Any] | None] = lambda: None
+    tokenizer: Callable[[str], Iterable[str]] | None = None  # the user's own, which no run stores
 
     @property
     def dim(self) -> int:
@@ -57,7 +58,8 @@ class Stored:
 
     @property
     def input_options(self) -> InputOptions:
-        return self.spec.input if self.spec else InputOptions()
+        options = self.spec.input if self.spec else InputOptions()
+        return options.restored(self.tokenizer) if self.tokenizer else options
 
 
 class HeldRows:

@@ -274,7 +274,7 @@ class TestOnOneRay:
         folder = rayvec.prepare(corpus_file, tmp_path / "corpus", min_count=1)
         assert rayvec.prepare(corpus_file, tmp_path / "corpus", min_count=1) == folder
         with pytest.raises(
-            rayvec.RayvecError, match=r"min_count was 1 and is now 5.*overwrite=True"
+            rayvec.RayvecError, match=r"`min_count` was 1 and is now 5.*overwrite=True"
         ):
             rayvec.prepare(corpus_file, tmp_path / "corpus")
         rayvec.train(folder, output=tmp_path / "real", **options)

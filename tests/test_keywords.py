@@ -46,13 +46,13 @@ def test_a_type_checker_sees_the_keywords(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"workers": 2}, "Unknown option 'workers'. Use threads."),
-        ({"vector_size": 9, "sg": 1}, 'Use dim. .* Use architecture="skipgram"'),
-        ({"negative": 0}, 'negative must be .* use loss="hs"'),
-        ({"min_count": 0}, "^min_count must be"),
-        ({"order_by": "t"}, "^order_by needs group_by"),
+        ({"workers": 2}, "Unknown option 'workers'. Use `threads`."),
+        ({"vector_size": 9, "sg": 1}, 'Use `dim`. .* Use architecture="skipgram"'),
+        ({"negative": 0}, '`negative` must be .* use loss="hs"'),
+        ({"min_count": 0}, "^`min_count` must be"),
+        ({"order_by": "t"}, "^`order_by` needs `group_by`"),
         ({"on_epoch": 3}, "on_epoch must be a function"),
-        ({"column": "--dim"}, "has no column '--dim'. Give column one of"),
+        ({"column": "--dim"}, "has no column '--dim'. Give `column` one of"),
     ],
 )
 def test_mistakes_are_told_in_keywords_before_ray_starts(options, message, monkeypatch):
@@ -73,7 +73,7 @@ def test_warnings_and_methods_speak_of_keywords_too(capsys, tmp_path):
     vectors = rayvec.train(
         topic_lines(200, words=3), min_count=1, address="none", loss="hs", quiet=True
     )
-    assert "Consider a higher sample, or sample=0." in capsys.readouterr().err
+    assert "Consider a higher `sample`, or sample=0." in capsys.readouterr().err
     with pytest.raises(RayvecError, match='Use vectors="input"'):
         vectors.export(tmp_path / "a.bin", "output")
 
@@ -82,11 +82,11 @@ def test_warnings_and_methods_speak_of_keywords_too(capsys, tmp_path):
     ("message", "wanted"),
     [
         ("Pass --overwrite to replace it", "Pass overwrite=True to replace it"),
-        ("--lowercase was False (--min-count 2).", "lowercase was False (min_count=2)."),
-        ("with --lr below 0.05, or --loss ns.", 'with lr below 0.05, or loss="ns".'),
+        ("--lowercase was False (--min-count 2).", "`lowercase` was False (min_count=2)."),
+        ("with --lr below 0.05, or --loss ns.", 'with `lr` below 0.05, or loss="ns".'),
         (
             "A node's '--dim' and \"it's --dim\" want --dim",
-            "A node's '--dim' and \"it's --dim\" want dim",
+            "A node's '--dim' and \"it's --dim\" want `dim`",
         ),
         ("/a/--dim or --dim/b or --dims. See `rayvec train --dim`.", None),
     ],

@@ -100,11 +100,11 @@ def train(
         sample_rule: keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)
         epochs: passes over the corpus
         lr: first learning rate (default: tuned for the mode)
-        min_lr: last learning rate (default: 0.0001, or lr if that is less)
+        min_lr: last learning rate (default: 0.0001, or `lr` if that is less)
         seed: seed of every random choice
         init_from: model to continue from
         freeze: train only the new tokens
-        count_decay: factor on the old counts; tokens that fall below min_count retire
+        count_decay: factor on the old counts; tokens that fall below `min_count` retire
         eval: analogy, similarity or session file to score after each epoch; repeatable
         validation: input to take held-out loss on after each epoch; repeatable
         address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this

@@ -51,7 +51,8 @@ def train(
         folder = tempfile.TemporaryDirectory(prefix="rayvec-")
         settings = make_config({**settings.given, "output": folder.name})
     stored = open_model(run_training(input, settings, on_epoch=on_epoch))
-    vectors = Vectors(dataclasses.replace(stored, tokenizer=settings.input.own_tokenizer))
+    report, tokenizer = stored.report(), settings.input.own_tokenizer  # the folder may be replaced
+    vectors = Vectors(dataclasses.replace(stored, report=lambda: report, tokenizer=tokenizer))
     vectors._temporary = folder
     return vectors
 

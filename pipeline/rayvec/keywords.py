@@ -55,7 +55,7 @@ def as_keywords(message: str) -> str:
         value = match["number"] or (match["word"] and f'"{match["word"]}"')
         if match["verb"] and name in (*SWITCHES, "escape"):
             return f"{match['verb']}{name}=True{match[0].partition(match['flag'])[2]}"
-        return f"{match['verb'] or ''}{name}{f'={value}' if value else ''}"
+        return f"{match['verb'] or ''}{f'{name}={value}' if value else f'`{name}`'}"
 
     return _PARTS.sub(respelled, message)
 

@@ -188,9 +188,15 @@ def test_every_source_in_memory(name, clean, tmp_path):
     check(IN_MEMORY[name], clean, tmp_path)
 
 
-def test_a_series_of_paths_names_files(clean, tmp_path):
+@pytest.mark.parametrize("series", [pd.Series, pl.Series])
+def test_a_series_of_paths_names_files(series, clean, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "a b.txt").write_bytes(DATA)
-    check(lambda: pd.Series([str(tmp_path / "a b.txt")]), clean, tmp_path)
+    check(lambda: series(["*.txt"]), clean, tmp_path)
+    with pytest.raises(rayvec.RayvecError, match=r"'typo\.txt' does not exist"):
+        prepare(series(["a b.txt", "typo.txt"]), tmp_path / "typo")
+    text = series(["corpus", "a b"]).rename("body")  # there is a folder of that name
+    assert lines_of(prepare(text, tmp_path / "text", column="body")) == [["corpus"], ["a", "b"]]
 
 
 def test_events_from_polars(tmp_path):

@@ -178,11 +178,29 @@ def test_a_users_tokenizer_is_never_called_twice_at_once(tmp_path):
     assert rayvec.train(tmp_path, tokenizer=tokenizer, **HERE).counts.tolist() == [600] * 3
 
 
+def test_ctrl_c_does_not_wait_for_a_slow_tokenizer(corpus_file):
+    calls = []
+
+    def tokenizer(line):
+        if len(calls) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        calls.append(time.sleep(0.01))
+        return line.split()
+
+    with pytest.raises(KeyboardInterrupt):
+        rayvec.train(corpus_file, tokenizer=tokenizer, **HERE)
+    assert 3 < len(calls) < 1000  # of 6,000
+
+
 class TestOnEpoch:
     def test_it_gets_each_record_and_vectors_that_stay(self, tmp_path):
-        seen, lines = [], [*topic_lines(), *[["new", "york"]] * 50]
+        class History(list):  # it is false at first
+            def __call__(self, *given):
+                self.append(given)
+
+        seen, lines = History(), [*topic_lines(), *[["new", "york"]] * 50]
         options = HERE | {"epochs": 3, "phrases": 1}
-        final = rayvec.train(lines, on_epoch=lambda *given: seen.append(given), **options)
+        final = rayvec.train(lines, on_epoch=seen, **options)
         records, vectors = zip(*seen, strict=True)
         assert list(records) == [
             {"epoch": number, **it} for number, it in enumerate(final.report["epochs"], 1)

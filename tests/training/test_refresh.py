@@ -101,7 +101,7 @@ def test_the_old_runs_settings_are_kept_unless_others_are_given(tmp_path, capsys
     assert "150 tokens kept, 50 added, 1 retired; with its window 2, negative 3, sample" in told
     changed = {"window": 5, "lr": 0.01}
     assert (own | changed | {"min_lr": 0.01}).items() <= refresh("c", "b", **changed).items()
-    with pytest.raises(RayvecError, match="window was 5 and is now 2"):
+    with pytest.raises(RayvecError, match="`window` was 5 and is now 2"):
         refresh("c", "b", lr=0.01)
 
 

@@ -46,6 +46,21 @@ def test_a_pickle_holds_everything(phrased, tmp_path):
         assert again["t0w0"].any()
 
 
+def test_vectors_in_memory_do_not_replace_their_corpus(tmp_path):
+    (corpus := tmp_path / "a.txt").write_text("a b\n" * 9)
+    with pytest.raises(RayvecError, match="is the input of"):
+        pickle.loads(pickle.dumps(rayvec.train(corpus, address="none"))).export(corpus)
+
+
+def test_the_report_is_never_that_of_a_later_run(tmp_path):
+    trained = rayvec.train(LINES, tmp_path, address="none", window=3)
+    loaded = rayvec.load(tmp_path)
+    rayvec.train(LINES, tmp_path, address="none", overwrite=True)
+    assert trained.report["settings"]["window"] == 3
+    with pytest.raises(RayvecError, match="has changed since"):
+        print(loaded.report)
+
+
 def test_a_pickle_of_version_1_loads():
     vectors = pickle.loads((ROOT / "tests/fixtures/vectors-v1.pickle").read_bytes())
     run = rayvec.load(ROOT / "tests/fixtures/v1/run")
@@ -74,8 +89,11 @@ def test_a_users_tokenizer_stays_with_the_vectors_if_it_can(tmp_path, monkeypatc
     data = pickle.dumps(vectors)
     for own in (vectors, pickle.loads(data)):
         assert (own.embed(["a b"]) == vectors["a b"]).all()
+    module.at_commas = str.split
+    assert (copy.deepcopy(vectors).embed(["a b"]) == vectors["a b"]).all()
+    namesake = pickle.loads(data)
     del module.at_commas
-    for other in (pickle.loads(data), rayvec.load(tmp_path)):
+    for other in (namesake, pickle.loads(data), rayvec.load(tmp_path)):
         assert (other.embed([["a b"]]) == vectors["a b"]).all()
         with pytest.raises(RayvecError, match="pass lists of tokens"):
             other.embed(["a b"])
@@ -102,7 +120,7 @@ def test_embed_takes_columns_and_refuses_what_it_would_misread(phrased):
     expected = np.stack([vectors["new_york"], np.zeros(16), vectors["t0w0"]])
     columns = [pd.Series(texts), pd.Series(texts, dtype="string"), pl.Series(texts), iter(texts)]
     tables = [kind({"a": texts}) for kind in (pd.DataFrame, pl.DataFrame, pa.table)]
-    for form in (*columns, *tables, np.array(texts)):
+    for form in (*columns, *tables, np.array(texts), np.array(texts)[:, None]):
         assert vectors.embed(form) == pytest.approx(expected, abs=1e-4)
     assert vectors.embed([]).shape == (0, 16)
     for wrong in ("t0w0", [3.5], pd.DataFrame({"a": texts, "b": texts})):

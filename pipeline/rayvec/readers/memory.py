@@ -50,8 +50,8 @@ def from_sentences(rows: Iterator[Any]) -> InMemory:
     return InMemory(_sentence_batches(rows), "the input", "tokens")
 
 
-def from_column(values: pa.Array | pa.ChunkedArray) -> InMemory:
-    return InMemory(pa.table({"text": values}).to_batches())
+def from_column(values: pa.Array | pa.ChunkedArray, name: object = None) -> InMemory:
+    return InMemory(pa.table({str(name or "text"): values}).to_batches())
 
 
 def from_arrow_stream(given: Any) -> InMemory:
@@ -59,13 +59,13 @@ def from_arrow_stream(given: Any) -> InMemory:
     try:
         return InMemory(pa.RecordBatchReader.from_stream(given))
     except pa.ArrowInvalid:  # its rows are not records
-        return from_column(pa.chunked_array(given))
+        return from_column(pa.chunked_array(given), getattr(given, "name", None))
 
 
 def from_series(series: Any) -> InMemory:
     """A pandas Series of text."""
     try:
-        return from_column(pa.array(series))
+        return from_column(pa.array(series), series.name)
     except UNCONVERTIBLE as error:
         raise RayvecError(
             f"Cannot read the Series: {error}. Its values must be all text, or all lists of tokens."

@@ -71,10 +71,11 @@ def resolve(given: Any, ours: Sequence[Location] = ()) -> Source | Corpus:
     if _is(given, "pandas", "DataFrame"):
         given = from_pandas(given)
     if _is(given, "pandas", "Series"):
-        first = next(iter(given.dropna()), None)
-        if isinstance(first, str) and not all(map(_names_files, given)):
+        if isinstance(next(iter(given.dropna()), None), str) and not _lists_files(given):
             return from_series(given)
         given = given.astype(object).where(given.notna(), None).tolist()
+    if _is(given, "polars", "Series") and _lists_files(given):
+        given = given.to_list()
     if isinstance(given, pa.Array | pa.ChunkedArray):
         return from_column(given)
     if isinstance(given, pa.Table | pa.RecordBatch):
@@ -92,11 +93,20 @@ def resolve(given: Any, ours: Sequence[Location] = ()) -> Source | Corpus:
     return _paths(rows, ours) if first and isinstance(first[0], _PATHS) else from_sentences(rows)
 
 
-def _names_files(value: Any) -> bool:
-    if not isinstance(value, str):
-        return isinstance(value, _PATHS)
-    is_remote = re.fullmatch(r"(s3|gs|gcs|abfss?|file)://\S+", value)
-    return bool(is_remote or os.path.exists(value) or ("/" in value and glob.glob(value)))
+def _lists_files(series: Iterable[Any]) -> bool:
+    """Whether a Series holds paths, and not text. A plain word may name a folder by chance."""
+
+    def is_path(value: Any) -> bool:
+        return isinstance(value, str) and bool(
+            re.fullmatch(r"(s3|gs|gcs|abfss?|file)://\S+", value)
+            or os.path.exists(value)
+            or (re.search("[./]", value) and glob.glob(value))
+        )
+
+    first = next(iter(series), None)
+    return is_path(first) and bool(
+        re.search(r"\w[./]|[./]\w", str(first)) or all(map(is_path, series))
+    )
 
 
 def _is(value: Any, module: str, name: str) -> bool:

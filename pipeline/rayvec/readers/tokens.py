@@ -17,6 +17,7 @@ from rayvec.readers.decoding import MAX_TOKEN_BYTES
 from rayvec.store.account import Account
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array, list_offsets
+from rayvec_workers.storage.retries import raise_if_cancelled
 
 # Under `words`, a token is a run of letters, digits, marks, _ and joiners, or one other character.
 _PUNCTUATION = r"([^\pL\pN\pM\p{Pc}\x{200c}\x{200d}\x{ad}])"
@@ -65,6 +66,7 @@ def _call_tokenizer(
 ) -> pa.Array:
     rows = []
     for line in _cleaned(lines).to_pylist():
+        raise_if_cancelled()
         try:
             tokens = tokenizer(line) if line else []
             if isinstance(tokens, str | bytes):

@@ -244,7 +244,8 @@ class _Attempt:
             retry(DiskFullError, stage_result)
 
         with handled_by(recovery.stop):
-            callback = self.on_epoch and Callback(self.on_epoch, corpus, job.spec, config.input)
+            shown = self.on_epoch
+            callback = None if shown is None else Callback(shown, corpus, job.spec, config.input)
             Training(corpus, actors, recovery, last_step, self.scoring, callback).run(write_result)
             lease.check()
             self.space.publish()

@@ -46,6 +46,8 @@ def _column(texts: Any) -> Iterable[Any]:
             raise RayvecError(f"embed takes one column, and this table has {len(texts.columns)}.")
         (name,) = getattr(texts, "column_names", texts.columns)
         texts = texts[name]
+    if isinstance(texts, np.ndarray) and texts.shape[1:] == (1,):  # a column, in scikit-learn
+        return [[it] if isinstance(it, int) else it for it in texts[:, 0].tolist()]
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise RayvecError(f"embed takes a list of texts, not {shown(texts)}. Put it in a list.")
     for method in ("to_pylist", "to_list"):  # Arrow's own iterator gives scalars

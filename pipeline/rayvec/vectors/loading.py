@@ -73,7 +73,7 @@ def _open_run(run: Run) -> Stored:
         identity=run.id,
         spec=run.spec,
         phrases=functools.partial(_phrases, run.phrase_file()),
-        report=functools.partial(_report, run.folder / runs.REPORT),
+        report=functools.partial(_report, run),
     )
 
 
@@ -83,8 +83,11 @@ def _phrases(file: Location | None) -> list[Phrase]:
     return read_phrases(file) if file else []
 
 
-def _report(file: Location) -> dict[str, Any] | None:
-    return file.read_json() if file.exists() else None
+def _report(run: Run) -> dict[str, Any] | None:
+    report = file.read_json() if (file := run.folder / runs.REPORT).exists() else None
+    if Run.open(run.folder).id != run.id:
+        raise RayvecError(f"{run.folder} has changed since it was loaded. Load it again.")
+    return report
 
 
 def _open_file(path: Location) -> Stored:

@@ -81,6 +81,15 @@ class Vectors:
     def __setstate__(self, state: dict[str, Any]) -> None:
         Vectors.__init__(self, model_of_state(state))
 
+    def __copy__(self) -> Vectors:
+        """Vectors never change, so a copy shares their rows: scikit-learn makes many."""
+        twin = Vectors.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, _: object) -> Vectors:
+        return self.__copy__()
+
     def __repr__(self) -> str:
         return f"<rayvec.Vectors: {len(self):,} tokens of {self.dim} dimensions>"
 

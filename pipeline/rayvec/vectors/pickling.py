@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rayvec.store.specs import RunSpec
+from rayvec.tokenizer_names import tokenizer_name
 from rayvec.vectors.cached import gathered
 from rayvec.vectors.stored import HeldRows, Stored
 from rayvec_workers.errors import RayvecError
@@ -35,7 +36,7 @@ def state_of(model: Stored) -> dict[str, Any]:
 def _or_none(convert: Callable[[Any], Any], tokenizer: Any) -> Any:
     """A function pickles as its name. If it has none, or the next program lacks it, the vectors
     still travel, and only splitting text is refused."""
-    with contextlib.suppress(pickle.PickleError, AttributeError, ImportError, TypeError):
+    with contextlib.suppress(Exception):  # an object may raise anything to say that it cannot
         return convert(tokenizer)
     return None
 
@@ -45,13 +46,17 @@ def model_of_state(state: dict[str, Any]) -> Stored:
 
     if state["version"] > _VERSION:
         raise RayvecError("These vectors were pickled by a newer rayvec. Upgrade this one.")
+    spec = state["spec"] and RunSpec.from_json(state["spec"])
+    tokenizer = _or_none(pickle.loads, state["tokenizer"])
+    if tokenizer and tokenizer_name(tokenizer) != spec.input.tokenizer:  # another of that name
+        tokenizer = None
     return Stored(
         state["path"],
         state["tokens"],
         state["counts"],
         [HeldRows(values) for values in state["tables"]],
-        spec=state["spec"] and RunSpec.from_json(state["spec"]),
+        spec=spec,
         phrases=[Phrase(**phrase) for phrase in state["phrases"]].copy,
         report=functools.partial(copy.deepcopy, state["report"]),
-        tokenizer=_or_none(pickle.loads, state["tokenizer"]),
+        tokenizer=tokenizer,
     )

@@ -12,6 +12,7 @@ import pyarrow as pa
 from rayvec.store import runs
 from rayvec.store.manifests import is_manifest
 from rayvec.store.runs import Run
+from rayvec.store.specs import RunSpec
 from rayvec.store.written import is_in_result
 from rayvec.vectors.stored import Stored
 from rayvec_workers.errors import RayvecError
@@ -58,6 +59,12 @@ def _check(path: Location, model: Stored) -> None:
         raise RayvecError(f"{path} is part of a run or a prepared corpus. Name another file.")
     if (run := _run_of(model)) and _is_input(path, run):
         raise RayvecError(f"{path} is the input of the run in {run.folder}. Name another file.")
+    if model.spec and any(map(path.is_same, _listed_input(model.spec))):  # a model in memory
+        raise RayvecError(f"{path} is the input of {model.path}. Name another file.")
+
+
+def _listed_input(spec: RunSpec) -> list[Location]:
+    return [Location(uri) for uri, *_ in spec.source.get("first_files", [])]
 
 
 def _run_of(model: Stored) -> Run | None:
@@ -69,8 +76,7 @@ def _run_of(model: Stored) -> Run | None:
 
 
 def _is_input(path: Location, run: Run) -> bool:
-    source = run.spec.source
-    listed = [Location(uri) for uri, *_ in source.get("first_files", [])]
+    source, listed = run.spec.source, _listed_input(run.spec)
     if any(map(path.is_same, listed)):
         return True
     if source.get("files", 0) == len(listed):

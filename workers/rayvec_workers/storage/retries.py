@@ -40,10 +40,9 @@ def retry(kind: type[RayvecError], operation: Callable[[], Result]) -> Result:
     The last error is of another kind, so that an enclosing `retry` does not wait again.
     """
     limit, deadline, pause = limit_seconds(), None, _FIRST_PAUSE
-    cancelled = _cancelled.get() if _waits.get() else None  # a clean-up still runs
+    cancelled = _cancelled.get()
     while True:
-        if cancelled and cancelled.is_set():
-            raise CancelledError
+        raise_if_cancelled()
         try:
             return operation()
         except kind as error:
@@ -83,6 +82,12 @@ def cancelled_by(event: threading.Event) -> Iterator[None]:
             yield
     finally:
         _cancelled.reset(token)
+
+
+def raise_if_cancelled() -> None:
+    """For a task that may go long without using storage. A clean-up is never cancelled."""
+    if (event := _cancelled.get()) and event.is_set() and _waits.get():
+        raise CancelledError
 
 
 @contextlib.contextmanager

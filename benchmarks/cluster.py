@@ -25,9 +25,8 @@ from common import (
 def real_actors(given: argparse.Namespace) -> None:
     for trainers, shards in ((4, 2), (8, 2)):
         run = given.work / f"actors-{trainers}"
-        _, report = train(
-            corpus_of(given), run, **standard("skipgram-ns"), trainers=trainers, shards=shards
-        )
+        settings = standard("skipgram-ns", trainers=trainers, shards=shards, address="local")
+        _, report = train(corpus_of(given), run, **settings)
         show(trainers=trainers, shards=shards, rounds=report["rounds"], **scores(run, given.data))
 
 

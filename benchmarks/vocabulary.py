@@ -57,7 +57,7 @@ def command_naming_its_actors() -> None:
 
     opened = connection._Connection.open
 
-    def open_and_watch(self: Any, address: str | None) -> None:
+    def open_and_watch(self: Any, *given: Any) -> None:
         from rayvec.runtime.on_ray import OnRay  # not before the command has chosen its allocator
 
         start = OnRay.start
@@ -70,7 +70,7 @@ def command_naming_its_actors() -> None:
             return actor
 
         OnRay.start = start_and_tell
-        opened(self, address)
+        opened(self, *given)
 
     connection._Connection.open = open_and_watch
     sys.exit(main())

@@ -41,7 +41,11 @@ def main() -> int:
     cluster, store = Cluster(), given.store_mb * 10**6
     try:
         head = cluster.add_node(
-            num_cpus=0, object_store_memory=store, include_dashboard=True, dashboard_port=given.port
+            num_cpus=0,
+            object_store_memory=store,
+            include_dashboard=True,
+            dashboard_port=given.port,
+            dashboard_agent_listen_port=0,  # any free one: another Ray may hold the default
         )
         for market in ("on-demand", "spot"):
             cluster.add_node(

@@ -52,7 +52,7 @@ def test_the_page_is_whole_and_needs_nothing_else(page):
         "Top phrases",
     }
     assert titles <= set(page.locator("h2").all_inner_texts())
-    assert page.locator("svg polyline").count() == 3
+    assert page.locator("svg polyline").count() == 5
     assert page.evaluate(
         "canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean)"
     )

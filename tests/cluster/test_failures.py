@@ -113,7 +113,7 @@ def freeze():
 def test_a_frozen_trainer_and_a_frozen_shard_are_named_and_replaced(
     cluster, calm, freeze, corpus_file, tmp_path, capsys
 ):
-    runtime = Watched({("train", 6): freeze, ("commit", 13): freeze})
+    runtime = Watched({("train", 7): freeze, ("commit", 13): freeze})
     train_inline(corpus_file, tmp_path, runtime, checkpoint_seconds=0, stall_seconds=3, **TWO)
     assert bytes_of(tmp_path) == calm[2]
     warnings = [line for line in capsys.readouterr().err.splitlines() if "no sign of life" in line]

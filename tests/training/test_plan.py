@@ -134,7 +134,14 @@ def test_the_model_adds_compute_and_the_links_time():
     found, compute = project(plan, costs, link=10**6), 5 * 10**8 * 800e-9 / 32
     assert found.compute_seconds == pytest.approx(compute)
     # Half of each trainer's bytes cross the link, and the two trainers' cross at the same time.
-    assert found.seconds == pytest.approx(compute + found.traffic / 4 / 10**6, rel=0.05)
+    together = compute + found.traffic / 4 / 10**6
+    # In the opening one trainer does the work of both, which takes twice as long.
+    opening, first = (
+        plan.schedule.opening,
+        plan.workload.traffic(plan.schedule.opening, plan.bits(0)),
+    )
+    alone = compute * opening / plan.schedule.end + (first.received + first.sent) / 4 / 10**6
+    assert opening and found.seconds == pytest.approx(together + alone, rel=0.05)
 
 
 def test_the_plan_advises_other_placements_only_where_they_are_faster():

@@ -156,7 +156,7 @@ def finish(source, monkeypatch):
                 manifests = folder.glob("work/checkpoint/*/checkpoint.json")
                 saved.append(max((int(path.parent.name[:9]) for path in manifests), default=0))
 
-    def connect(address):
+    def connect(address, progress):
         return contextlib.nullcontext(current[0])
 
     return finish

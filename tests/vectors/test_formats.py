@@ -173,7 +173,7 @@ def test_a_failed_export_harms_nothing(tmp_path, monkeypatch):
     (tmp_path / "old.txt").write_text("mine")
     before = snapshot(tmp_path)
     for name, message in {
-        "old.txt": "'a b'.*--escape",
+        "old.txt": "'a b'.*escape=True",
         "a.npy": "End it with",
         "in.parquet": "model itself",
     }.items():

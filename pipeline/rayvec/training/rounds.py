@@ -1,20 +1,25 @@
 """The round loop. There is one, whether the actors are on Ray or in this process."""
 
+from __future__ import annotations
+
 import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rayvec.cluster.actors import Actors
 from rayvec.corpus.stream import Stream
 from rayvec.progress import Meter
 from rayvec.runtime import WorkerLostError
 from rayvec.store.prepared import Corpus
-from rayvec.training.callback import Callback
 from rayvec.training.exchange import Exchange
 from rayvec.training.recovery import Recovery
 from rayvec.training.scoring import Scoring
 from rayvec_workers.errors import RayvecError
+
+if TYPE_CHECKING:
+    from rayvec.training.callback import Callback
 
 
 @dataclass(frozen=True)

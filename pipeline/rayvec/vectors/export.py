@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rayvec.progress import Progress
+from rayvec.progress import SILENT, Progress
 from rayvec.store.token_columns import stored_type
 from rayvec.vectors.formats.parquet import write_parquet
 from rayvec.vectors.formats.safetensors import write_safetensors
@@ -87,7 +87,7 @@ def export(model: Stored, path: Location, which: str = "input", escape: bool = F
 
 
 def export_neighbors(
-    model: Stored, rows: Rows, path: Location, count: int, progress: Progress
+    model: Stored, rows: Rows, path: Location, count: int, progress: Progress = SILENT
 ) -> None:
     """Every token's neighbours, as Parquet: `token`, and the lists `neighbors` and `cosines`."""
     if not path.name.lower().endswith(".parquet"):

@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -38,6 +39,9 @@ def main() -> int:
     from ray.cluster_utils import Cluster
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Jobs go through the head's agent, and another Ray on this machine may hold its default port.
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        agent_port = free.getsockname()[1]
     cluster, store = Cluster(), given.store_mb * 10**6
     try:
         head = cluster.add_node(
@@ -45,7 +49,7 @@ def main() -> int:
             object_store_memory=store,
             include_dashboard=True,
             dashboard_port=given.port,
-            dashboard_agent_listen_port=0,  # any free one: another Ray may hold the default
+            dashboard_agent_listen_port=agent_port,
         )
         for market in ("on-demand", "spot"):
             cluster.add_node(

@@ -14,6 +14,7 @@ from rayvec_workers.kernels.cpu.tiles import (
     gradients,
     score,
     set_sums,
+    update_from_one,
 )
 
 
@@ -29,6 +30,7 @@ class Step(NamedTuple):
     """What a thread's steps share."""
 
     cbow: bool
+    distinct: bool  # whether no position names an output row twice
     stride: int  # the bytes of a row
     hidden: int  # a list of spare rows, for h
     matrix: int  # the scores, and then g: a line of `pitch` bytes for each h
@@ -58,11 +60,10 @@ def score_outputs(step: Step, count: int, outputs: RowList, signs: int, rate: fl
 @inlined
 def update(step: Step, count: int, words: RowList, outputs: RowList) -> None:
     """Adds Σ_u g·u to each word's row, and then Σ_h g·h to each output row."""
-    g, stride = step.matrix, step.stride
-    sources, size, weights, pitch = outputs.rows, outputs.size, g, step.pitch
+    g, pitch, stride, (rows, homes, size) = step.matrix, step.pitch, step.stride, outputs
     if step.cbow:  # as in word2vec.c, every word of the window gets the undivided change
-        change = step.hidden + 8  # the second spare row
-        set_sums(change, 1, sources, size, g, 0, 4, stride)
-        sources, size, weights, pitch = change, 1, step.fractions, 0
-    add_sums(words.homes, words.size, sources, size, weights, pitch, 4, stride)
-    add_sums_and_prefetch(outputs.homes, outputs.size, step.hidden, count, g, 4, step.pitch, stride)
+        hidden, distinct = step.hidden, step.distinct
+        update_from_one(hidden, rows, homes, size, distinct, g, words.homes, words.size, stride)
+    else:
+        add_sums(words.homes, words.size, rows, size, g, pitch, 4, stride)
+        add_sums_and_prefetch(homes, size, step.hidden, count, g, 4, pitch, stride)

@@ -26,9 +26,10 @@ from rayvec_workers.kernels.cpu.simd import (
 )
 from rayvec_workers.rows import CACHE_LINE
 
-# Both fill AVX2's 16 registers.
+# These three fill AVX2's 16 registers.
 _TILE = 6  # output rows that two inputs are scored against at once
 _STRETCH = 14  # the most vectors of one row that are held at once
+_PAIRED = 7  # the same, where those of two rows are held
 _CHAINS = 8  # the fewest that keep the multiply-add units busy
 
 AHEAD = 24  # how far down the list of output rows an update prefetches
@@ -177,6 +178,60 @@ def _weighted_sums(adding: bool, prefetching: bool = False) -> Any:
 set_sums = _weighted_sums(adding=False)
 add_sums = _weighted_sums(adding=True)
 add_sums_and_prefetch = _weighted_sums(adding=True, prefetching=True)
+
+
+@generated(Address, Address, Address, _INT, _INT, Address, Address, _INT, _INT)
+def update_from_one(
+    code: Code,
+    hidden: Address,
+    outputs: Address,
+    homes: Address,
+    size: ir.Value,
+    distinct: ir.Value,
+    g: Address,
+    words: Address,
+    count: ir.Value,
+    stride: ir.Value,
+) -> None:
+    """For one h: adds g·h to each output row u, at its home, and Σ_u g·u to every word.
+
+    h and that sum stay in registers. If no output is named twice, one pass over them does both.
+    """
+    b = code.builder
+    vectors = b.udiv(stride, I64(VECTOR_BYTES))
+
+    def stretch(offset: ir.Value, length: int) -> None:
+        columns = range(0, length * VECTOR_BYTES, VECTOR_BYTES)
+        hs = [hidden.follow(0).at(offset).at(column).load() for column in columns]
+        totals = [Variable(code.constant(0.0)) for _ in columns]
+
+        def visit(rows: Address, summing: bool, changing: bool) -> None:
+            with code.loop(size) as k:
+                row, home = rows.follow(k).at(offset), homes.follow(k).at(offset)
+                coming, weight = homes.at(AHEAD, 8).follow(k).at(offset), g.at(k, 4).broadcast()
+                for column in range(0, columns.stop * changing, CACHE_LINE):
+                    coming.at(column).prefetch()
+                for column, h, total in zip(columns, hs, totals, strict=True):
+                    u = row.at(column).load()
+                    if summing:
+                        total.set(weight.times_plus(u, total.get()))
+                    if changing:
+                        home.at(column).store(weight.times_plus(h, u))
+
+        with b.if_else(b.icmp_signed("!=", distinct, I64(0))) as (once, twice):
+            with once:
+                visit(outputs, summing=True, changing=True)
+            with twice:
+                visit(outputs, summing=True, changing=False)
+                visit(homes, summing=False, changing=True)
+        with code.loop(count) as j:
+            word = words.follow(j).at(offset)
+            for column, total in zip(columns, totals, strict=True):
+                word.at(column).store(word.at(column).load() + total.get())
+
+    with code.loop(vectors, _PAIRED) as first:
+        offset = b.mul(first, I64(VECTOR_BYTES))
+        code.unrolled(b.sub(vectors, first), _PAIRED, lambda length: stretch(offset, length))
 
 
 @generated(Address, Address, _INT, _INT)

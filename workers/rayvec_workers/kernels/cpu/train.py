@@ -201,7 +201,8 @@ def _train_piece(
     (left, right, _), (starts, _ids, signs), cbow = examples, listed, objective.cbow
     matrix, pitch = _address(scratch.matrix, 0), scratch.matrix.strides[0]
     fractions, loss = _address(scratch.fractions, 0), _address(scratch.loss, 0)
-    step = Step(cbow, inputs.stride, _address(spare_rows, 0), matrix, pitch, fractions, loss)
+    hidden, distinct = _address(spare_rows, 0), objective.hierarchical
+    step = Step(cbow, distinct, inputs.stride, hidden, matrix, pitch, fractions, loss)
     frozen, sink = inputs.frozen, spare_rows[_SINK]
     lead, pairs = min(objective.window + 2, SLACK), 0
     for i in range(len(tokens)):

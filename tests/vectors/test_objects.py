@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import threadpoolctl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -175,3 +177,16 @@ def test_the_search_agrees_with_a_full_sort(seed, count, rising):
     scores[np.arange(9), own] = -np.inf
     best = np.argsort(-scores, axis=1, kind="stable")[:, : min(count, 59)]
     assert (ids[:, :59] == best).all() and (cosines[:, 59:] == -np.inf).all()
+
+
+def test_overlapping_searches_agree_and_leave_blas_its_threads(monkeypatch):
+    monkeypatch.setattr(search, "_ROWS", 25)
+    monkeypatch.setattr(search, "_SCORES", 100)
+    values = np.float32(np.random.default_rng(0).normal(size=(200, 4)))
+    queries = search.Queries.barring(values, np.arange(200))
+    scores = queries.vectors @ queries.vectors.T - 9 * np.eye(200)
+    with threadpoolctl.threadpool_limits(3, "blas"), ThreadPoolExecutor(4) as pool:
+        before = threadpoolctl.threadpool_info()
+        found = list(pool.map(lambda _: search.nearest(HeldRows(values), queries, 1), range(8)))
+        assert threadpoolctl.threadpool_info() == before
+    assert all((ids[:, 0] == scores.argmax(axis=1)).all() for ids, _ in found)

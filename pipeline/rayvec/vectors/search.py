@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from rayvec.vectors.stored import Rows
 from rayvec_workers.records import Array
+from rayvec_workers.threads import Threads
 
-_SCORES = 2**20  # computed at once: few enough to stay in the cache
+_SCORES = 2**21  # that a thread computes at once: few enough to stay in the cache
 _ROWS = 2**13
+_blas_lock = threading.Lock()  # its number of threads is the whole process's
 
 
 def unit(vectors: Array) -> Array:
@@ -37,23 +43,51 @@ class Queries:
         return cls(unit(vectors), np.repeat(np.arange(len(rows)), rows.shape[1]), rows.reshape(-1))
 
 
-def _tiles(rows: Rows, queries: Queries, limit: int | None) -> Iterator[tuple[slice, int, Array]]:
-    """The cosines of some queries with some rows: (those queries, the first row, the cosines)."""
+@contextlib.contextmanager
+def _threads(queries: Queries) -> Iterator[Threads]:
+    """For many queries, threads in place of BLAS's own, which would share only the product."""
+    if len(queries.vectors) * _ROWS <= _SCORES:
+        yield Threads(1)
+        return
+    with _blas_lock:
+        blas = ThreadpoolController().select(user_api="blas")
+        count = max((library["num_threads"] for library in blas.info()), default=1)
+        with blas.limit(limits=1):
+            yield Threads(count)
+
+
+def _candidates(rows: Rows, limit: int | None) -> Iterator[tuple[int, Array]]:
+    """The first `limit` rows as unit vectors, in parts: (the first row's number, the part)."""
     start, stop = 0, min(rows.count, limit or rows.count)
     for block in rows.blocks():
         for at in range(0, min(len(block), stop - start), _ROWS):
-            first, candidates = start + at, unit(block[at : min(at + _ROWS, stop - start)])
-            here = (queries.barred_rows >= first) & (queries.barred_rows < first + len(candidates))
-            who, what = queries.barred_queries[here], queries.barred_rows[here] - first
-            step = _SCORES // len(candidates)
-            for low in range(0, len(queries.vectors), step):
-                scores = queries.vectors[low : low + step] @ candidates.T
-                own = (who >= low) & (who < low + step)
-                scores[who[own] - low, what[own]] = -np.inf
-                yield slice(low, low + step), first, scores
+            yield start + at, unit(block[at : min(at + _ROWS, stop - start)])
         start += len(block)
         if start >= stop:
             return
+
+
+def _scan(
+    rows: Rows, queries: Queries, limit: int | None, visit: Callable[[slice, int, Array], None]
+) -> None:
+    """Calls visit(some queries, the first of some rows, their cosines).
+
+    A query meets the rows in order, and is never in two calls at once.
+    """
+
+    def tile(first: int, candidates: Array, who: Array, what: Array, some: slice) -> None:
+        scores = queries.vectors[some] @ candidates.T
+        own = (who >= some.start) & (who < some.stop)
+        scores[who[own] - some.start, what[own]] = -np.inf
+        visit(some, first, scores)
+
+    with _threads(queries) as threads:
+        for first, candidates in _candidates(rows, limit):
+            here = (queries.barred_rows >= first) & (queries.barred_rows < first + len(candidates))
+            who, what = queries.barred_queries[here], queries.barred_rows[here] - first
+            step = _SCORES // len(candidates)
+            parts = (slice(low, low + step) for low in range(0, len(queries.vectors), step))
+            threads.map(functools.partial(tile, first, candidates, who, what), parts)
 
 
 def nearest(
@@ -63,7 +97,8 @@ def nearest(
     count = min(count, rows.count)
     ids = np.zeros((len(queries.vectors), count), np.int64)
     cosines = np.full(ids.shape, -np.inf, np.float32)
-    for some, first, scores in _tiles(rows, queries, limit):
+
+    def keep_best(some: slice, first: int, scores: Array) -> None:
         # Soon nearly no score beats a query's worst answer so far, and only those few are sorted.
         who, columns, values = _better(scores, cosines[some, -1], count)
         who += some.start
@@ -71,6 +106,8 @@ def nearest(
         order = np.argsort(-both, axis=1, kind="stable")[:, :count]
         ids[who] = np.take_along_axis(both_ids, order, axis=1)
         cosines[who] = np.take_along_axis(both, order, axis=1)
+
+    _scan(rows, queries, limit, keep_best)
     return ids, cosines
 
 
@@ -101,6 +138,9 @@ def ranks(rows: Rows, queries: Queries, targets: Array, limit: int | None = None
         np.concatenate([queries.barred_rows, targets]),
     )
     places = np.ones(len(targets), np.int64)
-    for some, _, scores in _tiles(rows, others, limit):
+
+    def count_better(some: slice, _: int, scores: Array) -> None:
         places[some] += np.count_nonzero(scores >= wanted[some, None], axis=1)
+
+    _scan(rows, others, limit, count_better)
     return places

@@ -178,8 +178,10 @@ def test_a_users_tokenizer_is_never_called_twice_at_once(tmp_path):
     assert rayvec.train(tmp_path, tokenizer=tokenizer, **HERE).counts.tolist() == [600] * 3
 
 
-def test_ctrl_c_does_not_wait_for_a_slow_tokenizer(corpus_file):
-    calls = []
+def test_ctrl_c_does_not_wait_for_a_slow_tokenizer(corpus_file, request):
+    # A shell starts a background job with SIGINT ignored.
+    before, calls = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def tokenizer(line):
         if len(calls) == 3:

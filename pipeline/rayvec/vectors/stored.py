@@ -123,7 +123,7 @@ def check_tokens(tokens: pa.Array, label: object) -> pa.Array:
     if not len(tokens) or tokens.null_count:
         problem = "has a null token" if len(tokens) else "holds no vectors"
         raise RayvecError(f"{label} {problem}. Export it again.")
-    firsts = pc.index_in(tokens, value_set=tokens).to_numpy()
+    firsts = np.from_dlpack(pc.index_in(tokens, value_set=tokens))
     for again in np.flatnonzero(firsts != np.arange(len(tokens)))[:1].tolist():
         raise RayvecError(
             f"{label} repeats the token {shown(tokens[again].as_py())}, as vectors "

@@ -97,11 +97,13 @@ class ParquetRows:
                         raise DamagedFileError.at(entry.path, "a row group is incomplete")
 
     def _values(self, lists: pa.Array, start: int, path: Location) -> Array:
-        if lists.null_count or pc.not_equal(pc.list_value_length(lists), self.dim).true_count:
+        # Arrow's `to_numpy`, and a Python number as an argument, would load 40 MB of pandas.
+        if lists.null_count or (np.from_dlpack(pc.list_value_length(lists)) != self.dim).any():
             raise RayvecError(
                 f"{path} has vectors that are null or not of length {self.dim}. Export it again."
             )
-        values = lists.flatten().cast(pa.float32()).to_numpy(zero_copy_only=False)
+        cells = lists.flatten().cast(pa.float32())
+        values = np.from_dlpack(cells.fill_null(np.nan) if cells.null_count else cells)
         return check_finite(values.reshape(-1, self.dim), start, path)
 
     def blocks(self) -> Iterator[Array]:

@@ -34,7 +34,7 @@ Block = tuple[list[bytes], Array]
 def writable_tokens(tokens: pa.Array, escape: bool) -> pa.Array:
     """Refuses or escapes the tokens that the format cannot hold. `unquote` undoes that."""
     tokens = tokens.cast(pa.large_string())
-    if pc.equal(tokens, "").true_count:
+    if pc.min(pc.binary_length(tokens)).as_py() == 0:
         raise RayvecError("word2vec files cannot hold an empty token. Export to .parquet.")
     unsafe = pc.match_substring_regex(tokens, _UNSAFE + ("|%" if escape else ""))
     if not unsafe.true_count:

@@ -59,7 +59,8 @@ def examples(model, objective, pieces, keys):
                     threshold, alias = divmod(int(objective.noise[drawn]), 2**32)
                     drawn = drawn if low < threshold else alias
                     outputs += [(drawn, -1)] * (drawn != word)
-                yield number, line[max(0, at - reach) : at] + line[at + 1 : at + 1 + reach], outputs
+                after = line[at + 1 : at + 1 + reach] if model.context == "both" else []
+                yield number, line[max(0, at - reach) : at] + after, outputs
 
 
 @dataclass
@@ -172,6 +173,7 @@ def awkward_cases(architecture, loss, length=12):
         "a window of several steps": case(dim=5, window=50, fixed_window=True, lengths=(19, 3)),
         "badly wrong pairs": case(dim=16, scale=4.0),
         "positions that share negatives": case(dim=3, lengths=(1, 69, 3)),
+        "earlier words only": case(dim=6, context="before", words=300),
         "one-token lines": case(dim=4, lengths=(1, 1, 1)),
     }
 

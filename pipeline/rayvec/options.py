@@ -72,6 +72,16 @@ class ModelOptions(Section):
         None, "last learning rate (default: 0.0001, or --lr if that is less)", ge=0
     )
     seed: Whole = option(0, "seed of every random choice", ge=0, lt=2**63)
+    context: Literal["both", "before"] = option(
+        "both", "take the window from both sides of a token, or only from before it"
+    )
+    holdout: Whole = option(
+        0,
+        "keep the last item of up to so many sessions out of training, to fit and score "
+        "recommendations on",
+        ge=0,
+        le=10**5,
+    )
 
     @property
     def rates(self) -> tuple[float, float]:

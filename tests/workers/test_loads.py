@@ -55,9 +55,10 @@ def test_the_rows_are_exactly_those_that_training_touches(name, threads, monkeyp
         assert ((got > 0) == (wanted > 0)).all()
 
 
+@pytest.mark.parametrize("context", ["both", "before"])
 @pytest.mark.parametrize(("architecture", "loss"), MODES)
-def test_loads_count_every_pair_update_where_nothing_is_left_to_chance(architecture, loss):
-    model = make_model(2**12, 2, architecture=architecture, loss=loss, fixed_window=True, window=3)
+def test_loads_count_every_pair_update_where_nothing_is_left_to_chance(architecture, loss, context):
+    model = make_model(2**12, 2, architecture, loss, fixed_window=True, window=3, context=context)
     rng = np.random.default_rng(0)
     pieces = [[rng.integers(3000, 3100, n).tolist() for n in (1, 2, 5, 90)] for _ in range(3)]
     case = Case(model, pieces)

@@ -53,6 +53,7 @@ class Model:
     negative: int
     ns_exponent: float
     seed: int
+    context: Literal["both", "before"] = "both"
 
     def rows(self, table: int) -> int:
         """A table's number of rows. Under hierarchical softmax the outputs are V − 1 nodes."""

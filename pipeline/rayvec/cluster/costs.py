@@ -93,7 +93,8 @@ class Projection:
 
 def _relative_compute(model: Model) -> float:
     """A token's cost, over the default model's. It is rough: half is taken to be memory's delay."""
-    context = 2 * model.window if model.fixed_window else model.window + 1
+    side = model.window if model.fixed_window else (model.window + 1) / 2
+    context = side * (2 if model.context == "both" else 1)
     outputs = (model.negative + 1) / 6 if model.loss == "ns" else 1
     inputs = min(context, 100) / 6 if model.architecture == "skipgram" else 1
     arithmetic = model.dim / 100 * inputs

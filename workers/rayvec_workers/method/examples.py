@@ -27,6 +27,7 @@ class Objective(NamedTuple):
     hierarchical: bool
     window: int
     fixed_window: bool
+    looks_ahead: bool  # whether a window also holds the words after its position
     negative: int
     most_outputs: int  # of one position
     noise: Array  # the alias table; empty under hierarchical softmax
@@ -43,6 +44,7 @@ class Objective(NamedTuple):
             hierarchical=hierarchical,
             window=model.window,
             fixed_window=model.fixed_window,
+            looks_ahead=model.context == "both",
             negative=0 if hierarchical else model.negative,
             most_outputs=int(lengths.max()) if hierarchical else model.negative + 1,
             noise=np.empty(0, np.uint64)
@@ -124,7 +126,8 @@ def draw_examples(pieces: Batch, piece: int, objective: Objective, into: Example
         for i in range(begin, end):
             drawn = 1 + np.int64(below(draw_one(key, i * (negative + 1)), window))
             reach = window if objective.fixed_window else drawn
-            left[np.uint64(i)], right[np.uint64(i)] = max(begin, i - reach), min(end, i + reach + 1)
+            left[np.uint64(i)] = max(begin, i - reach)
+            right[np.uint64(i)] = min(end, i + reach * objective.looks_ahead + 1)
 
     for i in range(len(tokens)):
         for k in range(0 if i & SHARING_BITS else negative):

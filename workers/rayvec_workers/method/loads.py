@@ -145,6 +145,7 @@ def _tally(
     """Adds up this thread's pieces. Returns the targets' load, which each negative has too."""
     line_starts, noise, total = pieces.line_starts, objective.noise, 0.0
     window, negative, cbow = objective.window, objective.negative, objective.cbow
+    looks_ahead = objective.looks_ahead
     for piece in range(thread, len(pieces.keys), threads):
         lines = range(pieces.piece_lines[piece], pieces.piece_lines[piece + 1])
         origin, key = line_starts[lines.start], pieces.keys[piece]
@@ -155,13 +156,12 @@ def _tally(
         for line in lines:
             begin, end = line_starts[line] - origin, line_starts[line + 1] - origin
             for i in range(begin, end if end - begin > 1 else begin):
-                # A word is in as many windows as its own has words.
-                before, after = (
-                    np.uint64(min(i - begin, window)),
-                    np.uint64(min(end - 1 - i, window)),
-                )
-                pairs, at = rate * (one_side[before] + one_side[after]), np.uint64(i)
-                as_input[at], as_target[at] = pairs, rate if cbow else pairs
+                before = one_side[np.uint64(min(i - begin, window))]
+                after, at = one_side[np.uint64(min(end - 1 - i, window))], np.uint64(i)
+                # The words in its own window, and the windows that it is in.
+                own = before + after if looks_ahead else before
+                as_input[at] = rate * (own if looks_ahead else after)
+                as_target[at] = rate * (np.float32(own > 0) if cbow else own)
                 total += as_target[at]
         _add(sheet, thread, INPUT, words, as_input, negative + 1.0)
         _add(sheet, thread, OUTPUT, words, as_target, 1.0)

@@ -65,7 +65,7 @@ def window_moment(
     places = at + np.arange(-widest, widest + 1)
     reach = widest if model.fixed_window else 1 + numbers[:, None] % widest
     real = (places >= batch.line_starts[line - 1]) & (places < batch.line_starts[line])
-    real &= (places != at) & (np.abs(places - at) <= reach)
+    real &= (places != at if model.context == "both" else places < at) & (abs(places - at) <= reach)
     rows = inputs.rows[inputs.slots[batch.tokens[np.where(real, places, at)]], : model.dim]
     weights = (real / np.maximum(1, real.sum(axis=1, keepdims=True))).astype(np.float32)
     means = np.einsum("sw,swd->sd", weights, rows)

@@ -65,7 +65,8 @@ def _step(
     keys, counters = wave.keys[at], wave.places[at] * (host.negative + 1)
     reach = host.window if host.fixed_window else 1 + _below(_draw(keys, counters), host.window)
     left = torch.maximum(wave.begins[at], at - reach)
-    sizes = (torch.minimum(wave.ends[at], at + reach + 1) - left - 1)[:, None]
+    right = torch.minimum(wave.ends[at], at + reach + 1) if host.looks_ahead else at + 1
+    sizes = (right - left - 1)[:, None]
     output_ids, signs = _outputs(wave.tokens[at], keys, wave.places[at], objective)
     output_slots, rates = outputs.slots[output_ids].long(), wave.rates[at, None, None]
 

@@ -94,6 +94,7 @@ def wave_kernel(
     CBOW: tl.constexpr,
     HIERARCHICAL: tl.constexpr,
     FIXED_WINDOW: tl.constexpr,
+    LOOKS_AHEAD: tl.constexpr,
     NEGATIVE: tl.constexpr,
     OUTPUT_STEPS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -110,7 +111,8 @@ def wave_kernel(
         counter = place * (NEGATIVE + 1)
         reach = window if FIXED_WINDOW else 1 + _below(_draw(key, counter), window)
         left = tl.maximum(tl.load(begins + at), at - reach)
-        context = tl.minimum(tl.load(ends + at), at + reach + 1) - left - 1
+        right = tl.minimum(tl.load(ends + at), at + reach + 1) if LOOKS_AHEAD else at + 1
+        context = right - left - 1
         # CBOW's one step takes the whole window; each of skip-gram's takes INPUTS words of it.
         together = tl.maximum(context, 1) if CBOW else INPUTS
         count += tl.minimum(context, 1) if CBOW else context
@@ -203,6 +205,7 @@ def constants(objective: Objective, width: int) -> dict[str, Any]:
         "CBOW": objective.cbow,
         "HIERARCHICAL": objective.hierarchical,
         "FIXED_WINDOW": objective.fixed_window,
+        "LOOKS_AHEAD": objective.looks_ahead,
         "NEGATIVE": objective.negative,
         "OUTPUT_STEPS": triton.cdiv(objective.most_outputs, outputs),
         "OUTPUTS": outputs,

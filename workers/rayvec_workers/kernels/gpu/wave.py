@@ -75,6 +75,7 @@ class Wave:
         lengths, span = np.diff(starts), -(-len(tokens) // lanes)
         reach = objective.window if objective.fixed_window else (objective.window + 1) / 2
         reach = np.minimum(reach, np.maximum(0, lengths - 1))
+        pairs = float(reach @ (2 * lengths - reach - 1)) / (1 if objective.looks_ahead else 2)
         return cls(
             tokens=tokens,
             begins=line_starts[line],
@@ -85,6 +86,6 @@ class Wave:
             lanes=-(-len(tokens) // span),
             span=span,
             longest_line=int(lengths.max()),
-            mean_window=float(reach @ (2 * lengths - reach - 1)) / len(tokens),
+            mean_window=pairs / len(tokens),
             top_rate=float(batch.rates[pieces].max()),
         )

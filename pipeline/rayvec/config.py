@@ -14,7 +14,7 @@ import pydantic
 
 from rayvec import option_types
 from rayvec.keywords import GENSIM
-from rayvec.options import Config, all_fields, flag
+from rayvec.options import WALK_OPTIONS, Config, all_fields, flag
 from rayvec_workers.errors import RayvecError, shown
 
 SECTIONS = {name: kind for name, kind in get_type_hints(Config).items() if name != "given"}
@@ -44,6 +44,15 @@ def _check_together(config: Config) -> None:
         "--column, --group-by and --order-by must name different columns": (
             len(input.columns) == len(set(input.columns))
         ),
+        "--edges takes the first two columns, so drop --column and --group-by": not (
+            input.edges and input.columns
+        ),
+        "--edges gives walks, which have no --phrases": not (input.edges and input.phrases),
+        **{
+            f"{flag(name)} needs --edges": "edges" in config.given
+            for name in WALK_OPTIONS
+            if getattr(input, name) != OPTIONS[name].default
+        },
         "--freeze and --count-decay need --init-from": config.refresh.init_from
         or not (config.refresh.freeze or config.refresh.count_decay < 1),
         "--backend numba runs on --device cpu only": cluster.backend != "numba"
@@ -71,7 +80,8 @@ def make_config(options: Mapping[str, Any], file: str | os.PathLike[str] | None 
         lines = [_explained(name, found, sources.get(name, "")) for name, found in problems.items()]
         raise RayvecError(" ".join(lines)) from None
     given = {name: getattr(valid, name) for name in valid.model_fields_set}
-    config = Config(**{name: kind.of(given) for name, kind in SECTIONS.items()}, given=given)
+    values = {"min_count": 1} | given if given.get("edges") else given  # every node gets a vector
+    config = Config(**{name: kind.of(values) for name, kind in SECTIONS.items()}, given=given)
     _check_together(config)
     return config
 

@@ -50,6 +50,8 @@ def as_keywords(message: str) -> str:
     """Respells a message's flags: --min-count 2 becomes min_count=2."""
 
     def respelled(match: re.Match[str]) -> str:
+        if match["flag"] == "--no-edges":
+            return f"{match['verb'] or ''}edges=False"
         if (name := _NAMES.get(match["flag"])) is None:
             return match[0]
         value = match["number"] or (match["word"] and f'"{match["word"]}"')

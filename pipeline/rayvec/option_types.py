@@ -18,6 +18,10 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_name(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
@@ -42,6 +46,7 @@ def _known_encoding(name: str) -> str:
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Count = Annotated[Whole, Field(ge=1, lt=2**31)]
+ColumnName = Annotated[str, BeforeValidator(_as_name)]
 PathText = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]
 Labels = Annotated[dict[str, str], BeforeValidator(_as_labels)]

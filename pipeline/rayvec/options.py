@@ -14,6 +14,7 @@ from rayvec_workers.errors import RayvecError
 
 if TYPE_CHECKING:
     from rayvec.option_types import (
+        ColumnName,
         Count,
         Encoding,
         Labels,
@@ -121,6 +122,18 @@ class InputOptions(Section):
     )
     phrase_min_count: Whole = option(
         5, "the discount: a pair must occur more often than this", ge=0
+    )
+    no_header: bool = option(False, "a CSV or TSV has no header: its columns are 1, 2, ...")
+    edges: bool = option(False, "each row is an edge of a graph: train on random walks")
+    weight: ColumnName | None = option(None, "column of the edges' weights; in plain text, 3")
+    directed: bool = option(False, "walk an edge only from its first node to its second")
+    walks: Count = option(10, "walks from each node")
+    walk_length: Count = option(80, "nodes in a walk", ge=2, le=2000)
+    return_p: Number = option(
+        1.0, "node2vec's p: a step back is 1/p times as likely", ge=1e-12, le=1e12
+    )
+    explore_q: Number = option(
+        1.0, "node2vec's q: a step further away is 1/q times as likely", ge=1e-12, le=1e12
     )
 
     @property
@@ -248,4 +261,5 @@ def all_fields() -> list[Field[Any]]:
 
 
 SWITCHES = [option.name for option in all_fields() if option.type == "bool"]
-PREPARE_OPTIONS = ("output", *InputOptions.names(), "address", "overwrite", "quiet")
+PREPARE_OPTIONS = ("output", *InputOptions.names(), "seed", "address", "overwrite", "quiet")
+WALK_OPTIONS = ("weight", "directed", "walks", "walk_length", "return_p", "explore_q")

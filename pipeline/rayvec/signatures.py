@@ -19,6 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What each of `option_types` accepts.
 _ACCEPTED = {
+    "ColumnName": "str | int",
     "Count": "int",
     "Whole": "int",
     "Number": "float",

@@ -42,7 +42,9 @@ def _add_options(parser: Any, names: Iterable[str]) -> None:
             described += f" (default: {field.default})"
         settings: dict[str, Any] = {"default": argparse.SUPPRESS, "help": described}
         if field.annotation is bool:
-            settings["action"] = argparse.BooleanOptionalAction
+            settings["action"] = (
+                "store_true" if name[:3] == "no_" else argparse.BooleanOptionalAction
+            )
         elif field.default == ():
             settings |= {"action": "append", "metavar": "PATH"}
         elif len(choices := _choices(field.annotation)) > 1:

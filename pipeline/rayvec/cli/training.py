@@ -37,7 +37,7 @@ def run_prepare(parsed: argparse.Namespace) -> None:
         f"{counted(account.files, 'file')}; {corpus.words:,} words in the vocabulary; "
         f"{account.tokens_dropped_rare:,} rare tokens dropped"
     )
-    content = {"vocabulary_size": corpus.words, **dataclasses.asdict(account)}
+    content = {"vocabulary_size": corpus.words, **account.to_json()}
     print(json.dumps(content) if parsed.json else printable(summary))
 
 

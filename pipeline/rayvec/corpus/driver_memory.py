@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rayvec.options import Config
+from rayvec.options import Config, InputOptions
 from rayvec.progress import size
 from rayvec.runtime.machine import available_memory
 from rayvec.store.token_columns import BLOCK_BYTES
@@ -13,6 +13,7 @@ from rayvec_workers.errors import RayvecError
 _NUMBER_BYTES = 13
 # These uses hold all the tokens: at the peak so many copies, of their text and 16 bytes a word.
 SCORING_COPIES, PHRASE_COPIES, REFRESH_COPIES = 1.8, 2.0, 5.0
+_NODE_BYTES = 80  # of a graph: its first edge, count and id, and their sorting
 _ALWAYS_FITS = 64 * 2**20
 
 
@@ -44,4 +45,23 @@ def check_driver_memory(words: int, text_bytes: int, copies: float) -> None:
             f"text need about {size(needed)} of memory, and its node has {size(available)} "
             f"available.{why if copies else ''} Raise --min-count, lower --max-vocab, or run the "
             "command on a larger head node."
+        )
+
+
+def graph_memory(nodes: int, text_bytes: int, edges: int, options: InputOptions) -> float:
+    """The driver's memory for a graph, whose nodes' names have `text_bytes` in all."""
+    entries = edges * (1 if options.directed else 2)
+    return entries * (4 if options.weight is None else 12) + 3 * text_bytes + _NODE_BYTES * nodes
+
+
+def check_graph_memory(
+    nodes: int, text_bytes: int, edges: int, options: InputOptions, shared: bool
+) -> None:
+    """`shared` says that Ray's object store will hold a copy."""
+    needed = graph_memory(nodes, text_bytes, edges, options) * (1 + shared)
+    if needed > _ALWAYS_FITS and needed > (available := available_memory()):
+        raise RayvecError(
+            f"The graph does not fit the driver: {nodes:,} nodes and {edges:,} edges need about "
+            f"{size(needed)} of memory, and its node has {size(available)} available. "
+            "Run the command on a larger head node, or give it walks in place of edges."
         )

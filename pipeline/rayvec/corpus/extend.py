@@ -51,6 +51,11 @@ def extend(
             check(source.words, source.text_bytes)
             account, folder, files = source.account, source.folder / ENCODED, source.files
             names, counts = source.tokens(), source.counts
+        elif options.edges:
+            placed, account = preparer.spool(source, scratch)
+            walked = preparer.walk(placed, account, scratch)
+            folder, files = walked.folder, walked.files
+            names, counts = (it.combine_chunks() for it in walked.counts.columns)
         else:
             placed, account = preparer.spool(source, scratch)
             chunks, folder = [it.chunk for it in placed], scratch / "vocabulary"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +32,9 @@ from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
+if TYPE_CHECKING:
+    from rayvec.corpus.walks import Walked
+
 SCRATCH = "_scratch"
 
 
@@ -44,12 +48,19 @@ class Preparer:
     progress: Progress = SILENT
     part_bytes: int = PART_BYTES
     token_copies: float = 0  # of the vocabulary, that the driver will hold after preparing
+    seed: int = 0  # of walks
 
     def prepare(self, source: Source) -> Corpus:
         """Counts the source, finds its phrases and encodes it."""
         options, runtime = self.options, self.runtime
         with self.scratch() as scratch:
             placed, account = self.spool(source, scratch)
+            if options.edges:
+                walked = self.walk(placed, account, scratch)
+                vocabulary, files = self._frequent(
+                    walked.counts, walked.files, walked.folder, account
+                )
+                return self.save(source, account, files, lambda: [vocabulary])
             if options.phrases:
                 vocabulary, files = self._with_phrases(placed, account, scratch)
                 return self.save(source, account, files, lambda: [vocabulary])
@@ -73,7 +84,11 @@ class Preparer:
         (tokens,) = vocabulary.combine_chunks()["token"].chunks
         with self.scratch() as scratch:
             placed, account = self.spool(source, scratch)
-            if phrases:
+            if self.options.edges:
+                walked = self.walk(placed, account, scratch)
+                ids = positions(walked.counts["token"].combine_chunks(), tokens)
+                files = self.renumber(walked.files, walked.folder, ids, [])
+            elif phrases:
                 phraser, folder = Phraser.of(phrases, tokens), scratch / "words"
                 files = self.encode_as(placed, phraser.names[: phraser.words], folder, True)
                 ids = positions(phraser.names, tokens)
@@ -110,7 +125,8 @@ class Preparer:
         if not placed:
             entries = source.entries if isinstance(source, Files) else []
             what = entries[0].path if len(entries) == 1 else "The input"
-            raise RayvecError(f"{what} is empty: it holds no tokens. Check the input.")
+            kind = "edges" if self.options.edges else "tokens"
+            raise RayvecError(f"{what} is empty: it holds no {kind}. Check the input.")
         if len({it.chunk.holds_integers for it in placed}) > 1:
             account.warn("Some tokens are integers and some are text, so all are taken as text.")
         if account.tokens_unsegmented > account.tokens_read / 10:
@@ -149,11 +165,23 @@ class Preparer:
         self.progress.stage("finding phrases")
         found = learn_phrases(Phrased(folder, files, words.table(), []), scratch, options, runtime)
         account.tokens_joined = account.tokens_read - sum(file.tokens for file in found.files)
-        order = most_frequent(found.counts, options.min_count, options.max_vocab)
-        check_size(len(order), account, options.min_count)
+        kept = self._frequent(found.counts, found.files, found.folder, account)
         write_phrases(self.folder / PHRASES, found.phrases)
-        files = self.renumber(found.files, found.folder, ids_in(order, len(found.counts)), [])
-        return found.counts.take(order), files
+        return kept
+
+    def walk(self, placed: Sequence[Placed], account: Account, scratch: Location) -> Walked:
+        from rayvec.corpus.walks import walk_edges  # it loads the compiler
+
+        chunks, options = [it.chunk for it in placed], self.options
+        return walk_edges(chunks, options, self.seed, account, scratch, self.runtime, self.progress)
+
+    def _frequent(
+        self, counts: pa.Table, files: Sequence[EncodedFile], folder: Location, account: Account
+    ) -> tuple[pa.Table, list[EncodedFile]]:
+        """The vocabulary and the encoded files, from files whose ids are rows of `counts`."""
+        order = most_frequent(counts, self.options.min_count, self.options.max_vocab)
+        check_size(len(order), account, self.options.min_count)
+        return counts.take(order), self.renumber(files, folder, ids_in(order, len(counts)), [])
 
     def renumber(
         self, files: Sequence[EncodedFile], folder: Location, ids: Array, joins: Sequence[Joins]
@@ -176,6 +204,7 @@ class Preparer:
         words, digest = save_vocabulary(self.folder, vocabulary, files)
         options = self.options.stored()
         identity = source.identity() if isinstance(source, Files) else {"digest": digest}
+        identity |= {"seed": self.seed} if options.edges else {}
         return Corpus(self.folder, options, identity, digest, account, files, words).save()
 
 

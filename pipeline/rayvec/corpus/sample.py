@@ -33,6 +33,7 @@ class Estimate:
     counts: Array  # of the vocabulary, falling
     text_bytes: int  # of the vocabulary's tokens
     fraction: float  # of the input that was read
+    edges: int = 0
 
 
 def estimate(entries: Sequence[Entry], options: InputOptions) -> Estimate:
@@ -49,9 +50,15 @@ def estimate(entries: Sequence[Entry], options: InputOptions) -> Estimate:
             text += text_bytes(table["token"])
     seen, read = np.sort(np.concatenate(sums))[::-1], sum(covered)
     fraction = min(1.0, read / sum(entry.size for entry in entries)) if read else 1.0
-    counts = scale_counts(seen, fraction, options.min_count)[: options.max_vocab]
-    text = text * len(counts) // max(1, len(seen))
-    return Estimate(round(seen.sum() / fraction), counts, text, fraction)
+    tokens, edges = round(seen.sum() / fraction), 0
+    counts = scale_counts(seen, fraction, 1 if options.edges else options.min_count)
+    if options.edges and len(counts):  # walks visit a node about in proportion to its edges
+        tokens, edges = len(counts) * options.walks * options.walk_length, tokens // 2
+        steps = tokens - len(counts) * options.walks
+        counts = np.round(counts * (steps / counts.sum())).astype(np.int64) + options.walks
+        counts = counts[counts >= options.min_count]
+    counts = counts[: options.max_vocab]
+    return Estimate(tokens, counts, text * len(counts) // max(1, len(seen)), fraction, edges)
 
 
 def _read_sample(

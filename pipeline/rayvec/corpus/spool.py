@@ -1,7 +1,7 @@
 """The spool: the input, tokenised once and put on storage until the vocabulary is known.
 
 A chunk's file holds its tokens (int32 indexes into its own dictionary), its line breaks (int32),
-and the dictionary with its counts, in hash buckets.
+any edges' weights (float64), and the dictionary with its counts, in hash buckets.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ class Chunk:
     breaks: int  # distinct ones
     first_break: int
     last_break: int
+    weights: int = 0
 
     @property
     def holds_integers(self) -> bool:
@@ -55,6 +56,11 @@ class Chunk:
 
     def read_breaks(self) -> Array:
         return self._read(self.tokens, self.breaks)
+
+    def read_weights(self) -> Array:
+        if not self.weights:
+            return np.empty(0)
+        return self._read(self.tokens + self.breaks, 2 * self.weights).view(np.float64).copy()
 
     def _read(self, start: int, count: int) -> Array:
         data = self.dictionary.path.read_range(4 * start, 4 * (start + count))
@@ -96,7 +102,7 @@ def spool_source(
         )
     else:
         spooled = spool(source, read_memory, folder, options)
-    spooled.columns.check(spooled.account)
+    spooled.columns.check(spooled.account, options)
     spooled.group_events(folder, options, runtime)
     return spooled
 
@@ -151,12 +157,14 @@ def _write_chunk(
     if runs[0].from_text:
         account.tokens_unsegmented += count_unsegmented(tokens.dictionary, counts)
     path = new_path(folder)
+    weights = np.concatenate([[], *(run.weights for run in runs if run.weights is not None)])
 
     def fill(file: BinaryIO) -> Bucketed:
         file.write(rank.take(tokens.ids).data)
         file.write(breaks.data)
+        file.write(weights.data)
         return write_buckets(file, path, rows, buckets[order])
 
     dictionary = path.write_with(fill, durable=False)
     first, last = (int(breaks[0]), int(breaks[-1])) if len(breaks) else (0, 0)
-    return Chunk(dictionary, len(tokens.ids), len(breaks), first, last)
+    return Chunk(dictionary, len(tokens.ids), len(breaks), first, last, len(weights))

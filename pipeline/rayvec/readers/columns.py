@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.options import InputOptions
 from rayvec.readers.arrow_types import is_list, is_text, without_views
+from rayvec.readers.edges import edge_columns, edges_of, note_unused
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec.readers.tokens import as_tokens, is_present, list_items, split_text
 from rayvec_workers.errors import RayvecError, shown
 
-_SLICE_BYTES = 8 * 2**20
+_SLICE_BYTES, _SLICE_EDGES = 8 * 2**20, 2**18
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
@@ -34,7 +36,9 @@ def _fits(kind: pa.DataType, options: InputOptions) -> bool:
 
 
 def wanted_columns(schema: pa.Schema, options: InputOptions, where: str) -> list[str]:
-    """The column of tokens, then those of --group-by and --order-by."""
+    """The column of tokens, then those of --group-by and --order-by; or those of an edge."""
+    if options.edges:
+        return edge_columns(schema.names, options, where)
     listing = ", ".join(f"{shown(field.name)} ({field.type})" for field in list(schema)[:20])
     named = {
         "--column": options.column,
@@ -68,15 +72,35 @@ def choose_columns(schema: pa.Schema, where: str, reading: Reading) -> list[str]
     """`wanted_columns` for a file, noting the choice so that files can be checked to agree."""
     names, choices = wanted_columns(schema, reading.options, where), reading.columns
     choices.chosen[names[0]] = where
-    choices.passed_over.update((name, where) for name in schema.names[:1000] if name not in names)
+    used = names[:1] if reading.options.edges else names
+    choices.passed_over.update((name, where) for name in schema.names[:1000] if name not in used)
+    if reading.options.edges:
+        note_unused(schema.names, names, reading)
     return names
 
 
+def rows_after(count: int) -> Callable[[int], str]:
+    return lambda at: f"row {count + at + 1:,}"
+
+
 def read_rows(
-    rows: pa.RecordBatch, where: str, reading: Reading, column: str | None = None
+    rows: pa.RecordBatch,
+    where: str,
+    reading: Reading,
+    column: str | None,
+    row: Callable[[int], str],
 ) -> Iterator[InputBatch]:
-    """Turns rows into words or events. `column` holds the tokens, if it is known already."""
+    """Turns rows into words, events or edges. `row` names one of them, for messages.
+
+    If the reader has chosen the columns, `rows` has just those, and `column` is the first.
+    """
     if not len(rows):
+        return
+    if reading.options.edges:
+        names = rows.schema.names if column else choose_columns(rows.schema, where, reading)
+        for start in range(0, len(rows), _SLICE_EDGES):
+            part = [_unwrapped(rows[name].slice(start, _SLICE_EDGES)) for name in names]
+            yield from edges_of(part, where, functools.partial(_later, row, start), reading)
         return
     options = dataclasses.replace(reading.options, column=column or reading.options.column)
     names = wanted_columns(rows.schema, options, where)
@@ -89,6 +113,10 @@ def read_rows(
             yield from _events(part, places, reading)
         else:
             yield from _words(part[0], places[0], reading)
+
+
+def _later(row: Callable[[int], str], start: int, at: int) -> str:
+    return row(start + at)
 
 
 def _unwrapped(column: pa.Array) -> pa.Array:

@@ -204,6 +204,19 @@ def _ended(data: bytes) -> bytes:
     return data if data.endswith((b"\n", b"\r")) else data + b"\n"
 
 
+def line_ends(data: bytes) -> int:
+    return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
+
+
+def lines_before(file: pa.NativeFile, offset: int) -> int:
+    """How many lines of a plain file end before this byte. It reads all that far."""
+    count, step = 0, 2**24
+    for start in range(0, offset, step):  # blocks overlap by a byte, as a CRLF may lie across two
+        data = file.read_at(min(step + 1, offset - start), start)
+        count += line_ends(data) - line_ends(data[step:])
+    return count
+
+
 def lines_of(text: Text) -> pa.Array:
     """The chunk's lines; the last is open, and empty after a line end. Only CR and LF end one."""
     data = text.data

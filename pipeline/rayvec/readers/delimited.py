@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import csv
+import functools
 import io
 import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -19,6 +20,7 @@ import pyarrow.compute as pc
 from rayvec.options import InputOptions
 from rayvec.readers.columns import choose_columns, read_rows
 from rayvec.readers.decoding import MAX_LINE_BYTES, Text
+from rayvec.readers.edges import is_an_edge, is_usual_header, warn_of_header
 from rayvec.readers.memory import lists_to_arrow
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec.store.account import Account
@@ -51,13 +53,15 @@ def read_delimited(
     options, account = reading.options, reading.account
     csv.field_size_limit(MAX_LINE_BYTES)
     lines = _lines(chunks)
+    if options.edges:
+        lines = ("\n" if line.startswith(("#", "%")) else line for line in lines)
     sample = list(itertools.islice(lines, _SAMPLE_LINES))
     if not any(line.strip() for line in sample):
         return
     dialect = _find_dialect(sample, label, kind, options)
     reader = _reader(itertools.chain(sample, lines), dialect.separator, dialect.quoted)
     # With no rows to tell the columns apart, either the file has none or the first is broken.
-    if not dialect.rows and not options.column:
+    if not dialect.rows and not (options.column or options.edges):
         if next(_batches(reader, dialect, [0], label, account), None):
             raise RayvecError(
                 f"Cannot tell the columns of {label} apart. Choose one with --column."
@@ -71,14 +75,22 @@ def read_delimited(
     names = choose_columns(pa.schema(zip(dialect.names, kinds, strict=True)), label, reading)
     places = [dialect.names.index(name) for name in names]
 
-    for rows in _batches(reader, dialect, places, label, account):
+    if options.edges and not (names[0].isdecimal() or is_usual_header(names[:2])):
+        warn_of_header(names[:2], [row[:3] for row in dialect.rows], label, account)
+
+    for rows, numbers in _batches(reader, dialect, places, label, account):
         cells = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
         where = f"column {shown(names[0])} of {label}"
-        if options.group_by:
+        if options.group_by or options.edges:
             cells = [_exact_integers(pc.utf8_trim_whitespace(column)) for column in cells]
         elif kinds[places[0]] == pa.list_(pa.string()):
             cells[0] = lists_to_arrow([_list_cell(row[0], where) for row in rows], where)
-        yield from read_rows(pa.record_batch(cells, names), label, reading, names[0])
+        line = functools.partial(_line, numbers)
+        yield from read_rows(pa.record_batch(cells, names), label, reading, names[0], line)
+
+
+def _line(numbers: Sequence[int], at: int) -> str:
+    return f"line {numbers[at]:,}"
 
 
 def _lines(chunks: Iterable[Text]) -> Iterator[str]:
@@ -99,8 +111,9 @@ def _reader(lines: Iterable[str], separator: str, quoted: bool) -> Any:
 
 def _batches(
     reader: Any, dialect: _Dialect, places: Sequence[int], label: str, account: Account
-) -> Iterator[list[list[str]]]:
-    rows, size, width = [], 0, len(dialect.names)
+) -> Iterator[tuple[list[list[str]], list[int]]]:
+    """Some rows' cells at these places, and the rows' line numbers."""
+    rows, numbers, size, width = [], [], 0, len(dialect.names)
     tabs, line, warned = dialect.separator == "\t", 0, False
     try:
         for row in itertools.islice(reader, dialect.header + 1, None):
@@ -118,12 +131,12 @@ def _batches(
                     )
             if tabs and reader.line_num > line + 1 and _has_swallowed_rows(row):
                 raise csv.Error("a quote before it joins several rows into one")
-            line = reader.line_num
+            numbers.append(line := reader.line_num)
             rows.append([row[place] for place in places])
             size += len(row[places[0]])
             if len(rows) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
-                yield rows
-                rows, size = [], 0
+                yield rows, numbers
+                rows, numbers, size = [], [], 0
     except csv.Error as error:
         other = (
             "quotes mean nothing here, pass --input-format tsv-unquoted"
@@ -136,7 +149,7 @@ def _batches(
             f"or, if {other}."
         ) from error
     if rows:
-        yield rows
+        yield rows, numbers
 
 
 def _blank(row: Sequence[str]) -> bool:
@@ -149,20 +162,25 @@ def _find_dialect(sample: list[str], label: str, kind: str, options: InputOption
     separators = [declared[1]] if declared else list(dict.fromkeys(usual + ",;\t|"))
     named = set(options.columns)
     dialects = [
-        _dialect(sample, separator, named, bool(declared), kind != "tsv-unquoted")
+        _dialect(sample, separator, options, bool(declared), kind != "tsv-unquoted")
         for separator in separators
     ]
     dialect = max(
         dialects,
         key=lambda it: (named <= set(it.names), len(it.names) > 1 and it.regularity > 0.9),
     )
+    if options.edges and not options.no_header and is_an_edge(dialect.names, dialect.rows, label):
+        headless = replace(options, no_header=True)
+        return _dialect(sample, dialect.separator, headless, bool(declared), dialect.quoted)
+    if options.edges or options.no_header:
+        return dialect
     prose = [name for name in dialect.names if len(name.split()) > 3 or _NUMBER.fullmatch(name)]
     if len(dialect.names) == 1 and len(dialect.names[0].split()) > 1:
         prose = dialect.names
     if prose and not named:
         raise RayvecError(
             f"{label} seems to have no header: {shown(prose[0])} stands where a column's name "
-            "should. Name the column with --column, add a header, or pass --input-format text."
+            "should. Name the column with --column, or pass --no-header or --input-format text."
         )
     return dialect
 
@@ -173,8 +191,9 @@ def _has_swallowed_rows(row: Sequence[str]) -> bool:
 
 
 def _dialect(
-    sample: list[str], separator: str, named: set[str], declared: bool, quoted: bool
+    sample: list[str], separator: str, options: InputOptions, declared: bool, quoted: bool
 ) -> _Dialect:
+    named = set(options.columns)
     rows: list[list[str]] = []
     reader = _reader([*sample, ""], separator, quoted)
     try:
@@ -191,6 +210,9 @@ def _dialect(
     ]
     if not filled:
         return _Dialect(separator, quoted, 0, [], [], [])
+    if options.no_header:
+        names = [str(number + 1) for number in range(len(filled[0][1]))]
+        return _Dialect(separator, quoted, filled[0][0] - 1, names, [it for _, it in filled], [])
     usual_cells = Counter(sum(map(bool, row)) for _, row in reversed(filled)).most_common(1)[0][0]
     by_name = (at for at, (_, row) in enumerate(filled) if named and named <= set(row))
     # A title fills fewer cells than a row of data does; pandas leaves the first name empty.

@@ -93,6 +93,7 @@ def read_part(file: pa.NativeFile, part: Part, reading: Reading, size: int) -> I
     if kind == "parquet":
         yield from read_parquet(file, label, part.span, reading)
     elif kind:
+        reading.lines_before = functools.partial(decoding.lines_before, file)
         chunks = decoding.range_chunk(file, label, _cut(kind, options), part.span, options, account)
         yield from _READERS[kind](chunks, label, reading)
     elif part.span.start == 0:
@@ -114,7 +115,7 @@ def format_of(name: str, head: bytes, options: InputOptions) -> str:
 
 
 def _cut(kind: str, options: InputOptions) -> decoding.Cut:
-    whole_lines = kind != "text" or callable(options.tokenizer)
+    whole_lines = kind != "text" or options.edges or callable(options.tokenizer)
     return decoding.BETWEEN_LINES if whole_lines else decoding.BETWEEN_TOKENS
 
 

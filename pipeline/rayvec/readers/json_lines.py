@@ -1,5 +1,6 @@
 """JSON Lines. Each line is an object, or by itself a list of tokens or a string of text."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from rayvec.options import InputOptions
 from rayvec.readers.columns import choose_columns, read_rows
-from rayvec.readers.decoding import Text
+from rayvec.readers.decoding import Text, line_ends
 from rayvec.readers.memory import UNCONVERTIBLE, lists_to_arrow
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec_workers.errors import RayvecError, shown
@@ -19,9 +20,20 @@ _ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECA
 
 
 def read_json_lines(chunks: Iterable[Text], label: str, reading: Reading) -> Iterator[InputBatch]:
+    first, passed = None, 0
     for text in chunks:
+        first = text.offset if first is None else first
         if rows := _read_chunk(text, reading):
-            yield from read_rows(rows, label, reading, rows.schema.names[0])
+            row = functools.partial(_line, text, first, passed, reading)
+            yield from read_rows(rows, label, reading, rows.schema.names[0], row)
+        passed += line_ends(text.data)
+
+
+def _line(text: Text, first: int, passed: int, reading: Reading, at: int) -> str:
+    """Names a chunk's row. `passed` lines lie between it and byte `first`, where reading began."""
+    lines = enumerate(text.data.splitlines(), reading.lines_before(first) + passed + 1)
+    filled = [number for number, line in lines if line.decode().removeprefix("\ufeff").strip()]
+    return f"line {filled[at]:,}"
 
 
 def _read_chunk(text: Text, reading: Reading) -> pa.RecordBatch | None:
@@ -89,6 +101,13 @@ def _json_row(line: str, label: str, offset: int, options: InputOptions) -> dict
             f"{label} is not JSON Lines: see the line at byte {offset:,}, {shown(line, 40)} "
             f"({error}). Write one whole JSON object on each line."
         ) from error
+    if options.edges and isinstance(value, list):
+        if len(value) > 3:
+            raise RayvecError(
+                f"The line at byte {offset:,} of {label} is not an edge: {shown(line, 40)}. "
+                "If the lines are walks, pass --no-edges."
+            )
+        return {str(number): field for number, field in enumerate(value, 1)}
     return value if isinstance(value, dict) else {options.column or "tokens": value}
 
 

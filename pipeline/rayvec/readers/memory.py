@@ -1,13 +1,14 @@
 """Input in memory: Arrow batches, a Ray Dataset's blocks, pandas, and lists of tokens."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from rayvec.options import InputOptions
-from rayvec.readers.columns import read_rows, wanted_columns
+from rayvec.readers.columns import read_rows, rows_after, wanted_columns
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec_workers.errors import RayvecError, shown
 
@@ -24,6 +25,7 @@ class InMemory:
     batches: Iterable[pa.RecordBatch]
     label: str = "the table"
     column: str | None = None  # of the tokens, whatever --column says
+    rows: Iterator[Any] | None = None  # from which the batches are made, unless these are edges
 
     @property
     def nbytes(self) -> int:
@@ -38,16 +40,21 @@ class InMemory:
 
 
 def read_memory(source: InMemory, reading: Reading) -> Iterator[InputBatch]:
-    for batch in source.batches:
-        yield from read_rows(batch, source.label, reading, source.column)
+    batches, column, passed = source.batches, source.column, 0
+    if reading.options.edges and source.rows is not None:
+        batches, column = _edge_batches(source.rows), None
+    for batch in batches:
+        yield from read_rows(batch, source.label, reading, column, rows_after(passed))
+        passed += len(batch)
 
 
 def read_block(block: pa.Table, reading: Reading) -> Iterator[InputBatch]:
-    return read_memory(InMemory(block.to_batches(), "the dataset"), reading)
+    label = "a block of the dataset" if reading.options.edges else "the dataset"
+    return read_memory(InMemory(block.to_batches(), label), reading)
 
 
 def from_sentences(rows: Iterator[Any]) -> InMemory:
-    return InMemory(_sentence_batches(rows), "the input", "tokens")
+    return InMemory(_sentence_batches(rows), "the input", "tokens", rows)
 
 
 def from_column(values: pa.Array | pa.ChunkedArray, name: object = None) -> InMemory:
@@ -91,6 +98,27 @@ def lists_to_arrow(rows: Sequence[Any], where: str) -> pa.Array:
             f"Cannot read {where}: {error}. Its values must be of one kind, "
             "and tokens all strings or all integers of 64 bits."
         ) from error
+
+
+def _edge_batches(rows: Iterator[Any]) -> Iterator[pa.RecordBatch]:
+    """Gathers pairs and triples into batches, whose columns are named by position."""
+
+    def fields(number: int, row: Any) -> tuple[Any, ...]:
+        is_row = hasattr(row, "__iter__") and not isinstance(row, str | bytes | Mapping)
+        values = tuple(row.tolist() if hasattr(row, "tolist") else row) if is_row else ()
+        if len(values) not in (2, 3):
+            raise RayvecError(
+                f"Edge {number:,} is {shown(row)}. Give two nodes, and perhaps a weight; "
+                "or, if the rows are walks, pass --no-edges."
+            )
+        return values
+
+    edges = itertools.starmap(fields, enumerate(rows, 1))
+    while some := list(itertools.islice(edges, _BATCH_TOKENS)):
+        columns = enumerate(itertools.zip_longest(*some), 1)
+        yield pa.record_batch(
+            {str(at): lists_to_arrow(it, f"field {at} of the edges") for at, it in columns}
+        )
 
 
 def _sentence_batches(rows: Iterator[Any]) -> Iterator[pa.RecordBatch]:

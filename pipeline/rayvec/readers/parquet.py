@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rayvec.readers.columns import choose_columns, read_rows
+from rayvec.readers.columns import choose_columns, read_rows, rows_after
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec_workers.errors import RayvecError
 
@@ -17,18 +17,20 @@ def read_parquet(
     try:
         parquet = pq.ParquetFile(file, buffer_size=2**22, pre_buffer=False)
         names = choose_columns(parquet.schema_arrow, label, reading)
-        done = 0
+        done = before = 0
         if isinstance(file, pa.NativeFile):
             reading.bytes_done = lambda: file.size() * done // parquet.metadata.num_rows
         for number in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(number)
+            passed, before = before, before + group.num_rows
             if group.num_rows and group.column(0).data_page_offset in span:
                 values = max(group.column(k).num_values for k in range(group.num_columns))
                 size = max(group.total_byte_size, 8 * values)
                 count = min(2**18, max(1, group.num_rows * 2**22 // size))
                 for rows in parquet.iter_batches(count, [number], names, use_threads=False):
                     done += len(rows)
-                    yield from read_rows(rows, label, reading)
+                    row, passed = rows_after(passed), passed + len(rows)
+                    yield from read_rows(rows.select(names), label, reading, names[0], row)
     except (pa.ArrowException, OSError) as error:
         raise RayvecError(
             f"{label} is a truncated or damaged Parquet file ({error}). Copy it again."

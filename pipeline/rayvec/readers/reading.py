@@ -30,16 +30,19 @@ class ColumnChoices:
         self.passed_over |= other.passed_over
         self.lacking = self.lacking or other.lacking
 
-    def check(self, account: Account) -> None:
+    def check(self, account: Account, options: InputOptions) -> None:
         """Refuses an input whose parts have the same columns, and chose different ones."""
         if self.lacking and not self.chosen:
             raise RayvecError(self.lacking)
         if self.lacking:
             account.warn(f"Some rows were taken as null: {self.lacking}")
         for name in sorted(self.chosen.keys() & self.passed_over.keys()):
+            what, cure = "the tokens", "Choose one with --column"
+            if options.edges:
+                what, cure = "each edge's first node", "Give all files one order of columns"
             raise RayvecError(
-                f"Column {shown(name)} holds the tokens in {self.chosen[name]}, but another does "
-                f"in {self.passed_over[name]}. Choose one with --column."
+                f"Column {shown(name)} holds {what} in {self.chosen[name]}, but another does "
+                f"in {self.passed_over[name]}. {cure}."
             )
 
 
@@ -49,3 +52,4 @@ class Reading:
     account: Account = field(default_factory=Account)
     columns: ColumnChoices = field(default_factory=ColumnChoices)
     bytes_done: Callable[[], int] = int  # of the open file, for those who read only a sample
+    lines_before: Callable[[int], int] = int  # a byte of a plain file, or byte 0 of any

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from rayvec.readers.decoding import Text, lines_of
+from rayvec.readers.edge_lines import read_edge_lines
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec.readers.tokens import split_text
 from rayvec_workers.errors import RayvecError
@@ -15,6 +16,9 @@ def read_text(chunks: Iterable[Text], label: str, reading: Reading) -> Iterator[
             f"{label} is read as plain text, which has no columns. "
             "Name its format with --input-format, or leave it out."
         )
+    if reading.options.edges:
+        yield from read_edge_lines(chunks, label, reading)
+        return
     for chunk in chunks:
         words = split_text(lines_of(chunk), reading.options, chunk.place, reading.account)
         yield dataclasses.replace(words, breaks=words.breaks[:-1])  # the last line goes on

@@ -32,6 +32,7 @@ class Words:
     values: pa.Array  # strings or int64
     breaks: Array
     from_text: bool  # these are yet to be cleaned and split; a list's items stand as they are
+    weights: Array | None = None  # under --edges, every two words are an edge, and these its
 
     @property
     def nbytes(self) -> int:

@@ -2,7 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+
+@dataclass
+class GraphAccount:
+    """Counts of an input of edges."""
+
+    nodes: int = 0
+    edges: int = 0  # as they were read
+    self_loops: int = 0
+    repeated_edges: int = 0
+    zero_weights: int = 0  # these are never walked
+    dead_ends: int = 0  # nodes that no edge leaves
+
+    def __str__(self) -> str:
+        return "the graph has " + ", ".join(
+            f"{count:,} {name.replace('_', ' ').removesuffix('s' * (count == 1))}"
+            for name, count in vars(self).items()
+            if count
+        )
 
 
 @dataclass
@@ -21,9 +41,18 @@ class Account:
     tokens_dropped_rare: int = 0
     tokens_kept: int = 0
     warnings: list[str] = field(default_factory=list)
+    graph: GraphAccount | None = None  # under --edges, where lines and tokens are the walks'
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Account:
+        graph = content.get("graph")
+        return cls(**{**content, "graph": graph and GraphAccount(**graph)})
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     def add(self, other: Account) -> None:
-        for name in (f.name for f in fields(self) if f.name != "warnings"):
+        for name in (f.name for f in fields(self) if f.type == "int"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for warning in other.warnings:
             self.warn(warning)

@@ -11,11 +11,12 @@ from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.storage.location import Location
 
 # The newest version of each kind. A reader of version n must go on reading all before it.
-VERSIONS = {"corpus": 1, "run": 1, "work": 1, "job": 1, "checkpoint": 1, "claim": 1}
+VERSIONS = {"corpus": 2, "run": 2, "work": 1, "job": 2, "checkpoint": 1, "claim": 1}
 
 
-def write_manifest(path: Location, kind: str, content: dict[str, Any]) -> None:
-    path.write_json({"format": f"rayvec {kind}", "format_version": VERSIONS[kind], **content})
+def write_manifest(path: Location, kind: str, content: dict[str, Any], version: int = 1) -> None:
+    """`version` is the oldest that holds the content, so that older releases read what they can."""
+    path.write_json({"format": f"rayvec {kind}", "format_version": version, **content})
 
 
 def is_manifest(path: Location, kind: str) -> bool:

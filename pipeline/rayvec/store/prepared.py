@@ -19,7 +19,7 @@ from rayvec.options import Config, InputOptions
 from rayvec.store.account import Account
 from rayvec.store.manifests import fields_of, read_manifest, write_manifest
 from rayvec.store.pieces import EncodedFile
-from rayvec.store.specs import changed_settings
+from rayvec.store.specs import changed_settings, version_for
 from rayvec.store.token_columns import TEXT, memory_type, stored_blocks, text_bytes
 from rayvec_workers.errors import OutageError, RayvecError
 from rayvec_workers.records import Array
@@ -44,9 +44,9 @@ class Corpus:
 
     def save(self) -> Corpus:
         """Writes the manifest, which comes last: a folder that has one is whole."""
-        content = dataclasses.asdict(self)
+        content = dataclasses.asdict(self) | {"account": self.account.to_json()}
         del content["folder"]
-        write_manifest(self.folder / MANIFEST, "corpus", content)
+        write_manifest(self.folder / MANIFEST, "corpus", content, version_for(vars(self.options)))
         return self
 
     @classmethod
@@ -54,7 +54,7 @@ class Corpus:
         content = read_manifest(folder / MANIFEST, "corpus")
         with fields_of(folder / MANIFEST):
             content["options"] = InputOptions.of(content["options"])
-            content["account"] = Account(**content["account"])
+            content["account"] = Account.from_json(content["account"])
             content["files"] = [EncodedFile(**file) for file in content["files"]]
             return cls(folder, **content)
 

@@ -11,6 +11,12 @@ from rayvec_workers.errors import shown
 from rayvec_workers.storage.location import Location
 
 _TUNED = ("lr", "min_lr")
+_AS_IN_VERSION_1 = {"context": "both", "holdout": 0, "no_header": False, "edges": False}
+
+
+def version_for(settings: Mapping[str, Any]) -> int:
+    """The oldest format version that can hold these settings."""
+    return 1 + any(settings.get(name, old) != old for name, old in _AS_IN_VERSION_1.items())
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,9 @@ def changed_input(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     if old.get("model") != new.get("model"):
         return ["the model of --init-from has changed"]
     if old["digest"] == new["digest"]:
-        return []
+        seeds = old.get("seed"), new.get("seed")  # a corpus of walks has one
+        is_other = None not in seeds and seeds[0] != seeds[1]
+        return [f"--seed was {seeds[0]} and is now {seeds[1]}"] if is_other else []
     before, after = (
         {uri: rest for uri, *rest in side.get("first_files", [])} for side in (old, new)
     )

@@ -12,7 +12,7 @@ from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.manifests import fields_of, read_manifest, write_manifest
 from rayvec.store.publishing import check_free, in_the_way, is_staged, publish
 from rayvec.store.runs import Run
-from rayvec.store.specs import RunSpec
+from rayvec.store.specs import RunSpec, version_for
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.local_files import is_partial
 from rayvec_workers.storage.location import Location
@@ -134,9 +134,8 @@ class Workspace:
         self.record(job)
 
     def record(self, job: Job) -> None:
-        write_manifest(
-            self.work / _JOB, "job", {"recipe": job.spec.to_json(), "corpus": job.corpus}
-        )
+        content = {"recipe": job.spec.to_json(), "corpus": job.corpus}
+        write_manifest(self.work / _JOB, "job", content, version_for(job.spec.settings))
 
     def take_up(self, job: Job) -> None:
         """Claims the folders of a job that may have been copied or moved here, and tidies up."""

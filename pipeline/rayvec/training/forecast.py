@@ -8,6 +8,7 @@ from rayvec.cluster.advice import advise
 from rayvec.cluster.costs import project
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.plan import make_plan
+from rayvec.corpus.driver_memory import graph_memory
 from rayvec.corpus.prepare import check_size
 from rayvec.corpus.sample import estimate
 from rayvec.options import Config
@@ -93,10 +94,14 @@ def forecast(paths: list[str], config: Config) -> Forecast:
     workload = Workload.of(config.model, counts, int(counts.sum()), pieces)
     nodes = _nodes(address_for(source, config), config)
     plan = make_plan(workload, nodes, config.cluster)
-    timing = project(plan)
+    timing, is_as_read = project(plan), not (config.input.phrases or config.input.edges)
+    text_bytes = (corpus if isinstance(source, Corpus) else found).text_bytes
+    driver_memory = workload.driver_memory(text_bytes, config)
+    if isinstance(source, Files) and found.edges:
+        driver_memory += graph_memory(len(counts), text_bytes, found.edges, config.input)
     return Forecast(
         exact=not config.refresh.init_from
-        and (isinstance(source, Corpus) or (fraction == 1 and not config.input.phrases)),
+        and (isinstance(source, Corpus) or (fraction == 1 and is_as_read)),
         fraction_read=fraction,
         tokens_read=tokens,
         vocabulary_size=len(counts),
@@ -107,11 +112,7 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         rounds=sum(1 for _ in plan.schedule.rounds()),
         table_bytes=workload.model.table_bytes,
         encoded_bytes=4 * int(counts.sum()),
-        driver_memory_bytes=int(
-            workload.driver_memory(
-                (corpus if isinstance(source, Corpus) else found).text_bytes, config
-            )
-        ),
+        driver_memory_bytes=int(driver_memory),
         trainer_memory_bytes=int(plan.trainer_memory),
         shard_memory_bytes=int(plan.shard_memory),
         traffic_bytes=int(timing.traffic),

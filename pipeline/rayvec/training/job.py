@@ -179,7 +179,8 @@ class _Attempt:
         if self.config.run.work_dir:
             (folder / "probe.json").write_json({}, durable=False)
             check_visible([folder / "probe.json"], runtime)
-        preparer = Preparer(folder, self.config.input, runtime, self.progress, token_copies=copies)
+        input, seed = self.config.input, self.config.model.seed
+        preparer = Preparer(folder, input, runtime, self.progress, token_copies=copies, seed=seed)
         if self.refresh:
             return name, self.refresh.prepare(preparer, self.source)
         assert not isinstance(self.source, Corpus)

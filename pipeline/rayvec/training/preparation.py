@@ -46,7 +46,7 @@ def samples_of(source: Source | Corpus) -> list[Location]:
 
 
 def run_preparation(given: object, config: Config) -> Corpus:
-    folder, options = output_of(config), config.input
+    folder, options, seed = output_of(config), config.input, config.model.seed
     source, staged = source_of(given, config, written_by(config)), folder / STAGED
     if isinstance(source, Corpus):
         raise RayvecError(f"{source.folder} is already prepared. Give it to `rayvec train`.")
@@ -56,7 +56,7 @@ def run_preparation(given: object, config: Config) -> Corpus:
             return False
         old = Corpus.open(folder)
         changes = changed_settings(vars(old.options), vars(options.stored()))
-        changes += changed_input(old.source, identity)
+        changes += changed_input(old.source, identity | {"seed": seed})
         if changes and not config.run.overwrite:
             raise RayvecError(
                 f"{folder} holds another prepared corpus: {'; '.join(changes)}. "
@@ -86,7 +86,7 @@ def run_preparation(given: object, config: Config) -> Corpus:
         try:
             with open_runtime(address_for(source, config), progress) as runtime:
                 check_visible([folder / LEASE, *samples_of(source)], runtime)
-                corpus = Preparer(staged, options, runtime, progress).prepare(source)
+                corpus = Preparer(staged, options, runtime, progress, seed=seed).prepare(source)
             done = is_done(corpus.source)
         except BaseException:
             with best_effort():

@@ -205,7 +205,7 @@ def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItem
     parts = itertools.chain(*plan_parts(source.entries, PART_BYTES))
     try:
         batches = list(read_parts(parts, reading, PART_BYTES))
-        reading.columns.check(reading.account)
+        reading.columns.check(reading.account, options)
         if options.group_by:
             batches = list(group_sessions(list(map(pa.table, batches)), options))
     except RayvecError as error:

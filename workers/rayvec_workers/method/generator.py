@@ -12,7 +12,7 @@ MIX_1 = 0xBF58476D1CE4E5B9
 MIX_2 = 0x94D049BB133111EB
 
 # Separate streams under one seed.
-INITIAL_ROWS, PIECE_KEYS, SHUFFLE, SUBSAMPLE, SCATTER, DITHER = range(6)
+INITIAL_ROWS, PIECE_KEYS, SHUFFLE, SUBSAMPLE, SCATTER, DITHER, WALKS, HOLDOUT = range(8)
 
 
 def draw(key: int | Array, counters: Array) -> Array:

@@ -1,0 +1,127 @@
+"""From spooled edges to walks. The driver builds the graph, and tasks draw a file of walks each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from rayvec.corpus.driver_memory import check_graph_memory
+from rayvec.corpus.spool import Chunk
+from rayvec.corpus.vocabulary import Counted, count_vocabulary
+from rayvec.options import InputOptions
+from rayvec.progress import Progress, counted, size
+from rayvec.readers.tokens import running_total
+from rayvec.runtime import Runtime
+from rayvec.store.account import Account, GraphAccount
+from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces, file_tokens
+from rayvec_workers.compiled import readonly
+from rayvec_workers.errors import RayvecError
+from rayvec_workers.method.generator import WALKS, derive, draw, permutation
+from rayvec_workers.method.walks import Graph, count_edges, draw_walks, merge_edges, place_edges
+from rayvec_workers.records import Array
+from rayvec_workers.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Walked:
+    """Files of walks, whose ids are rows of `counts`: every node, and how often it is in them."""
+
+    folder: Location
+    files: list[EncodedFile]
+    counts: pa.Table
+
+
+@dataclass(frozen=True)
+class _Walking:
+    graph: Graph
+    order: Array  # walk k starts at node order[k modulo their number]
+    key: int
+    options: InputOptions
+    folder: Location
+
+
+def walk_edges(
+    chunks: Sequence[Chunk],
+    options: InputOptions,
+    seed: int,
+    account: Account,
+    scratch: Location,
+    runtime: Runtime,
+    progress: Progress,
+) -> Walked:
+    """Draws the walks. The account then counts those as its lines, and their nodes as tokens."""
+    folder, edges = (scratch / "walks").make_folder(), account.tokens_read // 2
+
+    def check(nodes: int, text_bytes: int) -> None:
+        check_graph_memory(nodes, text_bytes, edges, options, shared=runtime.name == "ray")
+        _check_room(folder, nodes, options, progress)
+
+    nodes = count_vocabulary(chunks, 1, None, scratch / "nodes", runtime, check)
+    progress.stage("building the graph")
+    graph, account.graph = _build(chunks, nodes, options.directed)
+    if not len(graph.targets):
+        raise RayvecError("Every edge has the weight 0, so there is no walk. Check --weight.")
+    progress.note(str(account.graph))
+
+    progress.stage("drawing walks")
+    order = permutation(derive(seed, WALKS, 0), nodes.words).astype(np.int32)
+    walking = _Walking(graph, order, derive(seed, WALKS, 1), options, folder)
+    walks = range(nodes.words * options.walks)
+    step = file_tokens(len(walks) * options.walk_length) // options.walk_length
+    tasks = (walks[first : first + step] for first in walks[::step])
+    files, counts = list[EncodedFile](), np.zeros(nodes.words, np.int64)
+    for file, ids, times in runtime.map(_walk, tasks, walking):
+        files.append(file)
+        counts[ids] += times
+        progress.count(min(len(files) * step, len(walks)), len(walks), "walk")
+    account.lines, account.tokens_read = len(walks), int(counts.sum())
+    return Walked(folder, files, pa.table({"token": nodes.table()["token"], "count": counts}))
+
+
+def _check_room(folder: Location, nodes: int, options: InputOptions, progress: Progress) -> None:
+    needed = 8 * nodes * options.walks * options.walk_length  # they are written twice
+    if (free := folder.free_bytes()) is not None and free < needed:
+        problem = (
+            f"The walks from {counted(nodes, 'node')} need up to {size(needed)} of disk, and there "
+            f"are {size(free)}. Lower --walks or --walk-length, or use a larger disk."
+        )
+        if not options.directed:  # otherwise, dead ends may keep them far shorter
+            raise RayvecError(problem)
+        progress.warn(problem)
+
+
+def _build(chunks: Sequence[Chunk], nodes: Counted, directed: bool) -> tuple[Graph, GraphAccount]:
+    def edges() -> Iterator[tuple[Array, Array]]:
+        for chunk, ids in zip(chunks, nodes.chunk_ids, strict=True):
+            yield ids.read().take(chunk.read_ids(0, chunk.tokens)), readonly(chunk.read_weights())
+
+    starts, found = np.zeros(nodes.words + 1, np.int64), GraphAccount(nodes=nodes.words)
+    for ends, weights in edges():
+        count_edges(ends, weights, directed, starts)
+        found.edges += len(ends) // 2
+        found.self_loops += int(np.count_nonzero(ends[::2] == ends[1::2]))
+        found.zero_weights += int(np.count_nonzero(weights == 0))
+    found.dead_ends = int(np.count_nonzero(starts[:-1] == 0))
+    entries = np.cumsum(starts, out=starts)[-1]
+    graph = Graph(starts, np.empty(entries, np.int32), np.empty(entries * bool(chunks[0].weights)))
+    for ends, weights in edges():
+        place_edges(ends, weights, directed, graph)
+    found.repeated_edges = merge_edges(graph, directed)
+    return Graph(starts, graph.targets[: starts[-1]], graph.totals[: starts[-1]]), found
+
+
+def _walk(numbers: range, walking: _Walking) -> tuple[EncodedFile, Array, Array]:
+    """Writes these walks. Also returns the nodes in them, and how often each is."""
+    options, own = walking.options, np.arange(numbers.start, numbers.stop)
+    walks = np.empty((len(own), options.walk_length), np.int32)
+    walks[:, 0] = walking.order[own % len(walking.order)]
+    graph = Graph(*map(readonly, walking.graph))
+    draw_walks(graph, draw(walking.key, own), options.return_p, options.explore_q, walks)
+    line_starts, tokens = running_total((walks >= 0).sum(axis=1)), walks[walks >= 0]
+    firsts = np.flatnonzero(np.diff(line_starts[:-1] // PIECE_TOKENS, prepend=-1))
+    pieces = Pieces(own[firsts], np.append(firsts, len(own)), line_starts, tokens)
+    file = pieces.write(walking.folder / f"{numbers.start:015}.arrow", durable=False)
+    return file, *np.unique(tokens, return_counts=True)

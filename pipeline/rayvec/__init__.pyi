@@ -33,6 +33,14 @@ def train(
     phrases: int = 0,
     phrase_threshold: float = 100.0,
     phrase_min_count: int = 5,
+    no_header: bool = False,
+    edges: bool = False,
+    weight: str | int | None = None,
+    directed: bool = False,
+    walks: int = 10,
+    walk_length: int = 80,
+    return_p: float = 1.0,
+    explore_q: float = 1.0,
     architecture: Literal["skipgram", "cbow"] = "skipgram",
     loss: Literal["ns", "hs"] = "ns",
     dim: int = 100,
@@ -46,6 +54,8 @@ def train(
     lr: float | None = None,
     min_lr: float | None = None,
     seed: int = 0,
+    context: Literal["both", "before"] = "both",
+    holdout: int = 0,
     init_from: PathLike | None = None,
     freeze: bool = False,
     count_decay: float = 1.0,
@@ -89,6 +99,14 @@ def train(
         phrases: passes of phrase detection
         phrase_threshold: score that a phrase must exceed; it halves with each pass
         phrase_min_count: the discount: a pair must occur more often than this
+        no_header: a CSV or TSV has no header: its columns are 1, 2, ...
+        edges: each row is an edge of a graph: train on random walks
+        weight: column of the edges' weights; in plain text, 3
+        directed: walk an edge only from its first node to its second
+        walks: walks from each node
+        walk_length: nodes in a walk
+        return_p: node2vec's p: a step back is 1/p times as likely
+        explore_q: node2vec's q: a step further away is 1/q times as likely
         architecture: predict from each word of the window, or from their mean
         loss: negative sampling or hierarchical softmax
         dim: length of a vector
@@ -102,6 +120,9 @@ def train(
         lr: first learning rate (default: tuned for the mode)
         min_lr: last learning rate (default: 0.0001, or `lr` if that is less)
         seed: seed of every random choice
+        context: take the window from both sides of a token, or only from before it
+        holdout: keep the last item of up to so many sessions out of training, to fit and score
+            recommendations on
         init_from: model to continue from
         freeze: train only the new tokens
         count_decay: factor on the old counts; tokens that fall below `min_count` retire
@@ -142,6 +163,15 @@ def prepare(
     phrases: int = 0,
     phrase_threshold: float = 100.0,
     phrase_min_count: int = 5,
+    no_header: bool = False,
+    edges: bool = False,
+    weight: str | int | None = None,
+    directed: bool = False,
+    walks: int = 10,
+    walk_length: int = 80,
+    return_p: float = 1.0,
+    explore_q: float = 1.0,
+    seed: int = 0,
     address: str | None = None,
     overwrite: bool = False,
     quiet: bool = False,
@@ -162,6 +192,15 @@ def prepare(
         phrases: passes of phrase detection
         phrase_threshold: score that a phrase must exceed; it halves with each pass
         phrase_min_count: the discount: a pair must occur more often than this
+        no_header: a CSV or TSV has no header: its columns are 1, 2, ...
+        edges: each row is an edge of a graph: train on random walks
+        weight: column of the edges' weights; in plain text, 3
+        directed: walk an edge only from its first node to its second
+        walks: walks from each node
+        walk_length: nodes in a walk
+        return_p: node2vec's p: a step back is 1/p times as likely
+        explore_q: node2vec's q: a step further away is 1/q times as likely
+        seed: seed of every random choice
         address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this
             process (default: RAY_ADDRESS, a running cluster, else by the job's size)
         overwrite: replace a result made with other settings or input

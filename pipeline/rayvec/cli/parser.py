@@ -15,7 +15,7 @@ from rayvec.options import PREPARE_OPTIONS, flag
 from rayvec_workers.errors import RayvecError, shown
 
 MODEL_HELP = "a run's folder, or a word2vec, Parquet or safetensors file"
-SESSION_OPTIONS = ("input_format", "column", "group_by", "order_by", "encoding")
+SESSION_OPTIONS = ("input_format", "column", "group_by", "order_by", "encoding", "no_header")
 
 
 class Parser(argparse.ArgumentParser):
@@ -128,14 +128,17 @@ def make_parser() -> Parser:
     neighbors.add_argument(
         "--sum", action="store_true", help="query the sum of the tokens, not each of them"
     )
-    neighbors.add_argument(
-        "--all", action="store_true", help="write every token's neighbours to --output"
-    )
-    neighbors.add_argument("--output", metavar="FILE", help="a Parquet file, for --all")
+    recommend = verb("recommend", "what comes next after a history, oldest first", model=True)
+    recommend.add_argument("tokens", metavar="TOKEN", nargs="*")
+    for command in (neighbors, recommend):
+        command.add_argument(
+            "--all", action="store_true", help="write the answers for every token to --output"
+        )
+        command.add_argument("--output", metavar="FILE", help="a Parquet file, for --all")
     analogy = verb("analogy", "A is to B as C is to what", model=True)
     for name in "abc":
         analogy.add_argument(name, metavar=name.upper())
-    for command in (neighbors, analogy):
+    for command in (neighbors, recommend, analogy):
         command.add_argument(
             "--topn", metavar="N", type=_count, default=10, help="how many (default: 10)"
         )
@@ -154,6 +157,19 @@ def make_parser() -> Parser:
         metavar="{auto,analogy,similarity,sessions}",
         help="what the files hold (default: by content)",
     )
+    evaluate.add_argument(
+        "--topn",
+        metavar="K",
+        type=_count,
+        action="append",
+        help="for sessions, give the recall at K (default: 10); repeatable",
+    )
+    evaluate.add_argument(
+        "--train",
+        metavar="INPUT",
+        action="append",
+        help="the training input, to score popularity and co-occurrence counts too; repeatable",
+    )
     _add_options(evaluate, SESSION_OPTIONS)
 
     export = verb("export", "write the vectors in another format", model=True, json=False)
@@ -162,9 +178,9 @@ def make_parser() -> Parser:
     )
     export.add_argument(
         "--vectors",
-        choices=["input", "output", "mean"],
+        choices=["input", "output", "mean", "items"],
         default="input",
-        help="which table (default: input)",
+        help="which table; items is for an index of recommendations (default: input)",
     )
     export.add_argument(
         "--escape", action="store_true", help="percent-encode what a word2vec file cannot hold"

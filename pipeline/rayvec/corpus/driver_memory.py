@@ -19,8 +19,9 @@ _ALWAYS_FITS = 64 * 2**20
 
 def token_copies(config: Config) -> float:
     """How many copies of the vocabulary's tokens the driver holds at its peak, in such a run."""
+    scoring = config.scoring
     return max(
-        SCORING_COPIES * bool(config.scoring.eval or config.scoring.validation),
+        SCORING_COPIES * bool(scoring.eval or scoring.validation or config.model.holdout),
         PHRASE_COPIES * bool(config.input.phrases),
         REFRESH_COPIES * bool(config.refresh.init_from),
     )
@@ -37,8 +38,8 @@ def check_driver_memory(words: int, text_bytes: int, copies: float) -> None:
     needed = vocabulary_memory(words, text_bytes, copies)
     if needed > _ALWAYS_FITS and needed > (available := available_memory()):
         why = (
-            " With --phrases or --init-from (before --max-vocab applies), --eval or --validation, "
-            "it holds every token."
+            " With --phrases or --init-from (before --max-vocab applies), --eval, --validation or "
+            "--holdout, it holds every token."
         )
         raise RayvecError(
             f"The vocabulary does not fit the driver: {words:,} words with {size(text_bytes)} of "

@@ -7,12 +7,13 @@ pieces trained, over all epochs, whoever trained them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from rayvec.corpus.holdout import Holdout
 from rayvec.options import ModelOptions
 from rayvec.runtime import Future, Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
@@ -70,7 +71,12 @@ def thresholds(counts: Array, options: ModelOptions) -> Array:
 
 
 def load_block(
-    visit: Visit, folder: Location, options: ModelOptions, end: int, limits: Array
+    visit: Visit,
+    folder: Location,
+    options: ModelOptions,
+    end: int,
+    limits: Array,
+    held_out: Mapping[str, Array],
 ) -> pa.Table:
     pieces = Pieces.read(folder, visit.file)
     # NumPy promises that a bit generator's raw stream never changes.
@@ -80,6 +86,7 @@ def load_block(
         tokens = pieces.tokens[start : start + _CACHED_TOKENS]
         chance = bits.random_raw(-(-len(tokens) // 2)).view(np.uint32)[: len(tokens)] >> 1
         keep[start : start + len(tokens)] = chance < limits.take(tokens, mode="clip")
+    keep[held_out.get(visit.file.name, [])] = False
     pieces = pieces.keeping(keep)
     keys = draw(derive(options.seed, PIECE_KEYS, visit.epoch), pieces.numbers)
     order = np.argsort(keys)
@@ -101,7 +108,8 @@ class Stream:
         files = max(2, -(-ahead * len(corpus.files) // corpus.pieces))
         coming = [v for v in visits(corpus, options) if v.stop > cursor]
         end = corpus.pieces * options.epochs
-        shared = (corpus.folder / ENCODED, options, end, thresholds(corpus.counts, options))
+        limits, holdout = thresholds(corpus.counts, options), Holdout.of(corpus, options.holdout)
+        shared = (corpus.folder / ENCODED, options, end, limits, holdout.places)
         self._blocks = runtime.stream(load_block, coming, *shared, ahead=files)
         self._coming, self._made = iter(coming), cursor
         self._held: list[tuple[Visit, Future]] = []

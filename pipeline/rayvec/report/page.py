@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -99,13 +98,14 @@ def _epoch_charts(report: Report) -> Iterator[Html]:
     for number, epoch in enumerate(report.epochs, 1):
         values = {("", "Held-out loss"): epoch.validation_loss}
         for score in epoch.eval or []:
-            metric, value = next(iter(score.metrics.items()))
+            metric, value = score.headline
             values[score.name, f"{_named(score)}: {metric}"] = value
         for key, value in values.items():
             if value is not None:
                 lines.setdefault(key, []).append((number, value))
     for (_, title), points in lines.items():
-        yield line_chart(title, points, from_zero=False, unit="epochs")
+        if len(points) > 1 or len(report.epochs) == 1:
+            yield line_chart(title, points, from_zero=False, unit="epochs")
 
 
 def _named(score: Score) -> str:
@@ -120,10 +120,10 @@ def _scores(report: Report) -> Iterator[Html]:
     epochs = report.epochs
     held_out, files = any(e.validation_loss is not None for e in epochs), epochs[-1].eval or []
     header = ["epoch", "tokens trained", "loss", *["held-out loss"] * held_out]
-    header += [f"{Path(score.name).name}: {next(iter(score.metrics))}" for score in files]
+    header += [f"{Path(score.name).name}: {score.headline[0]}" for score in files]
     rows = []
     for number, epoch in enumerate(epochs, 1):
-        scored = {score.name: next(iter(score.metrics.items())) for score in epoch.eval or []}
+        scored = {score.name: score.headline for score in epoch.eval or []}
         row = [number, f"{epoch.tokens_trained:,}", f"{epoch.loss:.4f}"]
         row += [shown_metric("loss", epoch.validation_loss)] * held_out
         rows.append(row + [shown_metric(*scored.get(it.name, ("", None))) for it in files])
@@ -148,6 +148,21 @@ def _scores(report: Report) -> Iterator[Html]:
             rows.append([name, figures, bar(first), coverage])
     hint = tag("p", "None: pass --eval FILE to rayvec train, or run rayvec eval.")
     yield _section("Scores", table(rows, ["", "score", "", "coverage"]) if rows else hint)
+    yield from (_recall(score) for score in files if score.recall)
+
+
+def _recall(score: Score) -> Html:
+    rows = [
+        [it.method, it.k, f"{it.recall:.1%}", bar(it.recall), f"{it.low:.1%} to {it.high:.1%}"]
+        for it in score.recall
+    ]
+    how = f"Of all {score.questions:,} sessions. An unknown item is a miss."
+    return _section(
+        f"The next item: {Path(score.name).name}",
+        *([tag("p", score.verdict, class_="warning")] if score.verdict else []),
+        table(rows, ["method", "k", "recall at k", "", "95% interval"]),
+        tag("p", how),
+    )
 
 
 def _map() -> Html:
@@ -181,7 +196,8 @@ def _map_data(model: Stored) -> list[Any]:
 
 
 def _details(report: Report, model: Stored) -> Iterator[Html]:
-    account, seconds = dataclasses.asdict(report.input), report.seconds
+    account, seconds = report.input.to_json(), report.seconds
+    account = account.pop("graph", {}) | account
     warnings = [tag("p", warning, class_="warning") for warning in account.pop("warnings")]
     counts = [(name.replace("_", " "), f"{value:,}") for name, value in account.items()]
     counts += [

@@ -5,16 +5,19 @@ from typing import Any
 from pydantic import BaseModel
 
 from rayvec.store.account import Account
+from rayvec.store.ranking import Ranking
 from rayvec.vectors.evaluation import Score
 
 
 class EpochReport(BaseModel, frozen=True):
     tokens_trained: int
     tokens_subsampled: int
+    tokens_held_out: int | None = None
     pairs: int
     loss: float
     validation_loss: float | None = None
     eval: list[Score] | None = None
+    ranking: Ranking | None = None
 
 
 class HistoryPoint(BaseModel, frozen=True):

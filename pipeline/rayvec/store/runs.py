@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rayvec.store.manifests import fields_of, read_manifest, write_manifest
-from rayvec.store.specs import RunSpec
+from rayvec.store.ranking import Ranking
+from rayvec.store.specs import RunSpec, version_for
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
 
@@ -21,6 +22,7 @@ class Run:
     id: str  # tells this run from another in the same folder
     words: int
     parts: list[list[str]]  # by table: its files' names, in order
+    ranking: Ranking | None = None  # if one was fitted
 
     @classmethod
     def open(cls, folder: Location) -> Run:
@@ -32,11 +34,16 @@ class Run:
             raise RayvecError(f"{folder} holds no run (no {MANIFEST}). Name a run's folder.")
         content = read_manifest(folder / MANIFEST, "run")
         with fields_of(folder / MANIFEST):
+            content["ranking"] = Ranking.from_json(content.get("ranking"))
             return cls(folder, RunSpec.from_json(content.pop("recipe")), **content)
 
     def save(self) -> None:
-        content = {"id": self.id, "words": self.words, "parts": self.parts}
-        write_manifest(self.folder / MANIFEST, "run", {"recipe": self.spec.to_json(), **content})
+        content: dict[str, object] = {"recipe": self.spec.to_json(), "id": self.id}
+        content |= {"words": self.words, "parts": self.parts}
+        if self.ranking:
+            content["ranking"] = vars(self.ranking)
+        version = 2 if self.ranking else version_for(self.spec.settings)
+        write_manifest(self.folder / MANIFEST, "run", content, version)
 
     def phrase_file(self) -> Location | None:
         """The run's phrase table. A continued model has one only if the old one had."""

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.phrase_table import read_phrases
 from rayvec.options import InputOptions
 from rayvec.store.prepared import Corpus
+from rayvec.store.ranking import Ranking
 from rayvec.store.runs import PHRASES
 from rayvec.store.specs import RunSpec
 from rayvec.training.exchange import Exchange
 from rayvec.training.reporting import epoch_report
+from rayvec.training.scoring import ranking_counts
+from rayvec.vectors.fitting import fit_ranking
+from rayvec.vectors.histories import Cases
 from rayvec.vectors.model import Vectors
-from rayvec.vectors.stored import ScratchRows, Stored
-from rayvec_workers.records import TABLES
+from rayvec.vectors.recommending import Recommender
+from rayvec.vectors.stored import Rows, ScratchRows, Stored
+from rayvec_workers.records import OUTPUT, TABLES
 from rayvec_workers.rows import blocks
 
 OnEpoch: TypeAlias = Callable[[dict[str, Any], Vectors], object]
@@ -26,6 +32,8 @@ OnEpoch: TypeAlias = Callable[[dict[str, Any], Vectors], object]
 class Callback:
     function: OnEpoch
     corpus: Corpus
+    holdout: Holdout
+    ranking: Ranking | None  # unless the holdout gives one
     spec: RunSpec
     options: InputOptions  # as they were given
     shown: int = 0  # epochs; one that is trained again after a failure is not shown again
@@ -36,16 +44,17 @@ class Callback:
         if len(epochs) <= self.shown:
             return None
         vectors, self.shown = self._copy(exchange), len(epochs)
-        record = epoch_report(epochs[-1], self.corpus).model_dump(exclude_none=True)
-        return functools.partial(self.function, {"epoch": len(epochs), **record}, vectors)
+        record = epoch_report(epochs[-1], self.corpus, len(self.holdout))
+        shown = {"epoch": len(epochs), **record.model_dump(exclude_none=True)}
+        return functools.partial(self.function, shown, vectors)
 
     def _copy(self, exchange: Exchange) -> Vectors:
         """The vectors as they are now. They stay so, and outlive the run's work folder."""
         exchange.flush()
         corpus, model, shards = self.corpus, exchange.actors.model, exchange.actors.client
-        tables = [ScratchRows(model.dim) for _ in TABLES[: 1 + (model.loss == "ns")]]
+        tables = [ScratchRows(model.dim) for _ in TABLES]
         for table, rows in enumerate(tables):
-            for ids in blocks(corpus.words, model.dim):
+            for ids in blocks(model.rows(table), model.dim):
                 rows.append(shards.read(table, ids))
         file = corpus.folder / PHRASES
         phrases = read_phrases(file) if file.exists() else []
@@ -54,9 +63,18 @@ class Callback:
                 "this epoch's model",
                 corpus.tokens(),
                 corpus.counts,
-                tables,
+                tables[: 1 + (model.loss == "ns")],
                 spec=self.spec,
                 phrases=phrases.copy,
                 tokenizer=self.options.own_tokenizer,
+                nodes=lambda: tables[OUTPUT] if model.loss == "hs" else None,
+                ranking=functools.cache(functools.partial(self._fitted, tables)),
             )
         )
+
+    def _fitted(self, tables: Sequence[Rows]) -> Ranking | None:
+        if not len(self.holdout):
+            return self.ranking
+        counts = ranking_counts(self.corpus, self.holdout, self.spec.model)
+        cases = Cases.of(self.holdout.items, self.holdout.starts)
+        return fit_ranking(Recommender(tables, counts, self.spec.model, None), cases, 1)[0]

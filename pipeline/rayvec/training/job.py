@@ -17,6 +17,7 @@ from rayvec.cluster.checks import check_cluster, check_node, check_visible
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError
 from rayvec.corpus.driver_memory import check_driver_memory, token_copies
+from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.options import Config
 from rayvec.progress import Progress, counted, showing_progress
@@ -34,6 +35,7 @@ from rayvec.store.workspace import Job, Workspace
 from rayvec.training.balance import balance_tables
 from rayvec.training.callback import Callback, OnEpoch
 from rayvec.training.engine import address_for
+from rayvec.training.hints import settings_hint
 from rayvec.training.preparation import output_of, samples_of, source_of
 from rayvec.training.recovery import Recovery
 from rayvec.training.refresh import Refresh
@@ -206,8 +208,13 @@ class _Attempt:
             f"{corpus.words:,} words in the vocabulary; "
             f"{account.tokens_dropped_rare:,} rare tokens dropped"
         )
+        if hint := settings_hint(corpus, config, job.spec.model):
+            self.progress.note(self.progress.worded(hint))
+        holdout = Holdout.of(corpus, job.spec.model.holdout)
+        ranking = self.refresh.ranking if self.refresh else None
         if self.scoring:
-            self.scoring.prepare(corpus, self.space.work / "validation", runtime)
+            folder = self.space.work / "validation"
+            self.scoring.prepare(corpus, holdout, ranking, folder, runtime, self.progress)
         self.progress.stage("starting the trainers")
         workload = Workload.of(job.spec.model, corpus.counts, account.tokens_kept, corpus.pieces)
         word_bytes = corpus.text_bytes + 12 * corpus.words  # with a length and a count each
@@ -234,10 +241,12 @@ class _Attempt:
             parts = write_tables(corpus, actors, staged)
             if (corpus.folder / PHRASES).exists():
                 (staged / PHRASES).write((corpus.folder / PHRASES).read())
-            report = report_of(corpus, recovery, job.spec, old.drift(actors) if old else None)
+            drift = old.drift(actors) if old else None
+            report = report_of(corpus, len(holdout), recovery, job.spec, drift)
             (staged / REPORT).write_json(report.model_dump(exclude_none=True))
             lease.check()
-            Run(staged, job.spec, uuid.uuid4().hex, corpus.words, parts).save()
+            fitted = report.epochs[-1].ranking or ranking
+            Run(staged, job.spec, uuid.uuid4().hex, corpus.words, parts, fitted).save()
 
         def write_result() -> None:
             self._warn_if_little_was_trained(recovery.state.epochs, account.tokens_kept)
@@ -245,8 +254,9 @@ class _Attempt:
             retry(DiskFullError, stage_result)
 
         with handled_by(recovery.stop):
-            shown = self.on_epoch
-            callback = None if shown is None else Callback(shown, corpus, job.spec, config.input)
+            callback = None
+            if self.on_epoch is not None:
+                callback = Callback(self.on_epoch, corpus, holdout, ranking, job.spec, config.input)
             Training(corpus, actors, recovery, last_step, self.scoring, callback).run(write_result)
             lease.check()
             self.space.publish()

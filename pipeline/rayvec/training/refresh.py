@@ -18,6 +18,7 @@ from rayvec.progress import counted
 from rayvec.readers.sources import Source
 from rayvec.report.record import Drift, TokenDrift
 from rayvec.store.prepared import Corpus
+from rayvec.store.ranking import Ranking
 from rayvec.store.specs import RunSpec
 from rayvec.store.token_columns import positions
 from rayvec.store.written import among
@@ -89,6 +90,13 @@ class Refresh:
         if "min_lr" in kept and "lr" in given:
             kept["min_lr"] = min(kept["min_lr"], config.model.rates[0])
         return cls(old, make_config({**lent, **kept, **given}), old.identity, list(kept))
+
+    @property
+    def ranking(self) -> Ranking | None:
+        """The old model's, which holds for as long as the tables mean what they did."""
+        old, new = self.old.spec and self.old.spec.model, self.config.model
+        is_alike = old and (old.context, old.ns_exponent) == (new.context, new.ns_exponent)
+        return self.old.ranking() if is_alike else None
 
     @property
     def old_counts(self) -> Array:

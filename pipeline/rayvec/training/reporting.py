@@ -11,17 +11,20 @@ from rayvec.store.state import Epoch
 from rayvec.training.recovery import Recovery
 
 
-def epoch_report(epoch: Epoch, corpus: Corpus) -> EpochReport:
+def epoch_report(epoch: Epoch, corpus: Corpus, held_out: int) -> EpochReport:
     return EpochReport(
         tokens_trained=epoch.tokens_trained,
-        tokens_subsampled=corpus.account.tokens_kept - epoch.tokens_trained,
+        tokens_subsampled=corpus.account.tokens_kept - held_out - epoch.tokens_trained,
+        tokens_held_out=held_out or None,
         pairs=epoch.pairs,
         loss=epoch.summed_loss / max(1, epoch.pairs),
         **epoch.scores,
     )
 
 
-def report_of(corpus: Corpus, recovery: Recovery, spec: RunSpec, drift: Drift | None) -> Report:
+def report_of(
+    corpus: Corpus, held_out: int, recovery: Recovery, spec: RunSpec, drift: Drift | None
+) -> Report:
     state, plan, cluster = recovery.state, recovery.actors.plan, recovery.actors.options
     account, words = corpus.account, corpus.account.tokens_read * spec.model.epochs
     seconds = dataclasses.asdict(state.seconds)
@@ -57,7 +60,7 @@ def report_of(corpus: Corpus, recovery: Recovery, spec: RunSpec, drift: Drift | 
         seconds=seconds,
         settings=spec.settings,
         input=account,
-        epochs=[epoch_report(epoch, corpus) for epoch in state.epochs],
+        epochs=[epoch_report(epoch, corpus, held_out) for epoch in state.epochs],
         history=history,
         refresh=drift,
     )

@@ -1,4 +1,5 @@
-"""After each epoch: the scores of --eval, and the held-out loss of --validation."""
+"""After each epoch: the scores of --eval and the loss of --validation. After the last, or with
+--eval, the ranking is fitted on the sessions of --holdout."""
 
 from __future__ import annotations
 
@@ -10,29 +11,38 @@ from typing import Any
 
 import pyarrow as pa
 
+from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.phrase_table import read_phrases
 from rayvec.corpus.prepare import Preparer
 from rayvec.corpus.stream import Stream
-from rayvec.options import Config
+from rayvec.options import Config, ModelOptions
+from rayvec.progress import Progress
 from rayvec.readers.sources import Source, resolve
 from rayvec.runtime import Runtime
 from rayvec.store.prepared import Corpus
+from rayvec.store.ranking import Ranking
 from rayvec.store.runs import PHRASES
 from rayvec.training.exchange import Exchange
 from rayvec.vectors.evaluation import Score, evaluate
-from rayvec.vectors.questions import Questions, read_questions
+from rayvec.vectors.fitting import fit_ranking
+from rayvec.vectors.questions import NextItems, Questions, read_questions
+from rayvec.vectors.recommending import Recommender
 from rayvec_workers.errors import RayvecError
-from rayvec_workers.records import INPUT, Array, Tally
+from rayvec_workers.records import INPUT, TABLES, Array, Tally
 from rayvec_workers.rows import blocks
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
 
+HOLDOUT = "held-out sessions"  # the name of their score
+_DEPTH = 10
+
 
 @dataclass(frozen=True)
 class _ShardRows:
-    """The input vectors, where they are while training."""
+    """A table, where it is while training."""
 
     shards: ShardClient
+    table: int
     count: int
     dim: int
 
@@ -40,13 +50,42 @@ class _ShardRows:
         return map(self.take, blocks(self.count, self.dim))
 
     def take(self, ids: Array | slice) -> Array:
-        return self.shards.read(INPUT, ids)
+        return self.shards.read(self.table, ids)
 
 
-def _evaluate(shards: ShardClient, work: tuple[pa.Array, list[Questions]]) -> list[Score]:
-    tokens, questions = work
-    rows = _ShardRows(shards, len(tokens), shards.model.dim)
-    return [evaluate(tokens, rows, some) for some in questions]
+@dataclass(frozen=True)
+class _Exam:
+    """What a trainer needs to score the model."""
+
+    tokens: pa.Array
+    counts: Array
+    model: ModelOptions
+    ranking: Ranking | None
+    questions: list[Questions]
+    baselines: list[dict[str, Array]]  # for each of those
+    fits: bool  # whether the last of them is the holdout
+
+
+def ranking_counts(corpus: Corpus, holdout: Holdout, model: ModelOptions) -> Array:
+    """The counts to rank held-out cases by. A Huffman tree was built from the whole ones."""
+    return corpus.counts if model.loss == "hs" else holdout.trained_counts(corpus.counts)
+
+
+def _evaluate(shards: ShardClient, exam: _Exam) -> tuple[list[Score], Ranking | None]:
+    model, ranking, scores = shards.model, exam.ranking, list[Score]()
+    tables = [_ShardRows(shards, table, model.rows(table), model.dim) for table in TABLES]
+    recommender = Recommender(tables, exam.counts, exam.model, ranking)
+    for questions, others in zip(exam.questions[::-1], exam.baselines[::-1], strict=True):
+        if isinstance(questions, NextItems):
+            cases = questions.cases(exam.tokens)
+            if exam.fits and not scores:
+                ranking, places = fit_ranking(recommender, cases, _DEPTH)
+                recommender = recommender.ranked_by(ranking)
+            else:
+                places = recommender.places(cases, _DEPTH)
+            others = {"recommend": places, **others}
+        scores.insert(0, evaluate(exam.tokens, tables[INPUT], questions, None, others, [_DEPTH]))
+    return scores, ranking
 
 
 @dataclass
@@ -66,10 +105,31 @@ class Scoring:
                 f"--validation takes files as they are, and {held_out.folder} is a prepared corpus."
             )
         questions = [read_questions(Location.of(it), config.input) for it in config.scoring.eval]
-        return cls(config, questions, held_out) if questions or held_out else None
+        is_needed = questions or held_out or config.model.holdout
+        return cls(config, questions, held_out) if is_needed else None
 
-    def prepare(self, corpus: Corpus, folder: Location, runtime: Runtime) -> None:
-        self.corpus = corpus
+    def prepare(
+        self,
+        corpus: Corpus,
+        holdout: Holdout,
+        ranking: Ranking | None,
+        folder: Location,
+        runtime: Runtime,
+        progress: Progress,
+    ) -> None:
+        """`ranking` is what the run ranks by, unless it fits its own."""
+        self.corpus, self.holdout, self.ranking = corpus, holdout, ranking
+        self.asked, self.baselines = list(self.questions), list[dict[str, Array]]()
+        if len(holdout):
+            items = corpus.tokens().take(holdout.items)
+            self.asked.append(NextItems.of(HOLDOUT, items, holdout.starts))
+        for questions in self.asked:
+            self.baselines.append({})
+            if isinstance(questions, NextItems):
+                from rayvec.vectors.baselines import baseline_places  # SciPy is slow to load
+
+                cases = questions.cases(corpus.tokens())
+                self.baselines[-1] = baseline_places(corpus, holdout, cases, runtime, progress)
         if self.held_out is None:
             return
         vocabulary = pa.table({"token": corpus.tokens(), "count": corpus.counts})
@@ -85,6 +145,10 @@ class Scoring:
     def score(self, exchange: Exchange, epoch: int) -> dict[str, Any]:
         """Scores the rows after an epoch, in the form that a checkpoint stores."""
         scores, actors = dict[str, Any](), exchange.actors
+        options = actors.workload.options
+        is_last = epoch == options.epochs
+        if self.held_out is None and not self.questions and not is_last:
+            return scores
         exchange.flush()
         if self.held_out is not None:
             tally = self._held_out_loss(exchange)
@@ -94,18 +158,28 @@ class Scoring:
                 )
             scores["validation_loss"] = tally.mean_loss
             actors.progress.note(f"epoch {epoch}: validation loss {tally.mean_loss:.4f}")
-        if self.questions:
-            (results,) = actors.run(_evaluate, [(self.corpus.tokens(), self.questions)])
+        if self.questions or (self.asked and is_last):
+            tokens, counts = (
+                self.corpus.tokens(),
+                ranking_counts(self.corpus, self.holdout, options),
+            )
+            fits = bool(len(self.holdout))
+            exam = _Exam(tokens, counts, options, self.ranking, self.asked, self.baselines, fits)
+            ((results, ranking),) = actors.run(_evaluate, [exam])
             scores["eval"] = [dataclasses.asdict(result) for result in results]
+            scores |= {"ranking": dataclasses.asdict(ranking)} if fits and ranking else {}
             for result in results:
-                actors.progress.note(f"epoch {epoch}: {result}")
+                is_long = is_last and result.recall
+                first, *details = result.lines() if is_long else [result.brief]
+                for line in (f"epoch {epoch}: {first}", *details):
+                    actors.progress.note(line)
         return scores
 
     def _held_out_loss(self, exchange: Exchange) -> Tally:
         actors, pieces, tally = exchange.actors, range(self.validation.pieces), Tally()
         step, count = actors.plan.longest_share, len(actors.trainers)
         # Subsampled as the training text is, and the same way each epoch, so that losses compare.
-        options = dataclasses.replace(actors.workload.options, epochs=1)
+        options = dataclasses.replace(actors.workload.options, epochs=1, holdout=0)
         stream = Stream(self.validation, options, 0, actors.runtime, actors.plan.stream_pieces)
         shares = [pieces[start : start + step] for start in pieces[::step]]
         with contextlib.closing(stream):

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
 from rayvec.store.token_columns import positions
+from rayvec.vectors.histories import Cases
 from rayvec.vectors.questions import Analogies, NextItems, Questions, RatedPairs
+from rayvec.vectors.recall import Recall, recalls, verdict
+from rayvec.vectors.recommending import fading_mean
 from rayvec.vectors.search import Queries, nearest, ranks, unit
 from rayvec.vectors.stored import Rows
 from rayvec_workers.errors import RayvecError, shown
@@ -29,6 +32,25 @@ class Score:
     covered: int
     metrics: dict[str, float | None]
     sections: list[Score] = field(default_factory=list)
+    recall: list[Recall] = field(default_factory=list)  # of sessions: over all, covered or not
+    verdict: str | None = None  # if a baseline wins
+
+    @property
+    def headline(self) -> tuple[str, float | None]:
+        """The one figure that says most, and its name."""
+        for first in self.recall[:1]:
+            return f"recall@{first.k} of {first.method}", first.recall
+        return next(iter(self.metrics.items()))
+
+    @property
+    def brief(self) -> str:
+        name, value = self.headline
+        return f"{self}; {name} {shown_metric(name, value)}" if self.recall else str(self)
+
+    def lines(self) -> list[str]:
+        """The score, and below it its details."""
+        details = [*self.sections, *self.recall, *filter(None, [self.verdict])]
+        return [str(self), *(f"  {detail}" for detail in details)]
 
     def __str__(self) -> str:
         figures = ", ".join(f"{name} {shown_metric(name, it)}" for name, it in self.metrics.items())
@@ -40,16 +62,30 @@ class Score:
 
 
 def shown_metric(name: str, value: float | None) -> str:
-    is_share = name.startswith(("accuracy", "hit_rate"))
+    is_share = name.startswith(("accuracy", "hit_rate", "recall"))
     return "n/a" if value is None else format(value, ".1%" if is_share else ".3f")
 
 
-def evaluate(tokens: pa.Array, rows: Rows, questions: Questions, limit: int | None = None) -> Score:
-    """Scores the rows on the questions. Only the first `limit` tokens take part."""
+def evaluate(
+    tokens: pa.Array,
+    rows: Rows,
+    questions: Questions,
+    limit: int | None = None,
+    others: Mapping[str, Array] = {},
+    depths: Sequence[int] = (10,),
+) -> Score:
+    """Scores the rows on the questions. Only the first `limit` tokens take part.
+
+    For sessions, `others` has the places of the targets under other methods than the cosine.
+    """
     if limit is not None and limit < 1:
         raise RayvecError(f"--restrict-vocab must be at least 1, not {shown(limit)}.")
     if isinstance(questions, NextItems):
-        return _next_items(tokens[:limit], rows, questions)
+        cosine = _cosine_places(questions.cases(tokens[:limit]), rows, limit)
+        own = {name: it for name, it in others.items() if name == "recommend"}
+        places = {**own, "cosine": cosine, **others}
+        score = _next_items(tokens[:limit], rows, questions)
+        return replace(score, recall=recalls(places, depths), verdict=verdict(places, depths[0]))
     words = _Folded(tokens[: limit or WORD_LIMIT])
     if isinstance(questions, Analogies):
         return _analogies(words, rows, questions)
@@ -131,6 +167,16 @@ def _similarity(words: _Folded, rows: Rows, rated: RatedPairs) -> Score:
         "pearson": _correlation(cosines, ratings),
     }
     return Score(rated.file, "similarity", len(ids), int(covered.sum()), metrics)
+
+
+def _cosine_places(cases: Cases, rows: Rows, limit: int | None) -> Array:
+    """Among the neighbours of the history's last known item, without the history's own."""
+    histories = cases.histories
+    queries = Queries(unit(fading_mean(histories, rows, 0.0)), histories.owners, histories.items)
+    places = np.full(len(cases), np.inf)
+    if len(known := np.flatnonzero((histories.lengths > 0) & (cases.targets >= 0))):
+        places[known] = ranks(rows, queries, cases.targets.clip(0), limit)[known]
+    return places
 
 
 def _next_items(tokens: pa.Array, rows: Rows, steps: NextItems) -> Score:

@@ -74,6 +74,8 @@ def _open_run(run: Run) -> Stored:
         spec=run.spec,
         phrases=functools.partial(_phrases, run.phrase_file()),
         report=functools.partial(_report, run),
+        nodes=functools.partial(_nodes, run),
+        ranking=lambda: run.ranking,
     )
 
 
@@ -83,10 +85,24 @@ def _phrases(file: Location | None) -> list[Phrase]:
     return read_phrases(file) if file else []
 
 
-def _report(run: Run) -> dict[str, Any] | None:
-    report = file.read_json() if (file := run.folder / runs.REPORT).exists() else None
+def _nodes(run: Run) -> ParquetRows | None:
+    if run.spec.model.loss != "hs" or not run.files(OUTPUT)[0].exists():
+        return None
+    nodes = ParquetRows(run.files(OUTPUT), run.spec.model.dim)
+    _check_unchanged(run)
+    if nodes.count != run.words - 1:
+        raise DamagedFileError.at(run.folder, f"it has {nodes.count:,} of {run.words - 1:,} nodes")
+    return nodes
+
+
+def _check_unchanged(run: Run) -> None:
     if Run.open(run.folder).id != run.id:
         raise RayvecError(f"{run.folder} has changed since it was loaded. Load it again.")
+
+
+def _report(run: Run) -> dict[str, Any] | None:
+    report = file.read_json() if (file := run.folder / runs.REPORT).exists() else None
+    _check_unchanged(run)
     return report
 
 

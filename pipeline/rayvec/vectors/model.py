@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
+import itertools
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -24,6 +27,11 @@ from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, Array
 from rayvec_workers.storage.location import Location
 
+if TYPE_CHECKING:
+    from rayvec.vectors.evaluation import Score
+    from rayvec.vectors.histories import Histories
+    from rayvec.vectors.recommending import Recommender
+
 Term: TypeAlias = Token | Array | tuple[Token | Array, float]
 Terms: TypeAlias = Term | Iterable[Term]
 Neighbors: TypeAlias = list[tuple[Token, float]]
@@ -34,6 +42,8 @@ def _is_vector(term: object) -> bool:
 
 
 def _listed(terms: Any) -> list[Any]:
+    if hasattr(terms, "to_pylist"):  # Arrow's own iterator gives scalars
+        return terms.to_pylist()
     single = isinstance(terms, str | bytes) or _is_vector(terms) or not isinstance(terms, Iterable)
     return [] if terms is None else [terms] if single else list(terms)
 
@@ -52,6 +62,12 @@ def _weighted(terms: Any) -> list[tuple[Any, float]]:
         if not math.isfinite(weight):
             raise RayvecError(f"The weight of {shown(term)} must be a finite number, not {weight}.")
     return pairs
+
+
+def _check_counts(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, numbers.Integral) or value < 1:
+            raise RayvecError(f"{name} must be a whole number from 1, not {shown(value)}.")
 
 
 def _needed(module: str, extra: str) -> Any:
@@ -153,21 +169,68 @@ class Vectors:
         restrict_vocab: int | None = None,
     ) -> list[Neighbors]:
         """`most_similar` for each entry of `positive` and of `negative`, in one scan."""
-        limit = 1 if restrict_vocab is None else restrict_vocab
-        for name, value in (("topn", topn), ("restrict_vocab", limit)):
-            if not isinstance(value, numbers.Integral) or value < 1:
-                raise RayvecError(f"{name} must be a whole number from 1, not {shown(value)}.")
+        _check_counts(topn=topn, restrict_vocab=1 if restrict_vocab is None else restrict_vocab)
         added = _listed(positive)
         taken = [()] * len(added) if negative is None else _listed(negative)
         if len(taken) != len(added):
             raise RayvecError("positive and negative must have one entry each for every query.")
         queries = self._queries(list(zip(added, taken, strict=True)))
-        answers = []
-        for ids, cosines in zip(*nearest(self._rows, queries, topn, restrict_vocab), strict=True):
-            real = cosines > -np.inf
-            tokens = self._stored.tokens.take(ids[real]).to_pylist()
-            answers.append(list(zip(tokens, cosines[real].tolist(), strict=True)))
+        return self._named(*nearest(self._rows, queries, topn, restrict_vocab))
+
+    def _named(self, ids: Array, scores: Array) -> list[Neighbors]:
+        real = scores > -np.inf
+        pairs = zip(
+            self._stored.tokens.take(ids[real]).to_pylist(), scores[real].tolist(), strict=True
+        )
+        return [list(itertools.islice(pairs, count)) for count in real.sum(axis=1).tolist()]
+
+    @speaking_of_keywords()
+    def recommend(self, history: Token | Iterable[Token], topn: int = 10) -> Neighbors:
+        """What comes next after these tokens, oldest first: (token, score), and none of them.
+
+        Unknown tokens are passed over. If all are, it warns, and gives the most frequent tokens.
+        """
+        _check_counts(topn=topn)
+        histories = self._histories([tokens := _listed(history)])
+        answers = self._named(*self._recommender.best(histories, topn))[0]
+        if tokens and not len(histories.items):
+            warnings.warn(
+                f"No token of {shown(tokens)} is known, so these are the most frequent tokens.",
+                stacklevel=3,
+            )
         return answers
+
+    @speaking_of_keywords()
+    def recommend_batch(
+        self, histories: Iterable[Token | Iterable[Token]], topn: int = 10
+    ) -> list[Neighbors]:
+        """`recommend` for each history, in one scan, and without its warning."""
+        _check_counts(topn=topn)
+        return self._named(*self._recommender.best(self._histories(histories), topn))
+
+    @speaking_of_keywords()
+    def query_vectors(self, histories: Iterable[Token | Iterable[Token]]) -> Array:
+        """A row for each history, to search an inner-product index of the `items` vectors with.
+
+        The products are `recommend`'s scores.
+        """
+        return self._recommender.queries(self._histories(histories))
+
+    def _histories(self, histories: Iterable[Any]) -> Histories:
+        from rayvec.vectors.histories import Histories
+
+        lists = [_listed(history) for history in _listed(histories)]
+        tokens = list(itertools.chain(*lists))
+        for token in tokens:
+            if token is not None and not isinstance(token, str | numbers.Integral):
+                raise RayvecError(f"A history holds strings or integers, not {shown(token)}.")
+        return Histories.of(self._index.find(tokens), np.cumsum([0, *map(len, lists)]))
+
+    @functools.cached_property
+    def _recommender(self) -> Recommender:
+        from rayvec.vectors.recommending import Recommender
+
+        return Recommender.of(self._stored)
 
     def analogy(self, a: Token, b: Token, c: Token, topn: int = 10) -> Neighbors:
         """a is to b as c is to what."""
@@ -224,27 +287,58 @@ class Vectors:
         file: str | os.PathLike[str],
         restrict_vocab: int | None = None,
         kind: str = "auto",
+        *,
+        topn: int | Iterable[int] = 10,
+        train: Any = None,
         **options: Any,
     ) -> dict[str, Any]:
-        """Scores an analogy, similarity or session file, as `rayvec eval --json` does."""
-        return dataclasses.asdict(self._score(file, restrict_vocab, kind, options))
+        """Scores an analogy, similarity or session file, as `rayvec eval --json` does.
 
-    def _score(
-        self, file: str | os.PathLike[str], limit: int | None, kind: str, options: dict[str, Any]
-    ) -> Any:
+        For sessions, recall is at each `topn`. Given the training input as `train`, it also
+        scores popularity and co-occurrence counts.
+        """
+        (score,) = self._scores([file], restrict_vocab, kind, _listed(topn), train, options)
+        return dataclasses.asdict(score)
+
+    def _scores(
+        self,
+        files: Sequence[str | os.PathLike[str]],
+        limit: int | None,
+        kind: str,
+        depths: Sequence[int],
+        train: Any,
+        options: dict[str, Any],
+    ) -> list[Score]:
         from rayvec.vectors.evaluation import evaluate
-        from rayvec.vectors.questions import read_questions, session_options
+        from rayvec.vectors.questions import NextItems, read_questions, session_options
 
-        reading = session_options(self._stored.input_options, options)
-        questions = read_questions(Location.of(file), reading, kind)
-        return evaluate(self._stored.tokens, self._rows, questions, limit)
+        for depth in depths or [0]:
+            _check_counts(topn=depth)
+        model, scores = self._stored, []
+        reading = session_options(model.input_options, options)
+        with contextlib.ExitStack() as stack:
+            if train is not None:
+                from rayvec.vectors.training_input import baselines_from
+
+                trained = model.input_options if model.spec else reading
+                baselines = stack.enter_context(baselines_from(train, trained))
+            for file in files:
+                questions, others = read_questions(Location.of(file), reading, kind), {}
+                if isinstance(questions, NextItems):
+                    if model.predicting_rows and limit is None:
+                        cases = questions.cases(model.tokens)
+                        others["recommend"] = self._recommender.places(cases, max(depths))
+                    others |= {} if train is None else baselines(questions)
+                scores.append(evaluate(model.tokens, self._rows, questions, limit, others, depths))
+        return scores
 
     @speaking_of_keywords()
     def export(
         self, path: str | os.PathLike[str], vectors: str = "input", escape: bool = False
     ) -> None:
-        """Writes the `input`, `output` or `mean` vectors as .bin, .txt, .parquet or .safetensors.
+        """Writes the vectors as .bin, .txt, .parquet or .safetensors.
 
+        `vectors` is `input`, `output`, `mean`, or `items` for an index of recommendations.
         `escape` percent-encodes the tokens that a word2vec file cannot hold.
         """
         export(self._stored, Location.of(path), vectors, escape)

@@ -10,16 +10,18 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from rayvec.store.ranking import Ranking
 from rayvec.store.specs import RunSpec
 from rayvec.tokenizer_names import tokenizer_name
 from rayvec.vectors.cached import gathered
 from rayvec.vectors.stored import HeldRows, Stored
 from rayvec_workers.errors import RayvecError
 
-_VERSION = 1
+_VERSION = 2
 
 
 def state_of(model: Stored) -> dict[str, Any]:
+    nodes, ranking = model.nodes(), model.ranking()
     return {
         "version": _VERSION,
         "path": str(model.path),
@@ -30,6 +32,8 @@ def state_of(model: Stored) -> dict[str, Any]:
         "phrases": [dataclasses.asdict(phrase) for phrase in model.phrases()],
         "report": model.report(),
         "tokenizer": _or_none(pickle.dumps, model.tokenizer),
+        "nodes": gathered(nodes) if nodes else None,
+        "ranking": vars(ranking) if ranking else None,
     }
 
 
@@ -50,6 +54,7 @@ def model_of_state(state: dict[str, Any]) -> Stored:
     tokenizer = _or_none(pickle.loads, state["tokenizer"])
     if tokenizer and tokenizer_name(tokenizer) != spec.input.tokenizer:  # another of that name
         tokenizer = None
+    nodes, ranking = state.get("nodes"), Ranking.from_json(state.get("ranking"))
     return Stored(
         state["path"],
         state["tokens"],
@@ -59,4 +64,6 @@ def model_of_state(state: dict[str, Any]) -> Stored:
         phrases=[Phrase(**phrase) for phrase in state["phrases"]].copy,
         report=functools.partial(copy.deepcopy, state["report"]),
         tokenizer=tokenizer,
+        nodes=lambda: None if nodes is None else HeldRows(nodes),
+        ranking=lambda: ranking,
     )

@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,7 +22,8 @@ from rayvec.readers.reading import Reading
 from rayvec.readers.sources import Files, resolve
 from rayvec.readers.tokens import running_total, tokenize
 from rayvec.store.account import Account
-from rayvec.store.token_columns import TEXT
+from rayvec.store.token_columns import TEXT, positions
+from rayvec.vectors.histories import Cases
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
@@ -55,11 +56,33 @@ class RatedPairs:
 
 @dataclass(frozen=True)
 class NextItems:
-    """Each session's last item, and the nearest other item before it."""
+    """Held-out sessions of two different items or more."""
 
     file: str
-    previous: pa.Array
+    previous: pa.Array  # each one's nearest other item before its last
     last: pa.Array
+    # Each as far as the last item that is new to it, as a history's own are never recommended.
+    items: pa.Array
+    starts: Array
+
+    @classmethod
+    def of(cls, file: str, tokens: pa.Array, edges: Array) -> NextItems:
+        """From sessions that are not empty: tokens[edges[i]] to tokens[edges[i + 1]]."""
+        ids = tokens.dictionary_encode().indices.to_numpy()
+        places, last = np.arange(len(ids)), edges[1:] - 1
+        run_start = np.maximum.accumulate(np.where(np.diff(ids, prepend=-1) != 0, places, 0))[last]
+        usable = run_start > edges[:-1]
+        owners = np.repeat(np.arange(len(last)), np.diff(edges))
+        firsts, ends = np.unique(owners << 32 | ids, return_index=True)[1], edges[:-1].copy()
+        np.maximum.at(ends, owners[firsts], firsts)
+        items = tokens.filter(usable[owners] & (places <= ends[owners]))
+        starts = running_total((ends + 1 - edges[:-1])[usable])
+        return cls(
+            file, tokens.take(run_start[usable] - 1), tokens.take(last[usable]), items, starts
+        )
+
+    def cases(self, vocabulary: pa.Array) -> Cases:
+        return Cases.of(positions(self.items, vocabulary), self.starts)
 
 
 Questions: TypeAlias = Analogies | RatedPairs | NextItems
@@ -199,6 +222,7 @@ def _analogies(path: Location, lines: Iterator[Line], separator: str) -> Analogi
 
 def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItems:
     """Reads held-out sessions. `hint` is added to the message if that fails."""
+    options = replace(options, edges=False)
     source, reading = resolve(path), Reading(options)
     if not isinstance(source, Files):
         raise RayvecError(f"{path} is a prepared corpus. Give the held-out sessions as they are.")
@@ -215,19 +239,10 @@ def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItem
     starts = running_total(np.array(list(map(len, items)), np.int64))
     breaks = [run.breaks + start for run, start in zip(runs, starts, strict=False)]
     tokens = pa.chunked_array(items, TEXT).combine_chunks()
-    previous, last = _last_steps(tokens, np.unique(np.concatenate([[0], *breaks])))
-    if not len(last):
+    sessions = NextItems.of(str(path), tokens, np.unique(np.concatenate([[0], *breaks])))
+    if not len(sessions.last):
         raise RayvecError(
             f"{path} holds no analogies, no rated pairs, and no session of two different items. "
             "Check the file, or say what it is with --kind."
         )
-    return NextItems(str(path), tokens.take(previous), tokens.take(last))
-
-
-def _last_steps(tokens: pa.Array, edges: Array) -> tuple[Array, Array]:
-    ids = tokens.dictionary_encode().indices.to_numpy()
-    changed = np.diff(ids, prepend=-1) != 0
-    run_start = np.maximum.accumulate(np.where(changed, np.arange(len(ids)), 0))
-    last = edges[1:] - 1
-    usable = run_start[last] > edges[:-1]
-    return run_start[last][usable] - 1, last[usable]
+    return sessions

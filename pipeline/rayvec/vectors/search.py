@@ -1,4 +1,4 @@
-"""Exact nearest neighbours by cosine, in one scan of the rows for any number of queries."""
+"""Exact nearest neighbours by cosine or by inner product, in one scan for any number of queries."""
 
 from __future__ import annotations
 
@@ -30,11 +30,12 @@ def unit(vectors: Array) -> Array:
 
 @dataclass(frozen=True)
 class Queries:
-    """Unit vectors, and the pairs (query, row) that must not be an answer."""
+    """Vectors, and the pairs (query, row) that must not be an answer."""
 
     vectors: Array
     barred_queries: Array
     barred_rows: Array
+    by_cosine: bool = True  # they are then unit vectors; otherwise, rows score as they are
 
     @classmethod
     def barring(cls, vectors: Array, rows: Array) -> Queries:
@@ -56,12 +57,13 @@ def _threads(queries: Queries) -> Iterator[Threads]:
             yield Threads(count)
 
 
-def _candidates(rows: Rows, limit: int | None) -> Iterator[tuple[int, Array]]:
-    """The first `limit` rows as unit vectors, in parts: (the first row's number, the part)."""
+def _candidates(rows: Rows, limit: int | None, by_cosine: bool) -> Iterator[tuple[int, Array]]:
+    """The first `limit` rows, in parts: (the first row's number, the part)."""
     start, stop = 0, min(rows.count, limit or rows.count)
     for block in rows.blocks():
         for at in range(0, min(len(block), stop - start), _ROWS):
-            yield start + at, unit(block[at : min(at + _ROWS, stop - start)])
+            part = block[at : min(at + _ROWS, stop - start)]
+            yield start + at, unit(part) if by_cosine else part
         start += len(block)
         if start >= stop:
             return
@@ -82,7 +84,7 @@ def _scan(
         visit(some, first, scores)
 
     with _threads(queries) as threads:
-        for first, candidates in _candidates(rows, limit):
+        for first, candidates in _candidates(rows, limit, queries.by_cosine):
             here = (queries.barred_rows >= first) & (queries.barred_rows < first + len(candidates))
             who, what = queries.barred_queries[here], queries.barred_rows[here] - first
             step = _SCORES // len(candidates)

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.options import InputOptions
+from rayvec.store.ranking import Ranking
 from rayvec.store.specs import RunSpec
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
@@ -51,10 +52,17 @@ class Stored:
     phrases: Callable[[], list[Phrase]] = list
     report: Callable[[], dict[str, Any] | None] = lambda: None
     tokenizer: Callable[[str], Iterable[str]] | None = None  # the user's own, which no run stores
+    nodes: Callable[[], Rows | None] = lambda: None  # the output rows of hierarchical softmax
+    ranking: Callable[[], Ranking | None] = lambda: None  # if one was fitted
 
     @property
     def dim(self) -> int:
         return self.tables[0].dim
+
+    @property
+    def predicting_rows(self) -> Rows | None:
+        """The output table, whether its rows belong to words or to nodes."""
+        return self.tables[1] if self.tables[1:] else self.nodes()
 
     @property
     def input_options(self) -> InputOptions:

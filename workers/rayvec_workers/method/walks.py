@@ -7,7 +7,7 @@ for a pair of edges. Each walk has a key of its own, and is the same whichever t
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -183,7 +183,7 @@ def _step_with_memory(
     for lane in range(first, stop):
         before, node, chosen = walks[lane, step - 2], walks[lane, step - 1], -1
         if node >= 0 and starts[node] < starts[node + 1]:
-            key = draw_one(keys[lane], step)
+            key: Any = draw_one(keys[lane], step)
             chosen = _by_rejection(graph, before, node, key, back, away)
             if chosen < 0:
                 chosen = _by_weighing(graph, before, node, key, back, away)

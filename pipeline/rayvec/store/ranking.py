@@ -1,0 +1,56 @@
+"""How a run ranks recommendations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from rayvec.options import ModelOptions
+
+FADE = 0.7  # an item of a history weighs so much of the one after it
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The weights of an item's score. With v for input vectors and u for output vectors, `last`
+    weighs v·u, u·v, v·v and u·u of the history's last item and the candidate, and `history` the
+    same of the history's fading mean. `popularity` weighs the log of the candidate's count.
+
+    Under hierarchical softmax, the first of each four make the input h, and the rest are zero.
+    """
+
+    last: tuple[float, ...]
+    history: tuple[float, ...]
+    popularity: float
+    fade: float = FADE
+
+    @classmethod
+    def own(cls, model: ModelOptions) -> Ranking:
+        """The model's own prediction: negative sampling learns v·u = log p − log(noise)."""
+        popularity = model.ns_exponent if model.loss == "ns" else 0.0
+        return cls((0.5, 0.0, 0.0, 0.0), (0.5, 0.0, 0.0, 0.0), popularity)
+
+    @classmethod
+    def of(cls, weights: Iterable[float]) -> Ranking:
+        """Undoes `weights`, to five digits."""
+        rounded = [float(f"{weight:.5g}") for weight in weights]
+        return cls(tuple(rounded[:4]), tuple(rounded[4:8]), rounded[8])
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any] | None) -> Ranking | None:
+        if content is None:
+            return None
+        last, history = (tuple(map(float, content[name])) for name in ("last", "history"))
+        if not len(last) == len(history) == 4:
+            raise ValueError("a ranking has four weights for the last item and for the history")
+        return cls(last, history, float(content["popularity"]), float(content["fade"]))
+
+    @property
+    def weights(self) -> list[float]:
+        return [*self.last, *self.history, self.popularity]
+
+    @property
+    def is_blend(self) -> bool:
+        """Whether it uses more than v·u."""
+        return any(self.last[1:] + self.history[1:])

@@ -1,0 +1,95 @@
+"""Tables of every token's neighbours or recommendations, in Parquet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rayvec.progress import SILENT, Progress
+from rayvec.store.token_columns import stored_type
+from rayvec.vectors.histories import Histories
+from rayvec.vectors.recommending import Recommender
+from rayvec.vectors.search import Queries, nearest
+from rayvec.vectors.stored import Rows, Stored
+from rayvec.vectors.targets import write_target
+from rayvec_workers.errors import RayvecError
+from rayvec_workers.records import Array
+from rayvec_workers.storage.location import Location
+
+_MOST_ANSWERS, _FEW_PAIRS = 10_000, 10**7  # a tiny model may list all its pairs
+_PAIRS_AT_ONCE, _TEXT_AT_ONCE = 2**21, 2**28
+_QUERIES_AT_ONCE = 2**13  # enough to repay a scan of the rows, and few enough to show progress
+
+# From the answers wanted for each token, and the tokens to take at once: (ids, scores) in order.
+Answers = Callable[[int, int], Iterable[tuple[Array, Array]]]
+
+
+def export_neighbors(
+    model: Stored, rows: Rows, path: Location, count: int, progress: Progress = SILENT
+) -> None:
+    """The columns are `token`, and the lists `neighbors` and `cosines`."""
+
+    def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
+        start = 0
+        for block in rows.blocks():
+            own = np.arange(start, start := start + len(block))
+            for at in range(0, len(block), step):
+                queries = Queries.barring(block[at : at + step], own[at : at + step])
+                yield nearest(rows, queries, count)
+
+    _write(model, path, ("neighbors", "cosines"), count, answers, progress)
+
+
+def export_recommendations(
+    model: Stored, path: Location, count: int, progress: Progress = SILENT
+) -> None:
+    """The columns are `token`, and the lists `recommendations` and `scores`."""
+    recommender, words = Recommender.of(model), len(model.tokens)
+
+    def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
+        for first in range(0, words, step):
+            own = np.arange(first, min(first + step, words))
+            yield recommender.best(Histories(own, np.arange(len(own) + 1)), count)
+
+    _write(model, path, ("recommendations", "scores"), count, answers, progress)
+
+
+def _write(
+    model: Stored,
+    path: Location,
+    names: tuple[str, str],
+    count: int,
+    answers: Answers,
+    progress: Progress,
+) -> None:
+    tokens = model.tokens
+    if not path.name.lower().endswith(".parquet"):
+        what = names[0].replace("bors", "bours")
+        raise RayvecError(f"All the {what} are written as Parquet. End {path} with .parquet.")
+    if count > _MOST_ANSWERS and len(tokens) * min(count, len(tokens)) > _FEW_PAIRS:
+        raise RayvecError(
+            f"--topn {count:,} is too many for each of {len(tokens):,} tokens. "
+            f"With --all, ask for {_MOST_ANSWERS:,} or fewer."
+        )
+    count, kind = min(count, len(tokens) - 1), stored_type(tokens.type)
+    schema = pa.schema({"token": kind, names[0]: pa.list_(kind), names[1]: pa.list_(pa.float32())})
+    longest = 8 if kind == pa.int64() else max(1, pc.max(pc.binary_length(tokens)).as_py())
+    step = max(1, min(_PAIRS_AT_ONCE, _TEXT_AT_ONCE // longest) // max(1, count))
+
+    def fill(file: BinaryIO) -> None:
+        with pq.ParquetWriter(file, schema) as writer:
+            done = 0
+            for ids, scores in answers(max(1, count), min(step, _QUERIES_AT_ONCE)):
+                own = tokens.take(np.arange(done, done := done + len(ids))).cast(kind)
+                offsets = np.arange(len(ids) + 1, dtype=np.int32) * count
+                flat = tokens.take(ids[:, :count].reshape(-1)).cast(kind), scores[:, :count].ravel()
+                lists = [pa.ListArray.from_arrays(offsets, values) for values in flat]
+                writer.write_table(pa.table([own, *lists], schema=schema))
+                progress.count(done, len(tokens), "token")
+
+    write_target(path, model, fill)

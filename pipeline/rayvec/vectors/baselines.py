@@ -1,0 +1,102 @@
+"""What recommendations must beat: the most popular items, and co-occurrence counts.
+
+Two items up to three apart in a session count 1/distance. An item's counts are scaled to sum to 1.
+They are counted forwards or both ways, and asked with the last item or with the fading history.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from rayvec.corpus.holdout import Holdout
+from rayvec.progress import Progress
+from rayvec.runtime import Runtime
+from rayvec.runtime.machine import available_memory
+from rayvec.store.pieces import EncodedFile, Pieces
+from rayvec.store.prepared import ENCODED, Corpus
+from rayvec.store.ranking import FADE
+from rayvec.vectors.histories import Cases
+from rayvec_workers.records import Array
+from rayvec_workers.storage.location import Location
+
+_WEIGHTS = {1: 6.0, 2: 3.0, 3: 2.0}  # by distance; whole numbers, so that ties are exact
+_PAIR_BYTES = 64  # in the driver, with the copies that adding and scaling make
+_CELLS = 2**22  # of scores at once
+
+
+def baseline_places(
+    corpus: Corpus, holdout: Holdout, cases: Cases, runtime: Runtime, progress: Progress
+) -> dict[str, Array]:
+    """Each baseline's places of the targets. Ties go to the more popular item."""
+    counts = holdout.trained_counts(corpus.counts)
+    ranks = np.empty(len(counts), np.int64)
+    ranks[np.argsort(-counts, kind="stable")] = np.arange(len(counts))
+    popularity = _places(sparse.csr_array((len(cases), len(ranks))), cases, ranks)
+
+    asked, room = np.unique(cases.histories.items), available_memory() / 2
+    after, before = (sparse.csr_array((len(asked), corpus.words)) for _ in range(2))
+    shared = (corpus.folder / ENCODED, holdout, asked, corpus.words)
+    for later, earlier in runtime.map(_count_pairs, corpus.files, *shared):
+        after, before = after + later, before + earlier
+        if (after.nnz + before.nnz) * _PAIR_BYTES > room:
+            progress.warn("Co-occurrence counts do not fit in memory. Score fewer sessions.")
+            return {"popularity": popularity}
+    places = {}
+    for way, pairs in (("forwards", after), ("both ways", after + before)):
+        shares = sparse.diags_array(1 / pairs.sum(axis=1).clip(1)) @ pairs
+        for source, fade in (("last item", 0.0), ("history", FADE)):
+            places[f"counts: {way}, {source}"] = _ask(shares.tocsr(), asked, cases, fade, ranks)
+    return places | {"popularity": popularity}
+
+
+def _count_pairs(
+    file: EncodedFile, folder: Location, holdout: Holdout, asked: Array, words: int
+) -> list[Any]:
+    """What follows each of the asked items in one file, and what comes before it."""
+    pieces = Pieces.read(folder, file)
+    keep = pieces.tokens < words
+    keep[holdout.places.get(file.name, [])] = False
+    pieces = pieces.keeping(keep)
+    items, lengths = pieces.tokens, np.diff(pieces.line_starts)
+    lines, is_asked = np.repeat(np.arange(len(lengths)), lengths), np.isin(items, asked)
+    sums = [sparse.csr_array((len(asked), words)) for _ in range(2)]
+    for gap, weight in _WEIGHTS.items():
+        pairs = np.flatnonzero((lines[:-gap] == lines[gap:]) & (items[:-gap] != items[gap:]))
+        for side, (own, other) in enumerate([(0, gap), (gap, 0)]):
+            at = pairs[is_asked[pairs + own]]
+            cells = asked.searchsorted(items[at + own]), items[at + other]
+            sums[side] += sparse.csr_array((np.full(len(at), weight), cells), sums[side].shape)
+    return sums
+
+
+def _ask(shares: Any, asked: Array, cases: Cases, fade: float, ranks: Array) -> Array:
+    weights = sparse.csr_array((len(cases), len(asked)))
+    for owners, items, values in cases.histories.fading(fade):
+        weights += sparse.csr_array((values, (owners, asked.searchsorted(items))), weights.shape)
+    cells = np.minimum((weights > 0) @ np.diff(shares.indptr).astype(float), len(ranks))
+    edges = [*np.flatnonzero(np.diff(np.cumsum(cells) // _CELLS, prepend=-1)), len(cases)]
+    parts = itertools.starmap(slice, itertools.pairwise(edges))
+    return np.concatenate([_places(weights[it] @ shares, cases[it], ranks) for it in parts])
+
+
+def _places(scores: Any, cases: Cases, ranks: Array) -> Array:
+    """Each target's place among all items but its history's. Scores that are left out are zero."""
+    histories, targets = cases.histories, cases.targets.clip(0)
+    # Scores are at most 1, so this makes the history's negative.
+    barred = (np.full(len(histories.items), -2.0), (histories.owners, histories.items))
+    scores = (scores + sparse.csr_array(barred, scores.shape)).tocoo()
+    (owners, items), values = scores.coords, scores.data
+    is_target, wanted = items == targets[owners], np.zeros(len(cases))
+    wanted[owners[is_target]] = values[is_target]
+    is_earlier, bar = ranks[items] < ranks[targets][owners], wanted[owners]
+
+    def count(which: Array) -> Array:
+        return np.bincount(owners[which], minlength=len(cases))
+
+    ahead = count((values > bar) | ((values == bar) & is_earlier))
+    ahead += (wanted == 0) * (ranks[targets] - count(is_earlier))  # more popular, with no score
+    return np.where(cases.targets >= 0, ahead + 1.0, np.inf)

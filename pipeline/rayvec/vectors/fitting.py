@@ -1,0 +1,84 @@
+"""Fitting a ranking's weights on cases that the model was not trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rayvec.store.ranking import FADE, Ranking
+from rayvec.vectors.histories import Cases
+from rayvec.vectors.recall import DEPTHS, steady_recall
+from rayvec.vectors.recommending import ItemRows, Recommender, fading_mean
+from rayvec_workers.records import Array
+from rayvec_workers.rows import blocks
+
+_POOL = 100  # candidates for a case: the model's own best. Only the top of a ranking matters.
+_MOST_CASES = 5000
+_PRIOR = 2.0  # times the squared distance from the model's own weights, beside the summed loss
+_LAST_SHARES = (0.5, 1.0, 0.0)  # tried under hierarchical softmax
+
+
+def fit_ranking(recommender: Recommender, cases: Cases, depth: int) -> tuple[Ranking, Array]:
+    """The fitted ranking, and each case's place (as far as `depth`) without its own help.
+
+    Each half of the cases is ranked by the other half's weights. The result is their mean.
+    """
+    own = recommender.ranked_by(None)
+    fit = (_tree_fitter if own.model.loss == "hs" else _blend_fitter)(own, cases[:_MOST_CASES])
+    rankings, places = [fit(half) for half in (0, 1)], np.empty(len(cases))
+    for half, ranking in enumerate(reversed(rankings)):
+        places[half::2] = own.ranked_by(ranking).places(cases[half::2], depth)
+    return Ranking.of(np.mean([ranking.weights for ranking in rankings], axis=0)), places
+
+
+def _tree_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
+    rankings = [Ranking.of([last, 0, 0, 0, 1 - last, 0, 0, 0, 0]) for last in _LAST_SHARES]
+    places = {it: own.ranked_by(it).places(cases, max(DEPTHS)) for it in rankings}
+    return lambda half: max(rankings, key=lambda it: steady_recall(places[it][half::2]))
+
+
+def _blend_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
+    """A softmax over each case's candidates, whose features are the terms of the score."""
+    pool, scores = own.best(cases.histories, _POOL)
+    places = cases.places(pool, scores)
+    usable = np.flatnonzero(np.isfinite(places) & (cases.histories.lengths > 0))
+    features, barred = _features(own, cases[usable], pool[usable]), scores[usable] == -np.inf
+    answers, prior = places[usable].astype(np.int64) - 1, np.array(own.ranking.weights)
+
+    def fit(half: int) -> Ranking:
+        mine = usable % 2 == half
+        return Ranking.of(_softmax_weights(features[mine], barred[mine], answers[mine], prior))
+
+    return fit
+
+
+def _features(own: Recommender, cases: Cases, pool: Array) -> Array:
+    """By case, candidate and weight."""
+    items, dim = ItemRows(own.tables[::-1], own.counts), own.tables[0].dim
+    distinct = np.unique(pool)
+    rows, features = items.take(distinct), np.empty((*pool.shape, 9))
+    means = np.stack([fading_mean(cases.histories, items, fade) for fade in (0.0, FADE)], axis=2)
+    for some in blocks(len(pool), pool.shape[1] * items.dim):
+        candidates = rows[distinct.searchsorted(pool[some])]
+        its_u, its_v = candidates[..., :dim], candidates[..., dim:-1]
+        u, v = means[some, :dim], means[some, dim:-1]
+        for term, products in enumerate((its_u @ v, its_v @ u, its_v @ v, its_u @ u)):
+            features[some, :, term:8:4] = products
+        features[some, :, 8] = candidates[..., -1]
+    return features
+
+
+def _softmax_weights(features: Array, barred: Array, answers: Array, prior: Array) -> Array:
+    from scipy.optimize import minimize
+    from scipy.special import log_softmax
+
+    right = np.arange(len(answers)), answers
+    wanted = features[right].sum(axis=0)
+
+    def loss(weights: Array) -> tuple[float, Array]:
+        logs, away = log_softmax(np.where(barred, -np.inf, features @ weights), 1), weights - prior
+        expected = np.tensordot(np.exp(logs), features)
+        return _PRIOR * away @ away - logs[right].sum(), 2 * _PRIOR * away + expected - wanted
+
+    return minimize(loss, prior, jac=True, method="BFGS", tol=1e-3).x if len(answers) else prior

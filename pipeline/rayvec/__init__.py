@@ -8,15 +8,21 @@ from typing import TYPE_CHECKING, Any
 from rayvec_workers.errors import RayvecError
 
 if TYPE_CHECKING:
-    from rayvec.api import prepare, train
+    from rayvec.api import prepare, train, tune
     from rayvec.vectors.loading import load
     from rayvec.vectors.model import Vectors
 
-__all__ = ["RayvecError", "Vectors", "load", "prepare", "train"]
+__all__ = ["RayvecError", "Vectors", "load", "prepare", "train", "tune"]
 __version__ = "0.1.0"
 
 # Imported on first use: every worker imports this package, and most need none of these.
-_HOMES = {"train": "api", "prepare": "api", "load": "vectors.loading", "Vectors": "vectors.model"}
+_HOMES = {
+    "train": "api",
+    "tune": "api",
+    "prepare": "api",
+    "load": "vectors.loading",
+    "Vectors": "vectors.model",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from rayvec.vectors.loading import load
 from rayvec.vectors.model import Vectors
 from rayvec_workers.errors import RayvecError
 
-__all__ = ["RayvecError", "Vectors", "load", "prepare", "train"]
+__all__ = ["RayvecError", "Vectors", "load", "prepare", "train", "tune"]
 __version__: str
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -143,6 +143,128 @@ def train(
         checkpoint_seconds: least time between checkpoints
         overwrite: replace a result made with other settings or input
         quiet: show warnings only
+    """
+
+def tune(
+    input: Any,
+    output: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = "auto",
+    column: str | None = None,
+    group_by: str | None = None,
+    order_by: str | None = None,
+    encoding: str = "utf-8",
+    encoding_errors: Literal["strict", "replace", "ignore"] = "strict",
+    tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = "whitespace",
+    lowercase: bool = False,
+    min_count: int = 5,
+    max_vocab: int | None = None,
+    phrases: int = 0,
+    phrase_threshold: float = 100.0,
+    phrase_min_count: int = 5,
+    no_header: bool = False,
+    edges: bool = False,
+    weight: str | int | None = None,
+    directed: bool = False,
+    walks: int = 10,
+    walk_length: int = 80,
+    return_p: float = 1.0,
+    explore_q: float = 1.0,
+    architecture: Literal["skipgram", "cbow"] = "skipgram",
+    loss: Literal["ns", "hs"] = "ns",
+    dim: int = 100,
+    window: int | Literal["all"] = 5,
+    fixed_window: bool = False,
+    negative: int = 5,
+    ns_exponent: float = 0.75,
+    sample: float = 0.0001,
+    sample_rule: Literal["word2vec", "paper"] = "word2vec",
+    epochs: int = 5,
+    lr: float | None = None,
+    min_lr: float | None = None,
+    seed: int = 0,
+    context: Literal["both", "before"] = "both",
+    holdout: int = 0,
+    eval: PathLike | Sequence[PathLike] = (),
+    address: str | None = None,
+    trainers: int | None = None,
+    threads: int | None = None,
+    shards: int | None = None,
+    device: str = "cpu",
+    backend: Literal["numba", "torch", "triton"] | None = None,
+    shard_labels: Mapping[str, str] | str = {},
+    trainer_memory: int | str | None = None,
+    wait_seconds: float = 45.0,
+    stall_seconds: float = 60.0,
+    checkpoint_seconds: float = 300.0,
+    overwrite: bool = False,
+    quiet: bool = False,
+    trials: int | None = None,
+    budget_seconds: float | None = None,
+) -> Vectors:
+    """Searches for the settings that score best on `eval`, and returns the best run's vectors.
+
+    Without `eval`, it holds out the last items of some sessions. Options that you give stay fixed,
+    and a shipped `config` is where the search starts. `report["tuning"]` lists the trials.
+
+    The same call again resumes, and with a higher limit goes on. It needs rayvec[tune].
+
+    Options:
+        input_format: format of the files; auto goes by extension, else text
+        column: column of text, lists or events (default: the only one that fits)
+        group_by: column that groups event rows into sessions
+        order_by: column that orders a session's events (default: the input's order)
+        encoding: encoding of text files without a byte-order mark
+        encoding_errors: what to do with bytes that do not decode
+        tokenizer: 'words' also splits off punctuation
+        lowercase: fold tokens to lower case
+        min_count: drop tokens that occur less often
+        max_vocab: keep only the most frequent tokens
+        phrases: passes of phrase detection
+        phrase_threshold: score that a phrase must exceed; it halves with each pass
+        phrase_min_count: the discount: a pair must occur more often than this
+        no_header: a CSV or TSV has no header: its columns are 1, 2, ...
+        edges: each row is an edge of a graph: train on random walks
+        weight: column of the edges' weights; in plain text, 3
+        directed: walk an edge only from its first node to its second
+        walks: walks from each node
+        walk_length: nodes in a walk
+        return_p: node2vec's p: a step back is 1/p times as likely
+        explore_q: node2vec's q: a step further away is 1/q times as likely
+        architecture: predict from each word of the window, or from their mean
+        loss: negative sampling or hierarchical softmax
+        dim: length of a vector
+        window: farthest context word, or 'all' for the whole row
+        fixed_window: always use the full window, not one drawn from 1..window
+        negative: negatives for each target
+        ns_exponent: negatives are drawn in proportion to count to this power
+        sample: subsampling threshold t; 0 turns it off
+        sample_rule: keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)
+        epochs: passes over the corpus
+        lr: first learning rate (default: tuned for the mode)
+        min_lr: last learning rate (default: 0.0001, or `lr` if that is less)
+        seed: seed of every random choice
+        context: take the window from both sides of a token, or only from before it
+        holdout: keep the last item of up to so many sessions out of training, to fit and score
+            recommendations on
+        eval: analogy, similarity or session file to score after each epoch; repeatable
+        address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this
+            process (default: RAY_ADDRESS, a running cluster, else by the job's size)
+        trainers: trainer actors (default: one a node, or one a GPU)
+        threads: threads in each trainer (default: its share of the node's cores)
+        shards: parameter-server actors (default: by nodes and memory)
+        device: cpu, cuda or another torch device
+        backend: kernels (default: numba on cpu, triton on cuda, else torch)
+        shard_labels: put shards only on nodes with these Ray labels: KEY=VALUE,...
+        trainer_memory: memory for one trainer's rows, as in 4GB (default: 768MiB a thread)
+        wait_seconds: how long to wait for resources that the cluster lacks
+        stall_seconds: replace an actor that gives no sign of life for so long
+        checkpoint_seconds: least time between checkpoints
+        overwrite: replace a result made with other settings or input
+        quiet: show warnings only
+        trials: most trials (default: 20, or any number under `budget_seconds`)
+        budget_seconds: most time for the whole search
     """
 
 def prepare(

@@ -1,28 +1,30 @@
-"""`rayvec.train` and `rayvec.prepare`."""
+"""`rayvec.train`, `rayvec.tune` and `rayvec.prepare`."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from rayvec.config import OPTIONS, make_config
+from rayvec.config import make_config
 from rayvec.keywords import speaking_of_keywords
-from rayvec.options import PREPARE_OPTIONS
+from rayvec.options import PREPARE_OPTIONS, TRAIN_OPTIONS, TUNE_OPTIONS, Config, TuningOptions
 from rayvec.signatures import stub_of, taking_options
 from rayvec.training.job import run_training
 from rayvec.training.preparation import run_preparation
+from rayvec.tuning import run_tuning
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.model import Vectors
 from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.storage.location import Location
 
 PathLike = str | os.PathLike[str]
 _NO_INPUT: Any = object()  # so that a call with gensim's `sentences=` gets as far as its answer
 
 
-@taking_options(OPTIONS)
+@taking_options(TRAIN_OPTIONS)
 @speaking_of_keywords()
 def train(
     input: Any = _NO_INPUT,
@@ -46,11 +48,38 @@ def train(
         raise TypeError("train() missing 1 required positional argument: 'input'")
     if on_epoch is not None and not callable(on_epoch):
         raise RayvecError(f"on_epoch must be a function, not {shown(on_epoch)}.")
-    folder = None
-    if settings.run.output is None:
-        folder = tempfile.TemporaryDirectory(prefix="rayvec-")
-        settings = make_config({**settings.given, "output": folder.name})
-    stored = open_model(run_training(input, settings, on_epoch=on_epoch))
+    for name in sorted(options.keys() & TuningOptions.names()):
+        raise RayvecError(f"`{name}` is a keyword of rayvec.tune. Call that, or leave it out.")
+
+    def run(output: Mapping[str, Any]) -> Location:
+        return run_training(input, make_config({**settings.given, **output}), on_epoch=on_epoch)
+
+    return _vectors_from(run, settings)
+
+
+@taking_options(TUNE_OPTIONS)
+@speaking_of_keywords()
+def tune(
+    input: Any, output: PathLike | None = None, *, config: PathLike | None = None, **options: Any
+) -> Vectors:
+    """Searches for the settings that score best on `eval`, and returns the best run's vectors.
+
+    Without `eval`, it holds out the last items of some sessions. Options that you give stay fixed,
+    and a shipped `config` is where the search starts. `report["tuning"]` lists the trials.
+
+    The same call again resumes, and with a higher limit goes on. It needs rayvec[tune].
+    """
+    options |= {} if output is None else {"output": output}
+    return _vectors_from(
+        lambda output: run_tuning(input, {**options, **output}, config),
+        make_config(options, config),
+    )
+
+
+def _vectors_from(run: Callable[[Mapping[str, Any]], Location], settings: Config) -> Vectors:
+    """Calls `run` with the `output` option that the settings lack, if they do."""
+    folder = None if settings.run.output else tempfile.TemporaryDirectory(prefix="rayvec-")
+    stored = open_model(run({"output": folder.name} if folder else {}))
     report, tokenizer = stored.report(), settings.input.own_tokenizer  # the folder may be replaced
     vectors = Vectors(dataclasses.replace(stored, report=lambda: report, tokenizer=tokenizer))
     vectors._temporary = folder
@@ -65,4 +94,4 @@ def prepare(input: Any, output: PathLike, *, config: PathLike | None = None, **o
 
 
 if __name__ == "__main__":  # `make stubs`
-    print(stub_of(train, prepare), end="")
+    print(stub_of(train, tune, prepare), end="")

@@ -106,6 +106,15 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+def is_shipped(name: str) -> bool:
+    from rayvec_workers.storage.location import Location
+
+    path = Location.of(name)
+    return not path.entry() or any(
+        path.is_same(Location.of(it)) for it in shipped_configs().values()
+    )
+
+
 def read_config_file(name: str) -> dict[str, Any]:
     """A YAML file, or one of the shipped ones by name."""
     import yaml

@@ -220,6 +220,11 @@ class ClusterOptions(Section):
         return self.device == "cuda"
 
     @property
+    def needs_actors(self) -> bool:
+        """Whether these ask for more than one trainer beside one shard."""
+        return max(self.trainers or 1, self.shards or 1) > 1 or bool(self.shard_labels)
+
+    @property
     def backend_name(self) -> str:
         return self.backend or {"cpu": "numba", "cuda": "triton"}.get(self.device, "torch")
 
@@ -236,6 +241,14 @@ class RunOptions(Section):
 
 
 @dataclass(frozen=True)
+class TuningOptions(Section):
+    trials: Count | None = option(
+        None, "most trials (default: 20, or any number under --budget-seconds)", le=10**4
+    )
+    budget_seconds: Number | None = option(None, "most time for the whole search", gt=0)
+
+
+@dataclass(frozen=True)
 class Config:
     """A command's options. The first three sections must stay the same when a run resumes."""
 
@@ -245,6 +258,7 @@ class Config:
     scoring: ScoringOptions
     cluster: ClusterOptions
     run: RunOptions
+    tuning: TuningOptions
     given: Mapping[str, Any]  # the options that the user set
 
 
@@ -256,10 +270,17 @@ def all_fields() -> list[Field[Any]]:
         ScoringOptions,
         ClusterOptions,
         RunOptions,
+        TuningOptions,
     )
     return [option for section in sections for option in fields(section)]
 
 
 SWITCHES = [option.name for option in all_fields() if option.type == "bool"]
+TRAIN_OPTIONS = [it.name for it in all_fields() if it.name not in TuningOptions.names()]
+TUNE_OPTIONS = [
+    it.name
+    for it in all_fields()
+    if it.name not in (*RefreshOptions.names(), "validation", "work_dir")
+]
 PREPARE_OPTIONS = ("output", *InputOptions.names(), "seed", "address", "overwrite", "quiet")
 WALK_OPTIONS = ("weight", "directed", "walks", "walk_length", "return_p", "explore_q")

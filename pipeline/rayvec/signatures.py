@@ -1,4 +1,4 @@
-"""The keywords of `train` and `prepare`, as `help`, editors and type checkers see them.
+"""The keywords of `train`, `tune` and `prepare`, as `help`, editors and type checkers see them.
 
 All follow from `options.py`. Type checkers cannot run code, so they read `__init__.pyi`, which
 `make stubs` writes from here.
@@ -42,7 +42,7 @@ from rayvec.vectors.loading import load
 from rayvec.vectors.model import Vectors
 from rayvec_workers.errors import RayvecError
 
-__all__ = ["RayvecError", "Vectors", "load", "prepare", "train"]
+__all__ = ["RayvecError", "Vectors", "load", "prepare", "train", "tune"]
 __version__: str
 
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -15,6 +15,7 @@ from rayvec_workers.storage.retries import warnings_to
 
 _MODULES = {
     "train": "training",
+    "tune": "training",
     "prepare": "training",
     "plan": "training",
     "demo": "demo",

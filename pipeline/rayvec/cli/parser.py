@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from rayvec import __version__
 from rayvec.config import OPTIONS, SECTIONS, shipped_configs
 from rayvec.keywords import GENSIM
-from rayvec.options import PREPARE_OPTIONS, flag
+from rayvec.options import PREPARE_OPTIONS, TRAIN_OPTIONS, TUNE_OPTIONS, flag
 from rayvec_workers.errors import RayvecError, shown
 
 MODEL_HELP = "a run's folder, or a word2vec, Parquet or safetensors file"
@@ -93,12 +93,16 @@ def make_parser() -> Parser:
         "demo", "train on the documentation of this Python, and show neighbours", json=False
     )
     demo.add_argument("--output", metavar="RUN", help="keep the run in this folder")
-    for command in (
-        with_input(verb("train", "train vectors; the same command again resumes")),
-        with_input(verb("plan", "say what a run would need")),
+    for name, summary, names in (
+        ("train", "train vectors; the same command again resumes", TRAIN_OPTIONS),
+        ("tune", "search for the settings that score best, and keep their run", TUNE_OPTIONS),
+        ("plan", "say what a run would need", TRAIN_OPTIONS),
     ):
+        command = with_input(verb(name, summary))
         for title, section in SECTIONS.items():
-            _add_options(command.add_argument_group(title), section.names())
+            _add_options(
+                command.add_argument_group(title), filter(names.__contains__, section.names())
+            )
     prepare = with_input(verb("prepare", "count, find phrases and encode once, for many runs"))
     _add_options(prepare, PREPARE_OPTIONS)
 
@@ -203,7 +207,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             if close and more == "input" and close != flags[:1]
             else f"See `rayvec {parsed.verb} --help`."
         )
-        if parsed.verb in ("train", "plan") and flags:
+        if parsed.verb in ("train", "tune", "plan") and flags:
             cure = GENSIM.get(flags[0][2:].partition("=")[0].replace("-", "_"), cure)
         raise RayvecError(f"`rayvec {parsed.verb}` takes no {shown((flags or rest)[0])}. {cure}")
     if more:

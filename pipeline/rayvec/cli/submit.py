@@ -20,13 +20,13 @@ from typing import Any
 import rayvec
 import rayvec_workers
 from rayvec.cli.parser import options_of, parse
-from rayvec.config import PATH_OPTIONS, make_config
+from rayvec.config import PATH_OPTIONS, is_shipped, make_config
 from rayvec.options import PREPARE_OPTIONS, flag
 from rayvec.progress import printable
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage.location import Location
 
-_PATH_ARGUMENTS = ("model", "file", "files", "run", "output")
+_PATH_ARGUMENTS = ("model", "file", "files", "run", "output", "train")
 # Ray kills a stopped job after 3 s by default: too soon to end a round and write a checkpoint.
 _ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120", "PYTHONUNBUFFERED": "1"}
 
@@ -50,12 +50,18 @@ def job_arguments(arguments: list[str]) -> list[str]:
                 raise RayvecError(f"A job needs absolute paths, and {shown(path)} is relative.")
         return arguments
     options = make_config(options_of(parsed), parsed.config).given
+    # For `tune`, a shipped config is where the search starts, while flags are fixed.
+    starts = parsed.verb == "tune" and parsed.config and is_shipped(parsed.config)
+    if starts:
+        options = {k: v for k, v in options.items() if k in options_of(parsed)}
     if parsed.verb == "prepare":  # a shared config file also holds the options of training
         options = {k: v for k, v in options.items() if k in PREPARE_OPTIONS}
     words = [parsed.verb, *(Location.of(path).uri for path in parsed.input)]
+    words += [f"--config={Path(parsed.config).stem}"] if starts else []
     for name, value in sorted(options.items()):
         if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
+            if value or not name.startswith("no_"):
+                words.append(flag(name if value else f"no_{name}"))
         elif isinstance(value, dict):
             words += (
                 [f"{flag(name)}={','.join(f'{k}={v}' for k, v in value.items())}"] if value else []

@@ -8,6 +8,7 @@ import json
 
 from rayvec.cli.parser import options_of
 from rayvec.config import make_config
+from rayvec.options import flag
 from rayvec.progress import counted, printable
 from rayvec.store.runs import REPORT
 
@@ -25,6 +26,24 @@ def run_train(parsed: argparse.Namespace) -> None:
         f"{report.total_seconds:.0f} s in all"
     )
     print(json.dumps(content) if parsed.json else printable(summary))
+
+
+def run_tune(parsed: argparse.Namespace) -> None:
+    from rayvec.report.record import Report
+    from rayvec.tuning import run_tuning
+
+    folder = run_tuning(parsed.input, options_of(parsed), parsed.config)
+    report = Report.model_validate(content := (folder / REPORT).read_json())
+    if parsed.json:
+        print(json.dumps(content))
+        return
+    study = report.tuning
+    assert study and study.best
+    settings = " ".join(f"{flag(name)} {value}" for name, value in study.best.settings.items())
+    trials = f"{counted(len(study.trials), 'trial')} in {study.seconds:.0f} s"
+    print(printable(f"{folder}: the best of {trials} has {settings or 'the given settings'}"))
+    for score in report.epochs[-1].eval or []:
+        print(*map(printable, score.lines()), sep="\n")
 
 
 def run_prepare(parsed: argparse.Namespace) -> None:

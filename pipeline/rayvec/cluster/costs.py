@@ -91,7 +91,7 @@ class Projection:
         return 1 - self.compute_seconds / self.seconds
 
 
-def _relative_compute(model: Model) -> float:
+def relative_compute(model: Model) -> float:
     """A token's cost, over the default model's. It is rough: half is taken to be memory's delay."""
     side = model.window if model.fixed_window else (model.window + 1) / 2
     context = side * (2 if model.context == "both" else 1)
@@ -103,7 +103,7 @@ def _relative_compute(model: Model) -> float:
 
 def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projection:
     load, schedule, model = plan.workload, plan.schedule, plan.workload.model
-    trained = load.kept_per_piece * _relative_compute(model)
+    trained = load.kept_per_piece * relative_compute(model)
 
     def compute(pieces: int, threads: int) -> float:
         cores = threads - costs.background

@@ -222,6 +222,19 @@ def _details(report: Report, model: Stored) -> Iterator[Html]:
     if phrases := sorted(model.phrases(), key=lambda phrase: -phrase.count)[:_PHRASES]:
         rows = [(p.phrase, f"{p.count:,}", f"{p.score:,.0f}", p.step) for p in phrases]
         parts.append(_section("Top phrases", table(rows, ["", "count", "score", "pass"])))
+    if tuning := report.tuning:
+        trials = [
+            (
+                it.number,
+                *it.settings.values(),
+                it.state,
+                shown_metric("", it.score),
+                f"{it.seconds:.0f} s",
+            )
+            for it in sorted(tuning.trials, key=lambda it: -(it.score or -1))
+        ]
+        header = ["trial", *map(flag, tuning.searched), "", "score", ""]
+        yield _section("Tuning", tag("div", table(trials, header), class_="long"))
     if refresh := report.refresh:
         figures = [
             (name.replace("_", " "), f"{value:,.6g}")

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from rayvec.store.account import Account
 from rayvec.store.ranking import Ranking
+from rayvec.store.study import Study
 from rayvec.vectors.evaluation import Score
 
 
@@ -66,3 +67,4 @@ class Report(BaseModel, frozen=True):
     epochs: list[EpochReport]
     history: list[HistoryPoint]
     refresh: Drift | None = None
+    tuning: Study | None = None

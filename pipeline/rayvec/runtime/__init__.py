@@ -47,6 +47,7 @@ class Placement:
 class Runtime(Protocol):
     name: str  # "ray" or "process"
     is_local: bool  # it is this machine alone, and this run's own: no node can join
+    is_reserved: bool  # its nodes are what Ray has reserved for the task that this process runs
 
     def nodes(self) -> list[Node]: ...
 
@@ -57,6 +58,12 @@ class Runtime(Protocol):
         self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
         """Runs task(item, *shared) for each item, and yields the results in order."""
+
+    def submit(self, task: Callable[[Any], Any], item: Any, claim: Mapping[str, float]) -> Future:
+        """Starts task(item) with these CPUs or GPUs. If its worker is lost, it is not run again."""
+
+    def first_done(self, futures: Sequence[Future]) -> int:
+        """Waits until one of these has ended, and says which."""
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any

@@ -16,12 +16,14 @@ from rayvec.runtime.in_process import InProcess
 from rayvec.runtime.machine import answers, is_connected, running_cluster
 from rayvec.runtime.private import private_ray
 from rayvec.runtime.quietly import environment, init_ray, shut_ray_down, without_chatter
+from rayvec.runtime.reservation import reservation
 from rayvec_workers.errors import RayvecError
 
 if TYPE_CHECKING:
     from rayvec.runtime.on_ray import OnRay
 
 PROCESS, PRIVATE = "none", "local"  # the two addresses that name no cluster
+ANY = "auto"  # inside a task, this one asks for more than what is reserved
 
 _QUIET = {"RAY_DISABLE_IMPORT_WARNING": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _SUBMIT = (
@@ -93,7 +95,8 @@ def open_runtime(address: str | None, progress: Progress) -> AbstractContextMana
         progress.note("starting in this process, without Ray")
         return contextlib.closing(InProcess())
     if is_connected():
-        progress.note("starting on this program's Ray")
+        within = ", within what is reserved for this task" * bool(address != ANY and reservation())
+        progress.note(f"starting on this program's Ray{within}")
     else:
         progress.note(
             f"starting {'a private Ray' if address == PRIVATE else f'on Ray at {address}'}"
@@ -111,7 +114,9 @@ def connect(
 
     with (
         _connection.used(address, warn),
-        contextlib.closing(OnRay(is_local=_connection.address == PRIVATE)) as runtime,
+        contextlib.closing(
+            OnRay(_connection.address == PRIVATE, None if address == ANY else reservation())
+        ) as runtime,
     ):
         try:
             yield runtime

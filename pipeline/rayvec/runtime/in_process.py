@@ -15,13 +15,16 @@ import pyarrow as pa
 from rayvec.runtime import Future, Node, Result
 from rayvec.runtime.inline import Inline
 from rayvec.runtime.machine import available_memory, usable_cpus
+from rayvec.runtime.reservation import reservation
 from rayvec_workers.storage.retries import cancelled_by
 
 
 class InProcess(Inline):
     def __init__(self) -> None:
         # Whether the GPU exists shows only when a trainer opens it.
-        self.node = Node("process", usable_cpus(), available_memory(), 1, shares_memory=True)
+        reserved = reservation()
+        cpus = max(1, int(reserved.own_cpus)) if reserved else usable_cpus()
+        self.node = Node("process", cpus, available_memory(), 1, shares_memory=True)
         self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from rayvec_workers.shard_client import Caller
 
 
 class Inline:
-    name, is_local = "process", True
+    name, is_local, is_reserved = "process", True, False
 
     def __init__(self, cpus: int = 1, gpus: int = 0, memory: int = 2**50) -> None:
         self.node = Node("inline", cpus, memory, gpus)
@@ -28,6 +28,12 @@ class Inline:
         self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
         return (task(item, *shared) for item in items)
+
+    def submit(self, task: Callable[[Any], Any], item: Any, claim: Mapping[str, float]) -> Future:
+        return task(item)
+
+    def first_done(self, futures: Sequence[Future]) -> int:
+        return 0
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any

@@ -10,7 +10,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -19,6 +19,7 @@ from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayvec.runtime import Future, Handle, Node, Placement, Result, WorkerLostError
+from rayvec.runtime.reservation import Reservation
 from rayvec.runtime.watchdog import Watchdog
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.shard_client import Caller
@@ -68,7 +69,7 @@ def ray_errors() -> Iterator[None]:
 
 
 # It claims no CPU, because trainers may hold them all.
-@ray.remote(num_cpus=0, max_retries=5, scheduling_strategy="SPREAD")
+@ray.remote(num_cpus=0, max_retries=5)
 def _task(item: Any, common: tuple[Callable[..., Any], Sequence[Any]]) -> Any:
     try:
         return common[0](item, *common[1])
@@ -76,14 +77,16 @@ def _task(item: Any, common: tuple[Callable[..., Any], Sequence[Any]]) -> Any:
         return error
 
 
-def _run_tasks(items: Iterator[Any], common: Future, limit: Callable[[], int]) -> Iterator[Any]:
+def _run_tasks(
+    items: Iterator[Any], common: Future, limit: Callable[[], int], homes: Iterator[Any]
+) -> Iterator[Any]:
     """Keeps `limit()` tasks running, and yields their results in the items' order."""
     coming: deque[Future] = deque()
     running: list[Future] = []
     try:
         while True:
             for item in itertools.islice(items, max(0, limit() - len(running))):
-                coming.append(_task.remote(item, common))
+                coming.append(_task.options(scheduling_strategy=next(homes)).remote(item, common))
                 running.append(coming[-1])
             while coming and coming[0] not in running:
                 if isinstance(result := ray.get(coming.popleft()), RayvecError):
@@ -144,8 +147,9 @@ class OnRay:
 
     name = "ray"
 
-    def __init__(self, is_local: bool = False) -> None:
-        self.is_local = is_local
+    def __init__(self, is_local: bool = False, reserved: Reservation | None = None) -> None:
+        self.is_local, self.is_reserved, self._reserved = is_local, reserved is not None, reserved
+        self._submitted: list[Future] = []
         # Ray must never repeat a stateful call by itself: the round loop decides what to redo.
         options: Any = {"max_restarts": 0, "max_task_retries": 0}
         options["concurrency_groups"] = {"pulse": 1}
@@ -157,6 +161,8 @@ class OnRay:
     def close(self) -> None:
         """Ends the executions that an error left half read, and withdraws any request."""
         self._watchdog.clear()
+        for future in self._submitted:
+            ray.cancel(future)
         for execution in list(self._executions):
             execution.close()
         self.request([], {})
@@ -188,10 +194,15 @@ class OnRay:
                         busy=any(own.get(key, 0) < total.get(key, 0) for key in ("CPU", "GPU")),
                     )
                 )
+        if self._reserved:
+            cpus = self._reserved.cpus
+            nodes = [
+                replace(it, cpus=cpus[it.id], gpus=0, busy=False) for it in nodes if it.id in cpus
+            ]
         return sorted(nodes, key=lambda node: node.id)
 
     def request(self, bundles: Sequence[Mapping[str, float]], labels: Mapping[str, str]) -> None:
-        if not self.is_local and (bundles or self._requested):
+        if not (self.is_local or self.is_reserved) and (bundles or self._requested):
             from ray.autoscaler.sdk import request_resources
 
             # Older versions take only whole amounts, and no labels.
@@ -203,12 +214,33 @@ class OnRay:
             self._requested = bool(bundles)
 
     def _cpus(self) -> int:
+        if self._reserved:
+            return max(1, int(sum(self._reserved.cpus.values())))
         return max(1, int(ray.cluster_resources().get("CPU", 1)))
+
+    def _homes(self) -> Iterator[Any]:
+        """Where each next task is to run."""
+        if not self._reserved:
+            return itertools.repeat("SPREAD")
+        cpus = self._reserved.cpus
+        return itertools.cycle([_pinned(it) for it in cpus for _ in range(math.ceil(cpus[it]))])
 
     def map(
         self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
-        return self._execution(_run_tasks(iter(items), ray.put((task, shared)), self._cpus))
+        common = ray.put((task, shared))
+        return self._execution(_run_tasks(iter(items), common, self._cpus, self._homes()))
+
+    def submit(self, task: Callable[[Any], Any], item: Any, claim: Mapping[str, float]) -> Future:
+        claims = {"num_cpus": claim.get("CPU", 0), "num_gpus": claim.get("GPU", 0)}
+        remote: Any = ray.remote(task)
+        self._submitted.append(remote.options(max_retries=0, **claims).remote(item))
+        return self._submitted[-1]
+
+    def first_done(self, futures: Sequence[Future]) -> int:
+        (done,), _ = ray.wait(list(futures))
+        self._submitted.remove(done)
+        return futures.index(done)
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
@@ -230,7 +262,8 @@ class OnRay:
 
         # A core streams ten times what it trains, and each further task is a further process.
         tasks, common = -(-self._cpus() // 4), ray.put((task, shared))
-        return self._execution(ray_data.stream(items, common, tasks, ahead, self._watchdog))
+        home = {"scheduling_strategy": next(self._homes())} if self._reserved else {}
+        return self._execution(ray_data.stream(items, common, tasks, ahead, self._watchdog, home))
 
     def share(self, value: Any) -> Future:
         return ray.put(value)
@@ -239,7 +272,11 @@ class OnRay:
         self, make: Callable[..., Any], place: Placement, *arguments: Any, name: str = "An actor"
     ) -> RayHandle:
         # Runs in two threads share a private Ray's cores, as two commands would.
-        options = {"num_cpus": 0 if self.is_local else place.cpus, "num_gpus": place.gpus}
+        # Reserved CPUs are claimed already.
+        options = {
+            "num_cpus": 0 if self.is_local or self.is_reserved else place.cpus,
+            "num_gpus": place.gpus,
+        }
         handle = self._host.options(scheduling_strategy=_pinned(place.node), **options).remote()
         actor = RayHandle(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
         self._watchdog.add(handle, name, _pinned(place.node))

@@ -7,7 +7,7 @@ import functools
 import math
 import queue
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -75,12 +75,16 @@ def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
 
 
 def _execute(
-    items: Sequence[Any], common: Future, tasks: int, limit: float
+    items: Sequence[Any], common: Future, tasks: int, limit: float, placement: Mapping[str, Any]
 ) -> Generator[Future, None, None]:
     """Makes the items' blocks, in so many `tasks` at once. Those claim no CPU."""
     count = len(items)
     dataset = ray.data.read_datasource(
-        Rayvec(items, common), override_num_blocks=count, num_cpus=0, concurrency=min(tasks, count)
+        Rayvec(items, common),
+        override_num_blocks=count,
+        num_cpus=0,
+        concurrency=min(tasks, count),
+        ray_remote_args=dict(placement),
     )
     context = _configure(dataset).context
     context.target_max_block_size = None  # a block is never split
@@ -89,7 +93,12 @@ def _execute(
 
 
 def stream(
-    items: Sequence[Any], common: Future, tasks: int, ahead: int, watchdog: Watchdog
+    items: Sequence[Any],
+    common: Future,
+    tasks: int,
+    ahead: int,
+    watchdog: Watchdog,
+    placement: Mapping[str, Any],
 ) -> Iterator[Future]:
     """A block for each item, made in executions of `ahead` items, each one in advance.
 
@@ -106,7 +115,7 @@ def stream(
         limit = max(watchdog.limit(), _LEAST_STALL_SECONDS)
         while left and not closed.is_set():
             try:
-                with contextlib.closing(_execute(left, common, tasks, limit)) as refs:
+                with contextlib.closing(_execute(left, common, tasks, limit, placement)) as refs:
                     while not closed.is_set() and (ref := next(refs, None)):
                         made.put(ref)
                         left = left[1:]

@@ -193,6 +193,13 @@ class Workspace:
         (self.work / _JOB).remove()
         self.tidy()
 
+    def new_staging(self) -> Location:
+        """An empty `staged`, for a result that was trained elsewhere."""
+        if not self._marker.exists():
+            self._mark([])
+        self.staged.remove()
+        return self.staged
+
     def publish(self) -> None:
         (self.work / _JOB).remove()
         publish(self.staged, self.folder, runs.MANIFEST, written.run_names)

@@ -9,7 +9,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 
-from rayvec.store import prepared, runs
+from rayvec.store import prepared, runs, study
 from rayvec.store.manifests import is_manifest
 from rayvec.store.publishing import is_staged, old_names
 from rayvec_workers.storage.local_files import is_partial
@@ -78,7 +78,8 @@ def in_output(folder: Location) -> list[Location]:
     ):
         if is_staged(staged, manifest):  # some of its files may have been moved in already
             names += [*old_names(staged), *names_of(staged), runs.PHRASES]
-    return [*(folder / name for name in names), *work_entries(folder / runs.WORK)]
+    tuning = [folder / study.FOLDER] * (folder / study.FOLDER).exists()
+    return [*(folder / name for name in names), *work_entries(folder / runs.WORK), *tuning]
 
 
 def in_work_dir(folder: Location) -> list[Location]:

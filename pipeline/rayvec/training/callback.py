@@ -36,12 +36,13 @@ class Callback:
     ranking: Ranking | None  # unless the holdout gives one
     spec: RunSpec
     options: InputOptions  # as they were given
+    is_wanted: Callable[[int], bool] | None = None  # by epoch; by default, each is
     shown: int = 0  # epochs; one that is trained again after a failure is not shown again
 
     def prepared(self, exchange: Exchange) -> Callable[[], object] | None:
         """The call for the epoch that has just ended, unless that has been shown."""
         epochs = exchange.state.epochs
-        if len(epochs) <= self.shown:
+        if len(epochs) <= self.shown or (self.is_wanted and not self.is_wanted(len(epochs))):
             return None
         vectors, self.shown = self._copy(exchange), len(epochs)
         record = epoch_report(epochs[-1], self.corpus, len(self.holdout))

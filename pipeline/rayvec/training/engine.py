@@ -5,8 +5,9 @@ from __future__ import annotations
 from rayvec.options import Config, InputOptions
 from rayvec.readers.files import format_of
 from rayvec.readers.sources import Files, RayDataset, Source
-from rayvec.runtime.connection import PRIVATE, PROCESS, named_or_found
+from rayvec.runtime.connection import ANY, PRIVATE, PROCESS, named_or_found
 from rayvec.runtime.machine import is_connected
+from rayvec.runtime.reservation import reservation
 from rayvec.store.prepared import Corpus
 
 # Up to this size, Ray's start would be a noticeable part of the job. docs/performance.md has both.
@@ -20,11 +21,17 @@ def address_for(source: Source | Corpus, config: Config) -> str | None:
     """Where a job runs, as `open_runtime` takes it."""
     options = config.cluster
     if is_connected():
-        return options.address
+        reserved = None if options.address == ANY else reservation()
+        if not reserved or options.address == PROCESS:
+            return options.address
+        if options.uses_gpus:
+            return PROCESS if reserved.own_gpus else ANY
+        is_all_here = set(reserved.cpus) == {reserved.own_node}
+        needs_ray = options.needs_actors or isinstance(source, RayDataset)
+        return PROCESS if is_all_here and not needs_ray else options.address
     if address := named_or_found(options.address):
         return address
-    needs_actors = max(options.trainers or 1, options.shards or 1) > 1 or options.shard_labels
-    if needs_actors or options.uses_gpus or _weight(source, config.input) > SMALL_BYTES:
+    if options.needs_actors or options.uses_gpus or _weight(source, config.input) > SMALL_BYTES:
         return PRIVATE
     return PROCESS
 

@@ -20,7 +20,7 @@ from rayvec.corpus.driver_memory import check_driver_memory, token_copies
 from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.options import Config
-from rayvec.progress import Progress, counted, showing_progress
+from rayvec.progress import SILENT, Progress, counted, showing_progress
 from rayvec.readers.sources import Files, Source, written_by
 from rayvec.runtime import Runtime
 from rayvec.runtime.connection import open_runtime
@@ -62,9 +62,15 @@ def run_training(
     config: Config,
     connector: Connector = open_runtime,
     on_epoch: OnEpoch | None = None,
+    trial_epochs: Callable[[int], bool] | None = None,
 ) -> Location:
+    """Trains into the output folder. A search's trial shows nothing and scores nothing by itself,
+    and `trial_epochs` says after which epochs it wants `on_epoch`."""
     started, folder = time.monotonic(), output_of(config)
-    with showing_progress(config.run.quiet) as progress, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        progress = (
+            SILENT if trial_epochs else stack.enter_context(showing_progress(config.run.quiet))
+        )
         ours = written_by(config)
         source = source_of(given, config, ours)
         refresh = Refresh.of(config, source, ours) if config.refresh.init_from else None
@@ -73,8 +79,13 @@ def run_training(
             source = source.narrowed(config)
             if not refresh:
                 check_size(source.words, source.account, source.options.min_count)
-        space, scoring = Workspace(folder, progress), Scoring.of(config, ours)
-        attempt = _Attempt(source, config, refresh, scoring, on_epoch, space, progress, started)
+        space, scoring = (
+            Workspace(folder, progress),
+            None if trial_epochs else Scoring.of(config, ours),
+        )
+        attempt = _Attempt(
+            source, config, refresh, scoring, on_epoch, trial_epochs, space, progress, started
+        )
         try:
             lease = stack.enter_context(leased(folder, progress))
         except UnwritableError:  # a finished run needs nothing written
@@ -108,6 +119,7 @@ class _Attempt:
     refresh: Refresh | None
     scoring: Scoring | None
     on_epoch: OnEpoch | None
+    trial_epochs: Callable[[int], bool] | None
     space: Workspace
     progress: Progress
     started: float
@@ -256,7 +268,15 @@ class _Attempt:
         with handled_by(recovery.stop):
             callback = None
             if self.on_epoch is not None:
-                callback = Callback(self.on_epoch, corpus, holdout, ranking, job.spec, config.input)
+                callback = Callback(
+                    self.on_epoch,
+                    corpus,
+                    holdout,
+                    ranking,
+                    job.spec,
+                    config.input,
+                    self.trial_epochs,
+                )
             Training(corpus, actors, recovery, last_step, self.scoring, callback).run(write_result)
             lease.check()
             self.space.publish()

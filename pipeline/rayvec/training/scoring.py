@@ -71,6 +71,23 @@ def ranking_counts(corpus: Corpus, holdout: Holdout, model: ModelOptions) -> Arr
     return corpus.counts if model.loss == "hs" else holdout.trained_counts(corpus.counts)
 
 
+def baselines_for(
+    files: Sequence[Questions],
+    corpus: Corpus,
+    holdout: Holdout,
+    runtime: Runtime,
+    progress: Progress,
+) -> list[dict[str, Array]]:
+    """For each file of sessions, the baselines' places of its targets; for any other, nothing."""
+
+    def of_sessions(sessions: NextItems) -> dict[str, Array]:
+        from rayvec.vectors.baselines import baseline_places  # SciPy is slow to load
+
+        return baseline_places(corpus, holdout, sessions.cases(corpus.tokens()), runtime, progress)
+
+    return [of_sessions(it) if isinstance(it, NextItems) else {} for it in files]
+
+
 def _evaluate(shards: ShardClient, exam: _Exam) -> tuple[list[Score], Ranking | None]:
     model, ranking, scores = shards.model, exam.ranking, list[Score]()
     tables = [_ShardRows(shards, table, model.rows(table), model.dim) for table in TABLES]
@@ -119,17 +136,11 @@ class Scoring:
     ) -> None:
         """`ranking` is what the run ranks by, unless it fits its own."""
         self.corpus, self.holdout, self.ranking = corpus, holdout, ranking
-        self.asked, self.baselines = list(self.questions), list[dict[str, Array]]()
+        self.asked = list(self.questions)
         if len(holdout):
             items = corpus.tokens().take(holdout.items)
             self.asked.append(NextItems.of(HOLDOUT, items, holdout.starts))
-        for questions in self.asked:
-            self.baselines.append({})
-            if isinstance(questions, NextItems):
-                from rayvec.vectors.baselines import baseline_places  # SciPy is slow to load
-
-                cases = questions.cases(corpus.tokens())
-                self.baselines[-1] = baseline_places(corpus, holdout, cases, runtime, progress)
+        self.baselines = baselines_for(self.asked, corpus, holdout, runtime, progress)
         if self.held_out is None:
             return
         vocabulary = pa.table({"token": corpus.tokens(), "count": corpus.counts})

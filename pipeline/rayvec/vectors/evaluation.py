@@ -92,6 +92,19 @@ def evaluate(
     return _similarity(words, rows, questions)
 
 
+def covers_any(tokens: pa.Array, questions: Questions) -> bool:
+    """Whether the vocabulary has all that at least one of the questions needs."""
+    if isinstance(questions, NextItems):
+        cases = questions.cases(tokens)
+        return bool(((cases.targets >= 0) & (cases.histories.lengths > 0)).any())
+    words = _Folded(tokens[:WORD_LIMIT])
+    if isinstance(questions, Analogies):
+        ids = words.find([it for section in questions.sections.values() for it in section], 4)
+    else:
+        ids = words.find(questions.pairs, 2)
+    return bool((ids >= 0).all(axis=1).any())
+
+
 class _Folded:
     """Finds tokens without regard to case. The most frequent form stands for all."""
 

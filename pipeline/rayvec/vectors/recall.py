@@ -64,5 +64,5 @@ def verdict(places: Mapping[str, Array], k: int) -> str | None:
     return (
         f"{_BASELINES[best.split(':')[0]]} {'`recommend`' if own == 'recommend' else 'the cosine'} "
         f"here: recall@{k} is {hits[best].mean():.1%} against {hits[own].mean():.1%}"
-        + (". `rayvec tune` may close the gap." if is_clear else ", which chance could explain.")
+        + ("." if is_clear else ", which chance could explain.")
     )

@@ -1,0 +1,58 @@
+"""A search's trials. They lie in RUN/_rayvec-tuning until it ends, and then in report.json."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from rayvec.store.manifests import fields_of, read_manifest, write_manifest
+from rayvec.store.ranking import Ranking
+from rayvec_workers.storage.location import Location
+
+FOLDER, MANIFEST = "_rayvec-tuning", "study.json"
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int  # from 1
+    settings: dict[str, Any]  # those that are searched
+    state: Literal["running", "finished", "poor", "late", "diverged"] = "running"
+    early_score: float | None = None  # after a third of its epochs
+    score: float | None = None
+    ranking: Ranking | None = None
+    seconds: float = 0.0
+
+
+@dataclass
+class Study:
+    """`settings`, `searched`, `source` and `questions` say which search it is."""
+
+    settings: dict[str, Any]  # the first trial's
+    searched: list[str]
+    source: dict[str, Any]  # the identity of the input
+    questions: str  # a digest
+    trials: list[Trial] = field(default_factory=list)
+    seconds: float = 0.0
+    # The limits at which it last ended.
+    most_trials: int | None = None
+    budget_seconds: float | None = None
+
+    @property
+    def best(self) -> Trial | None:
+        finished = (trial for trial in self.trials if trial.state == "finished")
+        return max(finished, key=lambda trial: trial.score or 0, default=None)
+
+    def save(self, folder: Location) -> None:
+        write_manifest(folder / MANIFEST, "study", asdict(self))
+
+    @classmethod
+    def open(cls, folder: Location) -> Study | None:
+        if not (path := folder / MANIFEST).exists():
+            return None
+        content = read_manifest(path, "study")
+        with fields_of(path):
+            trials = [
+                Trial(**it | {"ranking": Ranking.from_json(it["ranking"])})
+                for it in content.pop("trials")
+            ]
+            return cls(**content, trials=trials)

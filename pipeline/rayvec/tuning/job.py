@@ -1,0 +1,248 @@
+"""`rayvec tune`, from the first check to the published best run."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rayvec.cluster.checks import check_cluster, check_visible
+from rayvec.config import is_shipped, make_config, read_config_file, shipped_configs
+from rayvec.corpus.driver_memory import SCORING_COPIES
+from rayvec.corpus.holdout import Holdout
+from rayvec.corpus.prepare import Preparer
+from rayvec.options import TUNE_OPTIONS, Config, InputOptions, flag
+from rayvec.progress import Progress, counted, showing_progress
+from rayvec.readers.sources import Files, Source, written_by
+from rayvec.report.record import Report
+from rayvec.runtime import Runtime
+from rayvec.runtime.connection import open_runtime
+from rayvec.store import prepared, runs, study, written
+from rayvec.store.lease import leased
+from rayvec.store.manifests import fields_of
+from rayvec.store.prepared import Corpus
+from rayvec.store.runs import Run
+from rayvec.store.specs import changed_input, changed_settings
+from rayvec.store.study import Study
+from rayvec.store.workspace import Workspace
+from rayvec.training.engine import address_for
+from rayvec.training.preparation import output_of, samples_of, source_of
+from rayvec.training.scoring import HOLDOUT, baselines_for, ranking_counts
+from rayvec.tuning.judge import Judge, digest_of
+from rayvec.tuning.search import Search, described, limits_of, trial_folder
+from rayvec.tuning.space import Space
+from rayvec.vectors.evaluation import Score, covers_any
+from rayvec.vectors.loading import open_model
+from rayvec.vectors.questions import NextItems, Questions, read_questions
+from rayvec_workers.errors import RayvecError
+from rayvec_workers.storage.location import Location
+from rayvec_workers.storage.retries import best_effort
+
+_HOLDOUT = 9000  # without --eval
+_CORPUS = "corpus"
+
+
+def tune_into_output(
+    given: object, options: Mapping[str, Any], file: str | os.PathLike[str] | None
+) -> Location:
+    began, config = time.monotonic(), make_config(options, file)
+    for name in sorted(config.given.keys() - set(TUNE_OPTIONS)):
+        raise RayvecError(
+            f"Tuning trains afresh, inside --output, and goes by --eval. Drop {flag(name)}."
+        )
+    folder = output_of(config)
+    with showing_progress(config.run.quiet) as progress:
+        source = source_of(given, config, written_by(config))
+        questions = [read_questions(Location.of(it), config.input) for it in config.scoring.eval]
+        for_sessions = all(isinstance(it, NextItems) for it in questions)
+        fixed = set(options if file is None or is_shipped(os.fspath(file)) else config.given)
+        config = _first_config(config, fixed, source, for_sessions)
+        source = source.narrowed(config) if isinstance(source, Corpus) else source
+        space = Space.of(config.model, fixed, for_sessions)
+        with leased(folder, progress) as lease:
+            tuning = _Tuning(
+                source, config, questions, space, Workspace(folder, progress), progress
+            )
+            tuning.workspace.settle()
+            try:
+                tuning.run(began, lease.check)
+            except BaseException:
+                with best_effort():
+                    lease.check()
+                    if not (tuning.folder / study.MANIFEST).exists():
+                        tuning.folder.remove()
+                raise
+    return folder
+
+
+def _first_config(
+    config: Config, fixed: set[str], source: Source | Corpus, for_sessions: bool
+) -> Config:
+    """The first trial's. For sessions, `--config sessions` fills in what was not given."""
+    values = dict(config.given)
+    if for_sessions:
+        usual = read_config_file(str(shipped_configs()["sessions"]))
+        if isinstance(source, Corpus):
+            usual = {k: v for k, v in usual.items() if k not in InputOptions.names()}
+        values = usual | values
+    if "holdout" not in fixed:
+        values["holdout"] = 0 if config.scoring.eval else _HOLDOUT
+    return make_config(values)
+
+
+@dataclasses.dataclass
+class _Tuning:
+    source: Source | Corpus
+    config: Config
+    questions: list[Questions]
+    space: Space
+    workspace: Workspace
+    progress: Progress
+
+    @property
+    def folder(self) -> Location:
+        return self.workspace.folder / study.FOLDER
+
+    def run(self, began: float, check_lease: Callable[[], None]) -> None:
+        config, identity = self.config, self._identity()
+        found = self._study(identity) if identity else None
+        if found and self._is_finished(found):
+            return
+        self.workspace.check_names()
+        address = address_for(self.source, config)
+        with open_runtime(address, self.progress) as runtime:
+            check_cluster(config.cluster, runtime, self.progress)
+            check_visible([self.workspace.folder / runs.LEASE, *samples_of(self.source)], runtime)
+            corpus = self._corpus(runtime)
+            found = found or self._study(corpus.source)  # input in memory is known by its content
+            if self._is_finished(found):
+                return self.folder.remove()
+            if not found.trials:  # those of another study
+                (self.folder / study.MANIFEST).remove()
+                for child in self.folder.children() if self.folder.is_folder() else []:
+                    if child.name != _CORPUS:
+                        child.remove()
+            holdout = Holdout.of(corpus, config.model.holdout)
+            judge, counts = (
+                self._judge(corpus, holdout),
+                ranking_counts(corpus, holdout, config.model),
+            )
+            baselines = baselines_for(judge.unseen, corpus, holdout, runtime, self.progress)
+            began -= found.seconds
+            if found.trials:
+                self.progress.note(f"resuming after {counted(len(found.trials), 'trial')}")
+            where = (self.folder, address, runtime, self.progress)
+            Search(
+                found, self.space, judge, config, corpus, counts, *where, began, check_lease
+            ).run()
+        if (best := found.best) is None:
+            raise RayvecError("Every trial diverged. Pass a lower --lr, or allow more --trials.")
+        self.progress.note(f"the best is trial {best.number}: {described(best.settings)}")
+        # A study that goes on after it was published may still have its best in the result.
+        home = trial_folder(self.folder, best)
+        home = home if (home / runs.MANIFEST).exists() else self.workspace.folder
+        scores = judge.final_scores(open_model(home), counts, best.ranking, baselines)
+        found.seconds, (found.most_trials, found.budget_seconds) = (
+            time.monotonic() - began,
+            limits_of(config),
+        )
+        check_lease()
+        self._publish(Run.open(home), found, scores)
+
+    def _identity(self) -> dict[str, Any] | None:
+        if isinstance(self.source, Corpus):
+            return {"digest": self.source.digest}
+        return self.source.identity() if isinstance(self.source, Files) else None
+
+    def _study(self, identity: dict[str, Any]) -> Study:
+        """The folder's study, if it is this one. Anything else gives way only to --overwrite."""
+        config, run = self.config, self.workspace.finished()
+        input = self.source.options if isinstance(self.source, Corpus) else config.input.stored()
+        settings = vars(config.model) | vars(input)
+        new = Study(settings, list(self.space.ranges), identity, digest_of(self.questions))
+        old = Study.open(self.folder) or (_report_of(run).tuning if run else None)
+        if old:
+            # Where a release moves the first trial's settings, the study goes on all the same.
+            kept = {
+                k: v for k, v in settings.items() if k in old.settings and k not in old.searched
+            }
+            changes = changed_settings(old.settings, kept) + changed_input(old.source, identity)
+            changes += ["other options are fixed"] * (old.searched != new.searched)
+            changes += ["the cases of --eval have changed"] * (old.questions != new.questions)
+            if not changes:
+                return old
+            problem = f"a search made otherwise: {'; '.join(changes)}"
+        else:
+            problem = "a run that was not tuned"
+        if (old or run or self.workspace.job()) and not config.run.overwrite:
+            raise RayvecError(
+                f"{self.workspace.folder} holds {problem}. "
+                "Pass --overwrite to replace it, or choose another --output."
+            )
+        return new
+
+    def _is_finished(self, found: Study) -> bool:
+        """Whether it has been published, under limits no lower than today's."""
+        if not found.trials or (self.folder / study.MANIFEST).exists():
+            return False
+        limits = zip(limits_of(self.config), (found.most_trials, found.budget_seconds), strict=True)
+        if any(old is not None and (new is None or new > old) for new, old in limits):
+            return False
+        self.progress.note(f"{self.workspace.folder} is already finished")
+        return True
+
+    def _corpus(self, runtime: Runtime) -> Corpus:
+        if isinstance(self.source, Corpus):
+            return self.source
+        folder, options, seed = self.folder / _CORPUS, self.config.input, self.config.model.seed
+        if (identity := self._identity()) and (folder / prepared.MANIFEST).exists():
+            old = Corpus.open(folder)
+            if old.options == options.stored() and not changed_input(
+                old.source, identity | {"seed": seed}
+            ):
+                return old
+        (folder / prepared.MANIFEST).remove()
+        folder.remove()
+        preparer = Preparer(
+            folder, options, runtime, self.progress, token_copies=SCORING_COPIES, seed=seed
+        )
+        return preparer.prepare(self.source)
+
+    def _judge(self, corpus: Corpus, holdout: Holdout) -> Judge:
+        if not self.questions:
+            items = corpus.tokens().take(holdout.items)
+            return Judge.of([NextItems.of(HOLDOUT, items, holdout.starts)])
+        judge = Judge.of(self.questions)
+        for questions in judge.choosing:
+            if not covers_any(corpus.tokens(), questions):
+                raise RayvecError(
+                    f"No case of {questions.file} has all its tokens in the vocabulary, so it "
+                    "cannot tell trials apart. Check the file, --lowercase and --min-count."
+                )
+        return judge
+
+    def _publish(self, run: Run, found: Study, scores: list[Score]) -> None:
+        """Makes the best trial's run the result, as a run on the input itself."""
+        report, ranking = _report_of(run), found.best.ranking if found.best else None
+        last = report.epochs[-1].model_copy(update={"eval": scores, "ranking": ranking})
+        report = report.model_copy(update={"epochs": [*report.epochs[:-1], last], "tuning": found})
+        staged, spec = (
+            self.workspace.new_staging(),
+            dataclasses.replace(run.spec, source=found.source),
+        )
+        for name in written.run_names(run.folder):
+            if name not in (runs.MANIFEST, runs.REPORT, runs.PAGE):
+                (staged / name).write((run.folder / name).read())
+        (staged / runs.REPORT).write_json(report.model_dump(exclude_none=True))
+        Run(staged, spec, uuid.uuid4().hex, run.words, run.parts, ranking).save()
+        self.workspace.publish()
+        (self.folder / study.MANIFEST).remove()
+        self.folder.remove()
+
+
+def _report_of(run: Run) -> Report:
+    with fields_of(run.folder / runs.REPORT):
+        return Report.model_validate((run.folder / runs.REPORT).read_json())

@@ -42,6 +42,21 @@ def topic_lines(count=6000, seed=0, topics=8, words=25):
     ]
 
 
+def click_sessions(count=3000, seed=0, items=120):
+    """Each item is mostly followed by one of the next three."""
+    rng = np.random.default_rng(seed)
+    steps = (
+        rng.choice([1, 2, 3, 37], rng.integers(2, 8), p=[0.5, 0.3, 0.15, 0.05])
+        for _ in range(count)
+    )
+    return [((rng.zipf(1.3) + np.cumsum(it)) % items + 1000).tolist() for it in steps]
+
+
+def write_lines(path, lines):
+    path.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
+    return path
+
+
 def purity(vectors):
     """The share of nearest neighbours that are of the word's own topic."""
     answers = vectors.most_similar_batch(vectors.tokens, topn=5)

@@ -19,14 +19,18 @@ from rayvec.signatures import stub_of
 
 def test_help_lists_every_keyword():
     parameters, text = inspect.signature(rayvec.train).parameters, pydoc.render_doc(rayvec.train)
-    assert set(parameters) == {*OPTIONS, "input", "config", "on_epoch"}
+    assert set(parameters) == {*OPTIONS, "input", "config", "on_epoch"} - {
+        "trials",
+        "budget_seconds",
+    }
+    assert {"trials", "budget_seconds", "dim"} < set(inspect.signature(rayvec.tune).parameters)
     assert "dim: int = 100" in text and "dim: length of a vector" in text and "--" not in text
     assert "dim" not in inspect.signature(rayvec.prepare).parameters
 
 
 def test_the_stub_is_current():
     stub = (ROOT / "pipeline/rayvec/__init__.pyi").read_text()
-    assert stub == stub_of(rayvec.train, rayvec.prepare), "run `make stubs`"
+    assert stub == stub_of(rayvec.train, rayvec.tune, rayvec.prepare), "run `make stubs`"
     assert str(rayvec.__all__).replace("'", '"') in stub
 
 
@@ -51,6 +55,7 @@ def test_a_type_checker_sees_the_keywords(tmp_path):
         ({"negative": 0}, '`negative` must be .* use loss="hs"'),
         ({"min_count": 0}, "^`min_count` must be"),
         ({"order_by": "t"}, "^`order_by` needs `group_by`"),
+        ({"trials": 3}, "`trials` is a keyword of rayvec.tune"),
         ({"on_epoch": 3}, "on_epoch must be a function"),
         ({"column": "--dim"}, "has no column '--dim'. Give `column` one of"),
     ],

@@ -98,8 +98,8 @@ def edges_of(
         ends = [end.cast(pa.string()) for end in ends]
     whole = pc.and_(*map(is_present, ends))
     numbers = np.flatnonzero(whole.to_numpy(zero_copy_only=False))
-    if len(numbers) < len(whole):
-        reading.account.null_rows += len(whole) - len(numbers)
+    reading.account.null_rows += len(whole) - len(numbers)
+    if len(numbers) < pc.or_(*map(is_present, ends)).true_count:
         reading.account.warn(f"{where} has rows that lack a node. They were skipped.")
     if not len(numbers):
         return

@@ -213,6 +213,7 @@ class _Tuning:
 
     def _judge(self, corpus: Corpus, holdout: Holdout) -> Judge:
         if not self.questions:
+            self.progress.note(f"scoring on the last items of {counted(len(holdout), 'session')}")
             items = corpus.tokens().take(holdout.items)
             return Judge.of([NextItems.of(HOLDOUT, items, holdout.starts)])
         judge = Judge.of(self.questions)

@@ -39,7 +39,7 @@ class Judge:
             if (count := _count(questions)) < _LEAST_QUESTIONS:
                 raise RayvecError(
                     f"Tuning needs at least {_LEAST_QUESTIONS} cases, and {questions.file} has "
-                    f"{count}. Give --eval a larger file; a few thousand cases do well."
+                    f"{count}. Give --eval a file with more; a few thousand do well."
                 )
             chooses = permutation(0, count) % 3 > 0
             judge.choosing.append(_some(questions, chooses))

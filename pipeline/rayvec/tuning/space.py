@@ -73,9 +73,11 @@ class Space:
         )
         with _quiet_optuna():
             study = optuna.create_study(direction="maximize", sampler=sampler)
-        study.add_trials(
-            self._as_optuna(it) for it in trials if it.state not in ("running", "late")
-        )
+        for trial in trials:
+            # One that began from another config may lie outside the ranges.
+            with contextlib.suppress(ValueError):
+                if trial.state not in ("running", "late"):
+                    study.add_trial(self._as_optuna(trial))
         for _ in range(_PROPOSALS):
             with _quiet_optuna():
                 asked = study.ask(self.ranges)

@@ -1,14 +1,14 @@
-# A graph, from its edges: DeepWalk's settings.
+# A graph, from its edges: DeepWalk's uniform walks, with negative sampling.
 #   rayvec train edges.txt --config graph --output runs/nodes
 # For walks that you have drawn yourself, add --no-edges.
 edges: true
 walks: 40
 walk_length: 80
 min_count: 1
-sample: 0
+sample: 0 # walks visit hubs often, and that is what they are for
 
-loss: hs
 dim: 128
 window: 10
+ns_exponent: 0.3
 epochs: 1
-lr: 0.025
+lr: 0.0125

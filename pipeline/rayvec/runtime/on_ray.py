@@ -262,7 +262,7 @@ class OnRay:
 
         # A core streams ten times what it trains, and each further task is a further process.
         tasks, common = -(-self._cpus() // 4), ray.put((task, shared))
-        home = {"scheduling_strategy": next(self._homes())} if self._reserved else {}
+        home = next(iter(self._reserved.cpus)) if self._reserved else None
         return self._execution(ray_data.stream(items, common, tasks, ahead, self._watchdog, home))
 
     def share(self, value: Any) -> Future:

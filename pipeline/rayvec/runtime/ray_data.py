@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import queue
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ import ray
 import ray.data.exceptions
 from ray.data import DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayvec.runtime import Future
 from rayvec.runtime.on_ray import errors_named
@@ -74,8 +76,17 @@ def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
         del bundles  # its executor stops once nothing refers to it, and a traceback would
 
 
+def _only_on(node: str | None) -> dict[str, Any]:
+    """The arguments of `read_datasource` that keep its tasks on this node, if there is one."""
+    if node is None:
+        return {}
+    if "label_selector" in inspect.signature(ray.data.read_datasource).parameters:
+        return {"label_selector": {"ray.io/node-id": node}}
+    return {"ray_remote_args": {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, False)}}
+
+
 def _execute(
-    items: Sequence[Any], common: Future, tasks: int, limit: float, placement: Mapping[str, Any]
+    items: Sequence[Any], common: Future, tasks: int, limit: float, node: str | None
 ) -> Generator[Future, None, None]:
     """Makes the items' blocks, in so many `tasks` at once. Those claim no CPU."""
     count = len(items)
@@ -84,7 +95,7 @@ def _execute(
         override_num_blocks=count,
         num_cpus=0,
         concurrency=min(tasks, count),
-        ray_remote_args=dict(placement),
+        **_only_on(node),
     )
     context = _configure(dataset).context
     context.target_max_block_size = None  # a block is never split
@@ -98,7 +109,7 @@ def stream(
     tasks: int,
     ahead: int,
     watchdog: Watchdog,
-    placement: Mapping[str, Any],
+    node: str | None,
 ) -> Iterator[Future]:
     """A block for each item, made in executions of `ahead` items, each one in advance.
 
@@ -115,7 +126,7 @@ def stream(
         limit = max(watchdog.limit(), _LEAST_STALL_SECONDS)
         while left and not closed.is_set():
             try:
-                with contextlib.closing(_execute(left, common, tasks, limit, placement)) as refs:
+                with contextlib.closing(_execute(left, common, tasks, limit, node)) as refs:
                     while not closed.is_set() and (ref := next(refs, None)):
                         made.put(ref)
                         left = left[1:]

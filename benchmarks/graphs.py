@@ -74,7 +74,7 @@ def peer(given: argparse.Namespace) -> None:
 
 
 def large(given: argparse.Namespace) -> None:
-    """`rayvec prepare` on text with skewed degrees: uniform walks, and weighted ones of node2vec."""
+    """`rayvec prepare` on text with skewed degrees: uniform walks, and weighted node2vec."""
     path, folder = given.work / "large.txt", given.work / "large"
     for edges in (given.edges // 10, given.edges):
         nodes, rng = edges // given.edges_per_node, np.random.default_rng(0)

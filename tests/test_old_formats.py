@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. Never edit a fixture: add a version."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -79,3 +80,48 @@ def test_a_corpus_that_version_1_put_in_a_work_dir_outlives_a_copy_of_its_run(v1
     assert (outside / "corpus.json").exists() and f"{outside} does not" in capsys.readouterr().err
     train_inline(LINES, v1 / "unfinished", **OPTIONS)
     assert report_of(v1 / "unfinished")["resumed_from_round"] == 2
+
+
+@pytest.fixture
+def v2(tmp_path):
+    return shutil.copytree(FIXTURES / "v2", tmp_path / "v2")
+
+
+@pytest.fixture
+def sessions():
+    """What the runs of version 2 were made from."""
+    return lines_of(Corpus.open(Location.of(FIXTURES / "v2/study/_rayvec-tuning/corpus")))
+
+
+V2_OPTIONS = {"dim": 3, "epochs": 3, "context": "before", "holdout": 20}
+
+
+def test_walks_of_version_2(v2):
+    corpus = Corpus.open(Location.of(v2 / "corpus"))
+    assert (corpus.account.graph.edges, corpus.options.walk_length) == (12, 4)
+    assert sorted(walk[0] for walk in lines_of(corpus)) == sorted([*range(6)] * 2)
+    assert sorted(train_inline(v2 / "corpus", v2 / "new")) == [*range(6)]
+
+
+def test_a_run_and_a_pickle_of_version_2_keep_their_ranking(v2):
+    pickled = pickle.loads((FIXTURES / "vectors-v2.pickle").read_bytes())
+    for vectors in (rayvec.load(v2 / "run"), pickled):
+        items, scores = zip(*vectors.recommend([1001, 1002], 3), strict=True)
+        assert items == (1003, 1004, 1005)
+        assert scores == pytest.approx([7.1451, 6.8775, 5.6217], abs=1e-4)
+    assert main(["report", str(v2 / "run")]) == 0
+
+
+def test_an_unfinished_run_of_version_2_resumes(v2, sessions):
+    vectors = train_inline(sessions, v2 / "unfinished", **V2_OPTIONS)
+    assert report_of(v2 / "unfinished")["resumed_from_round"] == 2
+    expected = rayvec.load(v2 / "run").to_numpy()
+    np.testing.assert_allclose(vectors.to_numpy(), expected, atol=abs(expected).max() / 10)
+
+
+def test_a_study_of_version_1_resumes(v2, sessions):
+    before = json.loads((v2 / "study/_rayvec-tuning/study.json").read_text())["trials"]
+    options = {"trials": 2, "dim": 3, "epochs": 3, "address": "none", "quiet": True}
+    first, second = rayvec.tune(sessions, output=v2 / "study", **options).report["tuning"]["trials"]
+    assert (first["score"], first["seconds"]) == (before[0]["score"], before[0]["seconds"])
+    assert (second["settings"], second["state"]) == (before[1]["settings"], "finished")

@@ -56,6 +56,9 @@ def train(
     seed: int = 0,
     context: Literal["both", "before"] = "both",
     holdout: int = 0,
+    subwords: str | tuple[int, int] | None = None,
+    buckets: int = 2000000,
+    attributes: PathLike | None = None,
     init_from: PathLike | None = None,
     freeze: bool = False,
     count_decay: float = 1.0,
@@ -123,6 +126,10 @@ def train(
         context: take the window from both sides of a token, or only from before it
         holdout: keep the last item of up to so many sessions out of training, to fit and score
             recommendations on
+        subwords: lengths of character n-grams, as in 3-6, which give unseen words a vector
+        buckets: rows that the n-grams are hashed into
+        attributes: table of tokens, in its first column, and their attributes, such as brand and
+            tags
         init_from: model to continue from
         freeze: train only the new tokens
         count_decay: factor on the old counts; tokens that fall below `min_count` retire
@@ -186,6 +193,9 @@ def tune(
     seed: int = 0,
     context: Literal["both", "before"] = "both",
     holdout: int = 0,
+    subwords: str | tuple[int, int] | None = None,
+    buckets: int = 2000000,
+    attributes: PathLike | None = None,
     eval: PathLike | Sequence[PathLike] = (),
     address: str | None = None,
     trainers: int | None = None,
@@ -248,6 +258,10 @@ def tune(
         context: take the window from both sides of a token, or only from before it
         holdout: keep the last item of up to so many sessions out of training, to fit and score
             recommendations on
+        subwords: lengths of character n-grams, as in 3-6, which give unseen words a vector
+        buckets: rows that the n-grams are hashed into
+        attributes: table of tokens, in its first column, and their attributes, such as brand and
+            tags
         eval: analogy, similarity or session file to score after each epoch; repeatable
         address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this
             process (default: RAY_ADDRESS, a running cluster, else by the job's size)

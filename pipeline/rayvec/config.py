@@ -53,6 +53,9 @@ def _check_together(config: Config) -> None:
             for name in WALK_OPTIONS
             if getattr(input, name) != OPTIONS[name].default
         },
+        "--buckets needs --subwords": config.model.buckets == OPTIONS["buckets"].default
+        or "subwords" in config.given
+        or config.refresh.init_from,
         "--freeze and --count-decay need --init-from": config.refresh.init_from
         or not (config.refresh.freeze or config.refresh.count_decay < 1),
         "--backend numba runs on --device cpu only": cluster.backend != "numba"

@@ -26,6 +26,8 @@ GENSIM = {
     "max_vocab_size": "Use --max-vocab; counting needs no bound.",
     "trim_rule": "Use --min-count and --max-vocab.",
     "shrink_windows": "Use --fixed-window for its opposite.",
+    **dict.fromkeys(["min_n", "max_n", "minn", "maxn"], "Use --subwords, as in 3-6."),
+    "bucket": "Use --buckets.",
     "callbacks": "In Python, use on_epoch.",
     "compute_loss": "Leave it out: the report always has the loss.",
     "cbow_mean": "Leave it out: CBOW always takes the mean.",
@@ -33,11 +35,11 @@ GENSIM = {
     **dict.fromkeys(["batch_words", "hashfxn", "null_word"], "Leave it out: there is no need."),
 }
 
-_OF_METHODS = ("config", "vectors", "escape", "kind", "restrict_vocab", "topn")
+_OF_METHODS = ("config", "vectors", "escape", "kind", "restrict_vocab", "topn", "format")
 _NAMES = {flag(name): name for name in (*(field.name for field in all_fields()), *_OF_METHODS)}
 _WORDS = (  # the values that messages suggest
     "local|none|cpu|cuda|ns|hs|skipgram|cbow|numba|torch|triton|input|replace|words|sessions|"
-    "graph|analogy|similarity|text|parquet|jsonl|csv|tsv-unquoted|tsv|latin-1|cp1252|utf-16-le"
+    "graph|fasttext|analogy|similarity|text|parquet|jsonl|csv|tsv-unquoted|tsv|latin-1|cp1252|utf-16-le"
 )
 _PARTS = re.compile(
     r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`)"""  # users' text, and commands

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
@@ -35,6 +36,16 @@ def _as_labels(value: Any) -> Any:
     return {key.strip(): label.strip() for key, _, label in pairs}
 
 
+def _as_lengths(value: Any) -> Any:
+    if value is None or value is False or str(value).lower() in ("none", "0", "0-0"):
+        return None
+    text = "-".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    found = re.fullmatch(r"(\d{1,2})(?:-(\d{1,2}))?", text.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= 64:
+        raise ValueError("must be MIN-MAX, as in 3-6, from 1 to 64; or none")
+    return f"{int(found[1])}-{int(found[2] or found[1])}"
+
+
 def _known_encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -50,6 +61,7 @@ ColumnName = Annotated[str, BeforeValidator(_as_name)]
 PathText = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]
 Labels = Annotated[dict[str, str], BeforeValidator(_as_labels)]
+Lengths = Annotated[str | None, BeforeValidator(_as_lengths)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Tokenizer = Literal["whitespace", "words"] | Callable[[str], Iterable[str]]
 Size = Annotated[ByteSize, Field(ge=2**20), AfterValidator(int)]

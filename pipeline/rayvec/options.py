@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         Count,
         Encoding,
         Labels,
+        Lengths,
         Number,
         Paths,
         PathText,
@@ -83,6 +84,17 @@ class ModelOptions(Section):
         ge=0,
         le=10**5,
     )
+    subwords: Lengths | None = option(
+        None, "lengths of character n-grams, as in 3-6, which give unseen words a vector"
+    )
+    buckets: Count = option(2_000_000, "rows that the n-grams are hashed into", le=10**8)
+    attributes: PathText | None = option(
+        None, "table of tokens, in its first column, and their attributes, such as brand and tags"
+    )
+
+    @property
+    def has_features(self) -> bool:
+        return bool(self.subwords or self.attributes)
 
     @property
     def rates(self) -> tuple[float, float]:
@@ -284,3 +296,4 @@ TUNE_OPTIONS = [
 ]
 PREPARE_OPTIONS = ("output", *InputOptions.names(), "seed", "address", "overwrite", "quiet")
 WALK_OPTIONS = ("weight", "directed", "walks", "walk_length", "return_p", "explore_q")
+FEATURE_OPTIONS = ("subwords", "buckets", "attributes")

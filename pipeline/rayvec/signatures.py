@@ -23,6 +23,7 @@ _ACCEPTED = {
     "Count": "int",
     "Whole": "int",
     "Number": "float",
+    "Lengths": "str | tuple[int, int]",
     "Size": "int | str",
     "Encoding": "str",
     "Labels": "Mapping[str, str] | str",

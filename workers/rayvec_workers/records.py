@@ -54,14 +54,69 @@ class Model:
     ns_exponent: float
     seed: int
     context: Literal["both", "before"] = "both"
+    feature_rows: tuple[int, int] = (0, 0)  # by table; they come after the words' own
 
     def rows(self, table: int) -> int:
         """A table's number of rows. Under hierarchical softmax the outputs are V − 1 nodes."""
-        return self.vocabulary_size - (table == OUTPUT and self.loss == "hs")
+        own = self.vocabulary_size - (table == OUTPUT and self.loss == "hs")
+        return own + self.feature_rows[table]
 
     @property
     def table_bytes(self) -> int:
         return 4 * self.dim * (self.rows(INPUT) + self.rows(OUTPUT))
+
+
+class Features(NamedTuple):
+    """Token t's vector is the mean of the rows rows[starts[t]] to rows[starts[t + 1]].
+
+    A word's own row comes first. −1 stands for a row of zeros, which no word that trains has.
+    """
+
+    starts: Array  # int64
+    rows: Array  # int32
+
+    @property
+    def sizes(self) -> Array:
+        return np.diff(self.starts)
+
+    @classmethod
+    def stacked(cls, parts: Sequence[Features]) -> Features:
+        """The tokens of one part after those of another."""
+        sizes = np.concatenate([[0], *(part.sizes for part in parts)])
+        rows = np.concatenate([np.empty(0, np.int32), *(part.rows for part in parts)])
+        return cls(np.cumsum(sizes, dtype=np.int64), rows)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Features]) -> Features:
+        """For the same tokens, the rows of one part after those of another."""
+        sizes = np.stack([part.sizes for part in parts], axis=1).reshape(-1)
+        sources = np.tile(np.arange(len(parts), dtype=np.int8), len(parts[0].sizes)).repeat(sizes)
+        rows = np.empty(len(sources), np.int32)
+        for number, part in enumerate(parts):
+            rows[sources == number] = part.rows
+        return cls(np.sum([part.starts for part in parts], axis=0), rows)
+
+    def taken(self, tokens: Array) -> Features:
+        """Those of some tokens. Token −1 has none."""
+        firsts = self.starts[tokens]
+        sizes = np.where(tokens < 0, 0, self.starts[tokens + 1] - firsts)
+        starts = np.append(0, np.cumsum(sizes, dtype=np.int64))
+        places = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], sizes)
+        return Features(starts, self.rows[places])
+
+    def filtered(self, kept: Array) -> Features:
+        return Features(
+            self.starts - np.flatnonzero(~kept).searchsorted(self.starts), self.rows[kept]
+        )
+
+    def among(self, held: Array, first: int) -> Features:
+        """Renumbers the rows: held[i] becomes first + i, and any other −1. `held` is rising."""
+        rows = np.full(len(self.rows), -1, np.int32)
+        for start in range(0, len(rows) if len(held) else 0, 2**20):
+            own = self.rows[start : start + 2**20]
+            places = held.searchsorted(own).clip(max=len(held) - 1)
+            rows[start : start + 2**20] = np.where(held[places] == own, places + first, -1)
+        return Features(self.starts, rows)
 
 
 @dataclass(frozen=True)
@@ -70,6 +125,7 @@ class Vocabulary:
 
     counts: Array  # falling
     frozen: Sequence[Array | None] = (None, None)  # by table: true for rows that must not change
+    features: Sequence[Features | None] = (None, None)  # by table
 
 
 class Batch(NamedTuple):
@@ -87,6 +143,12 @@ class Batch(NamedTuple):
         return cls(
             np.empty(0, np.int32), none, none, np.empty(0, np.uint64), np.empty(0, np.float32)
         )
+
+    def part(self, pieces: slice) -> Batch:
+        lines = self.piece_lines[pieces.start : pieces.stop + 1]
+        starts = self.line_starts[lines[0] : lines[-1] + 1]
+        tokens, keys = self.tokens[starts[0] : starts[-1]], self.keys[pieces]
+        return Batch(tokens, starts - starts[0], lines - lines[0], keys, self.rates[pieces])
 
     @classmethod
     def from_arrow(

@@ -59,8 +59,9 @@ class Shard:
 
         def fill(block: slice) -> None:
             ids = self.layout.ids(self.index, np.arange(block.start, block.stop))
-            inputs[block] = initial_rows(self.model.seed, ids, self.model.dim)
-            outputs[block] = 0
+            words = ids[ids < self.model.vocabulary_size]  # features start at zero
+            inputs[block] = outputs[block] = 0
+            inputs[block][: len(words)] = initial_rows(self.model.seed, words, self.model.dim)
 
         self.threads.map(fill, blocks(len(inputs), self.model.dim, 2**19))
         self.round, self.is_changing = 0, False

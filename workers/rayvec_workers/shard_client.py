@@ -54,6 +54,8 @@ class ShardClient:
         return [results[shard] for shard in range(len(calls))]
 
     def read(self, table: int, ids: Ids) -> Array:
+        if self.layout.shards == 1 and not isinstance(ids, slice):  # its answer is a copy already
+            return self.each(Shard.read, [(table, ids)])[0]
         found = [self.layout.find(shard, ids) for shard in range(self.layout.shards)]
         parts = self.each(Shard.read, [(table, indexes) for _, indexes in found])
         values = np.empty((sum(map(len, parts)), self.model.dim), np.float32)

@@ -27,9 +27,9 @@ class Threads:
     def on_each(self, work: Callable[[int], Result]) -> list[Result]:
         return self.map(work, range(self.count))
 
-    def parts(self, size: int) -> list[slice]:
+    def parts(self, size: int, least: int = _LEAST_PART) -> list[slice]:
         """Cuts range(size) into a part for each thread, or into fewer if they would be small."""
-        count = max(1, min(self.count, size // _LEAST_PART))
+        count = max(1, min(self.count, size // least))
         return [slice(size * k // count, size * (k + 1) // count) for k in range(count)]
 
     def on_parts(self, work: Callable[[slice], Result], size: int) -> list[Result]:

@@ -43,9 +43,15 @@ class Trainer:
         self.model, self.frozen, self.threads = model, words.frozen, Threads(threads)
         objective = Objective.of(model, words.counts)
         self.kernel = make_kernel(backend, model, words.counts, objective, self.threads)
+        composers = {}
+        if any(words.features):
+            from rayvec_workers.kernels.features import FeatureKernel
+
+            self.kernel = kernel = FeatureKernel(self.kernel, model, words, objective, self.threads)
+            composers = kernel.composers
         self.width = -(-model.dim // self.kernel.row_multiple) * self.kernel.row_multiple
         loads = Loads(objective, len(words.counts), self.threads)
-        self.transfer = Transfer(model, words, loads, self.width)
+        self.transfer = Transfer(model, words, loads, self.width, composers)
         self.kernel.warm_up()
         pa.array([0]).to_numpy()  # Arrow takes a while over its first conversion
 
@@ -88,7 +94,7 @@ class Trainer:
         self.kernel.sync()
         self.kernel.attach([])
         staging, size = self.transfer.push(self.shards, pulled, ticket)
-        moments = pulled.moments(self.model, batch, samples)
+        moments = self.transfer.moments(pulled, batch, samples)
         size, seconds = size + sent_bytes(moments), time.perf_counter() - started
         return RoundReport(tally + Tally(pushed_bytes=size, push_seconds=seconds), moments, staging)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -33,6 +34,9 @@ from rayvec_workers.rows import aligned_rows
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import Future, ShardClient, sent_bytes
 
+if TYPE_CHECKING:
+    from rayvec_workers.kernels.cpu.composing import Composer
+
 
 @dataclass(frozen=True)
 class _GroupPart:
@@ -53,7 +57,8 @@ class _GroupPart:
 class Survey:
     """The rows that a batch will touch."""
 
-    touched: list[Touched]  # by table
+    tokens: list[Touched]  # by table
+    touched: list[Touched]  # the same, with the rows of their features
     requests: list[list[Wanted]]  # by shard
     parts: list[list[_GroupPart]]  # by shard
 
@@ -65,23 +70,20 @@ class Pulled:
     tables: list[LocalTable]
     sent_bytes: int  # both ways
 
-    def moments(self, model: Model, batch: Batch, samples: int) -> list[Moment]:
-        """What the merge needs to know of each table, from so many sampled rows."""
-        with np.errstate(all="ignore"):  # the driver reports divergence
-            pairs = zip(self.tables, self.survey.touched, strict=True)
-            moments = [sample_moment(table, rows, model.dim, samples) for table, rows in pairs]
-            if model.architecture == "cbow":
-                load = moments[INPUT].load
-                moments[INPUT] = window_moment(model, batch, self.tables[INPUT], load, samples)
-        return moments
-
 
 class Transfer:
     """All that is as long as the vocabulary is made once. A pull clears the last one's slots."""
 
-    def __init__(self, model: Model, words: Vocabulary, loads: Loads, width: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        words: Vocabulary,
+        loads: Loads,
+        width: int,
+        composers: Mapping[int, Composer],
+    ) -> None:
         self.model, self.frozen, self.width = model, words.frozen, width
-        self.loads, self.threads = loads, loads.threads
+        self.loads, self.threads, self.composers = loads, loads.threads, composers
         self._slots = [np.zeros(model.rows(table), np.int32) for table in TABLES]
         self._slotted: list[Touched] = []
         self.free_memory()
@@ -100,8 +102,11 @@ class Transfer:
         set_slots(indexes, readonly(indexes), 1, 0, 0, 0)
 
     def survey(self, batch: Batch, layout: Layout, bits: Bits) -> Survey:
-        touched, shards = self.loads.of(batch), range(layout.shards)
-        survey = Survey(touched, [[] for _ in shards], [[] for _ in shards])
+        tokens, shards = self.loads.of(batch), range(layout.shards)
+        touched = list(tokens)
+        for table, composer in self.composers.items():
+            touched[table] = composer.rows_of(tokens[table])
+        survey = Survey(tokens, touched, [[] for _ in shards], [[] for _ in shards])
         for table, rows in enumerate(touched):
             key, start = derive(DITHER, table, *batch.keys[:1].tolist()) >> 1, 0
             for shard, indexes, loads in by_shard(
@@ -143,6 +148,18 @@ class Transfer:
             calls.append(shards.call(shard, Shard.stage, ticket, push))
             size += sent_bytes(push)
         return calls, size
+
+    def moments(self, pulled: Pulled, batch: Batch, samples: int) -> list[Moment]:
+        """What the merge needs to know of each table, from so many sampled tokens."""
+        model, tables, tokens = self.model, list(pulled.tables), pulled.survey.tokens
+        for table, composer in self.composers.items():
+            tables[table] = composer.compose(tables[table], tokens[table].ids, to_train=False)
+        with np.errstate(all="ignore"):  # the driver reports divergence
+            moments = [sample_moment(tables[it], tokens[it], model.dim, samples) for it in TABLES]
+            if model.architecture == "cbow":
+                load = moments[INPUT].load
+                moments[INPUT] = window_moment(model, batch, tables[INPUT], load, samples)
+        return moments
 
     def _empty_tables(self, survey: Survey) -> list[LocalTable]:
         # The GPU kernels look up some rows that they then mask, so no slot may point past the end.

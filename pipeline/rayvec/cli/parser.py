@@ -14,7 +14,7 @@ from rayvec.keywords import GENSIM
 from rayvec.options import PREPARE_OPTIONS, TRAIN_OPTIONS, TUNE_OPTIONS, flag
 from rayvec_workers.errors import RayvecError, shown
 
-MODEL_HELP = "a run's folder, or a word2vec, Parquet or safetensors file"
+MODEL_HELP = "a run's folder, or a word2vec, fastText, Parquet or safetensors file"
 SESSION_OPTIONS = ("input_format", "column", "group_by", "order_by", "encoding", "no_header")
 
 
@@ -185,6 +185,12 @@ def make_parser() -> Parser:
         choices=["input", "output", "mean", "items"],
         default="input",
         help="which table; items is for an index of recommendations (default: input)",
+    )
+    export.add_argument(
+        "--format",
+        choices=["auto", "fasttext"],
+        default="auto",
+        help="fasttext is its own .bin, with the subwords (default: by the file's name)",
     )
     export.add_argument(
         "--escape", action="store_true", help="percent-encode what a word2vec file cannot hold"

@@ -99,6 +99,7 @@ def run_export(parsed: argparse.Namespace) -> None:
         Location.of(parsed.file),
         parsed.vectors,
         parsed.escape,
+        parsed.format,
     )
 
 

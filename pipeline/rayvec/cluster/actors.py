@@ -9,6 +9,7 @@ from typing import Any
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError, trainer_bundles
 from rayvec.cluster.plan import Plan, make_plan, when_schedulable
+from rayvec.corpus.features import FeatureTable
 from rayvec.options import ClusterOptions
 from rayvec.progress import Progress
 from rayvec.runtime import Actor, Held, Node, Placement, Result, Runtime, WorkerLostError
@@ -36,7 +37,9 @@ class Actors:
         runtime: Runtime,
         progress: Progress,
         inspect: Callable[[Node], None] = lambda node: None,
+        features: FeatureTable | None = None,
     ) -> None:
+        self.features = features or FeatureTable.none(len(words.counts))
         self.workload, self.model, self.options = workload, workload.model, options
         self.runtime, self.progress, self.words = runtime, progress, runtime.share(words)
         self.inspect = inspect  # raises if a node that joins cannot take part

@@ -76,6 +76,7 @@ MEASURED = Costs(
     background=0.066,
 )
 
+_COMPOSING = 1.5  # what subwords add to a token of 100 dimensions
 _MODES = {("skipgram", "ns"): 1, ("skipgram", "hs"): 1.4, ("cbow", "ns"): 0.6, ("cbow", "hs"): 0.75}
 
 
@@ -98,7 +99,8 @@ def relative_compute(model: Model) -> float:
     outputs = (model.negative + 1) / 6 if model.loss == "ns" else 1
     inputs = min(context, 100) / 6 if model.architecture == "skipgram" else 1
     arithmetic = model.dim / 100 * inputs
-    return _MODES[model.architecture, model.loss] * outputs * (1 + arithmetic) / 2
+    composing = _COMPOSING * model.dim / 100 * any(model.feature_rows)
+    return _MODES[model.architecture, model.loss] * outputs * (1 + arithmetic) / 2 + composing
 
 
 def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projection:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+import math
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
 from rayvec.corpus.driver_memory import token_copies, vocabulary_memory
+from rayvec.corpus.features import FeatureTable
 from rayvec.options import Config, ModelOptions
 from rayvec.store.pieces import PIECE_TOKENS
 from rayvec_workers.method.sampling import (
@@ -16,17 +18,20 @@ from rayvec_workers.method.sampling import (
     keep_probability,
     noise_distribution,
 )
-from rayvec_workers.records import Array, Bits, Model, packed_bytes
+from rayvec_workers.records import INPUT, OUTPUT, Array, Bits, Model, packed_bytes
+from rayvec_workers.rows import blocks
 
 # Private memory of a process before it holds any rows, roughly.
 _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
+_GROWTH = 0.75  # distinct n-grams grow about as the vocabulary to this power
 
 
-def model_of(options: ModelOptions, words: int) -> Model:
+def model_of(options: ModelOptions, words: int, feature_rows: tuple[int, int] = (0, 0)) -> Model:
     """Makes the actors' `Model`, from the options that it has a field for."""
     if options.window == "all":
         options = replace(options, window=PIECE_TOKENS, fixed_window=True)
-    return Model(words, *(getattr(options, field.name) for field in fields(Model)[1:]))
+    values = {field.name: getattr(options, field.name) for field in fields(Model)[1:-1]}
+    return Model(words, **values, feature_rows=feature_rows)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,10 @@ class Workload:
     words: Array  # how many have this count
     as_input: Array  # the chance that a token is a given one of them
     as_negative: Array
+    # The same for the input table's rows of features, and their number for a word.
+    features: Array = field(default_factory=lambda: np.empty(0))
+    as_feature: Array = field(default_factory=lambda: np.empty(0))
+    features_of_a_word: float = 0.0
 
     @classmethod
     def of(cls, options: ModelOptions, counts: Array, tokens: int, pieces: int) -> Workload:
@@ -62,6 +71,30 @@ class Workload:
         per_piece = total / counted * tokens / pieces
         return cls(options, model, pieces, per_piece, words, kept / total, noise / (noise @ words))
 
+    def with_features(self, table: FeatureTable, counts: Array) -> Workload:
+        """Adds the rows of features. The table may be of the vocabulary's first words only."""
+        if (features := table.of_tokens[INPUT]) is None:
+            return self
+        options, words, (inputs, outputs) = self.options, table.words, table.rows
+        kept = counts * keep_probability(counts, options.sample, options.sample_rule)
+        chances = np.zeros(words + inputs)
+        for part in blocks(words, 64):
+            own = features.taken(np.arange(part.start, part.stop))
+            np.add.at(chances, own.rows, np.repeat(kept[part] / kept.sum(), own.sizes))
+        levels, rows = np.unique(np.log2(chances[words:].clip(1e-30)).round(1), return_counts=True)
+        more = 0
+        if table.subwords and words < len(counts):
+            buckets, used = table.subwords.buckets, inputs - len(table.attributes)
+            grams = -buckets * math.log1p(-used / (buckets + 1)) * (len(counts) / words) ** _GROWTH
+            more = max(0, round(-buckets * math.expm1(-grams / buckets)) - used)
+        return replace(
+            self,
+            model=replace(self.model, feature_rows=(inputs + more, outputs)),
+            features=np.append(rows, more),
+            as_feature=np.append(2**levels, self.as_input.min()),
+            features_of_a_word=features.starts[words] / words,
+        )
+
     def takes_all_outputs(self, pieces: float) -> bool:
         """Whether a share of so many pieces takes every output row, and so draws no negatives."""
         tokens, least = pieces * self.kept_per_piece, self.as_negative.min()
@@ -74,7 +107,8 @@ class Workload:
         def distinct(chances: Array) -> float:
             return float(self.words @ -np.expm1(-tokens * chances))
 
-        inputs = distinct(self.as_input)
+        features = float(self.features @ -np.expm1(-tokens * self.as_feature))
+        inputs = distinct(self.as_input) + features + self.model.feature_rows[OUTPUT]
         if self.takes_all_outputs(pieces):
             return inputs + self.model.vocabulary_size
         if self.model.loss == "ns":
@@ -107,6 +141,10 @@ class Workload:
         """Private memory. Pulled rows and pushes lie in Ray's object store, and are not counted."""
         batch = pieces * min(PIECE_TOKENS, self.kept_per_piece) * 8
         row, words = 4 * -(-self.model.dim // 16) * 16, self.model.vocabulary_size  # with padding
+        if features := sum(self.model.feature_rows):
+            batch += (4 * self.features_of_a_word + 24) * words + 12 * features
+            # The rows themselves; or, for the merge, the vectors of a round's tokens.
+            batch += row * (features if keeps_rows else min(words, self.rows_touched(pieces)))
         if keeps_rows:
             return _TRAINER_BYTES + batch + (2 * row + 20) * words
         return _TRAINER_BYTES + batch + self.rows_touched(pieces) * (row + 40) + 24 * words
@@ -116,7 +154,7 @@ class Workload:
         return self.trainer_memory(pieces, True) - _TRAINER_BYTES / 2 - self.model.table_bytes
 
     def shard_memory(self, shards: int) -> float:
-        return _SHARD_BYTES + (self.model.table_bytes + 4 * self.model.vocabulary_size) / shards
+        return _SHARD_BYTES + (self.model.table_bytes + 4 * self.model.rows(INPUT)) / shards
 
     def driver_memory(self, text_bytes: int, config: Config) -> float:
         """Private memory, for a vocabulary whose tokens have `text_bytes` in all."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rayvec.corpus.subwords import Subwords
 from rayvec.options import Config, InputOptions
 from rayvec.progress import size
 from rayvec.runtime.machine import available_memory
@@ -13,14 +14,17 @@ from rayvec_workers.errors import RayvecError
 _NUMBER_BYTES = 13
 # These uses hold all the tokens: at the peak so many copies, of their text and 16 bytes a word.
 SCORING_COPIES, PHRASE_COPIES, REFRESH_COPIES = 1.8, 2.0, 5.0
+_NGRAM_COPIES = 6.0  # more, for each length of n-grams, while their rows are listed
 _NODE_BYTES = 80  # of a graph: its first edge, count and id, and their sorting
 _ALWAYS_FITS = 64 * 2**20
 
 
 def token_copies(config: Config) -> float:
     """How many copies of the vocabulary's tokens the driver holds at its peak, in such a run."""
-    scoring = config.scoring
-    return max(
+    scoring, subwords = config.scoring, Subwords.of(config.model)
+    lengths = subwords.longest - subwords.shortest + 1 if subwords else 0
+    return _NGRAM_COPIES * lengths + max(
+        SCORING_COPIES * config.model.has_features,
         SCORING_COPIES * bool(scoring.eval or scoring.validation or config.model.holdout),
         PHRASE_COPIES * bool(config.input.phrases),
         REFRESH_COPIES * bool(config.refresh.init_from),
@@ -38,8 +42,8 @@ def check_driver_memory(words: int, text_bytes: int, copies: float) -> None:
     needed = vocabulary_memory(words, text_bytes, copies)
     if needed > _ALWAYS_FITS and needed > (available := available_memory()):
         why = (
-            " With --phrases or --init-from (before --max-vocab applies), --eval, --validation or "
-            "--holdout, it holds every token."
+            " With --phrases or --init-from (before --max-vocab applies), --eval, --validation, "
+            "--holdout, --subwords or --attributes, it holds every token."
         )
         raise RayvecError(
             f"The vocabulary does not fit the driver: {words:,} words with {size(text_bytes)} of "

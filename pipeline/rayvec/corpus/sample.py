@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from rayvec.corpus.buckets import partitions
 from rayvec.corpus.spool import spool
@@ -34,19 +35,23 @@ class Estimate:
     text_bytes: int  # of the vocabulary's tokens
     fraction: float  # of the input that was read
     edges: int = 0
+    seen: pa.Array | None = None  # the first tokens of the vocabulary, if they were asked for
 
 
-def estimate(entries: Sequence[Entry], options: InputOptions) -> Estimate:
+def estimate(
+    entries: Sequence[Entry], options: InputOptions, with_tokens: bool = False
+) -> Estimate:
     """Estimates the input's tokens and counts, without phrases."""
     covered: list[int] = []
     with tempfile.TemporaryDirectory(prefix="rayvec-") as name:
         folder = Location.of(name)
         spooled = spool(entries, functools.partial(_read_sample, covered), folder, options)
         spooled.group_events(folder, options, Inline())
-        sums, text = [], 0
+        sums, names, text = [], list[pa.Array](), 0
         for segments in partitions([chunk.dictionary for chunk in spooled.chunks]):
             table, _ = sum_tokens(segments, TEXT)
             sums.append(table["count"].to_numpy())
+            names += table["token"].chunks if with_tokens else []
             text += text_bytes(table["token"])
     seen, read = np.sort(np.concatenate(sums))[::-1], sum(covered)
     fraction = min(1.0, read / sum(entry.size for entry in entries)) if read else 1.0
@@ -58,7 +63,9 @@ def estimate(entries: Sequence[Entry], options: InputOptions) -> Estimate:
         counts = np.round(counts * (steps / counts.sum())).astype(np.int64) + options.walks
         counts = counts[counts >= options.min_count]
     counts = counts[: options.max_vocab]
-    return Estimate(tokens, counts, text * len(counts) // max(1, len(seen)), fraction, edges)
+    order = np.argsort(-np.concatenate(sums), kind="stable")[: len(counts)]
+    first = pa.concat_arrays(names).take(order) if names else None
+    return Estimate(tokens, counts, text * len(counts) // max(1, len(seen)), fraction, edges, first)
 
 
 def _read_sample(

@@ -70,6 +70,8 @@ def wanted_columns(schema: pa.Schema, options: InputOptions, where: str) -> list
 
 def choose_columns(schema: pa.Schema, where: str, reading: Reading) -> list[str]:
     """`wanted_columns` for a file, noting the choice so that files can be checked to agree."""
+    if reading.takes_whole_tables:
+        return list(schema.names)
     names, choices = wanted_columns(schema, reading.options, where), reading.columns
     choices.chosen[names[0]] = where
     used = names[:1] if reading.options.edges else names
@@ -96,16 +98,19 @@ def read_rows(
     """
     if not len(rows):
         return
+    if reading.takes_whole_tables:
+        yield rows
+        return
     if reading.options.edges:
         names = rows.schema.names if column else choose_columns(rows.schema, where, reading)
         for start in range(0, len(rows), _SLICE_EDGES):
-            part = [_unwrapped(rows[name].slice(start, _SLICE_EDGES)) for name in names]
+            part = [unwrapped(rows[name].slice(start, _SLICE_EDGES)) for name in names]
             yield from edges_of(part, where, functools.partial(_later, row, start), reading)
         return
     options = dataclasses.replace(reading.options, column=column or reading.options.column)
     names = wanted_columns(rows.schema, options, where)
     places = [f"column {shown(name)} of {where}" for name in names]
-    columns = [_unwrapped(rows[name]) for name in names]
+    columns = [unwrapped(rows[name]) for name in names]
     step = max(1, len(rows) * _SLICE_BYTES // max(1, sum(column.nbytes for column in columns)))
     for start in range(0, len(rows), step):
         part = [column.slice(start, step) for column in columns]
@@ -119,7 +124,7 @@ def _later(row: Callable[[int], str], start: int, at: int) -> str:
     return row(start + at)
 
 
-def _unwrapped(column: pa.Array) -> pa.Array:
+def unwrapped(column: pa.Array) -> pa.Array:
     if isinstance(column, pa.ExtensionArray):
         return column.storage
     if (kind := without_views(column.type)) != column.type:

@@ -83,8 +83,11 @@ def read_delimited(
         where = f"column {shown(names[0])} of {label}"
         if options.group_by or options.edges:
             cells = [_exact_integers(pc.utf8_trim_whitespace(column)) for column in cells]
-        elif kinds[places[0]] == pa.list_(pa.string()):
-            cells[0] = lists_to_arrow([_list_cell(row[0], where) for row in rows], where)
+        else:
+            for at in (
+                at for at, place in enumerate(places) if kinds[place] == pa.list_(pa.string())
+            ):
+                cells[at] = lists_to_arrow([_list_cell(row[at], where) for row in rows], where)
         line = functools.partial(_line, numbers)
         yield from read_rows(pa.record_batch(cells, names), label, reading, names[0], line)
 

@@ -51,5 +51,6 @@ class Reading:
     options: InputOptions
     account: Account = field(default_factory=Account)
     columns: ColumnChoices = field(default_factory=ColumnChoices)
+    takes_whole_tables: bool = False  # readers then yield rows with all their columns
     bytes_done: Callable[[], int] = int  # of the open file, for those who read only a sample
     lines_before: Callable[[int], int] = int  # a byte of a plain file, or byte 0 of any

@@ -11,6 +11,11 @@ from rayvec_workers.errors import RayvecError
 
 
 def read_text(chunks: Iterable[Text], label: str, reading: Reading) -> Iterator[InputBatch]:
+    if reading.takes_whole_tables:
+        raise RayvecError(
+            f"{label} is read as plain text, and --attributes takes a table with a header. "
+            "End its name with .csv, .tsv or .jsonl, or give it as Parquet."
+        )
     if reading.options.columns:
         raise RayvecError(
             f"{label} is read as plain text, which has no columns. "

@@ -142,6 +142,7 @@ def _scores(report: Report) -> Iterator[Html]:
             )
             first = next(iter(part.metrics.values())) or 0
             coverage = f"{part.covered:,} of {part.questions:,}"
+            coverage += f" ({part.unseen:,} with unseen tokens)" if part.unseen else ""
             if _is_thin(part):
                 why = "The score is of the covered questions alone, which may be the easy ones."
                 coverage = tag("span", f"{coverage}: low", class_="warning", title=why)
@@ -198,6 +199,11 @@ def _map_data(model: Stored) -> list[Any]:
 def _details(report: Report, model: Stored) -> Iterator[Html]:
     account, seconds = report.input.to_json(), report.seconds
     account = account.pop("graph", {}) | account
+    account |= (
+        {name: count for name, count in vars(report.features).items() if count}
+        if report.features
+        else {}
+    )
     warnings = [tag("p", warning, class_="warning") for warning in account.pop("warnings")]
     counts = [(name.replace("_", " "), f"{value:,}") for name, value in account.items()]
     counts += [

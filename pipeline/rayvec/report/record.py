@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rayvec.store.account import Account
+from rayvec.store.account import Account, FeatureAccount
 from rayvec.store.ranking import Ranking
 from rayvec.store.study import Study
 from rayvec.vectors.evaluation import Score
@@ -66,5 +66,6 @@ class Report(BaseModel, frozen=True):
     input: Account
     epochs: list[EpochReport]
     history: list[HistoryPoint]
+    features: FeatureAccount | None = None
     refresh: Drift | None = None
     tuning: Study | None = None

@@ -26,6 +26,17 @@ class GraphAccount:
 
 
 @dataclass
+class FeatureAccount:
+    """Counts of a vocabulary's subwords and attributes."""
+
+    buckets: int = 0  # those that its n-grams use
+    attributes: int = 0
+    tokens_with_attributes: int = 0
+    tokens_listed_only: int = 0  # not in the vocabulary: their vectors come from their attributes
+    tokens_without_vectors: int = 0  # listed, but with no attribute that a token in it has
+
+
+@dataclass
 class Account:
     """Counts of an input. tokens_read = tokens_joined + tokens_dropped_rare + tokens_kept."""
 

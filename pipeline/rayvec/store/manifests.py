@@ -11,7 +11,7 @@ from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.storage.location import Location
 
 # The newest version of each kind. A reader of version n must go on reading all before it.
-VERSIONS = {"corpus": 2, "run": 2, "work": 1, "job": 2, "checkpoint": 1, "claim": 1, "study": 1}
+VERSIONS = {"corpus": 2, "run": 3, "work": 1, "job": 3, "checkpoint": 1, "claim": 1, "study": 1}
 
 
 def write_manifest(path: Location, kind: str, content: dict[str, Any], version: int = 1) -> None:

@@ -24,6 +24,7 @@ class Ranking:
     history: tuple[float, ...]
     popularity: float
     fade: float = FADE
+    listed: float | None = None  # is added for an item that only --attributes knows
 
     @classmethod
     def own(cls, model: ModelOptions) -> Ranking:
@@ -44,7 +45,11 @@ class Ranking:
         last, history = (tuple(map(float, content[name])) for name in ("last", "history"))
         if not len(last) == len(history) == 4:
             raise ValueError("a ranking has four weights for the last item and for the history")
-        return cls(last, history, float(content["popularity"]), float(content["fade"]))
+        listed = None if content.get("listed") is None else float(content["listed"])
+        return cls(last, history, float(content["popularity"]), float(content["fade"]), listed)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     @property
     def weights(self) -> list[float]:

@@ -11,7 +11,8 @@ from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
 
 MANIFEST, REPORT, PAGE, PHRASES = "run.json", "report.json", "report.html", "phrases.jsonl"
-TABLE_FOLDERS = ("vectors", "output_vectors")
+TABLE_FOLDERS = ("vectors", "output_vectors", "subwords", "attributes", "output_attributes")
+SUBWORDS, ATTRIBUTES, OUTPUT_ATTRIBUTES = 2, 3, 4  # only a run with features has these
 WORK, STAGED, LEASE = "work", "staged", "lease.json"
 
 
@@ -23,6 +24,7 @@ class Run:
     words: int
     parts: list[list[str]]  # by table: its files' names, in order
     ranking: Ranking | None = None  # if one was fitted
+    listed: int = 0  # tokens after the words, which only --attributes knows
 
     @classmethod
     def open(cls, folder: Location) -> Run:
@@ -41,8 +43,10 @@ class Run:
         content: dict[str, object] = {"recipe": self.spec.to_json(), "id": self.id}
         content |= {"words": self.words, "parts": self.parts}
         if self.ranking:
-            content["ranking"] = vars(self.ranking)
-        version = 2 if self.ranking else version_for(self.spec.settings)
+            content["ranking"] = self.ranking.to_json()
+        if self.listed:
+            content["listed"] = self.listed
+        version = max(version_for(self.spec.settings), 2 if self.ranking else 1)
         write_manifest(self.folder / MANIFEST, "run", content, version)
 
     def phrase_file(self) -> Location | None:
@@ -54,4 +58,5 @@ class Run:
         return path if is_inherited else None
 
     def files(self, table: int) -> list[Location]:
-        return [self.folder / TABLE_FOLDERS[table] / name for name in self.parts[table]]
+        names = self.parts[table] if table < len(self.parts) else []
+        return [self.folder / TABLE_FOLDERS[table] / name for name in names]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rayvec.options import Config, InputOptions, ModelOptions, RefreshOptions, flag
+from rayvec.options import FEATURE_OPTIONS, Config, InputOptions, ModelOptions, RefreshOptions, flag
 from rayvec_workers.errors import shown
 from rayvec_workers.storage.location import Location
 
@@ -16,6 +16,8 @@ _AS_IN_VERSION_1 = {"context": "both", "holdout": 0, "no_header": False, "edges"
 
 def version_for(settings: Mapping[str, Any]) -> int:
     """The oldest format version that can hold these settings."""
+    if settings.get("subwords") or settings.get("attributes"):
+        return 3
     return 1 + any(settings.get(name, old) != old for name, old in _AS_IN_VERSION_1.items())
 
 
@@ -32,8 +34,11 @@ class RunSpec:
         cls, config: Config, input: InputOptions, source: dict[str, Any], kept: Sequence[str] = ()
     ) -> RunSpec:
         (lr, min_lr), old = config.model.rates, config.refresh.init_from
+        table = config.model.attributes
         return cls(
-            replace(config.model, lr=lr, min_lr=min_lr),
+            replace(
+                config.model, lr=lr, min_lr=min_lr, attributes=table and Location.of(table).uri
+            ),
             input.stored(),
             replace(config.refresh, init_from=old and Location.of(old).uri),
             [*kept, *(name for name in _TUNED if config.given.get(name) is None)],
@@ -47,12 +52,21 @@ class RunSpec:
         return cls(*sections, content["defaulted"], content["source"])
 
     def to_json(self) -> dict[str, Any]:
-        return {"settings": self.settings, "defaulted": self.defaulted, "source": self.source}
+        return {
+            "settings": self.stored_settings,
+            "defaulted": self.defaulted,
+            "source": self.source,
+        }
 
     @property
     def settings(self) -> dict[str, Any]:
         """All the options by name, to be stored, shown or compared."""
         return vars(self.model) | vars(self.input) | vars(self.refresh)
+
+    @property
+    def stored_settings(self) -> dict[str, Any]:
+        unused = () if self.model.has_features else FEATURE_OPTIONS
+        return {name: value for name, value in self.settings.items() if name not in unused}
 
     def differences(self, new: RunSpec) -> list[str]:
         """Says what `new` changes. Tuned defaults do not count, as releases may improve them."""
@@ -61,6 +75,10 @@ class RunSpec:
             # It may be from a release that gave a refresh the usual settings, not the old run's.
             usual = vars(ModelOptions()).items() & vars(self.model).items()
             left_alone |= {name for name, _ in usual if name in new.defaulted}
+        if self.model.attributes and new.model.attributes:  # the table is known by its content
+            left_alone.add("attributes")
+        if not new.model.subwords:
+            left_alone.add("buckets")
         settings = {name: value for name, value in new.settings.items() if name not in left_alone}
         return changed_settings(self.settings, settings) + changed_input(self.source, new.source)
 
@@ -76,6 +94,8 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str
 def changed_input(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     if old.get("model") != new.get("model"):
         return ["the model of --init-from has changed"]
+    if len({side["attributes"] for side in (old, new) if "attributes" in side}) > 1:
+        return ["the table of --attributes has changed"]
     if old["digest"] == new["digest"]:
         seeds = old.get("seed"), new.get("seed")  # a corpus of walks has one
         is_other = None not in seeds and seeds[0] != seeds[1]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import uuid
 from dataclasses import dataclass
 
+from rayvec.options import ModelOptions
 from rayvec.progress import SILENT, Progress, size
 from rayvec.store import claims, prepared, runs, written
 from rayvec.store.checkpoints import Checkpoints
@@ -64,11 +66,13 @@ class Workspace:
         if is_staged(self.staged, runs.MANIFEST):
             self.publish()
 
-    def check_names(self) -> None:
+    def check_names(self, model: ModelOptions) -> None:
         """Refuses now what would be in the way of the result."""
         ours = written.run_names(self.folder)
         names = [runs.MANIFEST, runs.REPORT, runs.PHRASES]
-        for table in runs.TABLE_FOLDERS:
+        attributes = bool(model.attributes)
+        used = (True, True, bool(model.subwords), attributes, attributes and model.loss == "ns")
+        for table in itertools.compress(runs.TABLE_FOLDERS, used):
             children = (self.folder / table).children() if (self.folder / table).is_folder() else []
             # A user may keep notes among a run's vectors, but a folder of theirs is not moved into.
             taken = [it.name for it in children if not ours or re.match(r"part-\d+\.", it.name)]

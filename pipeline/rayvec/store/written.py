@@ -32,7 +32,7 @@ def run_names(folder: Location) -> list[str]:
     if not is_manifest(folder / runs.MANIFEST, "run"):
         return []
     run = runs.Run.open(folder)
-    tables = zip(runs.TABLE_FOLDERS, run.parts, strict=True)
+    tables = zip(runs.TABLE_FOLDERS, run.parts, strict=False)
     return [
         runs.MANIFEST,
         *(f"{table}/{name}" for table, names in tables for name in names),

@@ -10,6 +10,7 @@ that noise away. So every run ends by setting the split, whatever its number of 
 import numpy as np
 
 from rayvec.cluster.actors import Actors
+from rayvec.training.tables import Tables
 from rayvec_workers.records import TABLES
 from rayvec_workers.shard import Shard
 
@@ -24,7 +25,8 @@ def balance_tables(actors: Actors) -> None:
     words = min(model.vocabulary_size, _FREQUENT)
     ids = np.arange(0, words, -(-words // _SAMPLES))
     inputs, outputs = (
-        actors.client.read(table, ids).mean(axis=0, dtype=np.float64) for table in TABLES
+        Tables.of(actors).vectors(table).take(ids).mean(axis=0, dtype=np.float64)
+        for table in TABLES
     )
     offset = float(np.linalg.norm(inputs))
     opposite = -float(outputs @ inputs) / offset if offset else 0.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from rayvec.corpus.holdout import Holdout
@@ -17,13 +17,13 @@ from rayvec.store.specs import RunSpec
 from rayvec.training.exchange import Exchange
 from rayvec.training.reporting import epoch_report
 from rayvec.training.scoring import ranking_counts
+from rayvec.training.tables import Tables
 from rayvec.vectors.fitting import fit_ranking
 from rayvec.vectors.histories import Cases
 from rayvec.vectors.model import Vectors
 from rayvec.vectors.recommending import Recommender
-from rayvec.vectors.stored import Rows, ScratchRows, Stored
+from rayvec.vectors.stored import Rows, ScratchRows
 from rayvec_workers.records import OUTPUT, TABLES
-from rayvec_workers.rows import blocks
 
 OnEpoch: TypeAlias = Callable[[dict[str, Any], Vectors], object]
 
@@ -52,24 +52,26 @@ class Callback:
     def _copy(self, exchange: Exchange) -> Vectors:
         """The vectors as they are now. They stay so, and outlive the run's work folder."""
         exchange.flush()
-        corpus, model, shards = self.corpus, exchange.actors.model, exchange.actors.client
-        tables = [ScratchRows(model.dim) for _ in TABLES]
-        for table, rows in enumerate(tables):
-            for ids in blocks(model.rows(table), model.dim):
-                rows.append(shards.read(table, ids))
+        corpus, view, is_tree = (
+            self.corpus,
+            Tables.of(exchange.actors),
+            self.spec.model.loss == "hs",
+        )
+        tables = [ScratchRows.of(view.vectors(table)) for table in TABLES]
+        held = view.subwords()
+        held = held and replace(held, rows=ScratchRows.of(held.rows))
         file = corpus.folder / PHRASES
         phrases = read_phrases(file) if file.exists() else []
         return Vectors(
-            Stored(
-                "this epoch's model",
-                corpus.tokens(),
-                corpus.counts,
-                tables[: 1 + (model.loss == "ns")],
+            replace(
+                view.model(corpus.tokens(), corpus.counts),
+                tables=tables[: 1 + (not is_tree)],
                 spec=self.spec,
                 phrases=phrases.copy,
                 tokenizer=self.options.own_tokenizer,
-                nodes=lambda: tables[OUTPUT] if model.loss == "hs" else None,
+                nodes=lambda: tables[OUTPUT] if is_tree else None,
                 ranking=functools.cache(functools.partial(self._fitted, tables)),
+                subwords=lambda: held,
             )
         )
 

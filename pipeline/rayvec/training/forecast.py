@@ -9,6 +9,7 @@ from rayvec.cluster.costs import project
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.plan import make_plan
 from rayvec.corpus.driver_memory import graph_memory
+from rayvec.corpus.features import find_features
 from rayvec.corpus.prepare import check_size
 from rayvec.corpus.sample import estimate
 from rayvec.options import Config
@@ -21,6 +22,7 @@ from rayvec.store.account import Account
 from rayvec.store.pieces import PIECE_TOKENS
 from rayvec.store.prepared import Corpus
 from rayvec.training.engine import address_for
+from rayvec.training.preparation import attributes_of
 from rayvec.training.refresh import Refresh
 
 
@@ -30,6 +32,7 @@ class Forecast:
     fraction_read: float
     tokens_read: int
     vocabulary_size: int
+    feature_rows: int  # of subwords and attributes, in both tables
     nodes: int
     trainers: int
     threads: int
@@ -56,6 +59,7 @@ class Forecast:
         rows = {
             "tokens": f"{about}{self.tokens_read:,}{source}",
             "vocabulary": f"{about}{self.vocabulary_size:,}",
+            **({"feature rows": f"{about}{self.feature_rows:,}"} if self.feature_rows else {}),
             "trainers": f"{self.trainers} (threads: {self.threads}, nodes: {self.nodes})",
             "shards": f"{self.shards}",
             "rounds": f"{self.rounds:,}",
@@ -87,11 +91,15 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         tokens, counts, pieces = corpus.account.tokens_read, corpus.counts, corpus.pieces
     else:
         assert isinstance(source, Files)
-        found = estimate(source.entries, config.input)
+        found = estimate(source.entries, config.input, config.model.has_features)
         tokens, counts, fraction = found.tokens, found.counts, found.fraction
         pieces = -(-tokens // PIECE_TOKENS)
     check_size(len(counts), Account(tokens_read=tokens), config.input.min_count)
     workload = Workload.of(config.model, counts, int(counts.sum()), pieces)
+    if config.model.has_features:
+        seen = corpus.tokens() if isinstance(source, Corpus) else found.seen
+        features = find_features(seen, config.model, attributes_of(config, source, ours))
+        workload = workload.with_features(features, counts)
     nodes = _nodes(address_for(source, config), config)
     plan = make_plan(workload, nodes, config.cluster)
     timing, is_as_read = project(plan), not (config.input.phrases or config.input.edges)
@@ -105,6 +113,7 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         fraction_read=fraction,
         tokens_read=tokens,
         vocabulary_size=len(counts),
+        feature_rows=sum(workload.model.feature_rows),
         nodes=len(nodes),
         trainers=len(plan.trainers),
         threads=max(place.threads for place in plan.trainers),

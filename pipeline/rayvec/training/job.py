@@ -17,10 +17,12 @@ from rayvec.cluster.checks import check_cluster, check_node, check_visible
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError
 from rayvec.corpus.driver_memory import check_driver_memory, token_copies
+from rayvec.corpus.features import FeatureTable, UnmatchedError, find_features, summary, warnings_of
 from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.options import Config
 from rayvec.progress import SILENT, Progress, counted, showing_progress
+from rayvec.readers.attributes import Attributes
 from rayvec.readers.sources import Files, Source, written_by
 from rayvec.runtime import Runtime
 from rayvec.runtime.connection import open_runtime
@@ -36,11 +38,11 @@ from rayvec.training.balance import balance_tables
 from rayvec.training.callback import Callback, OnEpoch
 from rayvec.training.engine import address_for
 from rayvec.training.hints import settings_hint
-from rayvec.training.preparation import output_of, samples_of, source_of
+from rayvec.training.preparation import attributes_of, output_of, samples_of, source_of
 from rayvec.training.recovery import Recovery
 from rayvec.training.refresh import Refresh
 from rayvec.training.reporting import report_of
-from rayvec.training.results import write_tables
+from rayvec.training.results import save_run, write_tables
 from rayvec.training.rounds import Training
 from rayvec.training.scoring import Scoring
 from rayvec_workers.errors import (
@@ -83,8 +85,18 @@ def run_training(
             Workspace(folder, progress),
             None if trial_epochs else Scoring.of(config, ours),
         )
+        attributes = attributes_of(config, source, ours)
         attempt = _Attempt(
-            source, config, refresh, scoring, on_epoch, trial_epochs, space, progress, started
+            source,
+            config,
+            refresh,
+            attributes,
+            scoring,
+            on_epoch,
+            trial_epochs,
+            space,
+            progress,
+            started,
         )
         try:
             lease = stack.enter_context(leased(folder, progress))
@@ -95,7 +107,7 @@ def run_training(
         space.settle()
         try:
             attempt.run(connector, lease)
-        except (DivergedError, UnschedulableError, UnfitDeviceError) as error:
+        except (DivergedError, UnschedulableError, UnfitDeviceError, UnmatchedError) as error:
             # Their cures change the settings, and should need no --overwrite if nothing is lost.
             if attempt.has_begun and (
                 isinstance(error, DivergedError) or not space.checkpoints.files()
@@ -117,6 +129,7 @@ class _Attempt:
     source: Source | Corpus
     config: Config
     refresh: Refresh | None
+    attributes: Attributes | None
     scoring: Scoring | None
     on_epoch: OnEpoch | None
     trial_epochs: Callable[[int], bool] | None
@@ -131,7 +144,7 @@ class _Attempt:
             return
         job = self._resumable(spec) if spec else None
         if spec or not self.space.finished():  # input in memory may yet prove to be the run's
-            self.space.check_names()
+            self.space.check_names(self.config.model)
         with connector(address_for(self.source, self.config), self.progress) as runtime:
             check_cluster(self.config.cluster, runtime, self.progress)
             check_visible([self.space.folder / LEASE, *samples_of(self.source)], runtime)
@@ -141,7 +154,7 @@ class _Attempt:
                 spec = spec or self._spec(corpus.source)
                 if self.is_finished(spec):
                     return
-                self.space.check_names()
+                self.space.check_names(self.config.model)
                 lease.check()
                 if (job := self._resumable(spec)) is None:
                     self.space.begin(job := Job(spec, name))
@@ -159,6 +172,7 @@ class _Attempt:
 
     def _spec(self, identity: dict[str, Any]) -> RunSpec:
         identity = identity | ({"model": self.refresh.identity} if self.refresh else {})
+        identity |= {"attributes": self.attributes.digest} if self.attributes else {}
         options = self.source.options if isinstance(self.source, Corpus) else self.config.input
         return RunSpec.of(self.config, options, identity, self.refresh.kept if self.refresh else ())
 
@@ -222,6 +236,7 @@ class _Attempt:
         )
         if hint := settings_hint(corpus, config, job.spec.model):
             self.progress.note(self.progress.worded(hint))
+        features = self._features(corpus, job.spec)
         holdout = Holdout.of(corpus, job.spec.model.holdout)
         ranking = self.refresh.ranking if self.refresh else None
         if self.scoring:
@@ -229,17 +244,21 @@ class _Attempt:
             self.scoring.prepare(corpus, holdout, ranking, folder, runtime, self.progress)
         self.progress.stage("starting the trainers")
         workload = Workload.of(job.spec.model, corpus.counts, account.tokens_kept, corpus.pieces)
+        workload = workload.with_features(features, corpus.counts)
         word_bytes = corpus.text_bytes + 12 * corpus.words  # with a length and a count each
         self.space.check_room(workload.model.table_bytes, word_bytes)
 
-        old = self.refresh.inherited(corpus) if self.refresh else None
+        old = self.refresh.inherited(corpus, features) if self.refresh else None
         if old:
             self.progress.note(old.summary(job.spec))
         freeze = config.refresh.freeze
-        words = Vocabulary(corpus.counts, old.frozen() if old and freeze else (None, None))
+        if old and freeze:  # so that their vectors stay as they are, to the bit
+            features = features.without(old.ids[old.ids >= 0])
+        frozen = old.frozen(workload.model) if old and freeze else (None, None)
+        words = Vocabulary(corpus.counts, frozen, features.of_tokens)
         shared = [self.space.folder / LEASE, corpus.folder / MANIFEST]
         inspect = functools.partial(check_node, shared, config.cluster.backend_name, runtime)
-        actors = Actors(workload, words, config.cluster, runtime, self.progress, inspect)
+        actors = Actors(workload, words, config.cluster, runtime, self.progress, inspect, features)
         checkpoints = Checkpoints(self.space.checkpoints, lease.check)
         first_rows, seconds = old.write_rows if old else None, config.run.checkpoint_seconds
         recovery = Recovery(actors, checkpoints, seconds, first_rows, self.started)
@@ -258,7 +277,8 @@ class _Attempt:
             (staged / REPORT).write_json(report.model_dump(exclude_none=True))
             lease.check()
             fitted = report.epochs[-1].ranking or ranking
-            Run(staged, job.spec, uuid.uuid4().hex, corpus.words, parts, fitted).save()
+            listed = len(features.listed)
+            save_run(Run(staged, job.spec, uuid.uuid4().hex, corpus.words, parts, fitted, listed))
 
         def write_result() -> None:
             self._warn_if_little_was_trained(recovery.state.epochs, account.tokens_kept)
@@ -280,6 +300,15 @@ class _Attempt:
             Training(corpus, actors, recovery, last_step, self.scoring, callback).run(write_result)
             lease.check()
             self.space.publish()
+
+    def _features(self, corpus: Corpus, spec: RunSpec) -> FeatureTable:
+        if not spec.model.has_features:
+            return FeatureTable.none(corpus.words)
+        features = find_features(corpus.tokens(), spec.model, self.attributes)
+        self.progress.note(summary(features))
+        for warning in warnings_of(features, self.attributes):
+            self.progress.warn(warning)
+        return features
 
     def _warn_if_little_was_trained(self, epochs: list[Epoch], kept: int) -> None:
         if not any(epoch.pairs for epoch in epochs):

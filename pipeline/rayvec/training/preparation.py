@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rayvec.cluster.checks import check_visible
 from rayvec.corpus.prepare import Preparer
 from rayvec.options import Config
 from rayvec.progress import showing_progress
+from rayvec.readers.attributes import Attributes, read_attributes
 from rayvec.readers.memory import InMemory
 from rayvec.readers.sources import Files, Source, resolve, written_by
 from rayvec.runtime.connection import open_runtime
@@ -35,6 +37,18 @@ def source_of(given: object, config: Config, ours: Sequence[Location]) -> Source
     if isinstance(source, InMemory):
         source.check_columns(config.input)
     return source
+
+
+def attributes_of(
+    config: Config, source: Source | Corpus, ours: Sequence[Location]
+) -> Attributes | None:
+    """Reads the table, so that a bad one stops the command before any work."""
+    if config.model.attributes is None:
+        return None
+    lowercase = (source.options if isinstance(source, Corpus) else config.input).lowercase
+    return read_attributes(
+        config.model.attributes, replace(config.input, lowercase=lowercase), ours
+    )
 
 
 def samples_of(source: Source | Corpus) -> list[Location]:

@@ -58,9 +58,10 @@ def report_of(
         pulled_bytes=state.pulled_bytes,
         pushed_bytes=state.pushed_bytes,
         seconds=seconds,
-        settings=spec.settings,
+        settings=spec.stored_settings,
         input=account,
         epochs=[epoch_report(epoch, corpus, held_out) for epoch in state.epochs],
         history=history,
+        features=recovery.actors.features.account,
         refresh=drift,
     )

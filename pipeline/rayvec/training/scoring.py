@@ -5,12 +5,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
+from rayvec.corpus.features import FeatureTable
 from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.phrase_table import read_phrases
 from rayvec.corpus.prepare import Preparer
@@ -23,13 +24,14 @@ from rayvec.store.prepared import Corpus
 from rayvec.store.ranking import Ranking
 from rayvec.store.runs import PHRASES
 from rayvec.training.exchange import Exchange
+from rayvec.training.tables import Tables
 from rayvec.vectors.evaluation import Score, evaluate
 from rayvec.vectors.fitting import fit_ranking
 from rayvec.vectors.questions import NextItems, Questions, read_questions
 from rayvec.vectors.recommending import Recommender
+from rayvec.vectors.stored import ScratchRows
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import INPUT, TABLES, Array, Tally
-from rayvec_workers.rows import blocks
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
 
@@ -38,27 +40,12 @@ _DEPTH = 10
 
 
 @dataclass(frozen=True)
-class _ShardRows:
-    """A table, where it is while training."""
-
-    shards: ShardClient
-    table: int
-    count: int
-    dim: int
-
-    def blocks(self) -> Iterator[Array]:
-        return map(self.take, blocks(self.count, self.dim))
-
-    def take(self, ids: Array | slice) -> Array:
-        return self.shards.read(self.table, ids)
-
-
-@dataclass(frozen=True)
 class _Exam:
     """What a trainer needs to score the model."""
 
     tokens: pa.Array
     counts: Array
+    features: FeatureTable
     model: ModelOptions
     ranking: Ranking | None
     questions: list[Questions]
@@ -89,19 +76,21 @@ def baselines_for(
 
 
 def _evaluate(shards: ShardClient, exam: _Exam) -> tuple[list[Score], Ranking | None]:
-    model, ranking, scores = shards.model, exam.ranking, list[Score]()
-    tables = [_ShardRows(shards, table, model.rows(table), model.dim) for table in TABLES]
+    view, ranking, scores = Tables(shards, exam.features), exam.ranking, list[Score]()
+    model, tables = view.model(exam.tokens, exam.counts), list(map(view.vectors, TABLES))
+    if exam.features.account:  # composed once, and not for each scan
+        tables = [ScratchRows.of(rows) for rows in tables]
     recommender = Recommender(tables, exam.counts, exam.model, ranking)
     for questions, others in zip(exam.questions[::-1], exam.baselines[::-1], strict=True):
         if isinstance(questions, NextItems):
-            cases = questions.cases(exam.tokens)
+            cases = questions.cases(model.tokens)
             if exam.fits and not scores:
                 ranking, places = fit_ranking(recommender, cases, _DEPTH)
                 recommender = recommender.ranked_by(ranking)
             else:
                 places = recommender.places(cases, _DEPTH)
             others = {"recommend": places, **others}
-        scores.insert(0, evaluate(exam.tokens, tables[INPUT], questions, None, others, [_DEPTH]))
+        scores.insert(0, evaluate(model, tables[INPUT], questions, None, others, [_DEPTH]))
     return scores, ranking
 
 
@@ -175,7 +164,16 @@ class Scoring:
                 ranking_counts(self.corpus, self.holdout, options),
             )
             fits = bool(len(self.holdout))
-            exam = _Exam(tokens, counts, options, self.ranking, self.asked, self.baselines, fits)
+            exam = _Exam(
+                tokens,
+                counts,
+                actors.features,
+                options,
+                self.ranking,
+                self.asked,
+                self.baselines,
+                fits,
+            )
             ((results, ranking),) = actors.run(_evaluate, [exam])
             scores["eval"] = [dataclasses.asdict(result) for result in results]
             scores |= {"ranking": dataclasses.asdict(ranking)} if fits and ranking else {}

@@ -29,7 +29,8 @@ from rayvec.store.specs import changed_input, changed_settings
 from rayvec.store.study import Study
 from rayvec.store.workspace import Workspace
 from rayvec.training.engine import address_for
-from rayvec.training.preparation import output_of, samples_of, source_of
+from rayvec.training.preparation import attributes_of, output_of, samples_of, source_of
+from rayvec.training.results import save_run
 from rayvec.training.scoring import HOLDOUT, baselines_for, ranking_counts
 from rayvec.tuning.judge import Judge, digest_of
 from rayvec.tuning.search import Search, described, limits_of, trial_folder
@@ -62,10 +63,13 @@ def tune_into_output(
         config = _first_config(config, fixed, source, for_sessions)
         source = source.narrowed(config) if isinstance(source, Corpus) else source
         space = Space.of(config.model, fixed, for_sessions)
+        attributes = attributes_of(config, source, written_by(config))
         with leased(folder, progress) as lease:
-            tuning = _Tuning(
-                source, config, questions, space, Workspace(folder, progress), progress
+            workspace, digest = (
+                Workspace(folder, progress),
+                attributes.digest if attributes else None,
             )
+            tuning = _Tuning(source, config, questions, space, workspace, progress, digest)
             tuning.workspace.settle()
             try:
                 tuning.run(began, lease.check)
@@ -90,6 +94,8 @@ def _first_config(
         values = usual | values
     if "holdout" not in fixed:
         values["holdout"] = 0 if config.scoring.eval else _HOLDOUT
+    if config.model.attributes:  # trials may run in other folders
+        values["attributes"] = Location.of(config.model.attributes).uri
     return make_config(values)
 
 
@@ -101,6 +107,7 @@ class _Tuning:
     space: Space
     workspace: Workspace
     progress: Progress
+    attributes: str | None  # the table's digest
 
     @property
     def folder(self) -> Location:
@@ -111,7 +118,7 @@ class _Tuning:
         found = self._study(identity) if identity else None
         if found and self._is_finished(found):
             return
-        self.workspace.check_names()
+        self.workspace.check_names(config.model)
         address = address_for(self.source, config)
         with open_runtime(address, self.progress) as runtime:
             check_cluster(config.cluster, runtime, self.progress)
@@ -162,6 +169,7 @@ class _Tuning:
         config, run = self.config, self.workspace.finished()
         input = self.source.options if isinstance(self.source, Corpus) else config.input.stored()
         settings = vars(config.model) | vars(input)
+        identity = identity | ({"attributes": self.attributes} if self.attributes else {})
         new = Study(settings, list(self.space.ranges), identity, digest_of(self.questions))
         old = Study.open(self.folder) or (_report_of(run).tuning if run else None)
         if old:
@@ -238,7 +246,7 @@ class _Tuning:
             if name not in (runs.MANIFEST, runs.REPORT, runs.PAGE):
                 (staged / name).write((run.folder / name).read())
         (staged / runs.REPORT).write_json(report.model_dump(exclude_none=True))
-        Run(staged, spec, uuid.uuid4().hex, run.words, run.parts, ranking).save()
+        save_run(Run(staged, spec, uuid.uuid4().hex, run.words, run.parts, ranking, run.listed))
         self.workspace.publish()
         (self.folder / study.MANIFEST).remove()
         self.folder.remove()

@@ -52,7 +52,7 @@ class Judge:
         values, ranking, rows = list[float](), None, CachedRows(model.tables[INPUT])
         for questions in self.choosing:
             if not isinstance(questions, NextItems):
-                values.append(evaluate(model.tokens, rows, questions).headline[1] or 0.0)
+                values.append(evaluate(model, rows, questions).headline[1] or 0.0)
                 continue
             cases = questions.cases(model.tokens)
             cases = cases[:: -(-len(cases) // _EARLY_CASES) if early else 1]
@@ -78,7 +78,7 @@ class Judge:
                 others = {
                     "recommend": _recommender(model, counts, ranking).places(cases, 10)
                 } | others
-            scores.append(evaluate(model.tokens, rows, questions, None, others))
+            scores.append(evaluate(model, rows, questions, None, others))
         return scores
 
 

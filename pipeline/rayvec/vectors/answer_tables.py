@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rayvec.progress import SILENT, Progress
+from rayvec.readers.tokens import running_total
 from rayvec.store.token_columns import stored_type
 from rayvec.vectors.histories import Histories
 from rayvec.vectors.recommending import Recommender
@@ -86,8 +87,9 @@ def _write(
             done = 0
             for ids, scores in answers(max(1, count), min(step, _QUERIES_AT_ONCE)):
                 own = tokens.take(np.arange(done, done := done + len(ids))).cast(kind)
-                offsets = np.arange(len(ids) + 1, dtype=np.int32) * count
-                flat = tokens.take(ids[:, :count].reshape(-1)).cast(kind), scores[:, :count].ravel()
+                real = scores > -np.inf
+                offsets = running_total(real.sum(axis=1)).astype(np.int32)
+                flat = tokens.take(ids[real]).cast(kind), scores[real]
                 lists = [pa.ListArray.from_arrays(offsets, values) for values in flat]
                 writer.write_table(pa.table([own, *lists], schema=schema))
                 progress.count(done, len(tokens), "token")

@@ -11,8 +11,7 @@ import numpy as np
 
 from rayvec.corpus.new_text import Splitter
 from rayvec.readers.tokens import Tokens
-from rayvec.vectors.stored import Rows
-from rayvec.vectors.tokens import TokenIndex
+from rayvec.vectors.lookup import Lookup
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 from rayvec_workers.rows import blocks
@@ -21,14 +20,15 @@ _TEXTS_AT_ONCE = 4096
 _SUMMED_BYTES = 2**21  # of rows at once: few enough to stay in the cache
 
 
-def embed(texts: Iterable[Any], splitter: Splitter, index: TokenIndex, rows: Rows) -> Array:
-    entries, parts, known = iter(_column(texts)), [np.zeros((0, rows.dim), np.float32)], 0
+def embed(texts: Iterable[Any], splitter: Splitter, lookup: Lookup) -> Array:
+    dim = lookup.rows.dim
+    entries, parts, known = iter(_column(texts)), [np.zeros((0, dim), np.float32)], 0
     while some := list(itertools.islice(entries, _TEXTS_AT_ONCE)):
-        parts.append(means := np.zeros((len(some), rows.dim), np.float32))
+        parts.append(means := np.zeros((len(some), dim), np.float32))
         kinds = np.array([_kind(entry) for entry in some])
         for kind, split in (("text", splitter.of_texts), ("list", splitter.of_lists)):
             if len(places := np.flatnonzero(kinds == kind)):
-                means[places], count = _means(split([some[at] for at in places]), index, rows)
+                means[places], count = _means(split([some[at] for at in places]), lookup)
                 known += count
     whole = np.concatenate(parts)
     if len(whole) > 1 and not known:
@@ -66,13 +66,13 @@ def _kind(entry: object) -> str:
     raise RayvecError(f"embed takes texts or lists of tokens, and one is {shown(entry)}.")
 
 
-def _means(tokens: Tokens, index: TokenIndex, rows: Rows) -> tuple[Array, int]:
-    """Each line's mean, and the number of tokens that were known."""
-    ids = index.find(tokens.dictionary.to_pylist()).take(tokens.ids)
-    lines = np.repeat(np.arange(len(tokens.breaks)), np.diff(tokens.breaks, prepend=0))[ids >= 0]
-    distinct, places = np.unique(ids[ids >= 0], return_inverse=True)
-    values, sums = rows.take(distinct), np.zeros((len(tokens.breaks), rows.dim))
-    for part in blocks(len(lines), rows.dim, _SUMMED_BYTES):
+def _means(tokens: Tokens, lookup: Lookup) -> tuple[Array, int]:
+    """Each line's mean, and the number of tokens that had a vector."""
+    values, is_known = lookup.of(tokens.dictionary.to_pylist())
+    known = is_known[tokens.ids]
+    lines = np.repeat(np.arange(len(tokens.breaks)), np.diff(tokens.breaks, prepend=0))[known]
+    places, sums = tokens.ids[known], np.zeros((len(tokens.breaks), values.shape[1]))
+    for part in blocks(len(lines), values.shape[1], _SUMMED_BYTES):
         firsts = np.flatnonzero(np.diff(lines[part], prepend=-1))
         sums[lines[part][firsts]] += np.add.reduceat(values[places[part]], firsts)
     return sums / np.bincount(lines, minlength=len(sums)).clip(1)[:, None], len(lines)

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
+from rayvec.vectors.formats.fasttext import fasttext_tokens, write_fasttext
 from rayvec.vectors.formats.parquet import write_parquet
 from rayvec.vectors.formats.safetensors import write_safetensors
 from rayvec.vectors.formats.word2vec import writable_tokens, write_word2vec
@@ -18,6 +19,7 @@ from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, OUTPUT, Array
 from rayvec_workers.storage.location import Location
 
+FORMATS = ("auto", "fasttext")
 _EXTENSIONS = (".bin", ".txt", ".vec", ".parquet", ".safetensors")
 
 
@@ -60,7 +62,18 @@ def chosen_rows(model: Stored, which: str) -> Rows:
     return outputs if which == "output" else _MeanRows(inputs, outputs, inputs.count, inputs.dim)
 
 
-def export(model: Stored, path: Location, which: str = "input", escape: bool = False) -> None:
+def export(
+    model: Stored, path: Location, which: str = "input", escape: bool = False, format: str = "auto"
+) -> None:
+    if format not in FORMATS:
+        raise RayvecError(f"--format must be one of {', '.join(FORMATS)}, not {shown(format)}.")
+    if format == "fasttext":
+        if which != "input" or escape:
+            raise RayvecError(
+                "--format fasttext writes the whole model. Drop --vectors and --escape."
+            )
+        words = fasttext_tokens(model.tokens)
+        return write_target(path, model, lambda file: write_fasttext(file, model, words))
     extension, rows = os.path.splitext(path.name)[1].lower(), chosen_rows(model, which)
     if extension not in _EXTENSIONS:
         raise RayvecError(

@@ -40,7 +40,7 @@ def _tree_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
 
 def _blend_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
     """A softmax over each case's candidates, whose features are the terms of the score."""
-    pool, scores = own.best(cases.histories, _POOL)
+    pool, scores = own.without_listed().best(cases.histories, min(_POOL, len(own.counts)))
     places = cases.places(pool, scores)
     usable = np.flatnonzero(np.isfinite(places) & (cases.histories.lengths > 0))
     features, barred = _features(own, cases[usable], pool[usable]), scores[usable] == -np.inf
@@ -61,11 +61,11 @@ def _features(own: Recommender, cases: Cases, pool: Array) -> Array:
     means = np.stack([fading_mean(cases.histories, items, fade) for fade in (0.0, FADE)], axis=2)
     for some in blocks(len(pool), pool.shape[1] * items.dim):
         candidates = rows[distinct.searchsorted(pool[some])]
-        its_u, its_v = candidates[..., :dim], candidates[..., dim:-1]
-        u, v = means[some, :dim], means[some, dim:-1]
+        its_u, its_v = candidates[..., :dim], candidates[..., dim : 2 * dim]
+        u, v = means[some, :dim], means[some, dim : 2 * dim]
         for term, products in enumerate((its_u @ v, its_v @ u, its_v @ v, its_u @ u)):
             features[some, :, term:8:4] = products
-        features[some, :, 8] = candidates[..., -1]
+        features[some, :, 8] = candidates[..., 2 * dim]
     return features
 
 

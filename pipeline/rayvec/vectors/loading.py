@@ -8,14 +8,20 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from rayvec.corpus.subwords import Subwords
 from rayvec.readers.compression import members
 from rayvec.store import runs
 from rayvec.store.runs import Run
+from rayvec.vectors.cached import CachedRows
+from rayvec.vectors.composed import AttributeRows, SubwordRows
+from rayvec.vectors.formats import fasttext
 from rayvec.vectors.formats.parquet import ParquetRows, read_parquet
 from rayvec.vectors.formats.safetensors import read_safetensors
 from rayvec.vectors.formats.word2vec import read_word2vec
 from rayvec.vectors.model import Vectors
-from rayvec.vectors.stored import Stored
+from rayvec.vectors.stored import ChosenRows, Stored
 from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.records import INPUT, OUTPUT
 from rayvec_workers.storage.location import Location
@@ -24,9 +30,6 @@ if TYPE_CHECKING:
     from rayvec.corpus.phrase_table import Phrase
 
 _FOREIGN = {
-    # Older fastText models have no magic number, and begin with their settings as small int32s.
-    rb"(?s)\xba\x16\x4f\x2f|(..\x00\x00){6}[\x01-\x04]\x00\x00\x00": "a native fastText model. "
-    "Load the .vec file that fastText writes beside it",
     rb"\x80[\x02-\x05]": "a pickle, such as gensim's `save` writes, and rayvec never loads one. "
     "Save it with gensim's `save_word2vec_format`",
     rb"\x93NUMPY": "a NumPy array, which has no tokens. Save it in word2vec's format",
@@ -38,7 +41,7 @@ _FOREIGN = {
 
 
 def load(path: str | os.PathLike[str]) -> Vectors:
-    """Loads a run's folder, or a word2vec, Parquet or safetensors file."""
+    """Loads a run's folder, or a word2vec, fastText, Parquet or safetensors file."""
     return Vectors(open_model(Location.of(path)))
 
 
@@ -53,30 +56,51 @@ def open_model(path: Location) -> Stored:
         (path / name).exists() for name in (runs.MANIFEST, runs.WORK, "corpus.json")
     ):
         return read_parquet(path, parts)
-    return _open_run(Run.open(path))
+    return open_run(Run.open(path))
 
 
-def _open_run(run: Run) -> Stored:
+def open_run(run: Run) -> Stored:
     model = run.spec.model
     stored = read_parquet(run.folder, run.files(INPUT), model.dim)
     tables = list(stored.tables)
     if model.loss == "ns" and run.files(OUTPUT)[0].exists():  # queries do without them
         tables.append(ParquetRows(run.files(OUTPUT), model.dim))
-    if len(stored.tokens) != run.words:
+    if len(stored.tokens) != (tokens := run.words + run.listed):
         raise DamagedFileError.at(
-            run.folder, f"it has {len(stored.tokens):,} of {run.words:,} vectors"
+            run.folder, f"it has {len(stored.tokens):,} of {tokens:,} vectors"
         )
     return dataclasses.replace(
         stored,
         tables=tables,
-        files=[*run.files(INPUT), *run.files(OUTPUT)],
+        files=[file for table in range(len(run.parts)) for file in run.files(table)],
         identity=run.id,
         spec=run.spec,
         phrases=functools.partial(_phrases, run.phrase_file()),
         report=functools.partial(_report, run),
         nodes=functools.partial(_nodes, run),
         ranking=lambda: run.ranking,
+        listed=run.listed,
+        subwords=functools.cache(functools.partial(_subwords, run)),
+        attributes=functools.partial(_attributes, run),
     )
+
+
+def _subwords(run: Run) -> SubwordRows | None:
+    if (subwords := Subwords.of(run.spec.model)) is None:
+        return None
+    _check_unchanged(run)
+    held = read_parquet(run.folder, run.files(runs.SUBWORDS), run.spec.model.dim)
+    order = np.argsort(buckets := held.tokens.to_numpy())
+    return SubwordRows(subwords, buckets[order], ChosenRows(CachedRows(held.tables[0]), order))
+
+
+def _attributes(run: Run) -> AttributeRows | None:
+    if not run.spec.model.attributes:
+        return None
+    _check_unchanged(run)
+    held = read_parquet(run.folder, run.files(runs.ATTRIBUTES), dim := run.spec.model.dim)
+    outputs = run.files(runs.OUTPUT_ATTRIBUTES)
+    return AttributeRows(held.tokens, [*held.tables, *[ParquetRows(outputs, dim)] * bool(outputs)])
 
 
 def _phrases(file: Location | None) -> list[Phrase]:
@@ -120,6 +144,8 @@ def _open_file(path: Location) -> Stored:
         if re.match(rb'(?s).{4}\x00{4}\{\s*"', head):
             tokens, counts, rows = read_safetensors(stream, label)
             return Stored(path, tokens, counts, [rows])
+        if fasttext.HEAD.match(head):
+            return fasttext.read_fasttext(path, stream, label)
         for magic, what in _FOREIGN.items():
             if re.match(magic, head):
                 raise RayvecError(f"{label} is {what}.")

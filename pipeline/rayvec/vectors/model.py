@@ -19,6 +19,7 @@ import numpy as np
 from rayvec.keywords import speaking_of_keywords
 from rayvec.vectors.cached import CachedRows, gathered
 from rayvec.vectors.export import chosen_rows, export
+from rayvec.vectors.lookup import Lookup
 from rayvec.vectors.pickling import model_of_state, state_of
 from rayvec.vectors.search import Queries, nearest, unit
 from rayvec.vectors.stored import Stored
@@ -81,7 +82,7 @@ class Vectors:
     """Trained vectors, from `rayvec.train` or `rayvec.load`. Rows are read as they are needed.
 
     A token is a string or an integer id. An unknown one raises an error that is both a
-    `RayvecError` and a `KeyError`.
+    `RayvecError` and a `KeyError`, unless subwords give it a vector.
     """
 
     _temporary: object = None  # a folder that must live as long as these vectors
@@ -89,6 +90,7 @@ class Vectors:
     def __init__(self, stored: Stored) -> None:
         self._stored, self._index = stored, TokenIndex(stored.tokens)
         self._rows = CachedRows(stored.tables[INPUT])
+        self._lookup = Lookup(self._index, self._rows, stored.subwords)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the vectors themselves, and needs no file."""
@@ -115,7 +117,7 @@ class Vectors:
 
     @functools.cached_property
     def tokens(self) -> list[Token]:
-        """In the order of the rows: for a run, by falling count."""
+        """In the order of the rows: for a run by falling count, and then any only listed."""
         return self._stored.tokens.to_pylist()
 
     @property
@@ -135,11 +137,12 @@ class Vectors:
         return iter(self.tokens)
 
     def __contains__(self, token: object) -> bool:
-        return bool(self._index.find([token])[0] >= 0)
+        """Whether the token was seen in training. Others may have a vector too."""
+        return bool(0 <= self._index.find([token])[0] < self._stored.words)
 
     def __getitem__(self, tokens: Token | Iterable[Token]) -> Array:
         """A token's vector; for several tokens, a matrix."""
-        values = self._rows.take(self._index.rows(_listed(tokens)))
+        _, values = self._lookup.required(_listed(tokens), may_be_zero=True)
         return values if isinstance(tokens, Iterable) and not isinstance(tokens, str) else values[0]
 
     def similarity(self, a: Terms, b: Terms) -> float:
@@ -253,9 +256,10 @@ class Vectors:
                     vectors[number] += weight * unit(term)
                 else:
                     raise RayvecError(f"A vector in a query must hold {self.dim} finite numbers.")
-        ids, who = self._index.rows(tokens), np.array(owners, np.int64)
-        np.add.at(vectors, who, unit(self._rows.take(ids)) * np.array(weights, np.float32)[:, None])
-        return Queries(unit(vectors), who, ids)
+        ids, values = self._lookup.required(tokens, may_be_zero=False)
+        who = np.array(owners, np.int64)
+        np.add.at(vectors, who, unit(values) * np.array(weights, np.float32)[:, None])
+        return Queries(unit(vectors), who[ids >= 0], ids[ids >= 0])
 
     @speaking_of_keywords()
     def tokenize(self, text: str | Iterable[str]) -> list[str]:
@@ -273,7 +277,7 @@ class Vectors:
         """
         from rayvec.vectors.embedding import embed
 
-        return embed(texts, self._splitter, self._index, self._rows)
+        return embed(texts, self._splitter, self._lookup)
 
     @functools.cached_property
     def _splitter(self) -> Any:
@@ -329,19 +333,24 @@ class Vectors:
                         cases = questions.cases(model.tokens)
                         others["recommend"] = self._recommender.places(cases, max(depths))
                     others |= {} if train is None else baselines(questions)
-                scores.append(evaluate(model.tokens, self._rows, questions, limit, others, depths))
+                scores.append(evaluate(model, self._rows, questions, limit, others, depths))
         return scores
 
     @speaking_of_keywords()
     def export(
-        self, path: str | os.PathLike[str], vectors: str = "input", escape: bool = False
+        self,
+        path: str | os.PathLike[str],
+        vectors: str = "input",
+        escape: bool = False,
+        format: str = "auto",
     ) -> None:
         """Writes the vectors as .bin, .txt, .parquet or .safetensors.
 
         `vectors` is `input`, `output`, `mean`, or `items` for an index of recommendations.
-        `escape` percent-encodes the tokens that a word2vec file cannot hold.
+        `escape` percent-encodes the tokens that a word2vec file cannot hold. `format="fasttext"`
+        writes fastText's own .bin, with the subwords.
         """
-        export(self._stored, Location.of(path), vectors, escape)
+        export(self._stored, Location.of(path), vectors, escape, format)
 
     @speaking_of_keywords()
     def to_numpy(self, vectors: str = "input") -> Array:

@@ -10,20 +10,22 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from rayvec.corpus.subwords import Subwords
 from rayvec.store.ranking import Ranking
 from rayvec.store.specs import RunSpec
 from rayvec.tokenizer_names import tokenizer_name
 from rayvec.vectors.cached import gathered
+from rayvec.vectors.composed import SubwordRows
 from rayvec.vectors.stored import HeldRows, Stored
 from rayvec_workers.errors import RayvecError
 
-_VERSION = 2
+_VERSION = 3
 
 
 def state_of(model: Stored) -> dict[str, Any]:
-    nodes, ranking = model.nodes(), model.ranking()
+    nodes, ranking, held = model.nodes(), model.ranking(), model.subwords()
     return {
-        "version": _VERSION,
+        "version": _VERSION if held or model.listed else 2,
         "path": str(model.path),
         "tokens": model.tokens,
         "counts": model.counts,
@@ -33,7 +35,9 @@ def state_of(model: Stored) -> dict[str, Any]:
         "report": model.report(),
         "tokenizer": _or_none(pickle.dumps, model.tokenizer),
         "nodes": gathered(nodes) if nodes else None,
-        "ranking": vars(ranking) if ranking else None,
+        "ranking": ranking.to_json() if ranking else None,
+        "listed": model.listed,
+        "subwords": held and (vars(held.subwords), held.buckets, gathered(held.rows)),
     }
 
 
@@ -55,6 +59,10 @@ def model_of_state(state: dict[str, Any]) -> Stored:
     if tokenizer and tokenizer_name(tokenizer) != spec.input.tokenizer:  # another of that name
         tokenizer = None
     nodes, ranking = state.get("nodes"), Ranking.from_json(state.get("ranking"))
+    held = None
+    if state.get("subwords"):
+        lengths, buckets, values = state["subwords"]
+        held = SubwordRows(Subwords(**lengths), buckets, HeldRows(values))
     return Stored(
         state["path"],
         state["tokens"],
@@ -66,4 +74,6 @@ def model_of_state(state: dict[str, Any]) -> Stored:
         tokenizer=tokenizer,
         nodes=lambda: None if nodes is None else HeldRows(nodes),
         ranking=lambda: ranking,
+        listed=state.get("listed", 0),
+        subwords=lambda: held,
     )

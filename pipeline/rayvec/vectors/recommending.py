@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +14,7 @@ from rayvec.store.ranking import Ranking
 from rayvec.vectors.cached import CachedRows
 from rayvec.vectors.histories import Cases, Histories
 from rayvec.vectors.search import Queries, nearest
-from rayvec.vectors.stored import Rows, Stored
+from rayvec.vectors.stored import ChosenRows, Rows, Stored
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import INPUT, OUTPUT, Array
 
@@ -22,30 +22,40 @@ if TYPE_CHECKING:
     from rayvec.vectors.tree_search import TreeSearch
 
 _HISTORIES_AT_ONCE, _ANSWERS_AT_ONCE = 2**13, 2**22
+# Of the first ten answers after a single item, listed items get 1.5 times their share of the
+# catalogue, and a fifth at most. After longer histories they get a little less.
+_PROBES, _DEPTH, _LISTED_SHARE, _MOST_LISTED = 1024, 10, 1.5, 0.2
+_NEVER = -1e4
 
 
 @dataclass(frozen=True)
 class ItemRows:
-    """Each item's side of its score: u, for a blend also v, and then the log of its count."""
+    """Each item's side of its score: u, for a blend also v, and then the log of its count.
+
+    If some items are only listed, and so have no count, a last column is 1 for those.
+    """
 
     tables: Sequence[Rows]  # cut into the same blocks
-    counts: Array
+    counts: Array  # of the seen items, which come first
 
     @property
     def count(self) -> int:
-        return len(self.counts)
+        return self.tables[0].count
 
     @property
     def dim(self) -> int:
-        return sum(table.dim for table in self.tables) + 1
+        return sum(table.dim for table in self.tables) + 1 + (self.count > len(self.counts))
 
-    def _joined(self, parts: Sequence[Array], ids: Array | slice) -> Array:
-        return np.hstack([*parts, np.log(self.counts[ids].clip(1)).astype(np.float32)[:, None]])
+    def _joined(self, parts: Sequence[Array], ids: Array) -> Array:
+        is_listed = ids >= len(self.counts)
+        logs = np.log(np.where(is_listed, 1, self.counts.take(ids, mode="clip").clip(1)))
+        columns = [logs, is_listed][: 1 + (self.count > len(self.counts))]
+        return np.hstack([*parts, np.stack(columns, axis=1).astype(np.float32)])
 
     def blocks(self) -> Iterator[Array]:
         start = 0
         for parts in zip(*(table.blocks() for table in self.tables), strict=True):
-            yield self._joined(parts, slice(start, start := start + len(parts[0])))
+            yield self._joined(parts, np.arange(start, start := start + len(parts[0])))
 
     def take(self, ids: Array) -> Array:
         return self._joined([table.take(ids) for table in self.tables], ids)
@@ -55,7 +65,9 @@ class Recommender:
     def __init__(
         self, tables: Sequence[Rows], counts: Array, model: ModelOptions, ranking: Ranking | None
     ) -> None:
+        """`counts` are the seen items'. The tables may go on with items that were only listed."""
         self.tables, self.counts, self.model = tables, counts, model
+        self.listed = tables[INPUT].count - len(counts) if model.loss == "ns" else 0  # on offer
         self.ranking = ranking or Ranking.own(model)
         self._inputs, self._nodes = CachedRows(tables[INPUT]), CachedRows(tables[OUTPUT])
 
@@ -67,7 +79,8 @@ class Recommender:
                 f"{model.path} holds the input vectors only, and recommending needs the output "
                 "vectors too. Load the run's whole folder, or ask for neighbours by cosine."
             )
-        return cls([model.tables[INPUT], outputs], model.counts, model.spec.model, model.ranking())
+        counts = model.counts[: model.words]
+        return cls([model.tables[INPUT], outputs], counts, model.spec.model, model.ranking())
 
     def ranked_by(self, ranking: Ranking | None) -> Recommender:
         return Recommender(self.tables, self.counts, self.model, ranking)
@@ -84,17 +97,48 @@ class Recommender:
 
     def queries(self, histories: Histories) -> Array:
         """A row for each history. An empty one asks for the most frequent items."""
+        queries = self._queries(histories)
+        if self.listed:
+            queries[:, -1] = np.where(histories.lengths, self.listed_offset, _NEVER)
+        return queries
+
+    def _queries(self, histories: Histories) -> Array:
         ranking, dim = self.ranking, self.tables[INPUT].dim
         queries = np.zeros((len(histories), self.items.dim), np.float32)
-        queries[:, -1] = np.where(histories.lengths, ranking.popularity, 1)
+        queries[:, dim * (1 + ranking.is_blend)] = np.where(
+            histories.lengths, ranking.popularity, 1
+        )
         if not ranking.is_blend:
             queries[:, :dim] = self._input(histories)
             return queries
         for weights, fade in ((ranking.last, 0.0), (ranking.history, ranking.fade)):
             (vu, uv, vv, uu), mean = weights, fading_mean(histories, self.items, fade)
-            u, v = mean[:, :dim], mean[:, dim:-1]
-            queries[:, :-1] += np.hstack([vu * v + uu * u, uv * u + vv * v])
+            u, v = mean[:, :dim], mean[:, dim : 2 * dim]
+            queries[:, : 2 * dim] += np.hstack([vu * v + uu * u, uv * u + vv * v])
         return queries
+
+    @functools.cached_property
+    def listed_offset(self) -> float:
+        """What is added to a listed item's score. Its vectors lack all that only events could
+        teach, so by its score alone it would hardly ever be offered, and so never get any."""
+        if self.ranking.listed is not None:
+            return self.ranking.listed
+        seen, depth = len(self.counts), min(_DEPTH, len(self.counts) - 1)
+        steps = (np.arange(_PROBES) + 0.5) * (self.counts.sum() / _PROBES)
+        probes = Histories(np.cumsum(self.counts).searchsorted(steps), np.arange(_PROBES + 1))
+        vectors, none = self._queries(probes), np.empty(0, np.int64)
+        _, theirs = nearest(
+            self.items, Queries(vectors, probes.owners, probes.items, False), depth, seen
+        )
+        others = ChosenRows(self.items, np.arange(seen, self.items.count))
+        _, own = nearest(others, Queries(vectors, none, none, False), depth)
+        # A query's best listed item must pass its last seen one, the next the one before, and so on.
+        needs = np.sort((theirs[:, ::-1][:, : own.shape[1]] - own).reshape(-1))
+        share = min(_MOST_LISTED, _LISTED_SHARE * self.listed / self.items.count)
+        return float(needs[min(int(share * theirs.size), len(needs) - 1)])
+
+    def without_listed(self) -> Recommender:
+        return self.ranked_by(replace(self.ranking, listed=_NEVER))
 
     def _input(self, histories: Histories) -> Array:
         """h, from which the model predicts."""
@@ -104,7 +148,7 @@ class Recommender:
 
     def best(self, histories: Histories, count: int) -> tuple[Array, Array]:
         """Each history's best items but its own, and their scores; −inf pads a short list."""
-        count = min(count, len(self.counts))
+        count = min(count, len(self.counts) + self.listed)
         ids = np.zeros((len(histories), count), np.int64)
         scores = np.zeros(ids.shape, np.float32)
         step = max(1, min(_HISTORIES_AT_ONCE, _ANSWERS_AT_ONCE // count))
@@ -126,6 +170,14 @@ class Recommender:
 
     def places(self, cases: Cases, count: int) -> Array:
         return cases.places(*self.best(cases.histories, count))
+
+
+def with_listed_offset(model: Stored) -> Ranking | None:
+    """The model's ranking, with the offset that would otherwise cost each program a scan."""
+    if not model.listed or not model.tables[1:]:
+        return model.ranking()
+    ranking = (recommender := Recommender.of(model)).ranking
+    return replace(ranking, listed=recommender.listed_offset)
 
 
 def fading_mean(histories: Histories, rows: Rows, fade: float) -> Array:

@@ -23,6 +23,9 @@ from rayvec_workers.storage.location import Location
 
 if TYPE_CHECKING:
     from rayvec.corpus.phrase_table import Phrase
+    from rayvec.vectors.composed import AttributeRows, SubwordRows
+
+_IN_MEMORY, _FEW_ROWS = 64 * 2**20, 2**12
 
 
 class Rows(Protocol):
@@ -54,6 +57,14 @@ class Stored:
     tokenizer: Callable[[str], Iterable[str]] | None = None  # the user's own, which no run stores
     nodes: Callable[[], Rows | None] = lambda: None  # the output rows of hierarchical softmax
     ranking: Callable[[], Ranking | None] = lambda: None  # if one was fitted
+    listed: int = 0  # the last so many tokens were never seen, and only --attributes knows them
+    subwords: Callable[[], SubwordRows | None] = lambda: None
+    attributes: Callable[[], AttributeRows | None] = lambda: None
+
+    @property
+    def words(self) -> int:
+        """The number of tokens that were seen."""
+        return len(self.tokens) - self.listed
 
     @property
     def dim(self) -> int:
@@ -83,14 +94,43 @@ class HeldRows:
         return self.values[ids]
 
 
+@dataclass(frozen=True)
+class ChosenRows:
+    """Some rows of a table."""
+
+    rows: Rows
+    ids: Array
+
+    @property
+    def count(self) -> int:
+        return len(self.ids)
+
+    @property
+    def dim(self) -> int:
+        return self.rows.dim
+
+    def blocks(self) -> Iterator[Array]:
+        return (self.rows.take(self.ids[part]) for part in blocks(self.count, self.dim))
+
+    def take(self, ids: Array) -> Array:
+        return self.rows.take(self.ids[ids])
+
+
 class ScratchRows:
     """Rows parsed from a file that has no index: in memory if few, else in a temporary file."""
 
     def __init__(self, dim: int) -> None:
         self.dim, self.count = dim, 0
-        self._file = tempfile.SpooledTemporaryFile(64 * 2**20)  # noqa: SIM115 (lives with the rows)
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (lives with the rows)
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
+
+    @classmethod
+    def of(cls, rows: Rows) -> ScratchRows:
+        copy = cls(rows.dim)
+        for block in rows.blocks():
+            copy.append(block)
+        return copy
 
     def append(self, values: Array) -> None:
         try:
@@ -112,6 +152,14 @@ class ScratchRows:
         return map(self._read, blocks(self.count, self.dim))
 
     def take(self, ids: Array) -> Array:
+        if len(ids) > _FEW_ROWS:
+            if 4 * self.dim * self.count <= _IN_MEMORY:
+                return self._read(slice(0, self.count))[ids]
+            with self._lock:
+                self._file.flush()
+                return np.asarray(
+                    np.memmap(self._file, np.float32, "r", 0, (self.count, self.dim))[ids]
+                )
         rows = [self._read(slice(at, at + 1)) for at in ids.tolist()]
         return np.concatenate(rows) if rows else np.empty((0, self.dim), np.float32)
 

@@ -55,6 +55,8 @@ def _check(path: Location, model: Stored) -> None:
         raise RayvecError(f"{path} is part of the model itself. Name another file.")
     if not path.exists():
         return
+    if model.spec and (table := model.spec.model.attributes) and path.is_same(Location(table)):
+        raise RayvecError(f"{path} holds the attributes of {model.path}. Name another file.")
     if is_in_result(path):
         raise RayvecError(f"{path} is part of a run or a prepared corpus. Name another file.")
     if (run := _run_of(model)) and _is_input(path, run):

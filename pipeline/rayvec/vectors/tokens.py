@@ -27,20 +27,24 @@ class UnknownTokenError(RayvecError, KeyError):
         return str(self.args[0])
 
 
+def as_text(token: object) -> str | None:
+    """An id and its digits are the same token. What can be no token gives None."""
+    if isinstance(token, numbers.Integral) and not isinstance(token, bool):
+        return str(int(token))
+    is_text = isinstance(token, str) and not re.search("[\ud800-\udfff]", token)
+    return str(token) if is_text else None
+
+
 class TokenIndex:
     def __init__(self, tokens: pa.Array) -> None:
         self.tokens, self.holds_integers = tokens, tokens.type == pa.int64()
         self._scans = 0
         self._rows: dict[Token, int] | None = None
 
-    def _key(self, token: object) -> Token | None:
-        """A token in the vocabulary's type. An id and its digits are the same token."""
-        if isinstance(token, numbers.Integral) and not isinstance(token, bool):
-            token = str(int(token))
-        if not isinstance(token, str) or re.search("[\ud800-\udfff]", token):
-            return None
-        if not self.holds_integers:
-            return str(token)
+    def _key(self, given: object) -> Token | None:
+        """A token in the vocabulary's type."""
+        if (token := as_text(given)) is None or not self.holds_integers:
+            return token
         is_id = re.fullmatch(r"0|-?[1-9][0-9]{0,18}", token) and -(2**63) <= int(token) < 2**63
         return int(token) if is_id else None
 
@@ -61,13 +65,13 @@ class TokenIndex:
     def rows(self, wanted: Sequence[object]) -> Array:
         found = self.find(wanted)
         for missing in np.flatnonzero(found < 0)[:1].tolist():
-            token = wanted[missing]
-            close = ", ".join(map(shown, self._close_to(token)))
-            cure = (
-                f"Did you mean {close}?" if close else "It was absent from the input, or too rare."
-            )
-            raise UnknownTokenError(f"{shown(token)} is not in the vocabulary. {cure}")
+            raise self.unknown(wanted[missing])
         return found
+
+    def unknown(self, token: object) -> UnknownTokenError:
+        close = ", ".join(map(shown, self._close_to(token)))
+        cure = f"Did you mean {close}?" if close else "It was absent from the input, or too rare."
+        return UnknownTokenError(f"{shown(token)} is not in the vocabulary. {cure}")
 
     def _close_to(self, token: object) -> list[str]:
         if self.holds_integers or not isinstance(token, str):

@@ -40,7 +40,8 @@ class TreeSearch:
             own, logs = histories[some], self._log_probabilities(inputs[some])
             if not own.lengths.all():
                 logs[own.lengths == 0] = np.log(self.counts / self.counts.sum())
-            logs[own.owners, own.items] = -np.inf
+            leaves = own.items < len(self.counts)  # an item that was only listed has none
+            logs[own.owners[leaves], own.items[leaves]] = -np.inf
             best = np.argpartition(logs, -count)[:, -count:]
             values = np.take_along_axis(logs, best, axis=1)
             order = np.lexsort([best, -values])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from rayvec_workers.records import Array, Batch, LocalTable, Model, Tally
+from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Model, Tally
 
 if TYPE_CHECKING:
     from rayvec_workers.method.examples import Objective
@@ -23,17 +23,21 @@ class Backend:
 
 class Kernel(Protocol):
     row_multiple: int  # rows are padded to a multiple of this many floats
+    stretch: int  # the fewest pieces that it trains at nearly its full speed
 
     def warm_up(self) -> None:
         """Compiles, or loads what was compiled, so that the first round is like the others."""
 
     def attach(self, tables: Sequence[LocalTable]) -> None:
-        """Takes the rows to train, in place of those it had."""
+        """Takes the rows to train, in place of those it had. A table that it has stays as it is."""
 
     def train(self, batch: Batch) -> Tally: ...
 
-    def sync(self) -> None:
+    def sync(self, tables: Sequence[int] = TABLES) -> None:
         """Brings the attached arrays up to date, if training happens on a copy."""
+
+    def read(self, table: int, ids: Array) -> Array:
+        """Some of the model's rows as they are now."""
 
 
 def make_kernel(

@@ -36,10 +36,12 @@ class Sheet(NamedTuple):
 class Loads:
     """Finds each row's load: Σ learning rate, over the pair updates that touch it."""
 
-    def __init__(self, objective: Objective, words: int, threads: Threads) -> None:
+    def __init__(
+        self, objective: Objective, words: int, threads: Threads, private: int = _PRIVATE_WORDS
+    ) -> None:
         self.objective, self.threads = objective, threads
         lines = -(-words // _LINE)
-        private = min(lines * _LINE, _PRIVATE_WORDS)
+        private = min(lines * _LINE, private)
         sums = np.zeros((lines * _LINE + (threads.count - 1) * private, 2), np.float32)
         self.sheet = Sheet(sums, np.zeros(lines, bool), private)
         self.sheet.is_used[: private // _LINE] = True

@@ -15,6 +15,7 @@ import numpy as np
 from rayvec_workers.records import INPUT, OUTPUT, Array, Batch, LocalTable, Model, Moment, Touched
 
 SAMPLES = 4096  # rows in one round's estimate, over all the trainers
+DIRECTIONS = 8  # that `stiffest` finds
 _WIDEST_WINDOW = 8  # a wider one has a steadier mean, so this errs on the stiff side
 
 # The sigmoid's mean slope, with a margin: taking rows for half as stiff as they are makes 64
@@ -40,14 +41,19 @@ def square(values: Array) -> Array:
     return matrix + np.triu(matrix, 1).T
 
 
-def sample_moment(table: LocalTable, touched: Touched, dim: int, samples: int) -> Moment:
-    """The mean of x xᵀ over rows x drawn ∝ load, at even steps through the cumulative load."""
-    if not len(touched.ids):
-        return Moment(triangle(np.zeros((dim, dim))), 0.0)
+def drawn_by_load(touched: Touched, samples: int) -> Array:
+    """Ids drawn ∝ load, at even steps through the cumulative load."""
     cumulative = np.cumsum(touched.loads, dtype=np.float64)
     steps = (np.arange(samples) + 0.5) * (cumulative[-1] / samples)
-    drawn = table.rows[table.slots[touched.ids[np.searchsorted(cumulative, steps)]], :dim]
-    return Moment(triangle(drawn.T @ drawn) / samples, float(cumulative[-1]))
+    return touched.ids[np.searchsorted(cumulative, steps)]
+
+
+def sample_moment(table: LocalTable, touched: Touched, dim: int, samples: int) -> Moment:
+    """The mean of x xᵀ over rows x drawn ∝ load."""
+    if not len(touched.ids):
+        return Moment(triangle(np.zeros((dim, dim))), 0.0)
+    drawn = table.rows[table.slots[drawn_by_load(touched, samples)], :dim]
+    return Moment(triangle(drawn.T @ drawn) / samples, float(touched.loads.sum(dtype=np.float64)))
 
 
 def window_moment(
@@ -83,6 +89,27 @@ class Stiffness:
     def of(cls, matrix: Array) -> Stiffness:
         values, directions = np.linalg.eigh(matrix)
         return cls(directions.astype(np.float32), np.maximum(values, 1e-9).astype(np.float32))
+
+
+def stiffest(model: Model, drawn: Array, last: Stiffness | None) -> Stiffness:
+    """H's stiffest directions, stiffest first, from a sample of the vectors that the rows multiply.
+
+    It is a power iteration, which goes on from the `last` result, as H changes slowly. einsum
+    spares it BLAS's threads, which would spin on beside those that train.
+    """
+    across = np.ascontiguousarray(np.nan_to_num(drawn, posinf=0, neginf=0).T, np.float64)
+    drawn = np.ascontiguousarray(across.T)
+    directions = (
+        last.directions.T.astype(np.float64) if last else drawn[:: len(drawn) // DIRECTIONS]
+    )
+    for _ in range(1 if last else 4):
+        pulled = np.einsum("ks,ds->dk", np.einsum("kd,sd->ks", directions, drawn), across)
+        directions = np.ascontiguousarray(np.linalg.qr(pulled).Q.T)
+    values = np.square(np.einsum("kd,sd->ks", directions, drawn)).mean(axis=1)
+    values = (
+        np.maximum.accumulate(values[::-1])[::-1] * _MERGE_SLOPES[model.architecture, model.loss]
+    )
+    return Stiffness(directions.T.astype(np.float32), values.clip(max=1e30).astype(np.float32))
 
 
 def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[Array]:

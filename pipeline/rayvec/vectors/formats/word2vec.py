@@ -112,7 +112,7 @@ def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, Scra
             "Copy it again if it is truncated, or mend the header."
         )
     raw = pa.chunked_array(names, pa.large_binary()).combine_chunks()
-    return check_tokens(_decoded(raw, label), label), rows
+    return check_tokens(decoded(raw, label), label), rows
 
 
 class _Recoded(io.RawIOBase):
@@ -223,7 +223,7 @@ def _binary_blocks(data: bytes, stream: io.BufferedReader, dim: int, label: str)
             return
 
 
-def _decoded(raw: pa.Array, label: str) -> pa.Array:
+def decoded(raw: pa.Array, label: str) -> pa.Array:
     """Decodes tokens, which word2vec.c may have cut in the middle of a character."""
     try:
         return raw.cast(pa.large_string())

@@ -26,7 +26,16 @@ from rayvec_workers.method.examples import (
     draw_examples,
     list_outputs,
 )
-from rayvec_workers.records import INPUT, OUTPUT, STEP_INPUTS, Array, Batch, LocalTable, Tally
+from rayvec_workers.records import (
+    INPUT,
+    OUTPUT,
+    STEP_INPUTS,
+    TABLES,
+    Array,
+    Batch,
+    LocalTable,
+    Tally,
+)
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
 
@@ -34,6 +43,8 @@ from rayvec_workers.threads import Threads
 # Each trains a piece on its own copy of these nodes instead. They see so much data that they
 # converge within a piece, so the threads' changes are averaged, as the merge rule would have it.
 _PRIVATE_NODES = 255
+
+_PIECES_FOR_A_THREAD = 16
 _SINK = STEP_INPUTS  # its place among the spare rows
 
 
@@ -69,6 +80,7 @@ class CpuKernel:
     def __init__(self, objective: Objective, threads: Threads) -> None:
         self.objective, self.threads = objective, threads
         self.tables: Sequence[LocalTable] = ()
+        self.stretch = _PIECES_FOR_A_THREAD * threads.count
 
     def warm_up(self) -> None:
         self.attach([LocalTable(aligned_rows(1, VECTOR_FLOATS), np.zeros(1, np.int32))] * 2)
@@ -77,13 +89,16 @@ class CpuKernel:
     def attach(self, tables: Sequence[LocalTable]) -> None:
         self.tables = tables
 
-    def sync(self) -> None:
+    def sync(self, tables: Sequence[int] = TABLES) -> None:
         """The attached arrays are the ones that train."""
+
+    def read(self, table: int, ids: Array) -> Array:
+        return self.tables[table].rows[self.tables[table].slots[ids]]
 
     def train(self, batch: Batch) -> Tally:
         batch, objective = Batch(*map(readonly, batch)), self.objective
         tickets = np.zeros(1, np.int64)
-        inputs, outputs = map(_mapped, self.tables)
+        inputs, outputs = map(mapped, self.tables)
 
         def work(_: int) -> Tally:
             examples = Examples.room_for(batch, objective)
@@ -111,8 +126,8 @@ class CpuKernel:
             output_rows=output_rows,
             window_homes=window_rows.copy() if freezing else window_rows,
             output_homes=output_rows.copy() if freezing else output_rows,
-            spare_rows=_addresses(spare, np.arange(len(spare))),
-            top_rows=_addresses(table.rows, table.slots[:top]),
+            spare_rows=addresses(spare, np.arange(len(spare))),
+            top_rows=addresses(table.rows, table.slots[:top]),
             spare=spare,
             matrix=aligned_rows(STEP_INPUTS, (self.objective.most_outputs + 14) // 8 * 8),
             loss=aligned_rows(1, LOSS_SIZE)[0],
@@ -121,17 +136,17 @@ class CpuKernel:
         )
 
 
-def _mapped(table: LocalTable) -> TableMap:
+def mapped(table: LocalTable) -> TableMap:
     frozen = readonly(np.empty(0, bool) if table.frozen is None else table.frozen)
     return TableMap(table.rows.ctypes.data, table.rows.strides[0], table.slots, frozen)
 
 
-def _addresses(rows: Array, indexes: Array) -> Array:
+def addresses(rows: Array, indexes: Array) -> Array:
     return rows.ctypes.data + rows.strides[0] * indexes.astype(np.int64)
 
 
 @inlined
-def _address(array: Array, index: int) -> int:
+def address(array: Array, index: int) -> int:
     return int(np.int64(array.ctypes.data)) + index * array.itemsize
 
 
@@ -147,8 +162,8 @@ def _train(
     scratch: Scratch,
 ) -> tuple[float, int]:
     """Trains pieces until none is left; returns their summed loss and their number of pairs."""
-    top, shared_top = len(scratch.top_rows), _address(scratch.top_rows, 0)
-    own_top = _address(scratch.spare_rows, _SINK + 1)
+    top, shared_top = len(scratch.top_rows), address(scratch.top_rows, 0)
+    own_top = address(scratch.spare_rows, _SINK + 1)
     old_top, terms, loss, pairs = own_top + 8 * top, scratch.loss, 0.0, 0
     while True:
         piece = take_ticket(tickets)
@@ -199,16 +214,16 @@ def _train_piece(
     """Trains each position against the words of its window. Returns the number of pairs."""
     token_rows, window_rows, output_rows, window_homes, output_homes, spare_rows = scratch[:6]
     (left, right, _), (starts, _ids, signs), cbow = examples, listed, objective.cbow
-    matrix, pitch = _address(scratch.matrix, 0), scratch.matrix.strides[0]
-    fractions, loss = _address(scratch.fractions, 0), _address(scratch.loss, 0)
-    hidden, distinct = _address(spare_rows, 0), objective.hierarchical
+    matrix, pitch = address(scratch.matrix, 0), scratch.matrix.strides[0]
+    fractions, loss = address(scratch.fractions, 0), address(scratch.loss, 0)
+    hidden, distinct = address(spare_rows, 0), objective.hierarchical
     step = Step(cbow, distinct, inputs.stride, hidden, matrix, pitch, fractions, loss)
     frozen, sink = inputs.frozen, spare_rows[_SINK]
     lead, pairs = min(objective.window + 2, SLACK), 0
     for i in range(len(tokens)):
         prefetch_row(token_rows[i + lead], step.stride)
         at, size = starts[i], right[i] - left[i] - 1
-        outputs = RowList(_address(output_rows, at), _address(output_homes, at), starts[i + 1] - at)
+        outputs = RowList(address(output_rows, at), address(output_homes, at), starts[i + 1] - at)
         if not outputs.size:
             continue
         for j in range(size):
@@ -221,8 +236,8 @@ def _train_piece(
 
         for j in range(0, 1 if cbow else size, STEP_INPUTS):
             taken = size if cbow else min(size - j, STEP_INPUTS)
-            words = RowList(_address(window_rows, j), _address(window_homes, j), taken)
+            words = RowList(address(window_rows, j), address(window_homes, j), taken)
             count = form_input(step, words)
-            score_outputs(step, count, outputs, _address(signs, at), rate)
+            score_outputs(step, count, outputs, address(signs, at), rate)
             update(step, count, words, outputs)
     return pairs

@@ -17,11 +17,12 @@ from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.gpu.damping import Damping
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
 from rayvec_workers.method.examples import Objective
-from rayvec_workers.records import Array, Batch, LocalTable, Model, Tally
+from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Model, Tally
 from rayvec_workers.rows import blocks
 
 _TOKENS_FOR_A_LANE = 1024  # a small corpus gets few lanes, so that an epoch has this many steps
 _SHORTEST_SPAN = 16
+_TOKENS_OF_A_PIECE = 1000  # about, after subsampling
 _WORKING_BYTES, _BYTES_PER_WORD = 2**29, 100
 
 
@@ -87,7 +88,10 @@ class DeviceKernel:
         self.damping = Damping(model, counts, objective, device)
         self.in_flight = max(1, min(engine.lanes, int(counts.sum()) // _TOKENS_FOR_A_LANE))
         self.copier = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.attach([])
+        self.stretch = -(-self.in_flight * engine.span // _TOKENS_OF_A_PIECE)
+        self.local: Sequence[LocalTable] = []
+        self.tables: list[DeviceTable] = []
+        self.free: list[Tensor | None] = []
 
     def warm_up(self) -> None:
         """Compiles the kernels, by training two tokens at rate 0 on a row of the real width."""
@@ -105,23 +109,29 @@ class DeviceKernel:
 
     @_memory_explained()
     def attach(self, tables: Sequence[LocalTable]) -> None:
-        self.local = tables
-        self.tables: list[DeviceTable] = []
-        self.free: list[Tensor | None] = []
-        for table in tables:
-            # A round with no pairs pulls no rows, and masked look-ups still need one to point at.
-            rows = table.rows if len(table.rows) else np.zeros((1, table.rows.shape[1]), np.float32)
-            on_device = (torch.from_numpy(array).to(self.device) for array in (rows, table.slots))
-            self.tables.append(DeviceTable(*on_device))
-            self.free.append(
-                None if table.frozen is None else torch.tensor(~table.frozen, device=self.device)
-            )
-        # Adding 0 turns −0 into +0, so frozen rows train on a copy even on the CPU.
-        if self.device.type == "cpu" and any(table.frozen is not None for table in tables):
-            self.tables = [DeviceTable(table.rows.clone(), table.slots) for table in self.tables]
+        held = zip(self.local, self.tables, self.free, strict=True)
+        kept = {id(old): (a, b) for old, a, b in held if any(old is it for it in tables)}
+        self.local, self.tables, self.free = tables, [], []  # which makes room for the new
+        for local in tables:
+            table, free = kept.get(id(local)) or self._on_device(local)
+            self.tables.append(table)
+            self.free.append(free)
 
-    def sync(self) -> None:
-        for local, table in zip(self.local, self.tables, strict=True):
+    def _on_device(self, local: LocalTable) -> tuple[DeviceTable, Tensor | None]:
+        """The table, and which of the model's rows may change."""
+        # A round with no pairs pulls no rows, and masked look-ups still need one to point at.
+        rows = local.rows if len(local.rows) else np.zeros((1, local.rows.shape[1]), np.float32)
+        # Adding 0 turns −0 into +0, so frozen rows train on a copy even on the CPU.
+        values = torch.from_numpy(rows).to(self.device, copy=local.frozen is not None)
+        free = None if local.frozen is None else torch.tensor(~local.frozen, device=self.device)
+        return DeviceTable(values, torch.from_numpy(local.slots).to(self.device)), free
+
+    def read(self, table: int, ids: Array) -> Array:
+        slots = self._upload(self.local[table].slots[ids]).long()
+        return self.tables[table].rows[slots].cpu().numpy()
+
+    def sync(self, tables: Sequence[int] = TABLES) -> None:
+        for local, table in ((self.local[it], self.tables[it]) for it in tables if self.local):
             if table.rows.data_ptr() == local.rows.ctypes.data:
                 continue
             for block in blocks(*local.rows.shape):

@@ -1,0 +1,240 @@
+"""A token's vector as the mean of several rows, and handing its change back to them.
+
+As in fastText, each of a token's rows gets its whole change. A row that many tokens share gets the
+sum of theirs, and each of those was made without knowing of the others. Along a direction of
+stiffness λ, a token of load m has already come a share a = 1 − e^(−m·λ) of the way to its optimum.
+So where S = Σ a over a row's tokens exceeds a limit, the sum would overshoot, and is scaled by
+limit / S. A few stiff directions have a λ of their own, and the others share one.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rayvec_workers.compiled import compiled, inlined, readonly
+from rayvec_workers.kernels.cpu.tiles import add_sums, copy_rows, prefetch_row, score, set_sums
+from rayvec_workers.kernels.cpu.train import TableMap, address, addresses, mapped
+from rayvec_workers.method.stiffness import DIRECTIONS, Stiffness
+from rayvec_workers.records import Array, Features, LocalTable, Touched
+from rayvec_workers.rows import aligned_rows
+from rayvec_workers.threads import Threads
+
+_LIMIT = 2.0  # an overshoot of more than this would grow from stretch to stretch
+_AHEAD = 8  # rows that are prefetched
+_REST = DIRECTIONS - 1  # the last stands for all the directions that are not listed
+
+
+class Changes(NamedTuple):
+    """Some tokens' changes."""
+
+    origin: int  # the address of the first one's row
+    measures: Array  # for each: its change along each direction, and then each direction's a
+    directions: Array  # their rows' addresses
+
+
+class Composer:
+    """For one table. It holds the vectors that it composed last."""
+
+    def __init__(self, features: Features, words: int, rows: int, threads: Threads) -> None:
+        self.features, self.words, self.threads = Features(*map(readonly, features)), words, threads
+        self._slots, self._ids = np.zeros(words, np.int32), np.empty(0, np.int32)
+        self._numbers = np.zeros(rows, np.uint32)
+        self._loads = np.zeros(rows - words, np.float32)
+        self._memory = aligned_rows(0, 0)
+
+    def rows_of(self, tokens: Touched) -> Touched:
+        """The rows behind these tokens. Each bears the whole load of all that share it."""
+        ids, loads = readonly(tokens.ids), readonly(tokens.loads)
+        self.threads.on_parts(
+            lambda part: _spread(ids[part], loads[part], self.features, self.words, self._loads),
+            len(ids),
+        )
+        shared = np.flatnonzero(self._loads).astype(np.int32)
+        touched = Touched(
+            np.append(ids, shared + self.words), np.append(loads, self._loads[shared])
+        )
+        self._loads[shared] = 0
+        return touched
+
+    def compose(self, table: LocalTable, ids: Array, to_train: bool = True) -> LocalTable:
+        """These tokens' vectors, as a table of their own."""
+        count, width = len(ids), table.rows.shape[1]
+        if not to_train:
+            vectors = before = aligned_rows(count, width)
+        else:
+            if len(self._memory) < 2 * count or self._memory.shape[1] != width:
+                self._memory = aligned_rows(4 * count, width)
+            vectors, before = self._vectors, self._before = np.split(self._memory[: 2 * count], 2)
+        self._slots[self._ids] = 0  # the GPU kernels need every slot to point at a row
+        self._slots[ids], self._ids = np.arange(count, dtype=np.int32), readonly(ids)
+        source = mapped(table)
+
+        def work(part: slice) -> None:
+            _compose(self._ids[part], self.features, source, vectors[part], before[part])
+
+        self.threads.map(work, self._parts())
+        frozen = None if table.frozen is None else table.frozen[: self.words]
+        return LocalTable(vectors, self._slots, frozen)
+
+    def hand_back(self, table: LocalTable, loads: Array, stiffness: Stiffness) -> None:
+        """Adds what the composed vectors have learned to the rows that they came from."""
+        directions = aligned_rows(DIRECTIONS, table.rows.shape[1])
+        dim, listed = stiffness.directions.shape
+        directions[:listed, :dim] = stiffness.directions.T
+        values = np.pad(stiffness.values, (0, DIRECTIONS - listed), "edge")
+        measures = aligned_rows(len(self._ids), 2 * DIRECTIONS)
+        rows = addresses(directions, np.arange(DIRECTIONS))
+        changes, target = (
+            Changes(self._before.ctypes.data, measures, rows),
+            mapped(table),
+        )
+
+        def measure(at: slice) -> None:
+            _measure(self._vectors[at], self._before[at], loads[at], rows, values, measures[at])
+
+        def hand_back(part: int) -> None:
+            listed = _by_row(part, len(parts), self._ids, self.features, self._numbers)
+            _hand_back(*listed, changes, target)
+
+        self.threads.map(measure, parts := self._parts())
+        self.threads.map(hand_back, range(len(parts)))
+
+    def _parts(self) -> list[slice]:
+        return self.threads.parts(len(self._ids), least=256)
+
+
+@compiled
+def _spread(ids: Array, loads: Array, features: Features, words: int, sums: Array) -> None:
+    """Threads that meet here may lose a little of a load, but never all."""
+    starts, rows = features
+    for k in range(len(ids)):
+        for at in range(starts[ids[k]] + 1, starts[ids[k] + 1]):
+            sums[np.uint64(rows[at] - words)] += loads[k]
+
+
+@inlined
+def _count_rows(ids: Array, starts: Array) -> int:
+    count = 0
+    for token in ids:
+        count += starts[token + 1] - starts[token]
+    return count
+
+
+@compiled
+def _compose(
+    ids: Array, features: Features, table: TableMap, vectors: Array, copies: Array
+) -> None:
+    (starts, rows), stride = features, table.stride
+    sources, count = np.zeros(_count_rows(ids, starts) + 3 * _AHEAD, np.int64), 0
+    for token in ids:  # in a loop of their own, the look-ups' cache misses overlap
+        for at in range(starts[token], starts[token + 1]):
+            sources[count] = table.origin + table.slots[np.uint32(rows[at])] * stride
+            count += 1
+    targets, weight, first = np.empty(2, np.int64), np.empty(1, np.float32), 0
+    for k in range(len(ids)):
+        size = starts[ids[k] + 1] - starts[ids[k]]
+        for ahead in range(first + 3 * _AHEAD, first + 3 * _AHEAD + size):
+            prefetch_row(sources[ahead], stride)
+        targets[0], targets[1] = address(vectors, 0) + k * stride, address(copies, 0) + k * stride
+        weight[0], own = 1 / size, address(targets, 0)
+        set_sums(own, 1, address(sources, first), size, address(weight, 0), 0, 0, stride)
+        copy_rows(own + 8, own, 1, stride)
+        first += size
+    _keep(sources, targets, weight)
+
+
+@compiled
+def _keep(a: Array, b: Array, c: Array) -> int:
+    """Numba frees an array after its last use, and the use of an address is none."""
+    return len(a) + len(b) + len(c)
+
+
+@compiled
+def _measure(
+    vectors: Array, before: Array, loads: Array, directions: Array, values: Array, measures: Array
+) -> None:
+    """Turns `before` into the changes, and fills in their measures."""
+    own, stride = np.empty(1, np.int64), vectors.shape[1] * 4
+    for k in range(len(vectors)):
+        change, after = before[k], vectors[k]
+        for column in range(len(change)):
+            change[column] = after[column] - change[column]
+        own[0], line = address(change, 0), address(measures[k], 0)
+        score(address(own, 0), 1, address(directions, 0), _REST, line, 0, stride)
+        for i in range(DIRECTIONS):
+            x = loads[k] * values[i]
+            measures[k, DIRECTIONS + i] = min(
+                x / (np.float32(1) + x / np.float32(2)), np.float32(1)
+            )
+    _keep(own, own, values)
+
+
+@compiled
+def _by_row(
+    part: int, parts: int, ids: Array, features: Features, numbers: Array
+) -> tuple[Array, Array, Array]:
+    """One part of the tokens' rows, each once. The tokens of rows[n], as places in `ids`, are
+    owners[edges[n]] to owners[edges[n + 1]]. `numbers` is zeros, and is left so."""
+    (starts, listed), room = features, _count_rows(ids, features.starts) + 1
+    entries, tokens, count = np.empty(room, np.uint32), np.empty(room, np.uint32), np.uint64(0)
+    for k in range(len(ids)):
+        for row in listed[starts[ids[k]] : starts[ids[k] + 1]]:
+            entries[count], tokens[count] = row, k
+            # Rows whose numbers share a cache line go to one part.
+            count += np.uint64(
+                ((np.int64(row >> 4) * 0x9E3779B1 & 0xFFFFFFFF) * parts >> 32) == part
+            )
+
+    # A counting sort, by the order in which the rows are met.
+    rows, edges, distinct = np.empty(room, np.uint32), np.zeros(room + 2, np.uint32), np.uint32(0)
+    for at in range(count):
+        rows[distinct], number = entries[at], numbers[entries[at]]
+        distinct = np.uint32(distinct + (number == 0))
+        number = number if number else distinct
+        numbers[entries[at]] = number
+        entries[at] = number
+        edges[entries[at] + np.uint32(1)] += 1
+    for n in range(distinct):
+        numbers[rows[n]] = 0
+        edges[n + 2] += edges[n + 1]
+    owners = np.zeros(np.int64(count) + _AHEAD, np.uint32)
+    for at in range(count):
+        owners[edges[entries[at]]] = tokens[at]
+        edges[entries[at]] += 1
+    return rows[:distinct], edges, owners
+
+
+@compiled
+def _hand_back(rows: Array, edges: Array, owners: Array, changes: Changes, table: TableMap) -> None:
+    stride, measures, limit = table.stride, changes.measures, np.float32(_LIMIT)
+    targets = np.zeros(len(rows) + _AHEAD, np.int64)
+    for n in range(len(rows)):
+        targets[n] = table.origin + table.slots[rows[n]] * stride
+    sources = changes.origin + owners.astype(np.int64) * stride
+    sums, weights = np.empty(2 * DIRECTIONS, np.float32), np.empty(DIRECTIONS, np.float32)
+    directions, factors = address(changes.directions, 0), address(weights, 0)
+    for n in range(len(rows)):
+        prefetch_row(targets[n + _AHEAD], stride)
+        first, stop, target = np.int64(edges[n]), np.int64(edges[n + 1]), address(targets, n)
+        if len(table.frozen) and table.frozen[rows[n]]:
+            continue
+        weights[_REST] = 1
+        if stop - first > limit:  # no token's a exceeds 1
+            sums[:] = 0
+            for at in range(first, stop):
+                owner = owners[np.uint64(at)]
+                for i in range(2 * DIRECTIONS):
+                    sums[i] += measures[owner, i]
+            if sums[DIRECTIONS] > limit:
+                weights[_REST] = rest = limit / max(limit, sums[DIRECTIONS + _REST])
+                for i in range(_REST):
+                    weights[i] = (limit / max(limit, sums[DIRECTIONS + i]) - rest) * sums[i]
+                add_sums(target, 1, directions, _REST, factors, 0, 4, stride)
+        for at in range(first, stop, _AHEAD):
+            size = min(stop - at, _AHEAD)
+            for coming in range(at + _AHEAD, at + _AHEAD + size):
+                prefetch_row(sources[np.uint64(coming)], stride)
+            add_sums(target, 1, address(sources, at), size, factors + 4 * _REST, 0, 0, stride)
+    _keep(sources, targets, weights)

@@ -125,3 +125,31 @@ def test_a_study_of_version_1_resumes(v2, sessions):
     first, second = rayvec.tune(sessions, output=v2 / "study", **options).report["tuning"]["trials"]
     assert (first["score"], first["seconds"]) == (before[0]["score"], before[0]["seconds"])
     assert (second["settings"], second["state"]) == (before[1]["settings"], "finished")
+
+
+V3_OPTIONS = {"dim": 3, "epochs": 3, "subwords": "3-3", "buckets": 100}
+
+
+@pytest.fixture
+def v3(tmp_path):
+    return shutil.copytree(FIXTURES / "v3", tmp_path / "v3")
+
+
+def test_a_run_and_a_pickle_of_version_3_keep_their_features(v3):
+    expected = rayvec.load(v3 / "expected.txt")  # seen, listed and unseen words
+    pickled = pickle.loads((FIXTURES / "vectors-v3.pickle").read_bytes())
+    for vectors in (rayvec.load(v3 / "run"), pickled):
+        np.testing.assert_allclose(vectors[expected.tokens], expected.to_numpy(), atol=1e-6)
+        assert "paris" in vectors.tokens and "paris" not in vectors
+        assert "paris" in dict(vectors.recommend("is"))
+    options = {"init_from": v3 / "run", "attributes": v3 / "attributes.csv", "lr": 1e-9}
+    new = train_inline(LINES, v3 / "new", dim=3, **options)
+    np.testing.assert_allclose(new[expected.tokens], expected.to_numpy(), atol=1e-5)
+
+
+def test_an_unfinished_run_of_version_3_resumes(v3):
+    vectors = train_inline(LINES, v3 / "unfinished", attributes=v3 / "attributes.csv", **V3_OPTIONS)
+    assert report_of(v3 / "unfinished")["resumed_from_round"] == 2
+    expected = rayvec.load(v3 / "expected.txt")
+    tolerance = abs(expected.to_numpy()).max() / 10
+    np.testing.assert_allclose(vectors[expected.tokens], expected.to_numpy(), atol=tolerance)

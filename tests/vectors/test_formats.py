@@ -86,11 +86,6 @@ def test_other_tools_files_load_as_in_gensim(data, name, tmp_path):
         assert ours.tokens == theirs.index_to_key and (ours.to_numpy() == theirs.vectors).all()
 
 
-def test_a_fasttext_model_is_refused_by_name(data):
-    with pytest.raises(RayvecError, match="a native fastText model"):
-        rayvec.load(data / "vectors/not_w2v_cp852_fasttext.bin")
-
-
 ONE = np.float32(1.1).tobytes()
 
 

@@ -132,7 +132,7 @@ class Recommender:
         )
         others = ChosenRows(self.items, np.arange(seen, self.items.count))
         _, own = nearest(others, Queries(vectors, none, none, False), depth)
-        # A query's best listed item must pass its last seen one, the next the one before, and so on.
+        # A query's best listed item must pass its last seen one, and the next the one before.
         needs = np.sort((theirs[:, ::-1][:, : own.shape[1]] - own).reshape(-1))
         share = min(_MOST_LISTED, _LISTED_SHARE * self.listed / self.items.count)
         return float(needs[min(int(share * theirs.size), len(needs) - 1)])

@@ -233,7 +233,7 @@ def _hand_back(rows: Array, edges: Array, owners: Array, changes: Changes, table
                     weights[i] = (limit / max(limit, sums[DIRECTIONS + i]) - rest) * sums[i]
                 add_sums(target, 1, directions, _REST, factors, 0, 4, stride)
         for at in range(first, stop, _AHEAD):
-            size = min(stop - at, _AHEAD)
+            size = min(int(stop) - at, _AHEAD)
             for coming in range(at + _AHEAD, at + _AHEAD + size):
                 prefetch_row(sources[np.uint64(coming)], stride)
             add_sums(target, 1, address(sources, at), size, factors + 4 * _REST, 0, 0, stride)

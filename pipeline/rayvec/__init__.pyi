@@ -21,9 +21,9 @@ def train(
     config: PathLike | None = None,
     on_epoch: Callable[[dict[str, Any], Vectors], object] | None = None,
     input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = "auto",
-    column: str | None = None,
-    group_by: str | None = None,
-    order_by: str | None = None,
+    column: str | int | None = None,
+    group_by: str | int | None = None,
+    order_by: str | int | None = None,
     encoding: str = "utf-8",
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict",
     tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = "whitespace",
@@ -34,6 +34,10 @@ def train(
     phrase_threshold: float = 100.0,
     phrase_min_count: int = 5,
     no_header: bool = False,
+    separator: str | None = None,
+    token_separator: str | None = None,
+    null_values: str | Sequence[str] | None = None,
+    time_format: str | None = None,
     edges: bool = False,
     weight: str | int | None = None,
     directed: bool = False,
@@ -103,6 +107,11 @@ def train(
         phrase_threshold: score that a phrase must exceed; it halves with each pass
         phrase_min_count: the discount: a pair must occur more often than this
         no_header: a CSV or TSV has no header: its columns are 1, 2, ...
+        separator: between a table's columns; with it, a file of any name is a table
+        token_separator: between the tokens of a line or cell, in place of spaces
+        null_values: cells of event columns that mean missing, as A,B (default: NA, NULL and the
+            like)
+        time_format: how `order_by` writes times, as for strptime
         edges: each row is an edge of a graph: train on random walks
         weight: column of the edges' weights; in plain text, 3
         directed: walk an edge only from its first node to its second
@@ -158,9 +167,9 @@ def tune(
     *,
     config: PathLike | None = None,
     input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = "auto",
-    column: str | None = None,
-    group_by: str | None = None,
-    order_by: str | None = None,
+    column: str | int | None = None,
+    group_by: str | int | None = None,
+    order_by: str | int | None = None,
     encoding: str = "utf-8",
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict",
     tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = "whitespace",
@@ -171,6 +180,10 @@ def tune(
     phrase_threshold: float = 100.0,
     phrase_min_count: int = 5,
     no_header: bool = False,
+    separator: str | None = None,
+    token_separator: str | None = None,
+    null_values: str | Sequence[str] | None = None,
+    time_format: str | None = None,
     edges: bool = False,
     weight: str | int | None = None,
     directed: bool = False,
@@ -235,6 +248,11 @@ def tune(
         phrase_threshold: score that a phrase must exceed; it halves with each pass
         phrase_min_count: the discount: a pair must occur more often than this
         no_header: a CSV or TSV has no header: its columns are 1, 2, ...
+        separator: between a table's columns; with it, a file of any name is a table
+        token_separator: between the tokens of a line or cell, in place of spaces
+        null_values: cells of event columns that mean missing, as A,B (default: NA, NULL and the
+            like)
+        time_format: how `order_by` writes times, as for strptime
         edges: each row is an edge of a graph: train on random walks
         weight: column of the edges' weights; in plain text, 3
         directed: walk an edge only from its first node to its second
@@ -287,9 +305,9 @@ def prepare(
     *,
     config: PathLike | None = None,
     input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = "auto",
-    column: str | None = None,
-    group_by: str | None = None,
-    order_by: str | None = None,
+    column: str | int | None = None,
+    group_by: str | int | None = None,
+    order_by: str | int | None = None,
     encoding: str = "utf-8",
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict",
     tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = "whitespace",
@@ -300,6 +318,10 @@ def prepare(
     phrase_threshold: float = 100.0,
     phrase_min_count: int = 5,
     no_header: bool = False,
+    separator: str | None = None,
+    token_separator: str | None = None,
+    null_values: str | Sequence[str] | None = None,
+    time_format: str | None = None,
     edges: bool = False,
     weight: str | int | None = None,
     directed: bool = False,
@@ -329,6 +351,11 @@ def prepare(
         phrase_threshold: score that a phrase must exceed; it halves with each pass
         phrase_min_count: the discount: a pair must occur more often than this
         no_header: a CSV or TSV has no header: its columns are 1, 2, ...
+        separator: between a table's columns; with it, a file of any name is a table
+        token_separator: between the tokens of a line or cell, in place of spaces
+        null_values: cells of event columns that mean missing, as A,B (default: NA, NULL and the
+            like)
+        time_format: how `order_by` writes times, as for strptime
         edges: each row is an edge of a graph: train on random walks
         weight: column of the edges' weights; in plain text, 3
         directed: walk an edge only from its first node to its second

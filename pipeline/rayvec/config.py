@@ -25,7 +25,7 @@ def _validator() -> type[pydantic.BaseModel]:
     fields: dict[str, Any] = {}
     for section in SECTIONS.values():
         types = get_type_hints(section, localns=vars(option_types), include_extras=True)
-        for option in dataclasses.fields(section):
+        for option in (it for it in dataclasses.fields(section) if it.metadata):
             fields[option.name] = (types[option.name], pydantic.Field(**option.metadata))
     rules = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
     return pydantic.create_model("Options", __config__=rules, **fields)
@@ -43,6 +43,14 @@ def _check_together(config: Config) -> None:
         "--order-by needs --group-by": not input.order_by or input.group_by,
         "--column, --group-by and --order-by must name different columns": (
             len(input.columns) == len(set(input.columns))
+        ),
+        "--time-format needs --order-by": not input.time_format or input.order_by,
+        "--token-separator splits the text itself, so drop --tokenizer": not input.token_separator
+        or input.tokenizer == "whitespace",
+        "--separator is for tables; in plain text, pass --token-separator": not input.separator
+        or input.input_format != "text",
+        "--edges takes its fields apart by --separator, so drop --token-separator": not (
+            input.edges and input.token_separator and not config.model.attributes
         ),
         "--edges takes the first two columns, so drop --column and --group-by": not (
             input.edges and input.columns

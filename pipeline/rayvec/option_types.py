@@ -46,6 +46,20 @@ def _as_lengths(value: Any) -> Any:
     return f"{int(found[1])}-{int(found[2] or found[1])}"
 
 
+def _as_separator(text: str) -> str:
+    text = {"\\t": "\t", "tab": "\t"}.get(text, text)
+    if not text or re.search('["\r\n\0]', text):
+        raise ValueError("must be some text without a quote or a line end")
+    return text
+
+
+def _as_markers(value: Any) -> Any:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    if any("," in str(part) for part in parts):
+        raise ValueError("must be values without commas")
+    return ",".join(str(part).strip() for part in parts)
+
+
 def _known_encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -62,6 +76,8 @@ PathText = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]
 Labels = Annotated[dict[str, str], BeforeValidator(_as_labels)]
 Lengths = Annotated[str | None, BeforeValidator(_as_lengths)]
+Separator = Annotated[str, AfterValidator(_as_separator)]
+Markers = Annotated[str, BeforeValidator(_as_markers)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Tokenizer = Literal["whitespace", "words"] | Callable[[str], Iterable[str]]
 Size = Annotated[ByteSize, Field(ge=2**20), AfterValidator(int)]

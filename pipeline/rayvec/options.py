@@ -19,9 +19,11 @@ if TYPE_CHECKING:
         Encoding,
         Labels,
         Lengths,
+        Markers,
         Number,
         Paths,
         PathText,
+        Separator,
         Size,
         Tokenizer,
         Whole,
@@ -43,12 +45,12 @@ def flag(name: str) -> str:
 class Section:
     @classmethod
     def names(cls) -> list[str]:
-        return [it.name for it in fields(cls)]
+        return [it.name for it in fields(cls) if it.metadata]
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """Picks out this section's options. Missing ones, newer than a stored run, default."""
-        return cls(**{name: values[name] for name in cls.names() if name in values})
+        return cls(**{it.name: values[it.name] for it in fields(cls) if it.name in values})
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,11 @@ class InputOptions(Section):
     input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = (
         option("auto", "format of the files; auto goes by extension, else text")
     )
-    column: str | None = option(
+    column: ColumnName | None = option(
         None, "column of text, lists or events (default: the only one that fits)"
     )
-    group_by: str | None = option(None, "column that groups event rows into sessions")
-    order_by: str | None = option(
+    group_by: ColumnName | None = option(None, "column that groups event rows into sessions")
+    order_by: ColumnName | None = option(
         None, "column that orders a session's events (default: the input's order)"
     )
     encoding: Encoding = option("utf-8", "encoding of text files without a byte-order mark")
@@ -136,6 +138,16 @@ class InputOptions(Section):
         5, "the discount: a pair must occur more often than this", ge=0
     )
     no_header: bool = option(False, "a CSV or TSV has no header: its columns are 1, 2, ...")
+    separator: Separator | None = option(
+        None, "between a table's columns; with it, a file of any name is a table"
+    )
+    token_separator: Separator | None = option(
+        None, "between the tokens of a line or cell, in place of spaces"
+    )
+    null_values: Markers | None = option(
+        None, "cells of event columns that mean missing, as A,B (default: NA, NULL and the like)"
+    )
+    time_format: str | None = option(None, "how --order-by writes times, as for strptime")
     edges: bool = option(False, "each row is an edge of a graph: train on random walks")
     weight: ColumnName | None = option(None, "column of the edges' weights; in plain text, 3")
     directed: bool = option(False, "walk an edge only from its first node to its second")
@@ -147,6 +159,12 @@ class InputOptions(Section):
     explore_q: Number = option(
         1.0, "node2vec's q: a step further away is 1/q times as likely", ge=1e-12, le=1e12
     )
+    # No option: a stored run splits new text by the rules that it was trained with.
+    tokenizer_version: int = 2
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> InputOptions:
+        return cls.of({"tokenizer_version": 1, **values})
 
     @property
     def columns(self) -> list[str]:
@@ -284,7 +302,7 @@ def all_fields() -> list[Field[Any]]:
         RunOptions,
         TuningOptions,
     )
-    return [option for section in sections for option in fields(section)]
+    return [option for section in sections for option in fields(section) if option.metadata]
 
 
 SWITCHES = [option.name for option in all_fields() if option.type == "bool"]

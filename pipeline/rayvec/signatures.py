@@ -24,6 +24,8 @@ _ACCEPTED = {
     "Whole": "int",
     "Number": "float",
     "Lengths": "str | tuple[int, int]",
+    "Markers": "str | Sequence[str]",
+    "Separator": "str",
     "Size": "int | str",
     "Encoding": "str",
     "Labels": "Mapping[str, str] | str",

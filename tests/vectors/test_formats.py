@@ -98,7 +98,6 @@ ONE = np.float32(1.1).tobytes()
         (b"2 1\na 1 2\nb 3 4\n", "Line 2 .* has 2 numbers"),
         (b"2 2\na 1 2\nb 3 x\n", "Line 3 .*'x' for a number"),
         (b"2 2\na 1 2\nb 3 nan\n", "Vector 2 .* NaN"),
-        (b"3 1\na 1\nb 2\na 3\n", "repeats the token 'a', as vectors 1 and 3"),
         (b"999999999999999 2\na " + 2 * ONE, "claims 999,999,999,999,999 vectors"),
         (b"1 999999999999\na " + 2 * ONE, "header .* is wrong"),
         (b"2 2\na " + 2 * ONE + b"b " + ONE, "breaks off at vector 2"),

@@ -15,7 +15,10 @@ from rayvec.options import PREPARE_OPTIONS, TRAIN_OPTIONS, TUNE_OPTIONS, flag
 from rayvec_workers.errors import RayvecError, shown
 
 MODEL_HELP = "a run's folder, or a word2vec, fastText, Parquet or safetensors file"
-SESSION_OPTIONS = ("input_format", "column", "group_by", "order_by", "encoding", "no_header")
+SESSION_OPTIONS = (
+    *("input_format", "column", "group_by", "order_by", "encoding", "no_header"),
+    *("separator", "token_separator", "null_values", "time_format"),
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,7 +40,7 @@ def _add_options(parser: Any, names: Iterable[str]) -> None:
     """Adds a flag for each option. Values stay text, for `make_config` to validate."""
     for name in names:
         field = OPTIONS[name]
-        described = field.description or ""
+        described = (field.description or "").replace("%", "%%")
         if field.default not in (None, (), {}) and field.annotation is not bool:
             described += f" (default: {field.default})"
         settings: dict[str, Any] = {"default": argparse.SUPPRESS, "help": described}
@@ -80,7 +83,7 @@ def make_parser() -> Parser:
             "input",
             metavar="INPUT",
             nargs="+",
-            help="files, folders or globs, or a prepared corpus",
+            help="files, folders or globs, a prepared corpus, or - for standard input",
         )
         command.add_argument(
             "--config",

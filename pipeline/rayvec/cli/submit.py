@@ -49,6 +49,8 @@ def job_arguments(arguments: list[str]) -> list[str]:
             if Location.of(path).is_local and not os.path.isabs(path):
                 raise RayvecError(f"A job needs absolute paths, and {shown(path)} is relative.")
         return arguments
+    if "-" in parsed.input:
+        raise RayvecError("A job has no standard input. Save it to a file that the cluster sees.")
     options = make_config(options_of(parsed), parsed.config).given
     # For `tune`, a shipped config is where the search starts, while flags are fixed.
     starts = parsed.verb == "tune" and parsed.config and is_shipped(parsed.config)

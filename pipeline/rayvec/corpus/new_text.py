@@ -14,6 +14,7 @@ from rayvec.corpus.word_ids import RARE
 from rayvec.options import InputOptions
 from rayvec.readers.decoding import Text, lines_of
 from rayvec.readers.memory import lists_to_arrow
+from rayvec.readers.places import Place
 from rayvec.readers.tokens import Tokens, list_items, split_text, tokenize
 from rayvec.store.account import Account
 from rayvec.store.pieces import Pieces
@@ -33,13 +34,15 @@ class Splitter:
 
     def of_texts(self, texts: Sequence[str]) -> Tokens:
         """Their tokens, with a break after each text."""
-        return self._of_lines(lists_to_arrow(texts, "the texts"))
+        return self._of_lines(lists_to_arrow(texts, Place(None, "the texts")))
 
     def of_lists(self, lists: Sequence[Iterable[Any]]) -> Tokens:
         """The same for texts that are split already."""
         rows = [row.tolist() if hasattr(row, "tolist") else list(row) for row in lists]
-        words = list_items(lists_to_arrow(rows, "the tokens"), "the tokens", Account())
-        return self._joined(tokenize([words], InputOptions(lowercase=self.options.lowercase)))
+        words = list_items(
+            lists_to_arrow(rows, place := Place(None, "the tokens")), place, Account()
+        )
+        return self._joined(tokenize([words], self.options))
 
     def _of_lines(self, lines: pa.Array) -> Tokens:
         if (options := self.options).lacks_tokenizer:

@@ -126,7 +126,10 @@ class Preparer:
             entries = source.entries if isinstance(source, Files) else []
             what = entries[0].path if len(entries) == 1 else "The input"
             kind = "edges" if self.options.edges else "tokens"
-            raise RayvecError(f"{what} is empty: it holds no {kind}. Check the input.")
+            nulls = f" Each of its {account.null_rows:,} rows lacks a value." * bool(
+                account.null_rows
+            )
+            raise RayvecError(f"{what} is empty: it holds no {kind}.{nulls} Check the input.")
         if len({it.chunk.holds_integers for it in placed}) > 1:
             account.warn("Some tokens are integers and some are text, so all are taken as text.")
         if account.tokens_unsegmented > account.tokens_read / 10:
@@ -139,6 +142,8 @@ class Preparer:
             account.warn(
                 f"{account.decoding_errors:,} byte sequences did not decode and were {done}."
             )
+        if account.null_rows:
+            self.progress.note(f"skipped {counted(account.null_rows, 'row')} with a missing value")
         for warning in account.warnings:
             self.progress.warn(warning)
         return placed, account

@@ -10,17 +10,19 @@ import pyarrow.compute as pc
 
 from rayvec.corpus.buckets import Segment, bucket_of_tokens
 from rayvec.options import InputOptions
+from rayvec.readers.findings import Findings
 from rayvec.readers.reading import Reading
 from rayvec.readers.tokens import Words
 from rayvec_workers.errors import RayvecError, shown
 
 
 def read_sessions(segments: Sequence[Segment], reading: Reading) -> Iterator[Words]:
-    return group_sessions([segment.read() for segment in segments], reading.options)
+    return group_sessions([segment.read() for segment in segments], reading)
 
 
-def group_sessions(tables: list[pa.Table], options: InputOptions) -> Iterator[Words]:
+def group_sessions(tables: list[pa.Table], reading: Reading) -> Iterator[Words]:
     """Groups events into sessions, in the order of (bucket, key). Ties keep their order."""
+    options = reading.options
     if not tables or not len(events := _joined(tables, options)):
         return
     keys = pc.dictionary_encode(events["session"].combine_chunks())
@@ -31,7 +33,10 @@ def group_sessions(tables: list[pa.Table], options: InputOptions) -> Iterator[Wo
     session = rank.take(keys.indices.to_numpy())
     order = np.lexsort([events["order"].to_numpy(), session] if options.order_by else [session])
     items = events["item"].combine_chunks().take(order)
-    yield Words(items, np.cumsum(np.bincount(session)), from_text=False)
+    sizes = np.bincount(session)
+    largest = (int(sizes.max()), keys.dictionary[by_key[sizes.argmax()].as_py()].as_py())
+    reading.findings.add(Findings(sessions=len(sizes), events=len(items), largest=largest))
+    yield Words(items, np.cumsum(sizes), from_text=False)
 
 
 def _joined(tables: list[pa.Table], options: InputOptions) -> pa.Table:
@@ -41,6 +46,6 @@ def _joined(tables: list[pa.Table], options: InputOptions) -> pa.Table:
         return pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:
         raise RayvecError(
-            f"Column {shown(options.order_by)} is not of one kind throughout the input ({error}). "
-            "Write it as numbers everywhere, or as times everywhere."
+            f"Column {shown(options.order_by)} is not of one kind throughout the input. "
+            "Write it as whole numbers everywhere, as fractions everywhere, or as times everywhere."
         ) from error

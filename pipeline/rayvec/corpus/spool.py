@@ -25,15 +25,22 @@ from rayvec.corpus.buckets import (
 )
 from rayvec.corpus.sessions import read_sessions
 from rayvec.options import InputOptions
-from rayvec.readers.files import plan_parts, read_parts
+from rayvec.readers.files import (
+    Part,
+    UnsplittableError,
+    plan_parts,
+    read_parts,
+    read_standard_input,
+)
+from rayvec.readers.findings import Findings
 from rayvec.readers.memory import read_block, read_memory
 from rayvec.readers.reading import ColumnChoices, InputBatch, Reading
-from rayvec.readers.sources import Files, RayDataset, Source
+from rayvec.readers.sources import Files, RayDataset, Source, StandardInput
 from rayvec.readers.tokens import Words, count_unsegmented, tokenize
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account
 from rayvec_workers.records import Array
-from rayvec_workers.storage.location import Location
+from rayvec_workers.storage.location import Entry, Location
 
 _FLUSH_BYTES = 12 * 2**20
 
@@ -73,6 +80,7 @@ class Spooled:
 
     account: Account = field(default_factory=Account)
     columns: ColumnChoices = field(default_factory=ColumnChoices)
+    findings: Findings = field(default_factory=Findings)
     chunks: list[Chunk] = field(default_factory=list)
     events: list[Bucketed] = field(default_factory=list)
 
@@ -80,6 +88,7 @@ class Spooled:
         for other in others:
             self.account.add(other.account)
             self.columns.add(other.columns)
+            self.findings.add(other.findings)
             self.chunks += other.chunks
             self.events += other.events
 
@@ -94,8 +103,9 @@ def spool_source(
     """Reads the whole input, in parts of `size` bytes. Input in memory is read by the driver."""
     spooled, folder = Spooled(), folder.make_folder()
     if isinstance(source, Files):
-        read = functools.partial(read_parts, size=size)
-        spooled.add(runtime.map(spool, plan_parts(source.entries, size), read, folder, options))
+        spooled.add(_spool_files(source, folder, options, runtime, size))
+    elif isinstance(source, StandardInput):
+        spooled = spool(source, functools.partial(read_standard_input, size=size), folder, options)
     elif isinstance(source, RayDataset):
         spooled.add(
             runtime.map(spool, runtime.blocks_of(source.dataset), read_block, folder, options)
@@ -104,7 +114,38 @@ def spool_source(
         spooled = spool(source, read_memory, folder, options)
     spooled.columns.check(spooled.account, options)
     spooled.group_events(folder, options, runtime)
+    spooled.findings.warn(spooled.account, isinstance(source, Files) and source.from_folders)
     return spooled
+
+
+def _spool_files(
+    source: Files, folder: Location, options: InputOptions, runtime: Runtime, size: int
+) -> list[Spooled]:
+    """Tables are split at line ends too. One that this fails for is read again, in one piece."""
+    tasks, done = dict(enumerate(plan_parts(source.entries, size, True))), dict[int, Spooled]()
+    waiting = list(tasks)
+    while waiting:
+        results = runtime.map(_spool_parts, [tasks[it] for it in waiting], folder, options, size)
+        ended = dict(zip(waiting, results, strict=True))
+        done |= {number: it for number, it in ended.items() if isinstance(it, Spooled)}
+        whole = {it for it in ended.values() if isinstance(it, Entry)}
+        waiting = [
+            number for number, parts in tasks.items() if any(it.file in whole for it in parts)
+        ]
+        for number in waiting:
+            tasks[number] = [
+                Part(it.file, it.span) if it.file in whole else it for it in tasks[number]
+            ]
+    return [done[number] for number in tasks]
+
+
+def _spool_parts(
+    parts: list[Part], folder: Location, options: InputOptions, size: int
+) -> Spooled | Entry:
+    try:
+        return spool(parts, functools.partial(read_parts, size=size), folder, options)
+    except UnsplittableError as error:
+        return error.args[0]
 
 
 def spool(
@@ -112,7 +153,7 @@ def spool(
 ) -> Spooled:
     """One task: spools what read(item, reading) yields, so that many small files make one chunk."""
     reading = Reading(options)
-    spooled, account = Spooled(reading.account, reading.columns), reading.account
+    spooled, account = Spooled(reading.account, reading.columns, reading.findings), reading.account
     for batches in _alike(read(item, reading)):
         if isinstance(batches[0], Words):
             spooled.chunks.append(_write_chunk(batches, folder, options, account))

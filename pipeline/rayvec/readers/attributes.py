@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,12 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.options import InputOptions
-from rayvec.readers.arrow_types import is_list
-from rayvec.readers.columns import unwrapped
+from rayvec.readers.arrow_types import is_list, unwrapped
+from rayvec.readers.edges import INDEX
 from rayvec.readers.files import PART_BYTES, plan_parts, read_parts
+from rayvec.readers.ids import as_tokens
+from rayvec.readers.places import Place, find_column, rows_after
 from rayvec.readers.reading import Reading
 from rayvec.readers.sources import Files, resolve
-from rayvec.readers.tokens import as_tokens, is_present, running_total
+from rayvec.readers.tokens import is_present, running_total
+from rayvec.readers.words import lower_case
 from rayvec.store.token_columns import TEXT
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Features
@@ -48,33 +52,40 @@ class Attributes:
 
 def read_attributes(path: str, input: InputOptions, ours: Sequence[Location] = ()) -> Attributes:
     if not isinstance(files := resolve(path, ours), Files):
-        raise RayvecError(f"--attributes takes a table, and {path} is a prepared corpus.")
-    options = InputOptions(encoding=input.encoding, encoding_errors=input.encoding_errors)
-    reading, column = Reading(options, takes_whole_tables=True), None
+        raise RayvecError(f"--attributes takes a table in files, and {path} is none.")
+    lent = ("encoding", "encoding_errors", "separator", "null_values")
+    options = InputOptions(**{name: getattr(input, name) for name in lent})
+    reading, column = Reading(options, takes_whole_tables=True, root=Location.of(path).uri), None
     tokens, owners, names = [pa.array([], TEXT)], [np.empty(0, np.int64)], [pa.array([], TEXT)]
     passed = nameless = 0
-    for parts in plan_parts(files.entries, PART_BYTES):
-        for rows in read_parts(parts, reading, PART_BYTES):
-            assert isinstance(rows, pa.RecordBatch)
-            column = rows.schema.names[0] if column is None else column
-            if rows.schema.names.count(column) != 1:
-                raise RayvecError(
-                    f"Every part of {path} needs one column {shown(column)}, for the tokens."
-                )
-            where = f"Column {shown(column)} of {path}"
-            own = as_tokens(unwrapped(rows[column]), where).cast(pa.string())
-            nameless += len(own) - is_present(own).true_count
-            rows, own = rows.filter(is_present(own)), own.filter(is_present(own))
-            tokens.append((pc.utf8_lower(own) if input.lowercase else own).cast(TEXT))
-            for name, values in zip(rows.schema.names, rows.columns, strict=True):
-                for at, found in () if name == column else _cells(name, values, path):
+    for rows in read_parts(
+        itertools.chain(*plan_parts(files.entries, PART_BYTES)), reading, PART_BYTES
+    ):
+        assert isinstance(rows, pa.RecordBatch)
+        column = _token_column(rows) if column is None else column
+        if rows.schema.names.count(own_name := find_column(rows.schema.names, column)) != 1:
+            raise RayvecError(
+                f"Every part of {path} needs one column {shown(column)}, for the tokens."
+            )
+        own = as_tokens(rows[own_name], Place(column, path, rows_after(passed + nameless))).cast(
+            pa.string()
+        )
+        nameless += len(own) - is_present(own).true_count
+        rows, own = rows.filter(is_present(own)), own.filter(is_present(own))
+        tokens.append(
+            (lower_case(own, input.tokenizer_version) if input.lowercase else own).cast(TEXT)
+        )
+        for name, values in zip(rows.schema.names, rows.columns, strict=True):
+            if name != own_name and not INDEX.fullmatch(name):
+                for at, found in _cells(name.casefold(), values, path, input.token_separator):
                     owners.append(at + passed)
                     names.append(found)
-            passed += len(rows)
+        passed += len(rows)
+    reading.findings.warn(reading.account, files.from_folders)
     if not sum(map(len, names)):
         raise RayvecError(
             f"{path} holds no attributes. Its first column must hold the tokens, and the others "
-            "their attributes."
+            "their attributes. Part the columns by commas or tabs, or name the --separator."
         )
     if nameless:
         reading.account.warn(f"{path} has rows without a token ({nameless:,}). They were skipped.")
@@ -85,28 +96,48 @@ def read_attributes(path: str, input: InputOptions, ours: Sequence[Location] = (
     return Attributes(path, column or "", listed, named, features, reading.account.warnings)
 
 
-def _cells(name: str, values: pa.Array, path: str) -> Iterator[tuple[np.ndarray, pa.Array]]:
+def _token_column(rows: pa.RecordBatch) -> str:
+    """The first; unless that is the row numbers of pandas or R, or pandas kept an index last."""
+    name, first = rows.schema.names[0], unwrapped(rows[0])[:100].to_pylist()
+    if (
+        INDEX.fullmatch(name)
+        and rows.num_columns > 2
+        and first in ([*range(it, len(first) + it)] for it in (0, 1))
+    ):
+        return rows.schema.names[1]
+    index = (rows.schema.pandas_metadata or {}).get("index_columns", [])
+    is_named = len(index) == 1 and isinstance(index[0], str) and not INDEX.fullmatch(index[0])
+    return index[0] if is_named else name
+
+
+def _cells(
+    name: str, values: pa.Array, path: str, separator: str | None
+) -> Iterator[tuple[np.ndarray, pa.Array]]:
     """A column's attributes, and each one's row. Lists and records are taken apart."""
     values = unwrapped(values)
     if is_list(values.type):
         parents = np.repeat(np.arange(len(values)), values.value_lengths().fill_null(0))
-        for rows, found in _cells(name, values.flatten(), path):
+        for rows, found in _cells(name, values.flatten(), path, separator):
             yield parents[rows], found
     elif pa.types.is_struct(values.type):
         for field, its in zip(values.type, values.flatten(), strict=True):
-            yield from _cells(f"{name}.{field.name}", its, path)
+            yield from _cells(f"{name}.{field.name}", its, path, separator)
     else:
         if pa.types.is_floating(values.type):
             values = pc.if_else(pc.is_nan(values), None, values)
         try:
-            texts = pc.utf8_trim_whitespace(values.cast(pa.string()))
+            texts = values.cast(pa.string())
         except pa.ArrowException as error:
             raise RayvecError(
                 f"Column {shown(name)} of {path} has values of type {values.type}, which make no "
                 "attributes. Store them as text or numbers, or remove the column."
             ) from error
+        parts = pc.split_pattern(pc.replace_substring(texts, separator or "|", "|"), "|")
+        parents = np.repeat(np.arange(len(parts)), parts.value_lengths().fill_null(0))
+        texts = pc.utf8_trim_whitespace(parts.flatten())
+        texts = pc.replace_substring_regex(texts, r"^(-?\d+)\.0*$", r"\1")  # 3.0 is 3
         rows = np.flatnonzero(is_present(texts).to_numpy(zero_copy_only=False))
-        yield rows, pc.binary_join_element_wise(name, texts.take(rows), "=").cast(TEXT)
+        yield parents[rows], pc.binary_join_element_wise(name, texts.take(rows), "=").cast(TEXT)
 
 
 def _numbered(parts: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:

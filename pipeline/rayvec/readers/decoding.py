@@ -38,11 +38,12 @@ class Cut:
     pattern: re.Pattern[bytes]
     reach: int
     unit: str
+    cure: str = "Separate tokens by spaces and rows by line ends, or leave this file out."
 
     def refuse(self, label: str, offset: int) -> RayvecError:
         return RayvecError(
             f"{label} has a {self.unit} of more than {self.reach:,} bytes, the limit, near byte "
-            f"{offset:,}. Separate tokens by spaces and rows by line ends, or leave this file out."
+            f"{offset:,}. {self.cure}"
         )
 
 
@@ -58,6 +59,7 @@ class Text:
     data: bytes
     label: str
     offset: int  # in the file's unpacked bytes, taken as UTF-8
+    is_last: bool = False  # of its file; it then ends with a line end
 
     @property
     def place(self) -> str:
@@ -112,13 +114,9 @@ class Decoder:
 
     def _refuse_binary(self, data: bytes, start: int) -> None:
         if (place := data.find(0)) >= 0:
-            cure = (
-                "It is a tar archive: unpack it first."
-                if start == 0 and data[257:262] == b"ustar"
-                else "Leave it out; or, if it is UTF-16 with no mark, pass --encoding utf-16-le."
-            )
             raise RayvecError(
-                f"{self.label} is a binary file, not text: byte {start + place:,} is zero. {cure}"
+                f"{self.label} is a binary file, not text: byte {start + place:,} is zero. "
+                "Leave it out; or, if it is UTF-16 with no mark, pass --encoding utf-16-le."
             )
 
 
@@ -154,7 +152,7 @@ def stream_chunks(
         held += decoder.decode(block, final=not following)
         if not following:
             if held:
-                yield Text(_ended(held), label, offset)
+                yield Text(_ended(held), label, offset, True)
             return
         end = _last_cut(held, searched, cut)
         if len(held) - end > cut.reach + 3:
@@ -186,7 +184,7 @@ def range_chunk(
     )
     if end == limit:
         raise cut.refuse(label, start + _last_cut(data, 0, cut))
-    yield Text(_ended(data) if end == size else data, label, start)
+    yield Text(_ended(data) if end == size else data, label, start, end == size)
 
 
 def _next_cut(file: pa.NativeFile, cut: Cut, start: int, stop: int) -> int:

@@ -1,273 +1,236 @@
-"""CSV and TSV as spreadsheets save them: any separator, and perhaps a title above the header."""
+"""CSV and TSV. Arrow parses a chunk whose rows are regular, and Python's reader any other."""
 
 from __future__ import annotations
 
-import ast
 import csv
 import functools
 import io
 import itertools
-import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from rayvec.options import InputOptions
+from rayvec.readers.cells import column_type, typed
 from rayvec.readers.columns import choose_columns, read_rows
-from rayvec.readers.decoding import MAX_LINE_BYTES, Text
-from rayvec.readers.edges import is_an_edge, is_usual_header, warn_of_header
-from rayvec.readers.memory import lists_to_arrow
+from rayvec.readers.decoding import MAX_LINE_BYTES, Text, as_string
+from rayvec.readers.dialect import STAND_IN, Dialect, find_dialect, has_swallowed_rows
+from rayvec.readers.edges import warn_of_header
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec.store.account import Account
 from rayvec_workers.errors import RayvecError, shown
 
 _SAMPLE_LINES = 200
 _BATCH_ROWS, _BATCH_CHARACTERS = 2**16, 2**23
-_LIST = re.compile(r"""\[\s*((['"\d-]|null|None|.*,).*)?\]""", re.DOTALL)
-_NULLS = ("", "NULL", "null", "\\N")  # as databases write them, among events and lists
-_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 
-
-@dataclass(frozen=True)
-class _Dialect:
-    separator: str
-    quoted: bool
-    header: int  # the number of rows above it
-    names: list[str]
-    rows: list[list[str]]  # a sample of those below it
-    title: list[str]
-
-    @property
-    def regularity(self) -> float:
-        return sum(len(row) == len(self.names) for row in self.rows) / max(1, len(self.rows))
+Cells = tuple[list[pa.Array], Callable[[int], str]]  # some columns, and what to call a row of them
 
 
 def read_delimited(
     kind: str, chunks: Iterable[Text], label: str, reading: Reading
 ) -> Iterator[InputBatch]:
-    options, account = reading.options, reading.account
     csv.field_size_limit(MAX_LINE_BYTES)
-    lines = _lines(chunks)
-    if options.edges:
-        lines = ("\n" if line.startswith(("#", "%")) else line for line in lines)
-    sample = list(itertools.islice(lines, _SAMPLE_LINES))
-    if not any(line.strip() for line in sample):
+    options, texts = reading.options, _whole_lines(chunks, reading.options)
+    head, first = b"", texts if reading.head is None else _whole_lines(reading.head, options)
+    while head.count(b"\n") <= _SAMPLE_LINES and (more := next(first, None)):
+        head += more
+    lines = list(itertools.islice(io.BytesIO(head), _SAMPLE_LINES))
+    if not (sample := b"".join(lines)).strip():
+        if head.strip() or any(data.strip() for data in texts):
+            raise RayvecError(f"{label} starts with {_SAMPLE_LINES} empty lines. Remove them.")
         return
-    dialect = _find_dialect(sample, label, kind, options)
-    reader = _reader(itertools.chain(sample, lines), dialect.separator, dialect.quoted)
-    # With no rows to tell the columns apart, either the file has none or the first is broken.
-    if not dialect.rows and not (options.column or options.edges):
-        if next(_batches(reader, dialect, [0], label, account), None):
-            raise RayvecError(
-                f"Cannot tell the columns of {label} apart. Choose one with --column."
-            )
+    dialect = find_dialect(sample.decode(), len(lines) < _SAMPLE_LINES, label, kind, reading)
+    if not reading.is_later_part:
+        *above, data = (head if first is texts else next(texts)).split(b"\n", dialect.lines)
+        if len(above) < dialect.lines:
+            raise RayvecError(f"The header of {label} does not end within its first part.")
+        texts = itertools.chain([data], texts)
+    if not dialect.rows and not options.columns and not options.edges:  # none, or a broken one
+        for _ in _Table(texts, dialect, [0], label, reading.account, dialect.lines).cells():
+            raise RayvecError(f"Cannot tell the columns of {label} apart. Name one with --column.")
         return
     if dialect.title:
-        account.warn(f"{label}: skipped {shown(dialect.title[0])}, above the header.")
-    kinds = [
-        _kind([row[k] for row in dialect.rows if k < len(row)]) for k in range(len(dialect.names))
-    ]
-    names = choose_columns(pa.schema(zip(dialect.names, kinds, strict=True)), label, reading)
-    places = [dialect.names.index(name) for name in names]
+        reading.account.warn(f"{label}: skipped {shown(dialect.title[0])}, above the header.")
 
-    if options.edges and not (names[0].isdecimal() or is_usual_header(names[:2])):
-        warn_of_header(names[:2], [row[:3] for row in dialect.rows], label, account)
-
-    for rows, numbers in _batches(reader, dialect, places, label, account):
-        cells = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
-        where = f"column {shown(names[0])} of {label}"
-        if options.group_by or options.edges:
-            cells = [_exact_integers(pc.utf8_trim_whitespace(column)) for column in cells]
-        else:
-            for at in (
-                at for at, place in enumerate(places) if kinds[place] == pa.list_(pa.string())
-            ):
-                cells[at] = lists_to_arrow([_list_cell(row[at], where) for row in rows], where)
-        line = functools.partial(_line, numbers)
-        yield from read_rows(pa.record_batch(cells, names), label, reading, names[0], line)
+    columns = itertools.zip_longest(*dialect.rows, [""] * len(dialect.names), fillvalue="")
+    schema = pa.schema(zip(dialect.names, map(column_type, columns), strict=False))
+    chosen = choose_columns(schema, label, reading)
+    names = [name for name in chosen if name in schema.names]
+    if dialect.lines and not options.no_header:
+        warn_of_header(names, dialect.names, dialect.rows, label, reading)
+    places = range(len(names)) if reading.takes_whole_tables else map(schema.names.index, names)
+    table = _Table(texts, dialect, list(places), label, reading.account, dialect.lines)
+    for cells, row in table.cells():
+        if dialect.separator == STAND_IN:
+            cells = [pc.replace_substring(it, STAND_IN, options.separator) for it in cells]
+        fields = [schema.field(place) for place in table.places]
+        values = [
+            typed(*pair, chosen, label, row, reading) for pair in zip(cells, fields, strict=True)
+        ]
+        yield from read_rows(pa.record_batch(values, names), label, reading, chosen[0], row)
 
 
-def _line(numbers: Sequence[int], at: int) -> str:
-    return f"line {numbers[at]:,}"
-
-
-def _lines(chunks: Iterable[Text]) -> Iterator[str]:
-    held = ""  # a chunk ends just before a line end
+def _whole_lines(chunks: Iterable[Text], options: InputOptions) -> Iterator[bytes]:
+    """The chunks, with LF after every line, a one-byte separator, and quotes doubled."""
+    has_backslashes = False
     for chunk in chunks:
-        text = held + chunk.data.decode().removeprefix("\ufeff")
-        lines = io.StringIO(text, newline="").readlines()
-        held = lines.pop() if lines and not text.endswith(("\n", "\r")) else ""
-        yield from lines
+        data = chunk.data if chunk.data.isascii() else chunk.data.replace("\ufeff".encode(), b"")
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if chunk.offset:  # a chunk is cut just before a line end
+            data = data.removeprefix(b"\n")
+        data += b"" if chunk.is_last else b"\n"
+        if options.separator and options.separator.encode()[1:]:
+            data = data.replace(options.separator.encode(), STAND_IN.encode())
+        if options.edges:
+            data = re.sub(rb"(?m)^[#%].*", b"", data) if b"#" in data or b"%" in data else data
+        if b'\\"' in data and options.input_format != "tsv-unquoted":  # as Spark escapes a quote
+            doubled = re.sub(rb'(\\+)"', _doubled, data)
+            has_backslashes = has_backslashes or (_is_sound(doubled) and not _is_sound(data))
+            data = doubled if has_backslashes else data
+        yield data
 
 
-def _reader(lines: Iterable[str], separator: str, quoted: bool) -> Any:
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(
-        lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
-    )
+def _doubled(match: re.Match[bytes]) -> bytes:
+    return b"\\" * (len(match[1]) // 2) + b'"' * (1 + len(match[1]) % 2)
 
 
-def _batches(
-    reader: Any, dialect: _Dialect, places: Sequence[int], label: str, account: Account
-) -> Iterator[tuple[list[list[str]], list[int]]]:
-    """Some rows' cells at these places, and the rows' line numbers."""
-    rows, numbers, size, width = [], [], 0, len(dialect.names)
-    tabs, line, warned = dialect.separator == "\t", 0, False
-    try:
-        for row in itertools.islice(reader, dialect.header + 1, None):
-            if len(row) != width:
-                if _blank(row):
-                    account.empty_lines += 1
-                    continue
-                if len(row) <= max(places) or not _blank(row[width:]):
-                    raise csv.Error(f"it has {len(row)} fields, and the header has {width}")
-                if len(row) < width and not warned:
-                    warned = True
-                    account.warn(
-                        f"{label}: line {reader.line_num:,} has fewer fields than the header. "
-                        "If a line break split a field there, quote that field."
-                    )
-            if tabs and reader.line_num > line + 1 and _has_swallowed_rows(row):
-                raise csv.Error("a quote before it joins several rows into one")
-            numbers.append(line := reader.line_num)
-            rows.append([row[place] for place in places])
-            size += len(row[places[0]])
-            if len(rows) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
-                yield rows, numbers
-                rows, numbers, size = [], [], 0
-    except csv.Error as error:
+def _is_sound(data: bytes) -> bool:
+    """Whether every quote opens a cell, closes it, or is doubled. The last cell may be open."""
+    quoted, ends = r'"(?:[^"]|"")*', rf",;|\t\n{STAND_IN}"
+    return _matches(data, rf'(?:(?: *{quoted}"|[^"{ends}]*)[{ends}])*(?:{quoted})?')
+
+
+def _matches(data: bytes, pattern: str) -> bool:
+    return pc.match_substring_regex(as_string(data).view(pa.binary()), rf"^{pattern}$")[0].as_py()
+
+
+@dataclass
+class _Table:
+    """The cells at some places of each row."""
+
+    texts: Iterator[bytes]
+    dialect: Dialect
+    places: Sequence[int]
+    label: str
+    account: Account
+    line: int  # the last that was read
+
+    def cells(self) -> Iterator[Cells]:
+        for data in filter(None, self.texts):
+            if (columns := self._regular(data)) is None:
+                yield from self._row_by_row(data)
+                continue
+            count = data.count(b"\n")
+            self.account.empty_lines += count - len(columns[0])
+            yield columns, functools.partial(_line_in, data, self.line)
+            self.line += count
+
+    def _regular(self, data: bytes) -> list[pa.Array] | None:
+        """Its columns, if each line is a whole row. Arrow would pass over a stray quote."""
+        dialect, end = self.dialect, rf"\x{ord(self.dialect.separator):02x}\n"
+        has_quotes = dialect.quoted and b'"' in data
+        cell = rf'"(?:[^"\n]|"")*"|[^" {end}][^{end}]*|'
+        if dialect.separator == " " or (
+            has_quotes and not _matches(data, f"(?:(?:{cell})[{end}])*")
+        ):
+            return None
+        names = list(map(str, range(len(dialect.names))))
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, column_names=names, block_size=len(data)
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=dialect.separator, quote_char=has_quotes and '"'
+                ),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=dict.fromkeys(names, pa.string()),
+                    include_columns=[names[place] for place in self.places],
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        columns = [column.combine_chunks() for column in table.columns]
+        return (
+            columns
+            if has_quotes or b" " not in data
+            else [pc.ascii_ltrim(it, " ") for it in columns]
+        )
+
+    def _row_by_row(self, data: bytes) -> Iterator[Cells]:
+        """Reads the chunk, and any later ones into which its last row goes on."""
+        pending = deque(io.BytesIO(data))
+
+        def lines() -> Iterator[str]:
+            while pending or (more := next(self.texts, b"")):
+                pending.extend(() if pending else io.BytesIO(more))
+                self.line += 1
+                yield pending.popleft().decode()
+
+        reader = self.dialect.reader(lines())
+        while pending:
+            rows, numbers, size = list[list[str]](), list[int](), 0
+            while pending and len(rows) < _BATCH_ROWS and size < _BATCH_CHARACTERS:
+                number = self.line + 1
+                try:
+                    if not self._is_whole(row := next(reader), number):
+                        continue
+                except csv.Error as error:
+                    raise self._unreadable(number, str(error)) from error
+                rows.append([row[place] for place in self.places])
+                numbers.append(number)
+                size += len(rows[-1][0])
+            if rows:
+                columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
+                yield columns, functools.partial(_line_among, numbers)
+
+    def _is_whole(self, row: list[str], number: int) -> bool:
+        width = len(self.dialect.names)
+        if self.dialect.separator == "\t" and self.line > number and has_swallowed_rows(row):
+            raise csv.Error("a quote in it joins several rows into one")
+        if len(row) == width:
+            return True
+        if not "".join(row).strip():
+            self.account.empty_lines += 1
+            return False
+
+        if len(row) <= max(self.places) or "".join(row[width:]).strip():
+            raise csv.Error(f"it has {len(row)} fields, and the table has {width}")
+        if len(row) < width:
+            self.account.warn(
+                f"{self.label} has rows with fewer fields than the header. "
+                "If a line break split a field, quote that field."
+            )
+        return True
+
+    def _unreadable(self, number: int, reason: str) -> RayvecError:
+        separator = self.dialect.separator
+        reason = {"unexpected end of data": "a quote in it is never closed"}.get(reason, reason)
+        reason = "text follows a closing quote" if "expected after" in reason else reason
         other = (
             "quotes mean nothing here, pass --input-format tsv-unquoted"
-            if tabs
-            else "this is plain text, pass --input-format text"
+            if separator == "\t"
+            else "this is plain text, pass --input-format text, and for baskets --token-separator"
         )
-        raise RayvecError(
-            f"Cannot read line {reader.line_num:,} of {label} as fields separated by "
-            f"{dialect.separator!r}: {error}. Quote the fields that hold separators or quotes; "
-            f"or, if {other}."
-        ) from error
-    if rows:
-        yield rows, numbers
-
-
-def _blank(row: Sequence[str]) -> bool:
-    return not any(cell.strip() for cell in row)
-
-
-def _find_dialect(sample: list[str], label: str, kind: str, options: InputOptions) -> _Dialect:
-    usual = "," if kind == "csv" else "\t"
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0])  # Excel's first line
-    separators = [declared[1]] if declared else list(dict.fromkeys(usual + ",;\t|"))
-    named = set(options.columns)
-    dialects = [
-        _dialect(sample, separator, options, bool(declared), kind != "tsv-unquoted")
-        for separator in separators
-    ]
-    dialect = max(
-        dialects,
-        key=lambda it: (named <= set(it.names), len(it.names) > 1 and it.regularity > 0.9),
-    )
-    if options.edges and not options.no_header and is_an_edge(dialect.names, dialect.rows, label):
-        headless = replace(options, no_header=True)
-        return _dialect(sample, dialect.separator, headless, bool(declared), dialect.quoted)
-    if options.edges or options.no_header:
-        return dialect
-    prose = [name for name in dialect.names if len(name.split()) > 3 or _NUMBER.fullmatch(name)]
-    if len(dialect.names) == 1 and len(dialect.names[0].split()) > 1:
-        prose = dialect.names
-    if prose and not named:
-        raise RayvecError(
-            f"{label} seems to have no header: {shown(prose[0])} stands where a column's name "
-            "should. Name the column with --column, or pass --no-header or --input-format text."
+        return RayvecError(
+            f"Cannot read line {number:,} of {self.label} as fields separated by "
+            f"{'--separator' if separator == STAND_IN else repr(separator)}: {reason}. Quote the "
+            f"fields that hold separators or quotes, or name the --separator; or, if {other}."
         )
-    return dialect
 
 
-def _has_swallowed_rows(row: Sequence[str]) -> bool:
-    """Whether a stray quote in a TSV has made the rows after it part of one cell."""
-    return any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in row)
+def _line_in(data: bytes, before: int, at: int) -> str:
+    filled = (number for number, line in enumerate(io.BytesIO(data), before + 1) if line != b"\n")
+    return f"line {next(itertools.islice(filled, at, None)):,}"
 
 
-def _dialect(
-    sample: list[str], separator: str, options: InputOptions, declared: bool, quoted: bool
-) -> _Dialect:
-    named = set(options.columns)
-    rows: list[list[str]] = []
-    reader = _reader([*sample, ""], separator, quoted)
-    try:
-        rows.extend(reader)
-        stray_quotes = any(map(_has_swallowed_rows, rows))
-    except csv.Error:  # unless the sample merely ends inside a quoted field
-        stray_quotes = len(sample) < _SAMPLE_LINES or reader.line_num <= len(sample)
-    if separator == "\t" and stray_quotes:
-        quoted, rows = False, list(_reader(sample, separator, False))
-    filled = [
-        (number, [cell.strip() for cell in row])
-        for number, row in enumerate(rows)
-        if not _blank(row) and not (declared and number == 0)
-    ]
-    if not filled:
-        return _Dialect(separator, quoted, 0, [], [], [])
-    if options.no_header:
-        names = [str(number + 1) for number in range(len(filled[0][1]))]
-        return _Dialect(separator, quoted, filled[0][0] - 1, names, [it for _, it in filled], [])
-    usual_cells = Counter(sum(map(bool, row)) for _, row in reversed(filled)).most_common(1)[0][0]
-    by_name = (at for at, (_, row) in enumerate(filled) if named and named <= set(row))
-    # A title fills fewer cells than a row of data does; pandas leaves the first name empty.
-    by_shape = (
-        at
-        for at, (_, row) in enumerate(filled)
-        if sum(map(bool, row)) + (not row[0]) >= usual_cells
-    )
-    at = next(itertools.chain(by_name, by_shape))
-    title = [next(filter(None, row)) for _, row in filled[:at]]
-    return _Dialect(separator, quoted, *filled[at], [row for _, row in filled[at + 1 :]], title)
-
-
-def _kind(cells: Sequence[str]) -> pa.DataType:
-    cells = [cell for cell in cells if cell not in _NULLS]
-    if not cells:
-        return pa.null()
-    if all(_NUMBER.fullmatch(cell) for cell in cells):
-        return pa.int64()
-    lists = sum(bool(_LIST.fullmatch(cell)) for cell in cells)
-    return pa.list_(pa.string()) if lists >= len(cells) / 2 else pa.string()
-
-
-def _parse_list(cell: str) -> list[Any] | None:
-    """A list as JSON or Python writes it."""
-    if cell.startswith("[") and cell.endswith("]"):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                value = parse(cell)
-            except (ValueError, SyntaxError, RecursionError, MemoryError):
-                continue
-            # Python would glue the items of NumPy's ['a' 'b'] into one.
-            if isinstance(value, list) and (parse is json.loads or repr(value) == cell):
-                return value
-    return None
-
-
-def _list_cell(cell: str, where: str) -> list[Any] | None:
-    cell = cell.strip()
-    items = _parse_list(cell)
-    if items is None and cell not in _NULLS:
-        raise RayvecError(
-            f'The {where} holds lists, but {shown(cell)} is not one. Write it as JSON: ["a", "b"].'
-        )
-    return items
-
-
-def _exact_integers(cells: pa.Array) -> pa.Array:
-    """Makes the cells int64, if that loses nothing: 007 stays text."""
-    cells = pc.if_else(pc.is_in(cells, pa.array(_NULLS)), None, cells)
-    try:
-        numbers = cells.cast(pa.int64())
-    except pa.ArrowInvalid:
-        return cells
-    return numbers if numbers.cast(pa.string()).equals(cells) else cells
+def _line_among(numbers: Sequence[int], at: int) -> str:
+    return f"line {numbers[at]:,}"

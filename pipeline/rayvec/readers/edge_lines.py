@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 
 from rayvec.readers.decoding import Text, lines_of
 from rayvec.readers.edges import edges_of, is_usual_header, note_unused
+from rayvec.readers.ids import ids_from_text
+from rayvec.readers.places import Place
 from rayvec.readers.reading import Reading
 from rayvec.readers.tokens import Words
 from rayvec_workers.errors import RayvecError, shown
@@ -88,9 +90,10 @@ def _edges(
     refuse(
         (widths < 2) | (has_comma.true_count == len(sources)),
         "Write two nodes with a space between them; or, if commas part them, "
-        "pass --input-format csv.",
+        "pass --input-format csv; or name another --separator.",
     )
-    columns = [sources, field(1), *([field(weight)] if isinstance(weight, int) else [])]
+    ends = [ids_from_text(it, Place(None, label, row), False) for it in (sources, field(1))]
+    columns = [*ends, *([field(weight)] if isinstance(weight, int) else [])]
     edges = list(edges_of(columns, label, row, reading))
     if widths.max() > 2:
         # NetworkX ends a line with a dictionary, which has spaces in it.

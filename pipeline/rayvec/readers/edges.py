@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import re
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,14 +11,18 @@ import pyarrow.compute as pc
 
 from rayvec.options import InputOptions
 from rayvec.readers.arrow_types import is_text
+from rayvec.readers.ids import as_tokens
+from rayvec.readers.places import Place, RowName, find_column, first_failure
 from rayvec.readers.reading import Reading
-from rayvec.readers.tokens import Words, as_tokens, is_present
-from rayvec.store.account import Account
+from rayvec.readers.tokens import Words, is_present
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 
-_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")  # as pandas and R save their row numbers
-_NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
+INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")  # as pandas and R save their row numbers
+NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
+_USUAL_COLUMN = re.compile(
+    r"(?i).*(text|token|sent|line|body|content|doc|item|word|session|walk|seq|\d$)|.?$"
+)
 _ENDS = (("source", "target"), ("src", "dst"), ("from", "to"))
 _USUAL_NAME = re.compile(
     r"(source|target|src|dst|dest|destination|from|to|start|end|head|tail|left|right|node|vertex|"
@@ -33,39 +36,57 @@ def is_usual_header(names: Sequence[str]) -> bool:
     return all(_USUAL_NAME.fullmatch(name) for name in names)
 
 
-def is_an_edge(first: Sequence[str], rows: Sequence[Sequence[str]], where: str) -> bool:
-    """Whether a CSV's first row is surely no header: it has a number, or a node of other rows."""
+def is_data(
+    first: Sequence[str], rows: Sequence[Sequence[str]], where: str, options: InputOptions
+) -> bool:
+    """Whether the first row of edges or attributes is surely no header: it has a number, or a
+    value of other rows."""
     if first[1:] and list(first) == [str(number) for number in range(len(first))]:
-        raise RayvecError(
-            f"The first row of {where}, {','.join(first)}, may be an edge or pandas's header. "
-            "For an edge, pass --no-header; otherwise give the columns names."
-        )
-    nodes = {cell for row in rows for cell in row[:2] if cell}
-    return any(cell in nodes for cell in first[:2]) or any(map(_NUMBER.fullmatch, first[:3]))
+        if options.edges:
+            raise RayvecError(
+                f"The first row of {where}, {','.join(first)}, may be an edge or pandas's header. "
+                "For an edge, pass --no-header; otherwise give the columns names."
+            )
+        return False
+    width = 2 if options.edges else len(first)
+    values = {cell for row in rows for cell in row[:width] if cell}
+    numbers = first[:3] if options.edges else first[:1]
+    return any(cell in values for cell in first[:width]) or any(map(NUMBER.fullmatch, numbers))
 
 
 def warn_of_header(
-    names: Sequence[str], rows: Sequence[Sequence[str]], where: str, account: Account
+    chosen: Sequence[str],
+    names: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    where: str,
+    reading: Reading,
 ) -> None:
     """Warns of a header with unusual names, unless numbers below it show that it is one."""
-    columns = zip(*rows, strict=False)
-    if not any(all(map(_NUMBER.fullmatch, column)) for column in columns):
-        account.warn(
-            f"{where}: took {', '.join(map(shown, names))} for a header. "
-            "If that is an edge, pass --no-header."
+    if reading.options.edges:
+        columns = zip(*(row[:3] for row in rows), strict=False)
+        is_sure = is_usual_header(chosen[:2]) or any(
+            all(map(NUMBER.fullmatch, it)) for it in columns
+        )
+    else:
+        is_sure = bool(names[1:] or reading.options.columns or _USUAL_COLUMN.match(names[0]))
+    if not is_sure:
+        reading.account.warn(
+            f"{where}: took {', '.join(map(shown, chosen[:2]))} for a header. "
+            f"If that is {'an edge' if reading.options.edges else 'data'}, pass --no-header."
         )
 
 
 def edge_columns(names: Sequence[str], options: InputOptions, where: str) -> list[str]:
     """The columns of the two nodes, and then that of --weight."""
     listing, weight = ", ".join(map(shown, names[:20])), options.weight
+    weight = weight and (find_column(names, weight) or weight)
     if weight is not None and weight not in names:
         if not (weight.isdecimal() and 1 <= int(weight) <= len(names)):
             raise RayvecError(
                 f"{where} has no column {shown(weight)}. Give --weight one of: {listing}."
             )
         weight = names[int(weight) - 1]
-    others = [name for name in names if name != weight and not _INDEX.fullmatch(name)]
+    others = [name for name in names if name != weight and not INDEX.fullmatch(name)]
     folded = {name.lower(): name for name in others}
     ends = next(([folded[a], folded[b]] for a, b in _ENDS if {a, b} <= set(folded)), others[:2])
     if len(ends) < 2:
@@ -90,10 +111,10 @@ def note_unused(names: Sequence[str], chosen: Sequence[str], reading: Reading) -
 
 
 def edges_of(
-    columns: Sequence[pa.Array], where: str, row: Callable[[int], str], reading: Reading
+    columns: Sequence[pa.Array], where: str, row: RowName, reading: Reading
 ) -> Iterator[Words]:
     """Each edge's two nodes in turn. `row` names a row of the columns, as "line 7"."""
-    ends = [as_tokens(column, where) for column in columns[:2]]
+    ends = [as_tokens(column, Place(None, where, row)) for column in columns[:2]]
     if ends[0].type != ends[1].type:
         ends = [end.cast(pa.string()) for end in ends]
     whole = pc.and_(*map(is_present, ends))
@@ -121,17 +142,11 @@ def _weights(column: pa.Array, refuse: Callable[[int, object], RayvecError]) -> 
     if is_text(column.type):
         column = pc.utf8_trim_whitespace(column.cast(pa.string(), safe=False))
 
-    def fails(count: int) -> bool:
-        try:
-            column[:count].cast(pa.float64(), safe=False)
-        except pa.ArrowException:
-            return True
-        return False
-
-    # Arrow does not say which value it could not read.
     good = len(column)
-    if fails(good):
-        good = max(0, bisect.bisect(range(good), False, key=fails) - 1)
+    try:
+        column.cast(pa.float64(), safe=False)
+    except pa.ArrowException:
+        good = first_failure(good, lambda part: column[part].cast(pa.float64(), safe=False))
     values = np.full(len(column), np.nan)
     if good:
         values[:good] = column[:good].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

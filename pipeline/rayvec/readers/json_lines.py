@@ -1,31 +1,44 @@
 """JSON Lines. Each line is an object, or by itself a list of tokens or a string of text."""
 
+import codecs
 import functools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from rayvec.options import InputOptions
 from rayvec.readers.columns import choose_columns, read_rows
-from rayvec.readers.decoding import Text, line_ends
-from rayvec.readers.memory import UNCONVERTIBLE, lists_to_arrow
+from rayvec.readers.decoding import BETWEEN_LINES, Cut, Text, line_ends
+from rayvec.readers.memory import lists_to_arrow
+from rayvec.readers.places import UNCONVERTIBLE, Place, RowName, find_column
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec_workers.errors import RayvecError, shown
 
 _SURROGATE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
 _ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)|\\.", re.IGNORECASE)
+_CURE = "Write one whole JSON object on each line, as `jq -c '.[]'` does."
+# A file that starts so may be one large array. That shows before its line has been read whole.
+_ARRAY_LINES = replace(BETWEEN_LINES, reach=2**26, cure=_CURE)
+
+
+def cut_for(head: bytes, label: str) -> Cut:
+    start = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    if re.match(rb"\[\s*[{[]|\[[ \t]*[\r\n]", start):
+        raise RayvecError(f"{label} is not JSON Lines, but one array of rows. {_CURE}")
+    return _ARRAY_LINES if start.startswith(b"[") else BETWEEN_LINES
 
 
 def read_json_lines(chunks: Iterable[Text], label: str, reading: Reading) -> Iterator[InputBatch]:
     first, passed = None, 0
     for text in chunks:
         first = text.offset if first is None else first
-        if rows := _read_chunk(text, reading):
-            row = functools.partial(_line, text, first, passed, reading)
-            yield from read_rows(rows, label, reading, rows.schema.names[0], row)
+        row = functools.partial(_line, text, first, passed, reading)
+        if found := _read_chunk(text, row, reading):
+            yield from read_rows(found[0], label, reading, found[1], row)
         passed += line_ends(text.data)
 
 
@@ -36,7 +49,10 @@ def _line(text: Text, first: int, passed: int, reading: Reading, at: int) -> str
     return f"line {filled[at]:,}"
 
 
-def _read_chunk(text: Text, reading: Reading) -> pa.RecordBatch | None:
+def _read_chunk(
+    text: Text, row_name: RowName, reading: Reading
+) -> tuple[pa.RecordBatch, str] | None:
+    """The chosen columns, and the name of the first."""
     options, account, rows, offset = reading.options, reading.account, [], text.offset
     for number, line in enumerate(text.data.splitlines(keepends=True)):
         content = line.decode().removeprefix("\ufeff").strip()
@@ -53,24 +69,26 @@ def _read_chunk(text: Text, reading: Reading) -> pa.RecordBatch | None:
         for name, value in row.items():
             if examples.get(name) in (None, []):
                 examples[name] = value
-    named = set(options.columns)
-    if all(value is None for value in examples.values()) and (not rows or named <= set(examples)):
+    keys = [*examples, *reading.partition]
+    has_named = all(find_column(keys, name) is not None for name in options.columns)
+    if all(value is None for value in examples.values()) and (not rows or has_named):
         account.null_rows += len(rows)
         return None
     try:
         schema = pa.schema((name, _type_of(value)) for name, value in examples.items())
         names = choose_columns(schema, text.place, reading)
     except RayvecError as error:
-        if named <= set(examples):
+        if has_named:
             raise
         account.null_rows += len(rows)  # as they would be, beside rows that have the key
         reading.columns.lacking = str(error)
         return None
+    own = [name for name in names if name in examples]
     columns = [
-        lists_to_arrow([row.get(n) for row in rows], f"column {shown(n)} of {text.place}")
-        for n in names
+        lists_to_arrow([row.get(name) for row in rows], Place(name, text.label, row_name))
+        for name in own
     ]
-    return pa.record_batch(columns, names)
+    return pa.record_batch(columns, own), names[0]
 
 
 def _whole_characters(line: str, where: str, reading: Reading) -> str:

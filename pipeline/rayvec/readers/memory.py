@@ -8,12 +8,12 @@ from typing import Any
 import pyarrow as pa
 
 from rayvec.options import InputOptions
-from rayvec.readers.columns import read_rows, rows_after, wanted_columns
+from rayvec.readers.columns import read_rows, wanted_columns
+from rayvec.readers.places import UNCONVERTIBLE, Place, first_failure, rows_after
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec_workers.errors import RayvecError, shown
 
 _BATCH_TOKENS = 2**18
-UNCONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError)
 SENTENCES_HINT = (
     "A string is always a path; pass sentences as lists of tokens, "
     "as in [line.split() for line in lines]."
@@ -74,8 +74,10 @@ def from_series(series: Any) -> InMemory:
     try:
         return from_column(pa.array(series), series.name)
     except UNCONVERTIBLE as error:
+        at = first_failure(len(series), lambda part: pa.array(series.iloc[part]))
         raise RayvecError(
-            f"Cannot read the Series: {error}. Its values must be all text, or all lists of tokens."
+            f"Cannot read the Series: row {at + 1:,} holds {shown(series.iloc[at])}. "
+            "Its values must be all text, or all lists of tokens."
         ) from error
 
 
@@ -90,14 +92,18 @@ def from_pandas(frame: Any) -> pa.Table:
     return pa.table(columns, list(map(str, frame.columns)))
 
 
-def lists_to_arrow(rows: Sequence[Any], where: str) -> pa.Array:
-    try:
-        return pa.array(rows)
-    except UNCONVERTIBLE as error:
-        raise RayvecError(
-            f"Cannot read {where}: {error}. Its values must be of one kind, "
-            "and tokens all strings or all integers of 64 bits."
-        ) from error
+def lists_to_arrow(rows: Sequence[Any], place: Place) -> pa.Array:
+    for kind in (None, pa.uint64(), pa.list_(pa.uint64())):  # Arrow takes an integer for an int64
+        try:
+            return pa.array(rows, kind)
+        except UNCONVERTIBLE as error:
+            if kind is None and not isinstance(error, OverflowError):
+                break
+    at = min(first_failure(len(rows), lambda part: pa.array(rows[part])), len(rows) - 1)
+    raise RayvecError(
+        f"{place.cell(at)} holds {shown(str(rows[at]))}. Its values must be of one kind, "
+        "and tokens all strings or all integers of 64 bits."
+    )
 
 
 def _edge_batches(rows: Iterator[Any]) -> Iterator[pa.RecordBatch]:
@@ -114,10 +120,12 @@ def _edge_batches(rows: Iterator[Any]) -> Iterator[pa.RecordBatch]:
         return values
 
     edges = itertools.starmap(fields, enumerate(rows, 1))
+    passed = 0
     while some := list(itertools.islice(edges, _BATCH_TOKENS)):
+        row, passed = rows_after(passed), passed + len(some)
         columns = enumerate(itertools.zip_longest(*some), 1)
         yield pa.record_batch(
-            {str(at): lists_to_arrow(it, f"field {at} of the edges") for at, it in columns}
+            {str(at): lists_to_arrow(it, Place(str(at), "the edges", row)) for at, it in columns}
         )
 
 
@@ -127,8 +135,7 @@ def _sentence_batches(rows: Iterator[Any]) -> Iterator[pa.RecordBatch]:
     size = number = 0
 
     def batch() -> pa.RecordBatch:
-        where = f"sentences {number - len(held) + 1:,} to {number:,}"
-        lists = lists_to_arrow(held, where)
+        lists = lists_to_arrow(held, Place(None, "the input", rows_after(number - len(held))))
         if pa.types.is_null(lists.type):
             lists = lists.cast(pa.list_(pa.string()))
         return pa.record_batch({"tokens": lists})

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rayvec.readers.columns import choose_columns, read_rows, rows_after
+from rayvec.readers.columns import choose_columns, read_rows
+from rayvec.readers.places import rows_after
 from rayvec.readers.reading import InputBatch, Reading
 from rayvec_workers.errors import RayvecError
 
@@ -16,7 +17,8 @@ def read_parquet(
     """Reads the row groups that start within the span."""
     try:
         parquet = pq.ParquetFile(file, buffer_size=2**22, pre_buffer=False)
-        names = choose_columns(parquet.schema_arrow, label, reading)
+        chosen = choose_columns(parquet.schema_arrow, label, reading)
+        names = [name for name in chosen if name in parquet.schema_arrow.names]
         done = before = 0
         if isinstance(file, pa.NativeFile):
             reading.bytes_done = lambda: file.size() * done // parquet.metadata.num_rows
@@ -30,7 +32,7 @@ def read_parquet(
                 for rows in parquet.iter_batches(count, [number], names, use_threads=False):
                     done += len(rows)
                     row, passed = rows_after(passed), passed + len(rows)
-                    yield from read_rows(rows.select(names), label, reading, names[0], row)
+                    yield from read_rows(rows.select(names), label, reading, chosen[0], row)
     except (pa.ArrowException, OSError) as error:
         raise RayvecError(
             f"{label} is a truncated or damaged Parquet file ({error}). Copy it again."

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import pyarrow as pa
 
 from rayvec.options import InputOptions
+from rayvec.readers.decoding import Text
+from rayvec.readers.findings import Findings
 from rayvec.readers.tokens import Words
 from rayvec.store.account import Account
 from rayvec_workers.errors import RayvecError, shown
@@ -51,6 +53,11 @@ class Reading:
     options: InputOptions
     account: Account = field(default_factory=Account)
     columns: ColumnChoices = field(default_factory=ColumnChoices)
+    findings: Findings = field(default_factory=Findings)
     takes_whole_tables: bool = False  # readers then yield rows with all their columns
+    root: str = ""  # only folders below this name partitions
+    partition: dict[str, str] = field(default_factory=dict)  # of the open file: key=value folders
+    head: Iterable[Text] | None = None  # the start of a table of which this task reads a part
+    is_later_part: bool = False
     bytes_done: Callable[[], int] = int  # of the open file, for those who read only a sample
     lines_before: Callable[[int], int] = int  # a byte of a plain file, or byte 0 of any

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from rayvec.options import Config
+from rayvec.readers.lakes import delta_log_in, live_files
 from rayvec.readers.memory import (
     SENTENCES_HINT,
     InMemory,
@@ -32,12 +33,14 @@ from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage.location import Entry, Location
 
 _PATHS = (str, os.PathLike, Location)
+_MARKER = re.compile(r".*_\$folder\$|Thumbs\.db|desktop\.ini|~\$.*")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
 @dataclass(frozen=True)
 class Files:
     entries: list[Entry]
+    from_folders: bool = False
 
     def identity(self) -> dict[str, Any]:
         """What tells this input from another: its files' names, sizes and times."""
@@ -51,7 +54,14 @@ class RayDataset:
     dataset: Any
 
 
-Source: TypeAlias = Files | InMemory | RayDataset
+@dataclass(frozen=True)
+class StandardInput:
+    """The driver reads it, once."""
+
+    nbytes: int = 0  # its size shows only as it is read
+
+
+Source: TypeAlias = Files | InMemory | RayDataset | StandardInput
 
 
 def written_by(config: Config) -> list[Location]:
@@ -113,7 +123,13 @@ def _is(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def _paths(paths: Iterable[Any], ours: Sequence[Location]) -> Files | Corpus:
+def _paths(paths: Iterable[Any], ours: Sequence[Location]) -> Files | Corpus | StandardInput:
+    paths = list(paths)
+    if any(isinstance(path, str) and path == "-" for path in paths) and not os.path.exists("-"):
+        if paths[1:]:
+            raise RayvecError("Standard input (-) must be the only input. Pipe the files in too.")
+        return StandardInput()
+    from_folders = False
     entries: dict[Location, Entry] = {}  # a file that two arguments name is read once
     prepared, is_ours = [], written.among(ours)
     for path in paths:
@@ -137,13 +153,14 @@ def _paths(paths: Iterable[Any], ours: Sequence[Location]) -> Files | Corpus:
                 f"The input {shown(text, 200)} holds no files, apart from hidden ones and markers "
                 "(names that start with . or _). Check the path."
             )
+        from_folders = from_folders or (found[1:] != [] and location.is_folder())
         entries.update((entry.path, entry) for entry in found)
     if prepared and (entries or len(prepared) > 1):
         raise RayvecError(
             f"{prepared[0]} is a prepared corpus, which must be the only input. "
             "To combine inputs, prepare them together."
         )
-    return Corpus.open(prepared[0]) if prepared else Files(list(entries.values()))
+    return Corpus.open(prepared[0]) if prepared else Files(list(entries.values()), from_folders)
 
 
 def _is_prepared(folder: Location) -> bool:
@@ -164,7 +181,8 @@ def _expand(location: Location, text: str) -> list[Entry]:
     matches = sorted(set(_glob(root, parts)))
     if not matches:
         raise RayvecError(f"The pattern {shown(text, 200)} matches no file. Check the path.")
-    return [entry for match in matches for entry in _files_at(match)]
+    entries = [entry for match in matches for entry in _files_at(match)]
+    return live_files(entries, delta_log_in(root), must=False)
 
 
 def _glob(folder: Location, parts: Sequence[str]) -> Iterator[Location]:
@@ -191,9 +209,10 @@ def _files_at(location: Location) -> list[Entry]:
     if not location.is_folder():
         raise RayvecError(
             f"The input {location} is a pipe or a device, which workers cannot open. "
-            "Save it to a file first."
+            "Save it to a file first, or pipe it in and give - as the input."
         )
-    return [e for e in location.files() if is_visible(e.path.uri[len(location.uri) :])]
+    files = location.files()
+    return live_files([e for e in files if is_visible(e.path.uri[len(location.uri) :])], files)
 
 
 def is_visible(relative_path: str) -> bool:
@@ -202,4 +221,8 @@ def is_visible(relative_path: str) -> bool:
 
 def _hidden(name: str) -> bool:
     """Whether a name is skipped. As in Spark, _key=value is a partition, and so is data."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+    return (
+        bool(_MARKER.fullmatch(name))
+        or name.startswith(".")
+        or (name.startswith("_") and "=" not in name)
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import threading
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -12,15 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.options import InputOptions
-from rayvec.readers.arrow_types import is_text
 from rayvec.readers.decoding import MAX_TOKEN_BYTES
+from rayvec.readers.ids import as_tokens, check_length
+from rayvec.readers.places import Place
+from rayvec.readers.words import lower_case, spaced_out
 from rayvec.store.account import Account
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array, list_offsets
 from rayvec_workers.storage.retries import raise_if_cancelled
 
-# Under `words`, a token is a run of letters, digits, marks, _ and joiners, or one other character.
-_PUNCTUATION = r"([^\pL\pN\pM\p{Pc}\x{200c}\x{200d}\x{ad}])"
 _UNSEGMENTED = r"[\p{Han}\p{Hiragana}]{7}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{24}"
 _ONE_TOKENIZER = threading.RLock()  # tasks may be threads, which a user's function need not bear
 
@@ -53,13 +54,39 @@ def split_text(lines: pa.Array, options: InputOptions, where: str, account: Acco
     if callable(options.tokenizer):
         with _ONE_TOKENIZER:
             lists = _call_tokenizer(options.tokenizer, lines, where)
-        return list_items(lists, where, account)
+        return list_items(lists, Place(None, where), account)
+    if options.token_separator:
+        return _split_at(options.token_separator, _cleaned(lines), where)
     lists = pc.ascii_split_whitespace(lines)
     words = lists.flatten().cast(pa.string())
     if _longest(words) > MAX_TOKEN_BYTES:
         long = words.filter(pc.greater(pc.binary_length(words), MAX_TOKEN_BYTES))
-        _check_length(pc.utf8_split_whitespace(long).flatten(), where)
+        check_length(pc.utf8_split_whitespace(long).flatten(), where)
     return Words(words, list_offsets(lists)[1:], from_text=True)
+
+
+def _split_at(separator: str, lines: pa.Array, where: str) -> Words:
+    """As in a CSV, a token in double quotes may hold the separator."""
+    lists = pc.split_pattern(lines, separator)
+    if len(separator) == 1 and (has_quotes := pc.match_substring(lines, '"')).true_count:
+
+        def tokens_of(line: str) -> list[str]:
+            try:
+                return next(
+                    csv.reader([line], delimiter=separator, strict=True, skipinitialspace=True)
+                )
+            except csv.Error:  # the quotes are part of a name
+                return line.split(separator)
+
+        quoted = pa.array(list(map(tokens_of, lines.filter(has_quotes).to_pylist())), lists.type)
+        flags = has_quotes.to_numpy(zero_copy_only=False)
+        order = np.where(flags, len(lists) + np.cumsum(flags) - 1, np.arange(len(lists)))
+        lists = pa.concat_arrays([lists, quoted]).take(order)
+    tokens = pc.utf8_trim_whitespace(lists.flatten())
+    check_length(tokens, where)
+    present = is_present(tokens)
+    breaks = running_total(present.to_numpy(zero_copy_only=False))[list_offsets(lists)[1:]]
+    return Words(tokens.filter(present), breaks, from_text=False)
 
 
 def _call_tokenizer(
@@ -83,39 +110,18 @@ def _call_tokenizer(
         raise RayvecError(f"Your tokenizer must return strings; on {where}: {error}.") from error
 
 
-def list_items(lists: pa.Array, where: str, account: Account) -> Words:
+def list_items(lists: pa.Array, place: Place, account: Account) -> Words:
     """Takes the items of lists, none of them null, as words, with a break after each list."""
-    breaks = np.cumsum(pc.list_value_length(lists).to_numpy(), dtype=np.int64)
-    values = as_tokens(pc.list_flatten(lists), where)
+    ends = breaks = np.cumsum(pc.list_value_length(lists).to_numpy(), dtype=np.int64)
+    values = as_tokens(
+        pc.list_flatten(lists), place.by(lambda at: int(ends.searchsorted(at, "right")))
+    )
     present = is_present(values)
     if missing := len(values) - present.true_count:
         account.null_tokens += missing
         breaks = running_total(present.to_numpy(zero_copy_only=False))[breaks]
         values = values.filter(present)
     return Words(values, breaks, from_text=False)
-
-
-def as_tokens(values: pa.Array, where: str) -> pa.Array:
-    """Casts values to strings or int64, and refuses those that would not stay exact."""
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
-    try:
-        if pa.types.is_integer(values.type):
-            return values.cast(pa.int64())
-        if is_text(values.type) or pa.types.is_null(values.type):
-            values = values.cast(pa.string())
-            values.validate(full=True)
-            _check_length(values, where)
-            return values
-    except pa.ArrowInvalid as error:
-        raise RayvecError(
-            f"{where} holds a token that is neither UTF-8 nor an int64 ({error}). "
-            "Store such tokens as strings."
-        ) from error
-    raise RayvecError(
-        f"{where} holds tokens of type {values.type}. Tokens must be strings or integers: "
-        "cast them."
-    )
 
 
 def is_present(values: pa.Array) -> pa.Array:
@@ -134,15 +140,6 @@ def running_total(values: Array) -> Array:
 
 def _longest(strings: pa.Array) -> int:
     return pc.max(pc.binary_length(strings)).as_py() or 0
-
-
-def _check_length(tokens: pa.Array, where: str) -> None:
-    if _longest(tokens) > MAX_TOKEN_BYTES:
-        token = tokens.filter(pc.greater(pc.binary_length(tokens), MAX_TOKEN_BYTES))[0].as_py()
-        raise RayvecError(
-            f"{where} has a token of more than {MAX_TOKEN_BYTES:,} bytes, the limit; it starts "
-            f"with {shown(token, 30)}. Separate tokens by spaces, or leave this file out."
-        )
 
 
 def _cleaned(strings: pa.Array) -> pa.Array:
@@ -166,12 +163,15 @@ def tokenize(runs: Sequence[Words], options: InputOptions) -> Tokens:
     if not runs[0].from_text:
         if not lower:
             return Tokens(words, ids, breaks)
-        merged = pc.dictionary_encode(pc.utf8_lower(words))
+        merged = pc.dictionary_encode(lower_case(words, options.tokenizer_version))
         return Tokens(merged.dictionary, merged.indices.to_numpy().take(ids), breaks)
 
-    words = _cleaned(pc.utf8_lower(words) if lower else words)
-    if options.tokenizer == "words":
-        words = pc.replace_substring_regex(words, _PUNCTUATION, r" \1 ")
+    version, splits = options.tokenizer_version, options.tokenizer == "words"
+    if splits and version > 1:  # first, as a sigma is final by what is left of its word
+        words = spaced_out(_cleaned(words), version)
+    words = _cleaned(lower_case(words, version) if lower else words)
+    if splits and version == 1:
+        words = spaced_out(words, version)
     lists = pc.utf8_split_whitespace(words)
     present = is_present(lists.flatten())
     parts = _encoded(lists.flatten().filter(present), encoded.dictionary)

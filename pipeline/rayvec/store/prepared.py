@@ -53,7 +53,7 @@ class Corpus:
     def open(cls, folder: Location) -> Corpus:
         content = read_manifest(folder / MANIFEST, "corpus")
         with fields_of(folder / MANIFEST):
-            content["options"] = InputOptions.of(content["options"])
+            content["options"] = InputOptions.from_json(content["options"])
             content["account"] = Account.from_json(content["account"])
             content["files"] = [EncodedFile(**file) for file in content["files"]]
             return cls(folder, **content)

@@ -11,7 +11,12 @@ from rayvec_workers.errors import shown
 from rayvec_workers.storage.location import Location
 
 _TUNED = ("lr", "min_lr")
-_AS_IN_VERSION_1 = {"context": "both", "holdout": 0, "no_header": False, "edges": False}
+_AS_IN_VERSION_1 = {
+    "context": "both",
+    "holdout": 0,
+    "no_header": False,
+    "edges": False,
+} | dict.fromkeys(["separator", "token_separator", "null_values", "time_format"])
 
 
 def version_for(settings: Mapping[str, Any]) -> int:
@@ -48,7 +53,7 @@ class RunSpec:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> RunSpec:
         flat = content["settings"]
-        sections = ModelOptions.of(flat), InputOptions.of(flat), RefreshOptions.of(flat)
+        sections = ModelOptions.of(flat), InputOptions.from_json(flat), RefreshOptions.of(flat)
         return cls(*sections, content["defaulted"], content["source"])
 
     def to_json(self) -> dict[str, Any]:
@@ -87,7 +92,7 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str
     return [
         f"{flag(name)} was {shown(old[name])} and is now {shown(value)}"
         for name, value in new.items()
-        if old[name] != value
+        if old[name] != value and name != "tokenizer_version"  # what was made before still counts
     ]
 
 

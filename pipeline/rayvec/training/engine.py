@@ -46,10 +46,7 @@ def _weight(source: Source | Corpus, options: InputOptions) -> float:
         return source.nbytes
 
     def is_row_by_row(name: str) -> bool:
-        return callable(options.tokenizer) or format_of(name, b"", options) not in (
-            "text",
-            "parquet",
-        )
+        return callable(options.tokenizer) or format_of(name, b"", options) == "jsonl"
 
     return sum(
         it.size * (_ROW_BY_ROW if is_row_by_row(it.path.name) else 1) for it in source.entries

@@ -24,6 +24,7 @@ from rayvec.store.prepared import Corpus
 from rayvec.training.engine import address_for
 from rayvec.training.preparation import attributes_of
 from rayvec.training.refresh import Refresh
+from rayvec_workers.errors import RayvecError
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,9 @@ def forecast(paths: list[str], config: Config) -> Forecast:
     if isinstance(source, Corpus):
         corpus, fraction = source.narrowed(config), 1.0
         tokens, counts, pieces = corpus.account.tokens_read, corpus.counts, corpus.pieces
+    elif not isinstance(source, Files):
+        raise RayvecError("`rayvec plan` samples files, and not standard input. Save it to a file.")
     else:
-        assert isinstance(source, Files)
         found = estimate(source.entries, config.input, config.model.has_features)
         tokens, counts, fraction = found.tokens, found.counts, found.fraction
         pieces = -(-tokens // PIECE_TOKENS)

@@ -221,6 +221,9 @@ class _Attempt:
         if not self.space.has_corpus(job):
             # A scratch disk was lost. The same input encodes to the same pieces, so go on.
             self.progress.warn("The encoded corpus is gone, and is made again.")
+            rules = job.spec.input.tokenizer_version
+            input = dataclasses.replace(self.config.input, tokenizer_version=rules)
+            self.config = dataclasses.replace(self.config, input=input)
             name, corpus = self._prepare(runtime)
             self.space.record(dataclasses.replace(job, corpus=name))
             return corpus

@@ -95,7 +95,9 @@ class Refresh:
             )
         if "min_lr" in kept and "lr" in given:
             kept["min_lr"] = min(kept["min_lr"], config.model.rates[0])
-        return cls(old, make_config({**lent, **kept, **given}), old.identity, list(kept))
+        config = make_config({**lent, **kept, **given})
+        input = replace(config.input, tokenizer_version=trained.tokenizer_version)
+        return cls(old, replace(config, input=input), old.identity, list(kept))
 
     @property
     def ranking(self) -> Ranking | None:

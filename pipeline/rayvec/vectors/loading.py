@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rayvec.corpus.subwords import Subwords
-from rayvec.readers.compression import members
+from rayvec.readers.compression import Member, members
 from rayvec.store import runs
 from rayvec.store.runs import Run
 from rayvec.vectors.cached import CachedRows
@@ -21,6 +21,7 @@ from rayvec.vectors.formats.parquet import ParquetRows, read_parquet
 from rayvec.vectors.formats.safetensors import read_safetensors
 from rayvec.vectors.formats.word2vec import read_word2vec
 from rayvec.vectors.model import Vectors
+from rayvec.vectors.repeats import without_repeats
 from rayvec.vectors.stored import ChosenRows, Stored
 from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.records import INPUT, OUTPUT
@@ -48,14 +49,16 @@ def load(path: str | os.PathLike[str]) -> Vectors:
 def open_model(path: Location) -> Stored:
     if entry := path.entry():
         identity = f"{entry.size} {entry.modified_ns}"
-        return dataclasses.replace(_open_file(path), files=[path], identity=identity)
+        return dataclasses.replace(
+            without_repeats(_open_file(path)), files=[path], identity=identity
+        )
     if not path.exists():
         raise RayvecError(f"The model {path} does not exist. Name a run's folder or a vector file.")
     parts = [child for child in path.children() if re.fullmatch(r"[^._].*\.parquet", child.name)]
     if parts and not any(
         (path / name).exists() for name in (runs.MANIFEST, runs.WORK, "corpus.json")
     ):
-        return read_parquet(path, parts)
+        return without_repeats(read_parquet(path, parts))
     return open_run(Run.open(path))
 
 
@@ -134,20 +137,23 @@ def _open_file(path: Location) -> Stored:
     with path.open() as file:
         if file.size() and file.read_at(5, 0) == b"PAR1\x15":
             return read_parquet(path, [path])
-        found = list(members(file, str(path)))
-        if len(found) != 1:
-            raise RayvecError(
-                f"{path} is an archive of {len(found)} files. Unpack it, and name one."
-            )
-        stream, label = found[0].stream, found[0].label
-        head = stream.peek(64)[:64]
-        if re.match(rb'(?s).{4}\x00{4}\{\s*"', head):
-            tokens, counts, rows = read_safetensors(stream, label)
-            return Stored(path, tokens, counts, [rows])
-        if fasttext.HEAD.match(head):
-            return fasttext.read_fasttext(path, stream, label)
-        for magic, what in _FOREIGN.items():
-            if re.match(magic, head):
-                raise RayvecError(f"{label} is {what}.")
-        tokens, rows = read_word2vec(stream, label)
-        return Stored(path, tokens, None, [rows])
+        first = next(found := members(file, str(path)), None)
+        count = 1 if first and first.label == str(path) else bool(first) + sum(1 for _ in found)
+    if count != 1:
+        raise RayvecError(f"{path} is an archive of {count} files. Unpack it, and name one.")
+    with path.open() as file:
+        return _read_member(path, next(found := members(file, str(path))))
+
+
+def _read_member(path: Location, member: Member) -> Stored:
+    stream, label, head = member.stream, member.label, member.head
+    if re.match(rb'(?s).{4}\x00{4}\{\s*"', head):
+        tokens, counts, rows = read_safetensors(stream, label)
+        return Stored(path, tokens, counts, [rows])
+    if fasttext.HEAD.match(head):
+        return fasttext.read_fasttext(path, stream, label)
+    for magic, what in _FOREIGN.items():
+        if re.match(magic, head):
+            raise RayvecError(f"{label} is {what}.")
+    tokens, rows = read_word2vec(stream, label)
+    return Stored(path, tokens, None, [rows])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -15,9 +16,11 @@ import pyarrow as pa
 
 from rayvec.corpus.sessions import group_sessions
 from rayvec.options import InputOptions
+from rayvec.progress import printable
 from rayvec.readers.compression import members
 from rayvec.readers.decoding import BETWEEN_LINES, stream_chunks
 from rayvec.readers.files import PART_BYTES, format_of, plan_parts, read_parts
+from rayvec.readers.places import find_column
 from rayvec.readers.reading import Reading
 from rayvec.readers.sources import Files, resolve
 from rayvec.readers.tokens import running_total, tokenize
@@ -93,7 +96,9 @@ def session_options(trained: InputOptions, given: Mapping[str, Any]) -> InputOpt
     from rayvec.config import make_config
 
     tokenizer = {} if trained.lacks_tokenizer else {"tokenizer": trained.tokenizer}
-    return make_config({"lowercase": trained.lowercase, **tokenizer, **given}).input
+    tokenizer = {} if given.get("token_separator") else tokenizer
+    options = make_config({"lowercase": trained.lowercase, **tokenizer, **given}).input
+    return replace(options, tokenizer_version=trained.tokenizer_version)
 
 
 def read_questions(path: Location, options: InputOptions, kind: str = "auto") -> Questions:
@@ -104,23 +109,20 @@ def read_questions(path: Location, options: InputOptions, kind: str = "auto") ->
     sample = list(itertools.islice(_lines(path, options), _SAMPLE_LINES))
     if not sample:
         raise RayvecError(f"{path} holds no questions. Check the path.")
+    own = tuple(filter(None, (options.separator, options.token_separator)))
     rated = max(
-        _SEPARATORS, key=lambda it: sum(_pair(_fields(text, it)) is not None for _, text in sample)
+        own + _SEPARATORS,
+        key=lambda it: sum(_pair(_fields(text, it)) is not None for _, text in sample),
     )
     four = max(
-        _SEPARATORS[::-1], key=lambda it: sum(len(_fields(text, it)) == 4 for _, text in sample)
+        own + _SEPARATORS[::-1],
+        key=lambda it: sum(len(_fields(text, it)) == 4 for _, text in sample),
     )
     if kind == "auto":
         rows = [_fields(text, four) for _, text in sample if not text.startswith(":")]
         # Sessions of integer ids would pass for rated pairs, but for their "words".
         pairs = [_pair(_fields(text, rated)) or ("0", "0", 0) for _, text in sample]
-        columns = {options.column, options.group_by}
-        if any(
-            columns & set(_fields(text, it))
-            for _, text in sample[:5]
-            for it in _SEPARATORS[:4]
-            if it in text
-        ):
+        if _is_table(sample, options, own + _SEPARATORS[:4]):
             return _sessions(path, options)
         if len(rows) < len(sample) and _mostly([len(row) == 4 for row in rows]):
             kind = "analogy"
@@ -135,6 +137,18 @@ def read_questions(path: Location, options: InputOptions, kind: str = "auto") ->
     return _rated_pairs(path, _lines(path, options), rated)
 
 
+def _is_table(sample: list[Line], options: InputOptions, separators: tuple[str, ...]) -> bool:
+    """Whether the first lines have the columns that the options name."""
+    named = list(filter(None, (options.column, options.group_by)))
+    for cells in (_fields(text, it) for _, text in sample[:5] for it in separators if it in text):
+        if options.no_header:
+            is_pair = len(cells) == 3 and _pair(cells) and not cells[1][0].isdigit()
+            cells = [] if is_pair else [str(number + 1) for number in range(len(cells))]
+        if any(find_column(cells, name) is not None for name in named):
+            return True
+    return False
+
+
 def _mostly(flags: list[bool]) -> bool:
     return sum(flags) > len(flags) / 2
 
@@ -144,7 +158,7 @@ def _is_lines(path: Location, options: InputOptions) -> bool:
         return False
     with path.open() as file:
         member = next(members(file, str(path)), None)
-        kind = member and format_of(member.name, member.stream.peek(16)[:16], options)
+        kind = member and format_of(member.name, member.head, options)
     return kind not in ("parquet", "jsonl")
 
 
@@ -167,7 +181,7 @@ def _fields(line: str, separator: str) -> list[str]:
         return line.split()
     try:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    except csv.Error:
+    except (csv.Error, TypeError):  # the latter for a separator of several characters
         cells = line.split(separator)
     return [cell.strip() for cell in cells if cell.strip()]
 
@@ -231,9 +245,11 @@ def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItem
         batches = list(read_parts(parts, reading, PART_BYTES))
         reading.columns.check(reading.account, options)
         if options.group_by:
-            batches = list(group_sessions(list(map(pa.table, batches)), options))
+            batches = list(group_sessions(list(map(pa.table, batches)), reading))
     except RayvecError as error:
         raise RayvecError(f"{error}{hint}") from error
+    for warning in reading.account.warnings:
+        logging.getLogger("rayvec").warning("warning: %s", printable(warning))
     runs = [tokenize([words], options) for words in batches]
     items = [run.dictionary.cast(TEXT).take(run.ids) for run in runs]
     starts = running_total(np.array(list(map(len, items)), np.int64))

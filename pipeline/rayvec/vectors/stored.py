@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayvec.options import InputOptions
 from rayvec.store.ranking import Ranking
 from rayvec.store.specs import RunSpec
-from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import Array
 from rayvec_workers.rows import blocks
 from rayvec_workers.storage.location import Location
@@ -175,14 +174,8 @@ def check_finite(values: Array, first_row: int, label: object) -> Array:
 
 
 def check_tokens(tokens: pa.Array, label: object) -> pa.Array:
-    """A vector file's tokens: some, none null, and none twice."""
+    """A vector file's tokens: some, and none null."""
     if not len(tokens) or tokens.null_count:
         problem = "has a null token" if len(tokens) else "holds no vectors"
         raise RayvecError(f"{label} {problem}. Export it again.")
-    firsts = np.from_dlpack(pc.index_in(tokens, value_set=tokens))
-    for again in np.flatnonzero(firsts != np.arange(len(tokens)))[:1].tolist():
-        raise RayvecError(
-            f"{label} repeats the token {shown(tokens[again].as_py())}, as vectors "
-            f"{firsts[again] + 1:,} and {again + 1:,}. Remove or rename one of them."
-        )
     return tokens

@@ -188,9 +188,10 @@ def read_fasttext(path: Location, stream: io.BufferedReader, label: str) -> Stor
     if has_magic and reader.unpack("<q", "header")[0] >= 0:  # it was pruned
         raise _quantised(label)
     if settings.architecture == _SUPERVISED:
+        kind = "quantised, supervised" if label.endswith(".ftz") else "supervised"
         raise RayvecError(
-            f"{label} is a supervised fastText model{' (quantised)' * label.endswith('.ftz')}, "
-            "which classifies, and rayvec does not read. Load the .vec file beside it."
+            f"{label} is a {kind} fastText model, which classifies, and which rayvec does not "
+            "read. Load the .vec file beside it."
         )
     dim, buckets = settings.dim, settings.buckets
     if not (0 < dim <= _MAX_DIM and 0 < words == entries and not labels and buckets >= 0):

@@ -93,13 +93,12 @@ def read_word2vec(stream: io.BufferedReader, label: str) -> tuple[pa.Array, Scra
         else:
             found = _binary_blocks(head, stream, dim, label)
     else:
-        fields = first.split()
-        if len(fields) < 2 or not all(map(_NUMBER.fullmatch, fields[1:])):
+        if not (dim := _last_numbers(first.split()[1:])):
             raise RayvecError(
                 f"{label} is not a word2vec file: it starts with {shown(first, 40)}, which is "
                 "neither a header `count dim` nor a token and its vector. Check the path."
             )
-        claimed, dim = None, len(fields) - 1
+        claimed = None
         found = _text_blocks(_lines(first, stream), dim, first_line, label)
 
     rows, names = ScratchRows(dim), []  # memory follows what is read, not what the header claims
@@ -140,11 +139,15 @@ def _as_plain_text(stream: io.BufferedReader) -> io.BufferedReader:
     return stream
 
 
+def _last_numbers(fields: list[bytes]) -> int:
+    return len(list(itertools.takewhile(_NUMBER.fullmatch, reversed(fields))))
+
+
 def _is_text(head: bytes, dim: int) -> bool:
     fields = head.lstrip(b"\r\n").partition(b"\n")[0].split()
-    if len(fields) < 2 or not all(map(_NUMBER.fullmatch, fields[1:])):
+    if not (numbers := _last_numbers(fields)):
         return False
-    if len(fields) == dim + 1 and (dim > 2 or _all_text(head)):
+    if numbers >= dim > 2:
         return True
     # A binary vector's first bytes may by chance be a digit and a line end.
     return _all_text(head)
@@ -153,8 +156,7 @@ def _is_text(head: bytes, dim: int) -> bool:
 def _all_text(head: bytes) -> bool:
     lines = [line.split() for line in head[: 2**16].splitlines()[:20]]
     return all(
-        not fields or (len(fields) > 1 and _NUMBER.fullmatch(fields[-1]))
-        for fields in lines[: max(1, len(lines) - 1)]
+        not fields or _NUMBER.fullmatch(fields[-1]) for fields in lines[: max(1, len(lines) - 1)]
     )
 
 
@@ -166,25 +168,34 @@ def _lines(head: bytes, stream: io.BufferedReader) -> Iterator[bytes]:
 
 def _text_blocks(lines: Iterator[bytes], dim: int, first_line: int, label: str) -> Iterator[Block]:
     filled = ((number, line) for number, line in enumerate(lines, first_line) if not line.isspace())
+    is_sure = False
     while some := list(itertools.islice(filled, max(1, 2**18 // dim))):
         pairs = [[*line.strip().split(None, 1), b""] for _, line in some]
         try:
             lists = pc.ascii_split_whitespace(pa.array([pair[1] for pair in pairs], pa.string()))
             if pc.not_equal(pc.list_value_length(lists), dim).true_count:
                 raise ValueError
-            tokens = [pair[0] for pair in pairs]
+            tokens, is_sure = [pair[0] for pair in pairs], True
             values = lists.flatten().cast(pa.float64()).to_numpy()
         except (ValueError, pa.ArrowException):
-            parsed = [_parse_line(line, dim, number, label) for number, line in some]
+            # Only if other lines bear the dimension out is a further number part of a token.
+            is_sure = is_sure or any(_last_numbers(line.split()[1:]) == dim for _, line in some)
+            parsed = [_parse_line(line, dim, number, label, is_sure) for number, line in some]
             tokens, values = [token for token, _ in parsed], np.array([row for _, row in parsed])
         with np.errstate(over="ignore"):
             yield tokens, values.astype(np.float32).reshape(-1, dim)
 
 
-def _parse_line(line: bytes, dim: int, number: int, label: str) -> tuple[bytes, list[float]]:
-    """Parses a line slowly, to find its fault. Some GloVe tokens hold spaces."""
+def _parse_line(
+    line: bytes, dim: int, number: int, label: str, is_sure: bool
+) -> tuple[bytes, list[float]]:
+    """Parses a line slowly, to find its fault. A token may hold spaces, or be blank."""
     token, *fields = line.strip().rsplit(None, dim) or [b""]
-    surplus = [field for field in token.split()[1:] if _NUMBER.fullmatch(field)]
+    if len(fields) == dim - 1 and line[:1].isspace() and _NUMBER.fullmatch(token):
+        token, fields = b"", [token, *fields]
+    surplus = list(itertools.takewhile(_NUMBER.fullmatch, token.split()[:0:-1]))
+    if is_sure and all(field.isdigit() for field in surplus):
+        surplus = []
     bad = next((field for field in fields if not _NUMBER.fullmatch(field)), None)
     if len(fields) != dim or surplus or bad:
         problem = (
@@ -205,9 +216,7 @@ def _binary_blocks(data: bytes, stream: io.BufferedReader, dim: int, label: str)
             tokens.append(data[at:space].lstrip(b"\n"))  # word2vec.c ends a vector with a newline
             at = space + 1 + size
             vectors.append(data[space + 1 : at])
-        broken = next(
-            (n for n, token in enumerate(tokens) if not token or 0 in token or 10 in token), None
-        )
+        broken = next((n for n, token in enumerate(tokens) if 0 in token or 10 in token), None)
         more = stream.read(_BLOCK)
         data = data[at:]
         if broken is not None or len(data) > _MAX_TOKEN + size or (not more and data.strip()):

@@ -80,7 +80,7 @@ LIVE = {"session": [7, 7, 7, 8, 8], "time": [1, 2, 3, 1, 2], "item": [11, 12, 13
 SEVEN = "session,time,item\n7,1,11\n7,2,12\n8,1,12\n"
 SAME_SESSIONS = {
     "floats in text": (
-        {"a.csv": SEVEN, "b.csv": "session,time,item\n7.0,3.0,13.00\n8.0,2,1.4E1\n"},
+        {"a.csv": SEVEN, "b.csv": "session,time,item\n7.0,3.0,13.00\n8.00E+00,2,1.4E1\n"},
         E,
     ),
     "floats in Parquet": (
@@ -204,11 +204,12 @@ def test_markers_are_missing_in_events_and_words_elsewhere(marker, tmp_path):
     ("files", "options", "lines"),
     [
         (
-            {"a.csv": 'rye bread, jam,,\n"salt, fine",5" pan\n\njam\n'},
+            {"a.csv": 'sep=,\nrye bread, jam,,\n"salt, fine",5" pan\n\njam\n'},
             {"input_format": "text", "token_separator": ","},
             [["jam"], ["rye bread", "jam"], ["salt, fine", '5" pan']],
         ),
         ({"a.csv": 'u,items\n7,"a b | c"\n'}, {"token_separator": "|"}, [["a b", "c"]]),
+        ({"a.csv": "n,t\n1,a b,\n2,c,\n"}, {}, [["a", "b"], ["c"]]),
         ({"a.csv": "tea\nrye bread\n"}, {"no_header": True}, [["rye", "bread"], ["tea"]]),
         ({"a.csv": "t\n['a b' \"it's\" 'c']\n"}, {}, [["a b", "it's", "c"]]),
         (
@@ -231,6 +232,7 @@ CROWD = "session,item\n" + "".join(f"{n % 40 * (n < 120)},{n % 9}\n" for n in ra
 @pytest.mark.parametrize(
     ("files", "options", "warning"),
     [
+        ({"a.csv": 's,i\n1,"4,417"\n1,5\n'}, {"group_by": "s"}, "thousands separators.*'4,417'"),
         ({"a.csv": CROWD}, {"group_by": "session"}, r"One session, '0', holds 183 of the 300"),
         ({"a": "x y", "b": " \n", "c.zip.csv": "text\n"}, {}, r"no tokens: \S+/b, \S+/c.zip.csv\."),
         (

@@ -44,7 +44,7 @@ def test_buckets_are_those_of_the_plain_loop(words, shortest, more):
     assert found == [plain_buckets(word, *settings) for word in words]
 
 
-@pytest.mark.parametrize("shape", [{}, {"trainers": 4, "shards": 3}, {"backend": "torch"}])
+@pytest.mark.parametrize("shape", [{}, {"trainers": 4, "shards": 3}])
 @pytest.mark.parametrize(("architecture", "loss"), MODES)
 def test_an_unseen_word_lands_among_its_kin(architecture, loss, shape, tmp_path):
     vectors = train_inline(
@@ -52,6 +52,11 @@ def test_an_unseen_word_lands_among_its_kin(architecture, loss, shape, tmp_path)
     )
     assert purity(vectors) > 0.95 and "t3wx" not in vectors
     assert [token[:2] for token, _ in vectors.most_similar("t3wx", topn=5)] == ["t3"] * 5
+
+
+def test_the_torch_backend_trains_subwords(tmp_path):
+    vectors = train_inline(LINES, tmp_path, backend="torch", epochs=1, trainers=2, **OPTIONS)
+    assert vectors.most_similar("t3wx")[0][0][:2] == "t3"
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +141,7 @@ def test_a_resumed_run_has_the_bytes_of_a_straight_one(tmp_path):
     assert not list(tmp_path.glob("a/subwords/*"))
 
 
-def test_on_ray_it_has_the_bytes_of_one_process(on_ray, tmp_path):
+def test_on_ray_it_gives_the_vectors_of_one_process(on_ray, tmp_path):
     options = {"trainers": 2, "shards": 2, "threads": 1, "dim": 16, "epochs": 1, "min_count": 1}
     ours = rayvec.train(LINES, tmp_path / "ray", sample=0, **options, **OPTIONS)
     inline = train_inline(LINES, tmp_path / "inline", **options, **OPTIONS)

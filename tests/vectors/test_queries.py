@@ -128,7 +128,7 @@ def test_all_neighbours_are_limited_and_written_in_batches(tmp_path, monkeypatch
     for name, count in {"large": 4000, "tiny": 50}.items():
         vectors = vectors_of(tmp_path / f"{name}.parquet", np.arange(count), values[:count])
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rayvec.vectors.export._PAIRS_AT_ONCE", 1000)
+    monkeypatch.setattr("rayvec.vectors.answer_tables._PAIRS_AT_ONCE", 1000)
     everything = ["--all", "--topn", "1000000000", "--output", "n.parquet"]
     assert main(["neighbors", "large.parquet", *everything]) == 2
     assert "10,000 or fewer" in capsys.readouterr().err and not (tmp_path / "n.parquet").exists()

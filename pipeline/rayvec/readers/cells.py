@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from rayvec.readers.arrow_types import characters_of
 from rayvec.readers.ids import ids_from_text
 from rayvec.readers.memory import lists_to_arrow
-from rayvec.readers.missing import MARKERS, without_markers
+from rayvec.readers.missing import MARKERS, OF_DATABASES, without_markers
 from rayvec.readers.places import Place, RowName
 from rayvec.readers.reading import Reading
 from rayvec_workers.errors import RayvecError, shown
@@ -20,15 +22,16 @@ from rayvec_workers.errors import RayvecError, shown
 _LISTS = pa.list_(pa.string())
 _LIST = re.compile(r"""\[\s*((['"\d-]|null|None|nan|np\.|.*,).*)?\]""", re.DOTALL)
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+_GROUPED = r"^\d{1,3}([,\x{a0}]\d{3})+$"
 _VALUE = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+\.?\d*(?:[eE][-+]?\d+)?|None|nan|<NA>"""
 _ITEM = re.compile(rf"\s*(?:np\.\w+\(({_VALUE})\)|({_VALUE}))(?:\s*,|\s|$)")
 
 
 def column_type(cells: Sequence[str]) -> pa.DataType:
     """From a sample. It only serves to choose a column, and to know one of lists."""
-    cells = [cell for cell in cells if cell and cell not in MARKERS]
-    if not cells:
-        return pa.null()
+    filled = [cell for cell in cells if cell and cell not in OF_DATABASES]
+    if not (cells := [cell for cell in filled if cell not in MARKERS]):
+        return pa.string() if filled else pa.null()
     if all(_NUMBER.fullmatch(cell) for cell in cells):
         return pa.int64()
     return (
@@ -59,6 +62,12 @@ def typed(
     cells = without_markers(cells, field.name, reading, is_csv=True)
     if number == 2 or (reading.takes_whole_tables and number):
         return cells
+    if b"," in (text := characters_of(cells)) or "\xa0".encode() in text:
+        for grouped in cells.filter(pc.match_substring_regex(cells, _GROUPED))[:1].to_pylist():
+            reading.account.warn(
+                f"The {place} has ids with thousands separators, such as {shown(grouped)}. They "
+                "are other tokens than the plain numbers: export the column without formatting."
+            )
     return ids_from_text(cells, place, as_integers=not (options.group_by and number))
 
 

@@ -136,8 +136,10 @@ class _Table:
         dialect, end = self.dialect, rf"\x{ord(self.dialect.separator):02x}\n"
         has_quotes = dialect.quoted and b'"' in data
         cell = rf'"(?:[^"\n]|"")*"|[^" {end}][^{end}]*|'
-        if dialect.separator == " " or (
-            has_quotes and not _matches(data, f"(?:(?:{cell})[{end}])*")
+        if (
+            dialect.separator == " "
+            or not dialect.separator.isascii()
+            or (has_quotes and not _matches(data, f"(?:(?:{cell})[{end}])*"))
         ):
             return None
         names = list(map(str, range(len(dialect.names))))

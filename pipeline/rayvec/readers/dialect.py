@@ -31,7 +31,10 @@ class Dialect:
 
     @property
     def regularity(self) -> float:
-        return sum(len(row) == len(self.names) for row in self.rows) / max(1, len(self.rows))
+        width = len(self.names)
+        return sum(len(it) >= width and not any(it[width:]) for it in self.rows) / max(
+            1, len(self.rows)
+        )
 
     def reader(self, lines: Iterable[str]) -> Any:
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE

@@ -90,7 +90,10 @@ def ids_from_text(cells: pa.Array, place: Place, as_integers: bool) -> pa.Array:
         is_scientific = pc.match_substring_regex(cells, _SCIENTIFIC)
         is_float = pc.or_(is_scientific, pc.match_substring_regex(cells, _WHOLE)).fill_null(False)
         numbers = pc.if_else(is_float, cells, None).cast(pa.float64())
-        is_rounded = pc.and_(is_scientific, pc.match_substring(cells, "E+"))  # by a spreadsheet
+        # A spreadsheet writes E+, and may show fewer digits than the number has.
+        digits = pc.find_substring(pc.utf8_ltrim(pc.replace_substring(cells, ".", ""), "-"), "E+")
+        is_short = pc.greater_equal(pc.abs(numbers), pc.power(10.0, digits))
+        is_rounded = pc.and_(pc.greater(digits, 0), is_short)
         for at in _where(pc.or_kleene(is_rounded, pc.greater_equal(pc.abs(numbers), 2.0**53))):
             raise _inexact(cells[at].as_py(), place, at)
         is_whole = pc.equal(numbers, pc.floor(numbers)).fill_null(False)

@@ -9,8 +9,20 @@ from rayvec.readers.arrow_types import characters_of
 from rayvec.readers.reading import Reading
 from rayvec_workers.errors import shown
 
-_OF_DATABASES = ("NULL", "null", "\\N")  # no id is spelled so
-MARKERS = (*_OF_DATABASES, "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NaT", "None")
+OF_DATABASES = ("NULL", "null", "\\N")  # no id is spelled so
+MARKERS: tuple[str, ...] = (
+    *OF_DATABASES,
+    "NA",
+    "N/A",
+    "n/a",
+    "#N/A",
+    "<NA>",
+    "nan",
+    "NaN",
+    "NaT",
+    "None",
+)
+MARKERS += ("#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!")  # a spreadsheet's errors
 
 
 def without_markers(values: pa.Array, column: str, reading: Reading, is_csv: bool) -> pa.Array:
@@ -32,7 +44,7 @@ def without_markers(values: pa.Array, column: str, reading: Reading, is_csv: boo
     if not is_marker.true_count:
         return values
     for marker in texts.filter(is_marker).unique().to_pylist() if given is None else ():
-        if marker and marker not in _OF_DATABASES:
+        if marker and marker not in OF_DATABASES:
             reading.account.warn(
                 f"{shown(marker)} in column {shown(column)} was taken for a missing value. "
                 "If it is a real one, list the true markers in --null-values, or give it ''."

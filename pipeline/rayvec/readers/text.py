@@ -24,6 +24,9 @@ def read_text(chunks: Iterable[Text], label: str, reading: Reading) -> Iterator[
     for chunk in chunks:
         lines = lines_of(chunk)
         if not chunk.offset:
+            separator = reading.options.token_separator
+            if separator and lines[0].as_py().strip('\ufeff" ') == f"sep={separator}":
+                lines = lines[1:]  # Excel's first line
             check_plain(lines, label, reading, is_file=True)
         words = split_text(lines, reading.options, chunk.place, reading.account)
         yield dataclasses.replace(words, breaks=words.breaks[:-1])  # the last line goes on

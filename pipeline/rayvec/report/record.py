@@ -1,8 +1,9 @@
 """The content of report.json."""
 
+from dataclasses import asdict
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_serializer
 
 from rayvec.store.account import Account, FeatureAccount
 from rayvec.store.ranking import Ranking
@@ -19,6 +20,11 @@ class EpochReport(BaseModel, frozen=True):
     validation_loss: float | None = None
     eval: list[Score] | None = None
     ranking: Ranking | None = None
+
+    @field_serializer("eval", when_used="unless-none")
+    def _with_every_key(self, scores: list[Score]) -> list[dict[str, Any]]:
+        """As `rayvec eval --json` gives them."""
+        return list(map(asdict, scores))
 
 
 class HistoryPoint(BaseModel, frozen=True):

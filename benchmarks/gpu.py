@@ -43,9 +43,9 @@ def check(backend: Backend) -> None:
 def engine_of(name: str) -> object:
     if name != "stale":
         return torch_engine.TORCH
-    from rayvec_workers.kernels.gpu.triton_engine import H100_SMS, PROGRAMS_PER_SM, SPAN
+    from rayvec_workers.kernels.gpu.triton_engine import H100_SMS, MOST_PROGRAMS, SPAN
 
-    return dataclasses.replace(torch_engine.TORCH, lanes=H100_SMS * PROGRAMS_PER_SM, span=SPAN)
+    return dataclasses.replace(torch_engine.TORCH, lanes=H100_SMS * MOST_PROGRAMS, span=SPAN)
 
 
 def main() -> None:

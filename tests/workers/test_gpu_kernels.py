@@ -1,19 +1,25 @@
 """The torch backend on the CPU, and the Triton kernel in its interpreter."""
 
 import dataclasses
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from helpers import MODES
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, UnfitDeviceError
 from rayvec_workers.kernels import Backend
+from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import LocalTable
-from reference import Case, awkward_cases, make_model
+from reference import Case, awkward_cases, make_model, path_of
 
 CASES = {
     f"{a} {o}: {name}": case for a, o in MODES for name, case in awkward_cases(a, o, 6).items()
@@ -125,47 +131,137 @@ def test_too_little_gpu_memory_is_an_error(monkeypatch):
         open_device(Backend("triton", "cuda", 10**9, gpu_share=1 / 8), make_model(5))
 
 
-_COMPILE = """
-import sys
-import numpy as np, triton
-from triton.backends.compiler import GPUTarget
-from rayvec_workers.method.examples import Objective
-from rayvec_workers.kernels.gpu import triton_engine as engine
-from rayvec.cluster.needs import model_of
-from rayvec.options import ModelOptions
+def zipf_case(architecture, loss, words=5000):
+    rng = np.random.default_rng(0)
+    lines = np.minimum(rng.zipf(1.3, (200, 32)) - 1, rng.integers(5000, size=(200, 32)))
+    lines[:20] = 4321  # a burst of a rare word
+    return Case(make_model(words, 16, architecture, loss), [lines.tolist()], scale=2.0)
 
-kernel = engine.wave_kernel
-floats = ("rates", "losses", "_rows", "_factors")
-modes = [("skipgram", "ns"), ("skipgram", "hs"), ("cbow", "ns"), ("cbow", "hs")]
-for (architecture, loss), width in zip(modes, (128, 100, 4, 300)):
-    counts = 10**7 // np.arange(1, 10**5 + 1)
-    objective = Objective.of(model_of(ModelOptions(architecture, loss, width), len(counts)), counts)
-    constants = engine.constants(objective, width)
-    signature = {
-        name: "constexpr" if name in constants
-        else "i32" if name in ("size", "span", "words", "window")
-        else "*fp32" if name.endswith(floats) else "*i32" if name.endswith("slots") else "*i64"
-        for name in kernel.arg_names
-    }
-    pointers = [n for n, kind in enumerate(signature.values()) if kind[0] == "*"]
-    aligned = {(n,): [["tt.divisibility", 16]] for n in pointers}
-    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    for capability in (80, 90):
-        options = {"num_warps": engine.WARPS, "num_stages": 1}
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-        ptx = compiled.asm["ptx"]
-        assert compiled.asm["cubin"] and "ld.global.cg" in ptx and "mma" in ptx
-        print(architecture, loss, capability, compiled.metadata.shared)
-"""
+
+def factors_of_waves(kernel, *batches):
+    seen = []
+
+    def train(wave, objective, tables, factors):
+        seen.append((wave, [it.numpy().copy() for it in factors]))
+        return torch.zeros(()), torch.zeros(())
+
+    kernel.engine = dataclasses.replace(kernel.engine, train=train)
+    for batch in batches:
+        kernel.train(batch)
+    return seen
+
+
+@pytest.mark.parametrize("rarest", [2**15, 2000])
+@pytest.mark.parametrize(("architecture", "loss"), MODES)
+def test_damping_agrees_with_its_formula_for_every_row(architecture, loss, rarest, monkeypatch):
+    """Every row is (3, 0, ...), so λ is 9 whichever are drawn."""
+    monkeypatch.setattr("rayvec_workers.kernels.gpu.damping._RAREST", rarest)
+    case = zipf_case(architecture, loss)
+    for table in case.tables:
+        table[:] = 3 * np.eye(16)[0]
+    case.attach(kernel := kernel_for(case, "torch", lanes=100))
+    before = case.batch()._replace(tokens=np.full(6400, 77, np.int32))  # which must leave no trace
+    wave, factors = factors_of_waves(kernel, before, case.batch())[1]
+
+    inputs = np.bincount(case.batch().tokens, minlength=5000) / 6400
+    if loss == "ns":
+        outputs = inputs + 5 * case.counts**0.75 / (case.counts**0.75).sum()
+    else:
+        outputs = np.zeros(4999)
+        for word in np.flatnonzero(inputs):
+            outputs[[node for node, _ in path_of(word, case.objective.tree)]] += inputs[word]
+    updates = wave.mean_window * outputs.sum(), 1 if architecture == "cbow" else wave.mean_window
+    for found, shares, times in zip(factors, (inputs, outputs), updates, strict=True):
+        x = {"ns": 0.13, "hs": 0.2}[loss] * 9 * shares * times * 0.05 * 99
+        expected = 1 / x.clip(min=1) / (1 if loss == "hs" else (x / 4).clip(1, 8))
+        is_sampled = shares >= 1 / rarest
+        np.testing.assert_allclose(found[is_sampled], expected[is_sampled], rtol=5e-3)
+        assert (found[expected == 1] == 1).all() and 0 < (expected < 1).sum() < 1000
+    assert factors[0][4321] < 0.5
+
+
+@pytest.mark.parametrize("loss", ["ns", "hs"])
+def test_a_wave_does_no_work_as_long_as_the_vocabulary(loss):
+    class Sizes(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            if function is not torch.Tensor.__getitem__:  # which reads only what it returns
+                sizes.extend(it.numel() for it in (*arguments, result) if torch.is_tensor(it))
+                if function is torch.Tensor.__setitem__:
+                    sizes.remove(arguments[0].numel())
+            return result
+
+    case, sizes = zipf_case("skipgram", loss, words=400_000), []
+    case.counts = 10**7 // np.arange(1, 400_001)
+    case.objective = Objective.of(case.model, case.counts)
+    case.attach(kernel := kernel_for(case, "torch", lanes=100))
+    ((wave, _),) = factors_of_waves(kernel, case.batch())
+    kernel.damping.ranges = tuple(getattr(kernel.damping, "ranges", ()))  # views cost nothing
+    with Sizes():
+        kernel.damping.factors(wave, kernel.tables)
+    assert 6400 <= max(sizes) < 200_000
+
+
+def test_the_lanes_are_those_that_the_compiled_kernel_leaves_room_for(monkeypatch):
+    triton = pytest.importorskip("triton")
+    from rayvec_workers.kernels.gpu.triton_engine import engine_for
+
+    gpu = {"max_shared_mem": 227 * 1024, "multiprocessor_count": 108}
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, utils=SimpleNamespace(get_device_properties=lambda _: gpu)
+    )
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+    lanes_held = engine_for(torch.device("cuda")).lanes_held
+    for registers, shared, programs in [(52, 0, 16), (128, 4096, 16), (129, 0, 12), (64, 40960, 5)]:
+        lanes_held.__self__.compiled = SimpleNamespace(
+            n_regs=registers, metadata=SimpleNamespace(shared=shared)
+        )
+        assert lanes_held() == 108 * programs
+    kernel = kernel_for(Case(make_model(5, 4), [[[1]]]), "torch", lanes=2112)
+    kernel.engine = dataclasses.replace(kernel.engine, lanes_held=lanes_held)
+    kernel.warm_up()
+    assert kernel.in_flight == 108 * 5
+
+
+def test_tritons_errors_come_with_their_own_cures(monkeypatch):
+    triton = pytest.importorskip("triton")
+    from triton.runtime.errors import PTXASError
+
+    for error, message in [
+        (triton.OutOfResources(9, 8, "shared memory"), "shared memory.*GPU that it supports"),
+        (PTXASError("sm_61 is not defined"), "sm_61.*GPU that it supports"),
+        (triton.CompilationError(None, None, "no such dot"), "no such dot.*came with torch"),
+        (RuntimeError("Failed to find C compiler. Please specify"), "Install a C compiler"),
+        (subprocess.CalledProcessError(1, "gcc"), "gcc.*Python's headers"),
+        (AssertionError("libcuda.so cannot found!\nPlease"), "LD_LIBRARY_PATH"),
+    ]:
+        launch = mock.MagicMock(**{"__getitem__.side_effect": error})
+        monkeypatch.setattr("rayvec_workers.kernels.gpu.triton_engine.wave_kernel", launch)
+        with pytest.raises(UnfitDeviceError, match=f"{message}.*--backend torch"):
+            Case(make_model(5, 4), [[[1]]]).kernel(Backend("triton")).warm_up()
+
+
+def test_an_operation_that_torch_lacks_on_a_device_blames_no_compiler(monkeypatch):
+    lacking = NotImplementedError("The operator 'aten::sort' is not implemented for MPS.")
+    monkeypatch.setattr(torch.Tensor, "sort", mock.Mock(side_effect=lacking))
+    with pytest.raises(UnfitDeviceError, match=r"aten::sort.*MPS\. Upgrade torch, or pass"):
+        Case(make_model(5, 4), [[[1]]]).kernel(Backend("torch")).warm_up()
 
 
 @pytest.mark.timeout(400)
-def test_triton_kernel_compiles_for_sm_80_and_sm_90():
+def test_the_compiled_kernel_never_spills_and_an_sm_holds_the_programs_assumed():
     pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    from rayvec_workers.kernels.gpu.triton_engine import MOST_PROGRAMS, programs_per_sm
+
+    cases = [(90, *mode, dim) for mode in MODES for dim in (100, 300)] + [(80, *MODES[0], 128)]
     done = subprocess.run(
-        [sys.executable, "-c", _COMPILE], env=environment, capture_output=True, text=True
+        [sys.executable, Path(__file__).with_name("compile_triton.py"), json.dumps(cases)],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    shared_memory = [int(line.split()[-1]) for line in done.stdout.splitlines()]
-    assert len(shared_memory) == 8 and max(shared_memory) <= 48 * 1024
+    for case, found in zip(cases, json.loads(done.stdout), strict=True):
+        assert (found["spilled"], found["warps"], found["reads_past_l1"]) == (0, 1, True), case
+        held = programs_per_sm(found["registers"], found["shared"], 163 * 1024)
+        assert held >= (MOST_PROGRAMS if case[0] == 90 else 8), (case, found)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -31,6 +30,7 @@ class Engine:
     """The arithmetic, and the shape of wave that suits it.
 
     train(wave, objective, tables, factors) returns the summed loss and the number of pairs.
+    Once it has run, lanes_held() says how many lanes the device runs at once, if that is limited.
     """
 
     train: Callable[
@@ -38,6 +38,12 @@ class Engine:
     ]
     lanes: int
     span: int
+    lanes_held: Callable[[], int] | None = None
+
+
+def reason(error: object) -> str:
+    """An error in one short line."""
+    return (str(error).strip() or repr(error)).splitlines()[0][:200].rstrip(".!")
 
 
 def open_device(backend: Backend, model: Model) -> torch.device:
@@ -47,7 +53,7 @@ def open_device(backend: Backend, model: Model) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UnfitDeviceError(
             f"torch {torch.__version__} cannot use --device {backend.device}: "
-            f"{str(error).splitlines()[0][:200]}. Install a build of torch for it, "
+            f"{reason(error)}. Install a build of torch for it and its driver, "
             "or pass --device cpu."
         ) from error
     if device.type == "cuda":
@@ -85,46 +91,47 @@ class DeviceKernel:
     ) -> None:
         self.engine, self.device, self.model = engine, device, model
         self.objective = DeviceObjective.of(objective, device)
-        self.damping = Damping(model, counts, objective, device)
+        self.damping = Damping(model, counts, self.objective)
         self.in_flight = max(1, min(engine.lanes, int(counts.sum()) // _TOKENS_FOR_A_LANE))
         self.copier = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.stretch = -(-self.in_flight * engine.span // _TOKENS_OF_A_PIECE)
         self.local: Sequence[LocalTable] = []
         self.tables: list[DeviceTable] = []
-        self.free: list[Tensor | None] = []
 
     def warm_up(self) -> None:
-        """Compiles the kernels, by training two tokens at rate 0 on a row of the real width."""
+        """Compiles the kernels, by training two tokens at rate 0 on a row of the real width.
+
+        Only a compiled kernel shows how many lanes the device holds.
+        """
         width = -(-self.model.dim // self.row_multiple) * self.row_multiple
         slots = np.zeros(self.model.vocabulary_size, np.int32)
         self.attach([LocalTable(np.zeros((1, width), np.float32), slots)] * 2)
         tokens, edges = np.arange(2, dtype=np.int32), (np.array([0, 2]), np.array([0, 1]))
         try:
             self.train(Batch(tokens, *edges, np.zeros(1, np.uint64), np.zeros(1, np.float32)))
-        except (RuntimeError, subprocess.CalledProcessError) as error:
+        except RuntimeError as error:  # also an operation that torch lacks on this device
             raise UnfitDeviceError(
-                f"The kernels do not run on {self.device}: {str(error).splitlines()[0][:200]} "
-                "Triton needs a C compiler on the node; --backend torch does not."
+                f"torch {torch.__version__} cannot run the kernels on {self.device}: "
+                f"{reason(error)}. Upgrade torch, or pass --device cpu."
             ) from error
+        if self.engine.lanes_held:
+            self.in_flight = min(self.in_flight, self.engine.lanes_held())
 
     @_memory_explained()
     def attach(self, tables: Sequence[LocalTable]) -> None:
-        held = zip(self.local, self.tables, self.free, strict=True)
-        kept = {id(old): (a, b) for old, a, b in held if any(old is it for it in tables)}
-        self.local, self.tables, self.free = tables, [], []  # which makes room for the new
-        for local in tables:
-            table, free = kept.get(id(local)) or self._on_device(local)
-            self.tables.append(table)
-            self.free.append(free)
+        held = zip(self.local, self.tables, strict=True)
+        kept = {id(old): table for old, table in held if any(old is it for it in tables)}
+        self.local, self.tables = tables, []  # which makes room for the new
+        for number, local in enumerate(tables):
+            self.tables.append(kept.get(id(local)) or self._on_device(local))
+            self.damping.freeze(number, local.frozen)
 
-    def _on_device(self, local: LocalTable) -> tuple[DeviceTable, Tensor | None]:
-        """The table, and which of the model's rows may change."""
+    def _on_device(self, local: LocalTable) -> DeviceTable:
         # A round with no pairs pulls no rows, and masked look-ups still need one to point at.
         rows = local.rows if len(local.rows) else np.zeros((1, local.rows.shape[1]), np.float32)
         # Adding 0 turns −0 into +0, so frozen rows train on a copy even on the CPU.
         values = torch.from_numpy(rows).to(self.device, copy=local.frozen is not None)
-        free = None if local.frozen is None else torch.tensor(~local.frozen, device=self.device)
-        return DeviceTable(values, torch.from_numpy(local.slots).to(self.device)), free
+        return DeviceTable(values, torch.from_numpy(local.slots).to(self.device))
 
     def read(self, table: int, ids: Array) -> Array:
         slots = self._upload(self.local[table].slots[ids]).long()
@@ -135,9 +142,11 @@ class DeviceKernel:
             if table.rows.data_ptr() == local.rows.ctypes.data:
                 continue
             for block in blocks(*local.rows.shape):
-                values = table.rows[block].cpu().numpy()
-                changed = local.frozen is None or values != local.rows[block]
-                np.copyto(local.rows[block], values, where=changed)
+                if local.frozen is None:
+                    torch.from_numpy(local.rows[block]).copy_(table.rows[block])
+                else:
+                    values = table.rows[block].cpu().numpy()
+                    np.copyto(local.rows[block], values, where=values != local.rows[block])
 
     @_memory_explained()
     def train(self, batch: Batch) -> Tally:
@@ -145,12 +154,11 @@ class DeviceKernel:
         for pieces, lanes in self._waves(batch):
             wave = Wave.of(batch, pieces, lanes, self.objective.host, self._upload)
             factors = self.damping.factors(wave, self.tables)
-            factors = [
-                f if free is None else f * free for f, free in zip(factors, self.free, strict=True)
-            ]
             results.append(self.engine.train(wave, self.objective, self.tables, factors))
+        if not results:
+            return Tally(tokens=len(batch.tokens))
         # Only now does the host wait for the device.
-        loss, pairs = sum(float(it) for it, _ in results), sum(int(it) for _, it in results)
+        loss, pairs = (sum(torch.stack(its).tolist()) for its in zip(*results, strict=True))
         return Tally(tokens=len(batch.tokens), pairs=pairs, loss=loss)
 
     def _waves(self, batch: Batch) -> Iterator[tuple[slice, int]]:
@@ -164,12 +172,13 @@ class DeviceKernel:
 
     def _upload(self, array: Array) -> Tensor:
         """Copies to the device: on CUDA in a stream of its own, while the last wave trains."""
-        host = torch.tensor(array)
         if self.copier is None:
-            return host.to(self.device)
+            return torch.tensor(array).to(self.device)
+        host = torch.empty(len(array), dtype=getattr(torch, array.dtype.name), pin_memory=True)
+        host.numpy()[:] = array
         training = torch.cuda.current_stream(self.device)
         with torch.cuda.stream(self.copier):
-            copy = host.pin_memory().to(self.device, non_blocking=True)
+            copy = host.to(self.device, non_blocking=True)
         training.wait_stream(self.copier)
         copy.record_stream(training)
         return copy

@@ -113,7 +113,7 @@ def train_wave(
     wave: Wave, objective: DeviceObjective, tables: Sequence[DeviceTable], factors: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     if wave.longest_line < 2:
-        return torch.zeros(()), torch.zeros(())
+        return wave.rates.new_zeros(()), wave.tokens.new_zeros(())
     positions = torch.arange(len(wave.tokens), device=wave.tokens.device)
     steps = [
         _step(wave, positions[k :: wave.span], objective, tables, factors) for k in range(wave.span)

@@ -31,8 +31,8 @@ def prepared(corpus: Path, folder: Path) -> Corpus:
 
 def train_here(corpus: Corpus, settings: dict[str, Any], output: Path, **cluster: Any) -> State:
     """Writes the vectors to `output` in word2vec's binary format."""
-    tokens, options = corpus.account.tokens_kept, ClusterOptions(shards=1, **cluster)
-    workload = Workload.of(ModelOptions.of(settings), corpus.counts, tokens, corpus.pieces)
+    options = ClusterOptions(shards=1, **cluster)
+    workload = Workload.of_corpus(ModelOptions.of(settings), corpus)
     actors = Actors(workload, Vocabulary(corpus.counts), options, Inline(gpus=1), SILENT)
 
     def write() -> None:

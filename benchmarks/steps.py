@@ -29,7 +29,7 @@ from common import show
 from rayvec.cluster.costs import Cost, Costs
 from rayvec.cluster.needs import Workload
 from rayvec.corpus.stream import Visit, load_block, thresholds
-from rayvec.runtime import Placement, Runtime
+from rayvec.runtime import Flow, Placement, Runtime
 from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces
 from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels import Backend
@@ -138,16 +138,16 @@ def _sample(
     model, transfer, nodes = trainer.model, trainer.transfer, shard.layout.shards
     parts, own = _parts(blocks, pieces)
     with clock.step("survey"):
-        trainer.receive(Bits(6, 4), parts, *own)
+        batch, survey, _ = trainer.received.pop(trainer.receive(Bits(6, 4), parts, *own))
     with clock.step("unpack"):
-        pulled = transfer.pull(trainer.shards, trainer.survey, 0)
+        pulled = transfer.pull(trainer.shards, survey, 0)
     trainer.kernel.attach(pulled.tables)
     some = Batch.from_arrow(*_parts(blocks, min(pieces, _TRAINED_PIECES)))
     with clock.step("compute"):
         trainer.kernel.train(some)
     with clock.step("pack"):
         _, pushed = transfer.push(trainer.shards, pulled, 0)
-        moments = pulled.moments(model, trainer.batch, max(64, 4096 // nodes))
+        moments = transfer.moments(pulled, batch, max(64, 4096 // nodes))
     groups = list(itertools.chain(*shard.requests.values()))
     merged = sum(
         len(np.unique(np.concatenate([it.indexes for it in groups if it.table == table])))
@@ -156,7 +156,7 @@ def _sample(
     stiffness = stiffness_by_table(model, [moments])
     with clock.step("commit"):
         shard.commit(shard.round, range(nodes), stiffness)
-    sizes = {"nodes": nodes, "pieces": pieces, "tokens": len(trainer.batch.tokens), "one": 1}
+    sizes = {"nodes": nodes, "pieces": pieces, "tokens": len(batch.tokens), "one": 1}
     sizes |= {"rows": sum(len(it.indexes) for it in groups), "merged": merged}
     takes_all = transfer.loads.takes_all_outputs(sizes["tokens"])
     return sizes | {
@@ -272,7 +272,7 @@ def rays_costs(runtime: Runtime) -> dict[str, Any]:
         runtime.stop(peer)
     for count in (8, 200):
         began = time.process_time()
-        list(runtime.stream(lambda _: pa.table({"a": [0]}), range(count), ahead=count))
+        list(runtime.stream(lambda _: pa.table({"a": [0]}), range(count), flow=Flow(count)))
     return {
         "call": Cost(round(call / 2, -3), 0),
         "stored_message": Cost(round((stored_call - call) / 2, -3), 0),

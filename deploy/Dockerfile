@@ -9,6 +9,15 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends wget ${EXTRAS:+gcc libc6-dev} \
     && rm -rf /var/lib/apt/lists/*
 
+# This torch comes with CUDA 12.8 and its own Triton, and runs on drivers from 570. From 2.11 on,
+# PyPI's build has CUDA 13, which needs driver 580.
+ARG TORCH=2.10.*
+RUN if [ -n "$EXTRAS" ]; then pip install --no-cache-dir "torch==$TORCH"; fi
+# GKE mounts the driver here, and does not tell the loader. Other clouds read the last variable.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    PATH=$PATH:/usr/local/nvidia/bin \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
 COPY pyproject.toml README.md /src/
 COPY configs /src/configs
 COPY pipeline /src/pipeline

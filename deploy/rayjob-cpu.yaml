@@ -1,4 +1,5 @@
 # Training on CPUs, on two on-demand nodes and up to six spot nodes.
+# The job starts once the on-demand nodes run. --trainers then asks the autoscaler for the rest.
 # Needs KubeRay 1.6 or later. Set the image, the paths, and your cloud's node selectors.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -6,7 +7,8 @@ metadata:
   name: rayvec-cpu
 spec:
   entrypoint: >-
-    rayvec train s3://BUCKET/corpus --config cluster --output s3://BUCKET/runs/a
+    rayvec train s3://BUCKET/corpus --config cluster --trainers 8
+    --output s3://BUCKET/runs/a
   runtimeEnvYAML: |
     env_vars:
       RAY_JOB_STOP_WAIT_TIME_S: "120"  # time for a checkpoint when the job is stopped
@@ -14,11 +16,12 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
     authOptions:
       mode: token # KubeRay makes the token, and keeps it in a Secret
     headGroupSpec:
       rayStartParams:
-        num-cpus: "0" # keeps trainers off the head
+        num-cpus: "0" # keeps all work off the head
       template:
         spec:
           serviceAccountName: rayvec # one that may read and write the bucket
@@ -49,7 +52,7 @@ spec:
                   requests: { cpu: "16", memory: 64Gi }
                   limits: { cpu: "16", memory: 64Gi }
       - groupName: spot
-        replicas: 6
+        replicas: 0 # a RayJob waits for every one of these
         minReplicas: 0
         maxReplicas: 6
         labels:

@@ -1,11 +1,12 @@
 # Training with one trainer for each GPU. Needs KubeRay 1.6 or later. Set the image and the paths.
+# The job starts once one GPU node runs. --trainers then asks the autoscaler for the rest.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: rayvec-gpu
 spec:
   entrypoint: >-
-    rayvec train s3://BUCKET/corpus --device cuda --dim 128 --wait-seconds 600
+    rayvec train s3://BUCKET/corpus --device cuda --dim 128 --trainers 2 --wait-seconds 600
     --output s3://BUCKET/runs/a
   runtimeEnvYAML: |
     env_vars:
@@ -14,6 +15,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
     authOptions:
       mode: token # KubeRay makes the token, and keeps it in a Secret
     headGroupSpec:
@@ -30,7 +32,7 @@ spec:
                 limits: { cpu: "2", memory: 8Gi }
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 2
+        replicas: 1 # a RayJob waits for every one of these
         minReplicas: 1
         maxReplicas: 2
         template:

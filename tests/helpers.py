@@ -81,7 +81,8 @@ def flags(**options):
 def train_inline(source, output, runtime=None, **options):
     """The whole job, with its actors in this process."""
     config = make_config({**SMALL, **options, "output": output})
-    run_training(source, config, lambda *_: contextlib.nullcontext(runtime or Inline()))
+    opened = contextlib.closing if hasattr(runtime, "close") else contextlib.nullcontext
+    run_training(source, config, lambda *_: opened(runtime or Inline()))
     return load(output)
 
 

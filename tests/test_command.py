@@ -31,7 +31,7 @@ from helpers import (
     wait_for,
 )
 from rayvec.cli.main import main
-from rayvec.runtime import Placement, private
+from rayvec.runtime import Flow, Placement, private
 from rayvec.runtime.on_ray import OnRay
 
 
@@ -308,7 +308,7 @@ class TestOnOneRay:
                 thread.name.startswith("StreamingExecutor") for thread in threading.enumerate()
             )
 
-        stream = on_ray.stream(block, range(10), ahead=3)
+        stream = on_ray.stream(block, range(10), flow=Flow(3))
         first = next(stream)
         wait_for(lambda: len(os.listdir(tmp_path)) >= 6 and not executing(), 60)
         assert len(os.listdir(tmp_path)) == 6

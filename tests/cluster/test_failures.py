@@ -26,7 +26,7 @@ from helpers import (
 )
 from rayvec import RayvecError
 from rayvec.cluster.placement import UnschedulableError
-from rayvec.runtime import Placement, WorkerLostError
+from rayvec.runtime import Flow, Placement, WorkerLostError
 from rayvec.runtime.on_ray import OnRay
 
 TWO = {"trainers": 2, "shards": 2, "epochs": 4}
@@ -175,7 +175,7 @@ def test_a_frozen_task_of_the_stream_is_run_again(cluster, tmp_path, monkeypatch
     runtime, warnings = OnRay(), []
     runtime.watch(lambda: 1, warnings.append)
     try:
-        blocks = runtime.get(list(runtime.stream(block, range(5), ahead=4)))
+        blocks = runtime.get(list(runtime.stream(block, range(5), flow=Flow(4))))
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)

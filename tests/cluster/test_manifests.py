@@ -38,9 +38,12 @@ def test_manifests_validate(data, name):
     cluster = job["spec"]["rayClusterSpec"]
     assert cluster["authOptions"]["mode"] == "token"
     parsed = parse(shlex.split(job["spec"]["entrypoint"])[1:])
-    labels = make_config(options_of(parsed), parsed.config).cluster.shard_labels
-    assert any(
-        labels.items() <= group.get("labels", {}).items() for group in cluster["workerGroupSpecs"]
-    )
+    options = make_config(options_of(parsed), parsed.config).cluster
+    groups = cluster["workerGroupSpecs"]
+    assert any(options.shard_labels.items() <= it.get("labels", {}).items() for it in groups)
+    # It starts with its fewest pods, and the run asks for all the others.
+    assert cluster["enableInTreeAutoscaling"]
+    assert all(group["replicas"] == group["minReplicas"] for group in groups)
+    assert options.trainers == sum(group["maxReplicas"] for group in groups)
     cluster["workerGroupSpecs"][0]["replica"] = 1
     assert not validator.is_valid(job)

@@ -7,6 +7,7 @@ from rayvec.corpus import encode
 from rayvec.corpus.sample import estimate, scale_counts
 from rayvec.corpus.stream import Stream
 from rayvec.options import InputOptions, ModelOptions
+from rayvec.runtime import Flow
 from rayvec.runtime.inline import Inline
 from rayvec_workers.records import Batch
 from rayvec_workers.storage.location import Location
@@ -20,7 +21,7 @@ def corpus(tmp_path, monkeypatch):
 
 
 def share_of(corpus, options, start, stop):
-    return Stream(corpus, options, start, Inline(), 0).take([range(start, stop)])[0]
+    return Stream(corpus, options, start, Inline(), Flow()).take([range(start, stop)])[0]
 
 
 def pieces(corpus, options, start, stop):

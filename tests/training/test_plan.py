@@ -1,16 +1,18 @@
 """Placement, memory and refusals, on clusters that are only described."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import prepare, report_of, topic_lines, train_inline
+from helpers import Interrupted, prepare, report_of, topic_lines, train_inline
 from rayvec import RayvecError
 from rayvec.cluster.advice import advise
 from rayvec.cluster.costs import MEASURED, Cost, Costs, project
 from rayvec.cluster.needs import Workload
-from rayvec.cluster.placement import place_trainers
+from rayvec.cluster.placement import place_trainers, trainer_bundles
 from rayvec.cluster.plan import make_plan
 from rayvec.config import make_config
 from rayvec.options import ClusterOptions, ModelOptions
@@ -178,3 +180,53 @@ def test_early_pushes_and_a_lone_trainers_get_more_bits():
     one, two = (make_plan(workload(), sixteen_cores(n), ClusterOptions()) for n in (1, 2))
     late = two.schedule.end // 10
     assert (two.bits(0), two.bits(late), one.bits(late)) == ((6, 6), (6, 4), (8, 8))
+
+
+def test_an_autoscaler_is_asked_for_whole_nodes_unless_threads_are_given():
+    def sizes(nodes, **options):
+        return trainer_bundles(ClusterOptions(trainers=3, **options), [HEAD, *nodes])
+
+    nodes = [Node("a", 0, GB, busy=True, all_cpus=8), Node("b", 16, GB, all_cpus=16)]
+    assert sizes(nodes) == [{"CPU": 16}, {"CPU": 8}, {"CPU": 16}]
+    assert sizes(nodes, threads=4) == [{"CPU": 4}] * 3
+    assert sizes(nodes, threads=64) == [{"CPU": 16}] * 3  # a larger one might never come
+    assert sizes([]) == [{"CPU": 1}] * 3 and sizes(nodes, device="cuda") == [{"GPU": 1}] * 3
+
+
+def test_small_object_stores_shorten_the_stream_and_the_rounds_or_are_refused():
+    def on_stores(size, **options):
+        nodes = [dataclasses.replace(it, store=size) for it in sixteen_cores(8, on_demand=1)]
+        return make_plan(workload(2 * 10**6), [HEAD, *nodes], ClusterOptions(**options))
+
+    roomy, tight = on_stores(19 * GB), on_stores(GB)
+    unlimited = make_plan(workload(2 * 10**6), sixteen_cores(8), ClusterOptions())
+    assert roomy.schedule == unlimited.schedule and max(roomy.stores.values()) > 2 * GB
+    assert tight.longest_round < roomy.longest_round / 2 and tight.flow.ahead < roomy.flow.ahead
+    assert 0.4 * GB < max(tight.stores.values()) <= 0.8 * GB and "head" not in tight.stores
+    pinned = on_stores(GB, shard_labels={"market": "on-demand"})
+    assert pinned.longest_round < tight.longest_round  # one node holds every pull and push
+    with pytest.raises(RayvecError, match=r"store has 100 MB\. Raise Ray's --object-store-memory"):
+        on_stores(GB // 10)
+
+
+def test_most_cores_stream_for_a_gpu_and_only_on_the_trainers_nodes():
+    nodes = [HEAD, Node("cpus", 16, 64 * GB), Node("gpu", 8, 64 * GB, gpus=1)]
+    flow = make_plan(workload(), nodes, ClusterOptions(device="cuda")).flow
+    assert (flow.tasks, flow.nodes) == (6, ["gpu"]) and flow.ahead >= 4 * flow.tasks
+    assert make_plan(workload(), nodes, ClusterOptions()).flow.tasks == 6
+
+
+def test_a_refused_run_keeps_its_encoded_corpus(corpus_file, tmp_path, capsys):
+    with pytest.raises(RayvecError, match="does not fit"):
+        train_inline(corpus_file, tmp_path, Inline(memory=10**8))
+    with pytest.raises(KeyboardInterrupt):
+        train_inline(corpus_file, tmp_path, Interrupted(), trainers=2, quiet=False)
+    assert "training with" in (said := capsys.readouterr().err) and "counting" not in said
+    with pytest.raises(RayvecError, match="--overwrite"):  # now it has trained
+        train_inline(corpus_file, tmp_path, dim=4)
+
+
+def test_an_unusable_device_is_found_before_the_corpus_is_read(corpus_file, tmp_path, capsys):
+    with pytest.raises(RayvecError, match="cannot use --device xpu"):
+        train_inline(corpus_file, tmp_path, device="xpu", quiet=False)
+    assert "counting" not in capsys.readouterr().err and not (tmp_path / "work").exists()

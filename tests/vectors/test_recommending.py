@@ -19,6 +19,7 @@ from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.stream import Stream
 from rayvec.options import ModelOptions
 from rayvec.progress import SILENT
+from rayvec.runtime import Flow
 from rayvec.runtime.inline import Inline
 from rayvec.vectors import baselines, cached, recommending, search, tree_search
 from rayvec.vectors.formats import parquet
@@ -248,7 +249,7 @@ def test_held_out_items_never_reach_a_trainer(tmp_path):
     corpus = prepare([[0, 1, 2 + n] for n in range(3000)], tmp_path)
     holdout = Holdout.of(corpus, 1000)
     held = set(Cases.of(holdout.items, holdout.starts).targets.tolist())
-    stream = Stream(corpus, ModelOptions(sample=0, epochs=2, holdout=1000), 0, Inline(), 1)
+    stream = Stream(corpus, ModelOptions(sample=0, epochs=2, holdout=1000), 0, Inline(), Flow())
     (share,) = stream.take([range(2 * corpus.pieces)])
     lines = [it for block in share.blocks for piece in block["lines"].to_pylist() for it in piece]
     assert len(held) == 300  # a tenth at most

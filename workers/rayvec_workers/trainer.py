@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -25,10 +27,21 @@ from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient, sent_bytes
 from rayvec_workers.threads import Threads
 
+if TYPE_CHECKING:
+    from rayvec_workers.transfer import Survey
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _NO_TICKET = -1  # for a pull that no push follows
+
+
+class Received(NamedTuple):
+    """A share that is ready to be trained."""
+
+    batch: Batch
+    survey: Survey | None
+    tally: Tally
 
 
 class Trainer:
@@ -52,6 +65,7 @@ class Trainer:
         self.width = -(-model.dim // self.kernel.row_multiple) * self.kernel.row_multiple
         loads = Loads(objective, len(words.counts), self.threads)
         self.transfer = Transfer(model, words, loads, self.width, composers)
+        self._numbers, self._surveying = itertools.count(), threading.Lock()
         self.kernel.warm_up()
         pa.array([0]).to_numpy()  # Arrow takes a while over its first conversion
 
@@ -67,26 +81,38 @@ class Trainer:
         trains the rows of its one shard where they are, which must be in this process."""
         self.shards, self.kept, self.rounds_ahead = shards, list[LocalTable](), 0
         self.borrowed = shards.each(Shard.lend, [(self.width,)])[0] if borrows else []
-        self.batch = Batch.empty()
+        self.received: dict[int, Received] = {}
         self.transfer.free_memory()
         self.kernel.attach([])
 
-    def receive(self, bits: Bits | None, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
-        """Takes its share of the next round, and finds the rows that it will touch.
+    def receive(self, bits: Bits | None, parts: Sequence[slice], *blocks: pa.Table) -> int:
+        """Takes its share of the next round, finds the rows that it will touch, and numbers it.
 
         The driver sends this during the round before. So the blocks travel while that trains, and
-        this runs while its pushes travel and the slower trainers finish. One that keeps the
-        rows has no `bits`, as it packs nothing.
+        this runs while its pushes travel and the slower trainers finish; or, beside a device, in
+        a thread of its own at once. One that keeps the rows has no `bits`, as it packs nothing.
         """
-        started, self.batch = time.perf_counter(), self._batch(parts, blocks)
-        if bits is not None:
-            self.survey = self.transfer.survey(self.batch, self.shards.layout, bits)
-        return Tally(pull_seconds=time.perf_counter() - started)
+        started, number = time.perf_counter(), next(self._numbers)
+        batch = self._batch(parts, blocks)
+        survey = None if bits is None else self._survey(batch, bits)
+        tally = Tally(pull_seconds=time.perf_counter() - started)
+        self.received[number] = Received(batch, survey, tally)
+        return number
 
-    def train(self, received: Tally, ticket: int, samples: int) -> RoundReport:
-        """Trains the share that it has received, and sends each shard a push."""
-        batch, self.batch, started = self.batch, Batch.empty(), time.perf_counter()
-        pulled = self.transfer.pull(self.shards, self.survey, ticket)
+    def _survey(self, batch: Batch, bits: Bits) -> Survey:
+        with self._surveying:
+            return self.transfer.survey(batch, self.shards.layout, bits)
+
+    def _take(self, number: int) -> Received:
+        for stale in [it for it in list(self.received) if it < number]:  # of tries that failed
+            del self.received[stale]
+        return self.received.pop(number)
+
+    def train(self, number: int, ticket: int, samples: int) -> RoundReport:
+        """Trains a share that it has received, and sends each shard a push."""
+        (batch, survey, received), started = self._take(number), time.perf_counter()
+        assert survey is not None
+        pulled = self.transfer.pull(self.shards, survey, ticket)
         self.kernel.attach(pulled.tables)
         pull = Tally(pulled_bytes=pulled.sent_bytes, pull_seconds=time.perf_counter() - started)
         tally = received + pull + self._compute(batch)
@@ -98,9 +124,9 @@ class Trainer:
         size, seconds = size + sent_bytes(moments), time.perf_counter() - started
         return RoundReport(tally + Tally(pushed_bytes=size, push_seconds=seconds), moments, staging)
 
-    def train_kept(self, received: Tally) -> Tally:
-        """Trains the share that it has received as the only trainer, which keeps every row."""
-        batch, self.batch = self.batch, Batch.empty()
+    def train_kept(self, number: int) -> Tally:
+        """Trains a share that it has received as the only trainer, which keeps every row."""
+        batch, _, received = self._take(number)
         self.rounds_ahead += 1
         return received + self._keep_rows() + self._compute(batch)
 
@@ -123,7 +149,7 @@ class Trainer:
         if keeps_rows:
             self._keep_rows()
             return self._compute(batch)
-        survey = self.transfer.survey(batch, self.shards.layout, Bits(8, 8))
+        survey = self._survey(batch, Bits(8, 8))
         self.kernel.attach(self.transfer.pull(self.shards, survey, _NO_TICKET).tables)
         tally = self._compute(batch)
         self.kernel.attach([])

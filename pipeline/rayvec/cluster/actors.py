@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rayvec.cluster.needs import Workload
-from rayvec.cluster.placement import UnschedulableError, trainer_bundles
-from rayvec.cluster.plan import Plan, make_plan, when_schedulable
+from rayvec.cluster.placement import UnschedulableError
+from rayvec.cluster.plan import Plan, make_plan
+from rayvec.cluster.waiting import ask_for_trainers, when_schedulable
 from rayvec.corpus.features import FeatureTable
 from rayvec.options import ClusterOptions
 from rayvec.progress import Progress
 from rayvec.runtime import Actor, Held, Node, Placement, Result, Runtime, WorkerLostError
-from rayvec_workers.errors import RayvecError
 from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
 from rayvec_workers.records import Vocabulary
@@ -22,7 +22,7 @@ from rayvec_workers.shard_client import Arguments, ShardClient
 from rayvec_workers.trainer import Item, Trainer
 
 _SECONDS_BETWEEN_LOOKS = 2.0
-_START_SECONDS = 60.0  # the least that a process is given to start
+START_SECONDS = 60.0  # the least that a process is given to start
 _STALL_SECONDS_WHEN_STOPPING = 10.0  # a scheduler gives a stopped job half a minute or so
 
 
@@ -36,18 +36,15 @@ class Actors:
         options: ClusterOptions,
         runtime: Runtime,
         progress: Progress,
-        inspect: Callable[[Node], None] = lambda node: None,
         features: FeatureTable | None = None,
     ) -> None:
         self.features = features or FeatureTable.none(len(words.counts))
         self.workload, self.model, self.options = workload, workload.model, options
         self.runtime, self.progress, self.words = runtime, progress, runtime.share(words)
-        self.inspect = inspect  # raises if a node that joins cannot take part
         self.trainers: list[Actor[Trainer]] = []
         self.shards: list[Actor[Shard]] = []
         self._known: dict[str, Node] = {}  # each as it was before this run claimed anything there
         self._planned_on: set[str] = set()
-        self._unfit: set[str] = set()
         self._looked = time.monotonic()
 
     def watch(self, is_stopping: Callable[[], bool]) -> None:
@@ -61,19 +58,12 @@ class Actors:
         if not self._known and any(node.busy for node in nodes):
             time.sleep(2)  # Ray frees the resources of tasks and actors a moment after they end
             nodes = self.runtime.nodes()
-        joined = [node for node in nodes if self._known and node.id not in self._known]
-        for node in joined:
-            try:
-                self.inspect(node)
-            except (RayvecError, WorkerLostError) as error:
-                self._unfit.add(node.id)
-                self.progress.warn(f"A new node is left unused. {error}")
         for node in nodes:
             known = self._known.get(node.id)
             if known is None or (node.cpus, node.gpus) > (known.cpus, known.gpus):
                 self._known[node.id] = node
         self._planned_on = {node.id for node in nodes}
-        return [self._known[node.id] for node in nodes if node.id not in self._unfit]
+        return [self._known[node.id] for node in nodes]
 
     def _plan(self) -> Plan:
         plan = make_plan(self.workload, nodes := self._nodes(), self.options)
@@ -84,7 +74,7 @@ class Actors:
         self.plan = when_schedulable(
             self._plan, self.runtime, self.options.wait_seconds, self.progress
         )
-        self.runtime.request(trainer_bundles(self.options) if self.options.trainers else [], {})
+        ask_for_trainers(self.options, self.runtime.nodes(), self.runtime)
 
     def start(self) -> None:
         """Starts the actors of the plan that are not running, and stops those that it lacks."""
@@ -125,7 +115,7 @@ class Actors:
         ]
 
     def _wait_for(self, actors: Sequence[Actor[Any]]) -> None:
-        seconds = max(self.options.wait_seconds, _START_SECONDS)
+        seconds = max(self.options.wait_seconds, START_SECONDS)
         self.runtime.wait_until_started([actor.handle for actor in actors], seconds)
 
     def _start(self, kind: type[Held], index: int, place: Placement, *rest: Any) -> Actor[Held]:

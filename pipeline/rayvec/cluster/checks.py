@@ -1,34 +1,91 @@
-"""What is checked on the cluster before any work."""
+"""What is checked on the cluster before any work, and on each node that joins later."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 
-from rayvec.cluster.placement import place_trainers, shard_nodes
-from rayvec.cluster.plan import when_schedulable
-from rayvec.options import ClusterOptions
+import numpy as np
+
+from rayvec.cluster.actors import START_SECONDS
+from rayvec.cluster.needs import model_of
+from rayvec.cluster.placement import UnschedulableError, place_trainers, shard_nodes
+from rayvec.cluster.waiting import ask_for_trainers, when_schedulable
+from rayvec.options import Config
 from rayvec.progress import Progress
-from rayvec.runtime import Node, Runtime
+from rayvec.runtime import Node, Placement, Runtime, WorkerLostError
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.kernels import Backend
+from rayvec_workers.records import Vocabulary
 from rayvec_workers.storage.location import Location
+from rayvec_workers.trainer import Trainer
 
 _PACKAGES = {
     "numba": ["numba"],
     "torch": ["numba", "torch"],
     "triton": ["numba", "torch", "triton"],
 }
+_FREEING_SECONDS = 10.0  # Ray frees an actor's GPU a moment after it ends
+_PROBE_WORDS = 10**5  # as deep a tree as most, so that the kernel compiled now serves the run
+
+
+def check_cluster(config: Config, runtime: Runtime, progress: Progress) -> None:
+    """Checks the CPUs, GPUs, labels, packages and kernels, which takes no vocabulary."""
+    options = config.cluster
+
+    def attempt() -> list[Placement]:
+        nodes = runtime.nodes()
+        shard_nodes(nodes, options.shard_labels)
+        return place_trainers(nodes, options, len(nodes))
+
+    places = when_schedulable(attempt, runtime, options.wait_seconds, progress)
+    runtime.request([], {})
+    _check_trainers(list({place.node: place for place in places}.values()), config, runtime)
+
+
+def admit_nodes(
+    files: Sequence[Location], config: Config, runtime: Runtime, progress: Progress, trains: bool
+) -> None:
+    """Refuses files that a node cannot see. From now on, a node that joins is checked once, and
+    left unused if it cannot see them, or cannot run the trainers of a command that `trains`."""
+
+    def is_fit(node: Node) -> bool:
+        try:
+            _check_visible(files, runtime, [node])
+            with contextlib.suppress(UnschedulableError):  # it could hold no trainer anyway
+                places = place_trainers([node], replace(config.cluster, trainers=1), 1)
+                _check_trainers(places if trains else [], config, runtime)
+        except (RayvecError, WorkerLostError) as error:
+            progress.warn(f"A new node is left unused. {error}")
+            return False
+        return True
+
+    def wait() -> None:
+        def attempt() -> None:
+            if not any(node.can_work for node in runtime.nodes()):
+                raise UnschedulableError(
+                    "Reading the corpus needs a node with CPUs, and the cluster has none. "
+                    "Add a node, or pass --address none.",
+                    [{"CPU": 1.0}],
+                )
+
+        when_schedulable(attempt, runtime, config.cluster.wait_seconds, progress)
+        ask_for_trainers(config.cluster, runtime.nodes(), runtime)
+
+    _check_visible(files, runtime, runtime.nodes())
+    runtime.admit(is_fit, wait)
 
 
 def _unseen(files: Sequence[Location]) -> list[Location]:
     return [file for file in files if not file.exists()]
 
 
-def check_visible(files: Sequence[Location], runtime: Runtime, nodes: Sequence[Node] = ()) -> None:
-    """Refuses files that one of these nodes (by default, any node) cannot see."""
+def _check_visible(files: Sequence[Location], runtime: Runtime, nodes: Sequence[Node]) -> None:
     if runtime.is_local:
         return
-    nodes = nodes or runtime.nodes()
     for node, unseen in zip(
         nodes, runtime.on_nodes(_unseen, [n.id for n in nodes], files), strict=True
     ):
@@ -43,33 +100,36 @@ def _missing(packages: Sequence[str]) -> list[str]:
     return [name for name in packages if importlib.util.find_spec(name) is None]
 
 
-def check_cluster(options: ClusterOptions, runtime: Runtime, progress: Progress) -> None:
-    """Checks the CPUs, GPUs, labels and packages, which takes no vocabulary."""
-
-    def attempt() -> list[str]:
-        nodes = runtime.nodes()
-        shard_nodes(nodes, options.shard_labels)
-        return sorted({place.node for place in place_trainers(nodes, options, len(nodes))})
-
-    nodes = when_schedulable(attempt, runtime, options.wait_seconds, progress)
-    _check_packages(nodes, options.backend_name, runtime)
-
-
-def check_node(files: Sequence[Location], backend: str, runtime: Runtime, node: Node) -> None:
-    """Checks that a node which joins later sees the files and has the packages."""
-    check_visible(files, runtime, [node])
-    if node.gpus or backend != "triton":
-        _check_packages([node.id], backend, runtime)
-
-
-def _check_packages(nodes: Sequence[str], backend: str, runtime: Runtime) -> None:
-    packages = _PACKAGES[backend]
+def _check_trainers(places: Sequence[Placement], config: Config, runtime: Runtime) -> None:
+    options, nodes = config.cluster, [place.node for place in places]
+    name, packages = options.backend_name, _PACKAGES[options.backend_name]
     found = (
-        [_missing(packages)] if runtime.is_local else runtime.on_nodes(_missing, nodes, packages)
+        [_missing(packages) for _ in nodes[:1]]
+        if runtime.is_local
+        else runtime.on_nodes(_missing, nodes, packages)
     )
     for missing in filter(None, found):
-        extra = {"numba": "", "torch": "[torch]", "triton": "[gpu]"}[backend]
+        extra = {"numba": "", "torch": "[torch]", "triton": "[gpu]"}[name]
         raise RayvecError(
-            f"--backend {backend} needs {' and '.join(missing)}, which a trainer's node lacks. "
+            f"--backend {name} needs {' and '.join(missing)}, which a trainer's node lacks. "
             f"Install rayvec{extra} on every node."
         )
+    if places and (options.device != "cpu" or name == "triton"):
+        _try_trainers(places, config, runtime)
+
+
+def _try_trainers(places: Sequence[Placement], config: Config, runtime: Runtime) -> None:
+    """A trainer's start opens its device, and compiles and runs the kernels."""
+    options, free = config.cluster, {node.id: node.gpus for node in runtime.nodes()}
+    words = Vocabulary(100 * _PROBE_WORDS // np.arange(1, _PROBE_WORDS + 1))
+    backend = Backend(options.backend_name, options.device)
+    arguments = model_of(config.model, _PROBE_WORDS), words, 1, backend
+    probes = [runtime.start(Trainer, replace(place, cpus=0), *arguments) for place in places]
+    try:
+        runtime.wait_until_started(probes, max(options.wait_seconds, START_SECONDS))
+    finally:
+        for probe in probes:
+            runtime.stop(probe)
+    deadline = time.monotonic() + _FREEING_SECONDS
+    while time.monotonic() < deadline and any(n.gpus < free.get(n.id, 0) for n in runtime.nodes()):
+        time.sleep(0.1)

@@ -10,7 +10,8 @@ import numpy as np
 from rayvec.corpus.driver_memory import token_copies, vocabulary_memory
 from rayvec.corpus.features import FeatureTable
 from rayvec.options import Config, ModelOptions
-from rayvec.store.pieces import PIECE_TOKENS
+from rayvec.store.pieces import PIECE_TOKENS, file_tokens
+from rayvec.store.prepared import Corpus
 from rayvec_workers.method.sampling import (
     draws_every_word,
     draws_per_token,
@@ -23,6 +24,7 @@ from rayvec_workers.rows import blocks
 
 # Private memory of a process before it holds any rows, roughly.
 _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
+_TASK_BYTES, _TASK_BYTES_PER_TOKEN = 150e6, 24  # of the stream
 _GROWTH = 0.75  # distinct n-grams grow about as the vocabulary to this power
 
 
@@ -58,6 +60,8 @@ class Workload:
     features: Array = field(default_factory=lambda: np.empty(0))
     as_feature: Array = field(default_factory=lambda: np.empty(0))
     features_of_a_word: float = 0.0
+    lines_per_piece: float = 0.0
+    file_pieces: int = 1  # of the largest encoded file, which becomes one block of the stream
 
     @classmethod
     def of(cls, options: ModelOptions, counts: Array, tokens: int, pieces: int) -> Workload:
@@ -69,7 +73,16 @@ class Workload:
         noise = noise_distribution(distinct, model.ns_exponent)
         total = float(kept @ words)
         per_piece = total / counted * tokens / pieces
-        return cls(options, model, pieces, per_piece, words, kept / total, noise / (noise @ words))
+        chances = kept / total, noise / (noise @ words)
+        in_a_file = min(pieces, -(-file_tokens(tokens) // PIECE_TOKENS))
+        return cls(options, model, pieces, per_piece, words, *chances, file_pieces=in_a_file)
+
+    @classmethod
+    def of_corpus(cls, options: ModelOptions, corpus: Corpus) -> Workload:
+        account, pieces = corpus.account, corpus.pieces
+        whole = cls.of(options, corpus.counts, account.tokens_kept, pieces)
+        largest = max(file.pieces for file in corpus.files)
+        return replace(whole, lines_per_piece=account.lines / pieces, file_pieces=largest)
 
     def with_features(self, table: FeatureTable, counts: Array) -> Workload:
         """Adds the rows of features. The table may be of the vocabulary's first words only."""
@@ -137,8 +150,22 @@ class Workload:
         )
         return Traffic(rows, rows * pulled, rows * (4 + pushed))
 
+    def block_bytes(self, pieces: float) -> float:
+        """The size of so many pieces in the stream."""
+        return pieces * (4 * (self.kept_per_piece + self.lines_per_piece + 1) + 16)
+
+    @property
+    def shared_bytes(self) -> float:
+        """What every trainer's node gets once: the counts, the subsampling and the features."""
+        return (14 + 4 * self.features_of_a_word) * self.model.vocabulary_size
+
+    @property
+    def task_memory(self) -> float:
+        """The private memory of one task of the stream."""
+        return _TASK_BYTES + _TASK_BYTES_PER_TOKEN * PIECE_TOKENS * self.file_pieces
+
     def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
-        """Private memory. Pulled rows and pushes lie in Ray's object store, and are not counted."""
+        """Private memory. Pulled rows and pushes lie in Ray's object store."""
         batch = pieces * min(PIECE_TOKENS, self.kept_per_piece) * 8
         row, words = 4 * -(-self.model.dim // 16) * 16, self.model.vocabulary_size  # with padding
         if features := sum(self.model.feature_rows):

@@ -25,10 +25,18 @@ class UnschedulableError(RayvecError):
         self.bundles, self.labels = bundles, labels or {}
 
 
-def trainer_bundles(options: ClusterOptions) -> list[dict[str, float]]:
-    """The trainers, as an autoscaler takes them."""
-    one = {"GPU": 1.0} if options.uses_gpus else {"CPU": float(options.threads or 1)}
-    return [one] * (options.trainers or 1)
+def trainer_bundles(options: ClusterOptions, nodes: Sequence[Node]) -> list[dict[str, float]]:
+    """The trainers, as an autoscaler takes them: each a GPU, its --threads, or else a whole node.
+
+    Nodes that are still to come are taken to be like the largest that is there.
+    """
+    count = options.trainers or 1
+    if options.uses_gpus:
+        return [{"GPU": 1.0}] * count
+    sizes = sorted((node.all_cpus for node in nodes if node.all_cpus), reverse=True)
+    if options.threads:
+        return [{"CPU": float(min([options.threads, *sizes[:1]]))}] * count
+    return [{"CPU": size} for size in (sizes + count * (sizes[:1] or [1.0]))[:count]]
 
 
 def describe(nodes: Sequence[Node]) -> str:
@@ -64,7 +72,7 @@ def place_trainers(nodes: Sequence[Node], options: ClusterOptions, most: int) ->
         need, cure = no_gpu if options.uses_gpus else no_cpu
         raise UnschedulableError(
             f"Training needs {need}, and the cluster has {describe(nodes)}. Add a node, or {cure}.",
-            trainer_bundles(options),
+            trainer_bundles(options, nodes),
         )
     if options.uses_gpus:
         count = options.trainers or min(most, sum(math.ceil(capacity(node)) for node in usable))
@@ -88,7 +96,7 @@ def place_trainers(nodes: Sequence[Node], options: ClusterOptions, most: int) ->
 def shard_nodes(nodes: Sequence[Node], labels: Mapping[str, str]) -> list[Node]:
     """The nodes that may hold shards: those with the labels, or else all with a CPU or GPU."""
     if not labels:
-        return [node for node in nodes if node.cpus or node.gpus or node.busy] or list(nodes)
+        return [node for node in nodes if node.can_work] or list(nodes)
     matching = [node for node in nodes if labels.items() <= node.labels.items()]
     if not matching:
         wanted = ",".join(f"{key}={value}" for key, value in labels.items())

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import (
@@ -18,11 +17,10 @@ from rayvec.cluster.placement import (
 )
 from rayvec.cluster.schedule import Schedule
 from rayvec.options import ClusterOptions
-from rayvec.progress import Progress, counted, size
-from rayvec.runtime import Node, Placement, Runtime
+from rayvec.progress import counted, size
+from rayvec.runtime import Flow, Node, Placement
 from rayvec_workers.records import Bits
-
-Result = TypeVar("Result")
+from rayvec_workers.rows import BLOCK_BYTES
 
 # These depend on the threads and not on free memory, so that a run's rounds can be repeated.
 MEMORY_PER_THREAD = 768 * 2**20
@@ -30,9 +28,13 @@ _LEAST_MEMORY = 48 * 2**20
 _PIECES_PER_THREAD = 12_000  # ten seconds of work or more, for each exchange
 _LONE_PIECES_PER_THREAD = 1000  # a lone trainer exchanges nothing, and only reports
 _MOST_PIECES = 200_000  # in one share: 1.6 GB of tokens before subsampling
-_STREAM_PIECES = 8000
+# So much is made in advance, to be worth the start of one of Ray Data's executions.
+_STREAM_PIECES, _FILES_FOR_A_TASK = 8000, 4
+# A core streams ten times what it trains. Beside a GPU, most cores have nothing else to do.
+_STREAMING_CORES, _STREAMING_CORES_OF_A_GPU = 1 / 4, 3 / 4
+_SPILLS_AT = 0.8  # of an object store
+_UNEVEN = 1.5  # a node may make so many times its part of the stream's blocks
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
-_GRACE = 3.0  # seconds of silent waiting: Ray is slow to free the CPUs of a run that has ended
 _PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
 _EARLY = 1 / 32  # of a run
 _RESHARD_AT = 1.25  # times the nodes that the shards are on: moving all the rows takes a while
@@ -44,17 +46,23 @@ class Plan:
     trainers: list[Placement]
     shards: list[Placement]
     schedule: Schedule
+    flow: Flow  # of the stream
     keeps_rows: bool  # a lone trainer holds the whole model between rounds
     borrows_rows: bool = False  # and those are the shard's own, in the same process
 
     @functools.cached_property
-    def longest_share(self) -> int:
-        weights, longest = self.schedule.weights, 0
+    def longest_round(self) -> int:
+        longest = 0
         for pieces in self.schedule.rounds():
             longest = max(longest, len(pieces))
             if longest >= min(self.schedule.longest, self.schedule.pieces):
                 break  # there may be millions more
-        return max(self.schedule.opening, -(-longest * max(weights) // sum(weights)))
+        return longest
+
+    @property
+    def longest_share(self) -> int:
+        weights = self.schedule.weights
+        return max(self.schedule.opening, -(-self.longest_round * max(weights) // sum(weights)))
 
     def bits(self, cursor: int) -> Bits:
         """How rows travel, in the round that starts at `cursor`."""
@@ -81,10 +89,29 @@ class Plan:
     def shard_memory(self) -> float:
         return self.workload.shard_memory(len(self.shards))
 
-    @property
-    def stream_pieces(self) -> int:
-        """How far the stream runs ahead: a round, and enough to be worth an execution's start."""
-        return max(_STREAM_PIECES, self.schedule.longest)
+    @functools.cached_property
+    def stores(self) -> dict[str, float]:
+        """The most that each node holds in Ray's object store."""
+        load, share, file = self.workload, self.longest_share, self.workload.file_pieces
+        # Blocks stay on the node that made them until their trainers have fetched them.
+        made = min(self.schedule.end, self.longest_round + (2 * self.flow.ahead + 2) * file)
+        made = min(made, int(_UNEVEN * made / len(self.flow.nodes)) + file)
+        fetched = min(load.pieces, share + 2 * file) if len(self.flow.nodes) > 1 else 0
+        # Pulls and pushes are held at both ends. Whole tables travel a block at a time.
+        messages = float(min(BLOCK_BYTES, load.model.table_bytes))
+        if not self.keeps_rows:
+            traffic = load.traffic(share, self.bits(0))
+            messages = max(messages, traffic.received + traffic.sent)
+        held = defaultdict[str, float](float)
+        for node in self.flow.nodes:
+            held[node] = load.shared_bytes + load.block_bytes(made)
+        for place in self.trainers:
+            held[place.node] += load.block_bytes(fetched) + messages
+        trainers = Counter(place.node for place in self.trainers)
+        for place in self.shards:  # a message within one node is held once
+            others = len(self.trainers) - trainers[place.node]
+            held[place.node] += messages * others / len(self.shards)
+        return dict(held)
 
     def succeeding(self, shards: list[Placement], nodes: Sequence[Node]) -> Plan:
         """The plan for a run that has these shards. They stay, unless this plan spreads the rows
@@ -93,16 +120,43 @@ class Plan:
             return self
         held, each = Counter(it.node for it in shards), self.workload.shard_memory(len(shards))
         left = [replace(node, memory=int(node.memory - each * held[node.id])) for node in nodes]
-        is_wider = len({place.node for place in self.shards}) >= _RESHARD_AT * len(held)
-        return self if is_wider and not self.overfull(left) else replace(self, shards=shards)
+        if len({it.node for it in self.shards}) >= _RESHARD_AT * len(held) and not self.overfull(
+            left
+        ):
+            return self
+        return replace(self, shards=shards).shortened(nodes)
+
+    def shortened(self, nodes: Sequence[Node]) -> Plan:
+        """This plan, with a stream and rounds that are short enough for the object stores, if any
+        are. The stream gives way first, as long as it is the longer of the two."""
+        plan, least = self, len(self.trainers)
+        while plan.spilling(nodes):
+            ahead, longest = plan.flow.ahead, plan.longest_round
+            if ahead > 1 and (ahead * self.workload.file_pieces > longest or longest <= least):
+                plan = replace(plan, flow=replace(plan.flow, ahead=ahead // 2))
+            elif longest > least:
+                shorter = replace(plan.schedule, longest=max(least, longest * 3 // 4))
+                plan = replace(plan, schedule=shorter)
+            else:
+                break
+        return plan
 
     def overfull(self, nodes: Sequence[Node]) -> tuple[Node, float] | None:
         """A node that lacks the memory for its actors, and what they need."""
         for node in nodes:
             need = self.trainer_memory * sum(place.node == node.id for place in self.trainers)
             need += self.shard_memory * sum(place.node == node.id for place in self.shards)
+            if node.id in self.flow.nodes and node.store is not None:
+                need += self.workload.task_memory * -(-self.flow.tasks // len(self.flow.nodes))
             if need > node.memory:
                 return node, need
+        return None
+
+    def spilling(self, nodes: Sequence[Node]) -> Node | None:
+        """A node whose object store would fill so far that Ray moved objects to disk."""
+        for node in nodes:
+            if node.store is not None and self.stores.get(node.id, 0) > _SPILLS_AT * node.store:
+                return node
         return None
 
     def __str__(self) -> str:
@@ -120,7 +174,7 @@ class Plan:
 
 
 def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions) -> Plan:
-    """The first plan that fits: trainers get less memory, and shards spread further, as needed."""
+    """The first plan that fits: shards spread further, and rounds get shorter, as needed."""
     trainers = place_trainers(nodes, options, -(-workload.pieces // _PIECES_FOR_A_TRAINER))
     homes = shard_nodes(nodes, options.shard_labels)
     roomy = sum(node.memory >= max(home.memory for home in homes) / 2 for node in homes)
@@ -131,17 +185,28 @@ def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions
     speeds = [_GPU_THREADS if options.uses_gpus else place.threads for place in trainers]
     memory = options.trainer_memory or MEMORY_PER_THREAD * min(speeds)
     may_borrow = len(trainers) == 1 and nodes[0].shares_memory and not options.uses_gpus
+    flow = _flow(workload, trainers, options.uses_gpus)
     while True:
-        plans = [
-            _with(workload, trainers, speeds, place_shards(homes, n), memory, may_borrow and n == 1)
-            for n in counts
-        ]
-        for plan in plans:
-            if not plan.overfull(nodes):
+        plans = []
+        for count in counts:
+            shards, borrows = place_shards(homes, count), may_borrow and count == 1
+            plan = _with(workload, trainers, speeds, shards, memory, flow, borrows)
+            plans.append(plan := plan.shortened(nodes))
+            if not (plan.overfull(nodes) or plan.spilling(nodes)):
                 return plan
+        if all(plan.spilling(nodes) for plan in plans):
+            raise _store_too_small(plans[0], nodes)
         if options.trainer_memory or memory <= _LEAST_MEMORY:
-            raise _too_large(plans[0], nodes, options)
+            raise _too_large(next(it for it in plans if it.overfull(nodes)), nodes, options)
         memory //= 2
+
+
+def _flow(workload: Workload, trainers: Sequence[Placement], uses_gpus: bool) -> Flow:
+    """The stream runs on the trainers' nodes."""
+    part = _STREAMING_CORES_OF_A_GPU if uses_gpus else _STREAMING_CORES
+    tasks = math.ceil(part * sum(place.cpus for place in trainers)) or 1
+    ahead = max(_FILES_FOR_A_TASK * tasks, -(-_STREAM_PIECES // workload.file_pieces))
+    return Flow(ahead, tasks, sorted({place.node for place in trainers}))
 
 
 def _with(
@@ -150,6 +215,7 @@ def _with(
     speeds: list[int],
     shards: list[Placement],
     memory: int,
+    flow: Flow,
     borrows: bool,
 ) -> Plan:
     keeps_rows = borrows or (len(trainers) == 1 and workload.model.table_bytes <= memory)
@@ -160,7 +226,7 @@ def _with(
         share = workload.longest_share(memory, share)
     longest = max(len(speeds), share * sum(speeds) // max(speeds))
     schedule = Schedule(workload.pieces, workload.options.epochs, tuple(speeds), longest)
-    return Plan(workload, trainers, shards, schedule, keeps_rows, borrows)
+    return Plan(workload, trainers, shards, schedule, flow, keeps_rows, borrows)
 
 
 def _too_large(plan: Plan, nodes: Sequence[Node], options: ClusterOptions) -> UnschedulableError:
@@ -179,20 +245,11 @@ def _too_large(plan: Plan, nodes: Sequence[Node], options: ClusterOptions) -> Un
     )
 
 
-def when_schedulable(
-    attempt: Callable[[], Result], runtime: Runtime, seconds: float, progress: Progress
-) -> Result:
-    """Repeats `attempt` while the cluster lacks something, for at most `seconds`."""
-    began, told = time.monotonic(), False
-    deadline, silent_until = began + seconds, began + (_GRACE if seconds > 2 * _GRACE else 0)
-    while True:
-        try:
-            return attempt()
-        except UnschedulableError as error:
-            if time.monotonic() >= deadline or runtime.is_local:
-                raise
-            if not told and time.monotonic() >= silent_until:
-                progress.warn(f"{error} Waiting up to {seconds:g} s (--wait-seconds).")
-                runtime.request(error.bundles, error.labels)
-                told = True
-            time.sleep(0.5)
+def _store_too_small(plan: Plan, nodes: Sequence[Node]) -> UnschedulableError:
+    node = plan.spilling(nodes) or nodes[0]
+    return UnschedulableError(
+        f"The run does not fit: even with the shortest rounds, {plan} need an object store of "
+        f"{size(plan.stores[node.id] / _SPILLS_AT)} on a node whose store has "
+        f"{size(node.store or 0)}. Raise Ray's --object-store-memory, or lower --trainers or "
+        "--max-vocab."
+    )

@@ -36,6 +36,7 @@ class Estimate:
     fraction: float  # of the input that was read
     edges: int = 0
     seen: pa.Array | None = None  # the first tokens of the vocabulary, if they were asked for
+    lines: int = 0
 
 
 def estimate(
@@ -65,7 +66,10 @@ def estimate(
     counts = counts[: options.max_vocab]
     order = np.argsort(-np.concatenate(sums), kind="stable")[: len(counts)]
     first = pa.concat_arrays(names).take(order) if names else None
-    return Estimate(tokens, counts, text * len(counts) // max(1, len(seen)), fraction, edges, first)
+    lines = round(sum(chunk.breaks for chunk in spooled.chunks) / fraction)
+    lines = tokens // options.walk_length if edges else lines
+    text = text * len(counts) // max(1, len(seen))
+    return Estimate(tokens, counts, text, fraction, edges, first, lines)
 
 
 def _read_sample(

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from rayvec.corpus.holdout import Holdout
 from rayvec.options import ModelOptions
-from rayvec.runtime import Future, Runtime
+from rayvec.runtime import Flow, Future, Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec_workers.method.generator import (
@@ -97,20 +97,16 @@ def load_block(
 
 
 class Stream:
-    """Hands out the pieces from `cursor` on. The driver holds only references to them.
-
-    At least `ahead` pieces are made in advance.
-    """
+    """Hands out the pieces from `cursor` on. The driver holds only references to them."""
 
     def __init__(
-        self, corpus: Corpus, options: ModelOptions, cursor: int, runtime: Runtime, ahead: int
+        self, corpus: Corpus, options: ModelOptions, cursor: int, runtime: Runtime, flow: Flow
     ) -> None:
-        files = max(2, -(-ahead * len(corpus.files) // corpus.pieces))
         coming = [v for v in visits(corpus, options) if v.stop > cursor]
         end = corpus.pieces * options.epochs
         limits, holdout = thresholds(corpus.counts, options), Holdout.of(corpus, options.holdout)
         shared = (corpus.folder / ENCODED, options, end, limits, holdout.places)
-        self._blocks = runtime.stream(load_block, coming, *shared, ahead=files)
+        self._blocks = runtime.stream(load_block, coming, *shared, flow=flow)
         self._coming, self._made = iter(coming), cursor
         self._held: list[tuple[Visit, Future]] = []
 

@@ -26,12 +26,19 @@ class Node:
 
     id: str
     cpus: float
-    memory: int
+    memory: int  # for processes, without the object store
     gpus: float = 0.0
     labels: Mapping[str, str] = field(default_factory=dict)
     name: str = ""
     busy: bool = False  # some of its CPUs or GPUs are claimed
     shares_memory: bool = False  # its actors are objects of this process
+    all_cpus: float = 0.0  # with those that are claimed
+    store: int | None = None  # the size of Ray's object store
+
+    @property
+    def can_work(self) -> bool:
+        """A head is kept free of work by giving it no CPUs."""
+        return bool(self.cpus or self.gpus or self.busy)
 
 
 @dataclass(frozen=True)
@@ -44,20 +51,34 @@ class Placement:
     gpus: float = 0.0
 
 
+@dataclass(frozen=True)
+class Flow:
+    """How a stream's tables are made."""
+
+    ahead: int = 2  # at least so many in advance, and at most twice as many
+    tasks: int = 1  # at once
+    nodes: Sequence[str] = ()  # by default, all that can work
+
+
 class Runtime(Protocol):
     name: str  # "ray" or "process"
     is_local: bool  # it is this machine alone, and this run's own: no node can join
     is_reserved: bool  # its nodes are what Ray has reserved for the task that this process runs
 
-    def nodes(self) -> list[Node]: ...
+    def nodes(self) -> list[Node]:
+        """The living nodes, without those that were not admitted."""
+
+    def admit(self, is_fit: Callable[[Node], bool], wait: Callable[[], None]) -> None:
+        """From now on, a node that joins takes part only if it `is_fit`. When tasks have no node
+        to run on, they `wait`, which returns once there is one."""
 
     def request(self, bundles: Sequence[Mapping[str, float]], labels: Mapping[str, str]) -> None:
-        """Shows an autoscaler what is wanted, in place of any earlier request."""
+        """Shows an autoscaler what is wanted, until another request or the runtime's end."""
 
     def map(
         self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
-        """Runs task(item, *shared) for each item, and yields the results in order."""
+        """Runs task(item, *shared) for each item on nodes that can work. Results come in order."""
 
     def submit(self, task: Callable[[Any], Any], item: Any, claim: Mapping[str, float]) -> Future:
         """Starts task(item) with these CPUs or GPUs. If its worker is lost, it is not run again."""
@@ -74,9 +95,9 @@ class Runtime(Protocol):
         """A Ray Dataset's blocks, in order, as items for `map`."""
 
     def stream(
-        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
+        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, flow: Flow
     ) -> Generator[Future, None, None]:
-        """Like `map`, but the tables stay where they are made, at least `ahead` in advance."""
+        """Like `map`, but the tables are made in advance, and stay where they are made."""
 
     def share(self, value: Any) -> Future: ...
 
@@ -92,6 +113,9 @@ class Runtime(Protocol):
 
     def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
         """Starts a call. An actor runs one caller's calls in the order of their starts."""
+
+    def call_beside(self, actor: Handle, method: str, *arguments: Any) -> Future:
+        """Starts a call that may run while the actor is busy with the calls before it."""
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         """Waits for the values. Raises `WorkerLostError`, or what the call raised."""
@@ -112,3 +136,8 @@ class Actor(Generic[Held]):
 
     def call(self, method: Callable[[Held, *Arguments], Any], *arguments: *Arguments) -> Future:
         return self.runtime.call(self.handle, method.__name__, *arguments)
+
+    def call_beside(
+        self, method: Callable[[Held, *Arguments], Any], *arguments: *Arguments
+    ) -> Future:
+        return self.runtime.call_beside(self.handle, method.__name__, *arguments)

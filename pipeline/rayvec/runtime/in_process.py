@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rayvec.runtime import Future, Node, Result
+from rayvec.runtime import Flow, Future, Node, Result
 from rayvec.runtime.inline import Inline
 from rayvec.runtime.machine import available_memory, usable_cpus
 from rayvec.runtime.reservation import reservation
@@ -40,10 +40,9 @@ class InProcess(Inline):
         return results
 
     def stream(
-        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
+        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, flow: Flow
     ) -> Generator[Future, None, None]:
-        threads = -(-int(self.node.cpus) // 4)  # a core streams ten times what it trains
-        self._executions.add(blocks := _in_threads(task, items, shared, threads, ahead))
+        self._executions.add(blocks := _in_threads(task, items, shared, flow.tasks, flow.ahead))
         return blocks
 
 

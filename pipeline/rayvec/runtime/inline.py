@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rayvec.runtime import Future, Handle, Node, Placement, Result
+from rayvec.runtime import Flow, Future, Handle, Node, Placement, Result
 from rayvec_workers.shard_client import Caller
 
 
@@ -20,6 +20,9 @@ class Inline:
 
     def nodes(self) -> list[Node]:
         return [self.node]
+
+    def admit(self, is_fit: Callable[[Node], bool], wait: Callable[[], None]) -> None:
+        """No node joins one process."""
 
     def request(self, bundles: Sequence[Mapping[str, float]], labels: Mapping[str, str]) -> None:
         """One process has no autoscaler."""
@@ -44,7 +47,7 @@ class Inline:
         return iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
 
     def stream(
-        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
+        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, flow: Flow
     ) -> Generator[Future, None, None]:
         yield from self.map(task, items, *shared)
 
@@ -64,6 +67,9 @@ class Inline:
 
     def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
         return getattr(actor, method)(*arguments)
+
+    def call_beside(self, actor: Handle, method: str, *arguments: Any) -> Future:
+        return self.call(actor, method, *arguments)
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         return list(futures)

@@ -37,9 +37,19 @@ def available_memory() -> int:
     return available
 
 
+def memory_limit() -> int:
+    """All the memory of this node, or of the container that this process is in."""
+    limit = int(psutil.virtual_memory().total)
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # version 2, 1
+        with contextlib.suppress(OSError, ValueError):
+            limit = min(limit, int((_CGROUP / name).read_text()))
+    return limit
+
+
 def as_private_ray() -> Node:
     """The node that a private Ray would make of this machine, apart from its GPUs."""
-    return Node("local", usable_cpus(), int(available_memory() * (1 - _RAYS_PART)))
+    store = int((memory := available_memory()) * _RAYS_PART)
+    return Node("local", usable_cpus(), memory - store, store=store)
 
 
 def is_connected() -> bool:

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-import itertools
-import math
 import os
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,10 +12,12 @@ from typing import Any
 import pyarrow as pa
 import ray
 from ray import exceptions
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rayvec.runtime import Future, Handle, Node, Placement, Result, WorkerLostError
+from rayvec.runtime import Flow, Future, Handle, Node, Placement, Result, WorkerLostError
+from rayvec.runtime.autoscaler import StandingRequest
+from rayvec.runtime.nodes import Roster
 from rayvec.runtime.reservation import Reservation
+from rayvec.runtime.tasks import pinned, run_tasks
 from rayvec.runtime.watchdog import Watchdog
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.shard_client import Caller
@@ -35,7 +33,6 @@ _LOSSES = (
     exceptions.LocalRayletDiedError,
     exceptions.OutOfMemoryError,
 )
-_SELECTORS = "bundle_label_selectors"
 _FULL = (exceptions.ObjectStoreFullError, exceptions.OutOfDiskError)
 
 
@@ -68,38 +65,6 @@ def ray_errors() -> Iterator[None]:
         raise
 
 
-# It claims no CPU, because trainers may hold them all.
-@ray.remote(num_cpus=0, max_retries=5)
-def _task(item: Any, common: tuple[Callable[..., Any], Sequence[Any]]) -> Any:
-    try:
-        return common[0](item, *common[1])
-    except RayvecError as error:  # as a result, or Ray would print those that nobody fetches
-        return error
-
-
-def _run_tasks(
-    items: Iterator[Any], common: Future, limit: Callable[[], int], homes: Iterator[Any]
-) -> Iterator[Any]:
-    """Keeps `limit()` tasks running, and yields their results in the items' order."""
-    coming: deque[Future] = deque()
-    running: list[Future] = []
-    try:
-        while True:
-            for item in itertools.islice(items, max(0, limit() - len(running))):
-                coming.append(_task.options(scheduling_strategy=next(homes)).remote(item, common))
-                running.append(coming[-1])
-            while coming and coming[0] not in running:
-                if isinstance(result := ray.get(coming.popleft()), RayvecError):
-                    raise result
-                yield result
-            if not running:
-                return
-            running = ray.wait(running, fetch_local=False)[1]
-    finally:
-        for future in running:
-            ray.cancel(future)
-
-
 class Host:
     """The one Ray actor class. It holds a trainer or a shard, and passes calls on."""
 
@@ -113,6 +78,10 @@ class Host:
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self.held, method)(*arguments)
+
+    @ray.method(concurrency_group="beside")
+    def call_beside(self, method: str, *arguments: Any) -> Any:
+        return self.call(method, *arguments)
 
 
 @dataclass(frozen=True)
@@ -138,10 +107,6 @@ class _RayCaller:
             yield waiting.pop(call), value
 
 
-def _pinned(node: str) -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(node, soft=False)  # fails, not waits, if the node dies
-
-
 class OnRay:
     """The runtime on a Ray to which `connection.connect` has connected."""
 
@@ -152,10 +117,11 @@ class OnRay:
         self._submitted: list[Future] = []
         # Ray must never repeat a stateful call by itself: the round loop decides what to redo.
         options: Any = {"max_restarts": 0, "max_task_retries": 0}
-        options["concurrency_groups"] = {"pulse": 1}
+        options["concurrency_groups"] = {"pulse": 1, "beside": 1}
         self._host: Any = ray.remote(**options)(Host)
         self._watchdog = Watchdog()
-        self._requested = False
+        self._roster = Roster(reserved, None if is_local else self.on_nodes)
+        self._request: StandingRequest | None = None
         self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def close(self) -> None:
@@ -176,60 +142,24 @@ class OnRay:
         return execution
 
     def nodes(self) -> list[Node]:
-        from ray._private.state import available_resources_per_node
+        return self._roster.nodes()
 
-        free, nodes = available_resources_per_node(), []
-        for node in ray.nodes():
-            if node["Alive"]:
-                total = node["Resources"]
-                own = free.get(node["NodeID"], total)
-                nodes.append(
-                    Node(
-                        id=node["NodeID"],
-                        cpus=own.get("CPU", 0),
-                        memory=int(own.get("memory", 0)),
-                        gpus=own.get("GPU", 0),
-                        labels=node.get("Labels", {}),
-                        name=f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})",
-                        busy=any(own.get(key, 0) < total.get(key, 0) for key in ("CPU", "GPU")),
-                    )
-                )
-        if self._reserved:
-            cpus = self._reserved.cpus
-            nodes = [
-                replace(it, cpus=cpus[it.id], gpus=0, busy=False) for it in nodes if it.id in cpus
-            ]
-        return sorted(nodes, key=lambda node: node.id)
+    def admit(self, is_fit: Callable[[Node], bool], wait: Callable[[], None]) -> None:
+        self._roster.is_fit, self._roster.wait = is_fit, wait
 
     def request(self, bundles: Sequence[Mapping[str, float]], labels: Mapping[str, str]) -> None:
-        if not (self.is_local or self.is_reserved) and (bundles or self._requested):
-            from ray.autoscaler.sdk import request_resources
-
-            # Older versions take only whole amounts, and no labels.
-            whole = [{key: math.ceil(value) for key, value in it.items()} for it in bundles]
-            options: dict[str, Any] = {"bundles": whole}
-            if labels and bundles and _SELECTORS in inspect.signature(request_resources).parameters:
-                options[_SELECTORS] = [dict(labels)] * len(bundles)
-            request_resources(**options)
-            self._requested = bool(bundles)
-
-    def _cpus(self) -> int:
-        if self._reserved:
-            return max(1, int(sum(self._reserved.cpus.values())))
-        return max(1, int(ray.cluster_resources().get("CPU", 1)))
-
-    def _homes(self) -> Iterator[Any]:
-        """Where each next task is to run."""
-        if not self._reserved:
-            return itertools.repeat("SPREAD")
-        cpus = self._reserved.cpus
-        return itertools.cycle([_pinned(it) for it in cpus for _ in range(math.ceil(cpus[it]))])
+        old = self._request
+        if self.is_local or self.is_reserved or (old and old.wanted == (bundles, labels)):
+            return
+        if old:
+            old.withdraw()
+        self._request = StandingRequest(bundles, labels) if bundles else None
 
     def map(
         self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
         common = ray.put((task, shared))
-        return self._execution(_run_tasks(iter(items), common, self._cpus, self._homes()))
+        return self._execution(run_tasks(iter(items), common, self._roster))
 
     def submit(self, task: Callable[[Any], Any], item: Any, claim: Mapping[str, float]) -> Future:
         claims = {"num_cpus": claim.get("CPU", 0), "num_gpus": claim.get("GPU", 0)}
@@ -247,7 +177,7 @@ class OnRay:
     ) -> list[Result]:
         remote: Any = ray.remote(num_cpus=0)(task)
         return self.get(
-            [remote.options(scheduling_strategy=_pinned(node)).remote(*arguments) for node in nodes]
+            [remote.options(scheduling_strategy=pinned(node)).remote(*arguments) for node in nodes]
         )
 
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
@@ -256,14 +186,14 @@ class OnRay:
         return self._execution(ray_data.arrow_blocks(dataset))
 
     def stream(
-        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, ahead: int
+        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, flow: Flow
     ) -> Generator[Future, None, None]:
         from rayvec.runtime import ray_data
 
-        # A core streams ten times what it trains, and each further task is a further process.
-        tasks, common = -(-self._cpus() // 4), ray.put((task, shared))
-        home = next(iter(self._reserved.cpus)) if self._reserved else None
-        return self._execution(ray_data.stream(items, common, tasks, ahead, self._watchdog, home))
+        flow = replace(flow, nodes=flow.nodes or list(self._roster.slots()))
+        return self._execution(
+            ray_data.stream(items, ray.put((task, shared)), flow, self._watchdog)
+        )
 
     def share(self, value: Any) -> Future:
         return ray.put(value)
@@ -277,9 +207,9 @@ class OnRay:
             "num_cpus": 0 if self.is_local or self.is_reserved else place.cpus,
             "num_gpus": place.gpus,
         }
-        handle = self._host.options(scheduling_strategy=_pinned(place.node), **options).remote()
+        handle = self._host.options(scheduling_strategy=pinned(place.node), **options).remote()
         actor = RayHandle(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
-        self._watchdog.add(handle, name, _pinned(place.node))
+        self._watchdog.add(handle, name, pinned(place.node))
         return actor
 
     def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
@@ -299,6 +229,9 @@ class OnRay:
 
     def call(self, actor: Handle, method: str, *arguments: Any) -> Future:
         return actor.handle.call.remote(method, *arguments)
+
+    def call_beside(self, actor: Handle, method: str, *arguments: Any) -> Future:
+        return actor.handle.call_beside.remote(method, *arguments)
 
     def get(self, futures: Sequence[Future]) -> list[Any]:
         with ray_errors():

@@ -16,9 +16,9 @@ import ray
 import ray.data.exceptions
 from ray.data import DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rayvec.runtime import Future
+from rayvec.runtime import Flow, Future, WorkerLostError
+from rayvec.runtime.nodes import living
 from rayvec.runtime.on_ray import errors_named
 from rayvec.runtime.watchdog import Watchdog
 
@@ -76,26 +76,24 @@ def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
         del bundles  # its executor stops once nothing refers to it, and a traceback would
 
 
-def _only_on(node: str | None) -> dict[str, Any]:
-    """The arguments of `read_datasource` that keep its tasks on this node, if there is one."""
-    if node is None:
-        return {}
-    if "label_selector" in inspect.signature(ray.data.read_datasource).parameters:
-        return {"label_selector": {"ray.io/node-id": node}}
-    return {"ray_remote_args": {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, False)}}
+def _only_on(nodes: Sequence[str]) -> dict[str, Any]:
+    """The arguments of `read_datasource` that keep its tasks on these nodes."""
+    selector = {"label_selector": {"ray.io/node-id": f"in({','.join(nodes)})"}}
+    is_named = "label_selector" in inspect.signature(ray.data.read_datasource).parameters
+    return selector if is_named else {"ray_remote_args": selector}
 
 
 def _execute(
-    items: Sequence[Any], common: Future, tasks: int, limit: float, node: str | None
+    items: Sequence[Any], common: Future, flow: Flow, limit: float
 ) -> Generator[Future, None, None]:
-    """Makes the items' blocks, in so many `tasks` at once. Those claim no CPU."""
+    """Makes the items' blocks, in tasks that claim no CPU."""
     count = len(items)
     dataset = ray.data.read_datasource(
         Rayvec(items, common),
         override_num_blocks=count,
         num_cpus=0,
-        concurrency=min(tasks, count),
-        **_only_on(node),
+        concurrency=min(flow.tasks, count),
+        **_only_on(flow.nodes),
     )
     context = _configure(dataset).context
     context.target_max_block_size = None  # a block is never split
@@ -104,20 +102,15 @@ def _execute(
 
 
 def stream(
-    items: Sequence[Any],
-    common: Future,
-    tasks: int,
-    ahead: int,
-    watchdog: Watchdog,
-    node: str | None,
+    items: Sequence[Any], common: Future, flow: Flow, watchdog: Watchdog
 ) -> Iterator[Future]:
-    """A block for each item, made in executions of `ahead` items, each one in advance.
+    """A block for each item, made in executions of `flow.ahead` items, each one in advance.
 
     Ray Data's own back pressure would do, but an execution that is held back polls without rest,
     and takes half a core from the trainers. Starting one blocks, so a thread does that.
     """
     made: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    ahead = min(ahead, _TASKS_IN_AN_EXECUTION)
+    ahead = min(flow.ahead, _TASKS_IN_AN_EXECUTION)
     room, closed = threading.Semaphore(2), threading.Event()
 
     def execute(left: Sequence[Any]) -> None:
@@ -126,7 +119,7 @@ def stream(
         limit = max(watchdog.limit(), _LEAST_STALL_SECONDS)
         while left and not closed.is_set():
             try:
-                with contextlib.closing(_execute(left, common, tasks, limit, node)) as refs:
+                with contextlib.closing(_execute(left, common, flow, limit)) as refs:
                     while not closed.is_set() and (ref := next(refs, None)):
                         made.put(ref)
                         left = left[1:]
@@ -147,11 +140,18 @@ def stream(
         except BaseException as error:
             made.put(error)
 
+    def take() -> Any:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return made.get(timeout=2)
+            if living().isdisjoint(flow.nodes):  # Ray would keep the tasks waiting for them
+                raise WorkerLostError("The nodes that read the corpus are gone.")
+
     producer = threading.Thread(target=produce, daemon=True)
     producer.start()
     try:
         for number in range(1, len(items) + 1):
-            if isinstance(ref := made.get(), BaseException):
+            if isinstance(ref := take(), BaseException):
                 raise ref
             if number % ahead == 0:
                 room.release()

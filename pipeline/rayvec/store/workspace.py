@@ -28,6 +28,7 @@ class Job:
 
     spec: RunSpec
     corpus: str | None  # its folder, relative to work/ if inside; None for a prepared input
+    was_refused: bool = False  # by the cluster or the device, before it had a checkpoint
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class Workspace:
             return None
         content = read_manifest(path, "job")
         with fields_of(path):
-            return Job(RunSpec.from_json(content["recipe"]), content["corpus"])
+            spec = RunSpec.from_json(content["recipe"])
+            return Job(spec, content["corpus"], content.get("refused", False))
 
     def new_corpus_folder(self, work_dir: str | None) -> str:
         """Notes a fresh folder before anything is written there, so that it is never orphaned."""
@@ -138,7 +140,8 @@ class Workspace:
         self.record(job)
 
     def record(self, job: Job) -> None:
-        content = {"recipe": job.spec.to_json(), "corpus": job.corpus}
+        content: dict[str, object] = {"recipe": job.spec.to_json(), "corpus": job.corpus}
+        content |= {"refused": True} if job.was_refused else {}
         write_manifest(self.work / _JOB, "job", content, version_for(job.spec.settings))
 
     def take_up(self, job: Job) -> None:

@@ -46,8 +46,10 @@ class Exchange(abc.ABC):
         """Sends the trainers their shares of the next round. They may still be busy with this."""
         plan = self.actors.plan
         bits = None if plan.keeps_rows else plan.bits(cursor)
+        # While a device trains, its host is free to make the next round ready.
+        call = Actor.call if self.actors.options.backend_name == "numba" else Actor.call_beside
         self._received = [
-            (actor, actor.call(Trainer.receive, bits, share.parts, *share.blocks))
+            (actor, call(actor, Trainer.receive, bits, share.parts, *share.blocks))
             for actor, share in zip(self.actors.trainers, shares, strict=True)
             if share.parts
         ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rayvec.cluster.advice import advise
 from rayvec.cluster.costs import project
@@ -49,6 +49,8 @@ class Forecast:
     busiest_node_bytes: int  # in and out, over the network
     exchange_share: float  # of the training time, if nodes have 10 Gbit/s
     advice: list[str]
+    store_bytes: int  # the most in the object store that gets fullest; 0 without Ray
+    store_size_bytes: int  # that store's
 
     def __str__(self) -> str:
         about = "" if self.exact else "about "
@@ -57,6 +59,7 @@ class Forecast:
             if self.exact
             else f" (from {self.fraction_read:.1%} of the input, without phrases or --init-from)"
         )
+        store = f"{size(self.store_bytes)} of {size(self.store_size_bytes)}, on the fullest node"
         rows = {
             "tokens": f"{about}{self.tokens_read:,}{source}",
             "vocabulary": f"{about}{self.vocabulary_size:,}",
@@ -69,6 +72,7 @@ class Forecast:
             "memory": f"{size(self.trainer_memory_bytes)} a trainer, "
             f"{size(self.shard_memory_bytes)} a shard, "
             f"{size(self.driver_memory_bytes)} in the driver",
+            **({"object store": store} if self.store_size_bytes else {}),
             "traffic": f"{size(self.traffic_bytes)} ({self.bytes_per_word:.1f} bytes a word); "
             f"{size(self.busiest_node_bytes)} in and out of the busiest node",
             "exchange": f"about {self.exchange_share:.0%} of the training time, on 10 Gbit/s",
@@ -97,7 +101,11 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         tokens, counts, fraction = found.tokens, found.counts, found.fraction
         pieces = -(-tokens // PIECE_TOKENS)
     check_size(len(counts), Account(tokens_read=tokens), config.input.min_count)
-    workload = Workload.of(config.model, counts, int(counts.sum()), pieces)
+    if isinstance(source, Corpus):
+        workload = Workload.of_corpus(config.model, corpus)
+    else:
+        workload = Workload.of(config.model, counts, int(counts.sum()), pieces)
+        workload = replace(workload, lines_per_piece=found.lines / pieces)
     if config.model.has_features:
         seen = corpus.tokens() if isinstance(source, Corpus) else found.seen
         features = find_features(seen, config.model, attributes_of(config, source, ours))
@@ -109,6 +117,8 @@ def forecast(paths: list[str], config: Config) -> Forecast:
     driver_memory = workload.driver_memory(text_bytes, config)
     if isinstance(source, Files) and found.edges:
         driver_memory += graph_memory(len(counts), text_bytes, found.edges, config.input)
+    stores = [(plan.stores.get(it.id, 0), it.store) for it in nodes if it.store]
+    stored, store_size = max(stores, key=lambda it: it[0] / it[1], default=(0, 0))
     return Forecast(
         exact=not config.refresh.init_from
         and (isinstance(source, Corpus) or (fraction == 1 and is_as_read)),
@@ -131,4 +141,6 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         busiest_node_bytes=int(timing.busiest_node),
         exchange_share=timing.exchange_share,
         advice=advise(plan, nodes, config.cluster),
+        store_bytes=int(stored),
+        store_size_bytes=store_size,
     )

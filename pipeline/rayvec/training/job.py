@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import time
 import uuid
 from collections.abc import Callable
@@ -13,9 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayvec.cluster.actors import Actors
-from rayvec.cluster.checks import check_cluster, check_node, check_visible
+from rayvec.cluster.checks import admit_nodes, check_cluster
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError
+from rayvec.cluster.waiting import ask_for_trainers
 from rayvec.corpus.driver_memory import check_driver_memory, token_copies
 from rayvec.corpus.features import FeatureTable, UnmatchedError, find_features, summary, warnings_of
 from rayvec.corpus.holdout import Holdout
@@ -23,7 +23,7 @@ from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.options import Config
 from rayvec.progress import SILENT, Progress, counted, showing_progress
 from rayvec.readers.attributes import Attributes
-from rayvec.readers.sources import Files, Source, written_by
+from rayvec.readers.sources import Files, RayDataset, Source, written_by
 from rayvec.runtime import Runtime
 from rayvec.runtime.connection import open_runtime
 from rayvec.signals import handled_by
@@ -107,13 +107,18 @@ def run_training(
         space.settle()
         try:
             attempt.run(connector, lease)
-        except (DivergedError, UnschedulableError, UnfitDeviceError, UnmatchedError) as error:
-            # Their cures change the settings, and should need no --overwrite if nothing is lost.
+        # The cures of these may change the settings, and need no --overwrite if nothing is lost.
+        except (DivergedError, UnmatchedError) as error:
             if attempt.has_begun and (
                 isinstance(error, DivergedError) or not space.checkpoints.files()
             ):
                 lease.check()
                 space.abandon()
+            raise
+        except (UnschedulableError, UnfitDeviceError):  # the encoded corpus waits for the cure
+            if attempt.has_begun and not space.checkpoints.files() and (job := space.job()):
+                lease.check()
+                space.record(dataclasses.replace(job, was_refused=True))
             raise
         finally:
             with best_effort():
@@ -146,8 +151,11 @@ class _Attempt:
         if spec or not self.space.finished():  # input in memory may yet prove to be the run's
             self.space.check_names(self.config.model)
         with connector(address_for(self.source, self.config), self.progress) as runtime:
-            check_cluster(self.config.cluster, runtime, self.progress)
-            check_visible([self.space.folder / LEASE, *samples_of(self.source)], runtime)
+            check_cluster(self.config, runtime, self.progress)
+            self._admit(samples_of(self.source), runtime)
+            # Ray Data would leave a user's Dataset none of the CPUs that are asked for.
+            if not isinstance(self.source, RayDataset):
+                ask_for_trainers(self.config.cluster, runtime.nodes(), runtime)
             if job is None:
                 name, corpus = self._prepare(runtime)
                 # Input in memory is known by its content, once it is read.
@@ -162,8 +170,14 @@ class _Attempt:
                     self.space.record(job := dataclasses.replace(job, corpus=name))
             self.has_begun = True
             lease.check()
+            if job.was_refused:
+                self.space.record(job := dataclasses.replace(job, was_refused=False))
             self.space.take_up(job)
             self._train(job, runtime, lease)
+
+    def _admit(self, files: list[Location], runtime: Runtime) -> None:
+        files = [self.space.folder / LEASE, *files]
+        admit_nodes(files, self.config, runtime, self.progress, trains=True)
 
     def spec_of_files(self) -> RunSpec | None:
         if isinstance(self.source, Corpus):
@@ -184,10 +198,11 @@ class _Attempt:
         return True
 
     def _resumable(self, spec: RunSpec) -> Job | None:
-        """The unfinished job, if it is this one. Any other gives way only to --overwrite."""
+        """The unfinished job, if it is this one. Any other that could train needs --overwrite."""
         job = self.space.job()
         if job and not job.spec.differences(spec):
             return job
+        job = None if job and job.was_refused else job
         if (other := job or self.space.finished()) and not self.config.run.overwrite:
             raise RayvecError(
                 f"{self.space.folder} holds {'an unfinished' if job else 'a'} run made otherwise: "
@@ -206,7 +221,7 @@ class _Attempt:
         folder = self.space.locate(name)
         if self.config.run.work_dir:
             (folder / "probe.json").write_json({}, durable=False)
-            check_visible([folder / "probe.json"], runtime)
+            self._admit([folder / "probe.json", *samples_of(self.source)], runtime)
         input, seed = self.config.input, self.config.model.seed
         preparer = Preparer(folder, input, runtime, self.progress, token_copies=copies, seed=seed)
         if self.refresh:
@@ -246,8 +261,7 @@ class _Attempt:
             folder = self.space.work / "validation"
             self.scoring.prepare(corpus, holdout, ranking, folder, runtime, self.progress)
         self.progress.stage("starting the trainers")
-        workload = Workload.of(job.spec.model, corpus.counts, account.tokens_kept, corpus.pieces)
-        workload = workload.with_features(features, corpus.counts)
+        workload = Workload.of_corpus(job.spec.model, corpus).with_features(features, corpus.counts)
         word_bytes = corpus.text_bytes + 12 * corpus.words  # with a length and a count each
         self.space.check_room(workload.model.table_bytes, word_bytes)
 
@@ -259,9 +273,8 @@ class _Attempt:
             features = features.without(old.ids[old.ids >= 0])
         frozen = old.frozen(workload.model) if old and freeze else (None, None)
         words = Vocabulary(corpus.counts, frozen, features.of_tokens)
-        shared = [self.space.folder / LEASE, corpus.folder / MANIFEST]
-        inspect = functools.partial(check_node, shared, config.cluster.backend_name, runtime)
-        actors = Actors(workload, words, config.cluster, runtime, self.progress, inspect, features)
+        self._admit([corpus.folder / MANIFEST], runtime)
+        actors = Actors(workload, words, config.cluster, runtime, self.progress, features)
         checkpoints = Checkpoints(self.space.checkpoints, lease.check)
         first_rows, seconds = old.write_rows if old else None, config.run.checkpoint_seconds
         recovery = Recovery(actors, checkpoints, seconds, first_rows, self.started)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rayvec.cluster.checks import check_visible
+from rayvec.cluster.checks import admit_nodes
 from rayvec.corpus.prepare import Preparer
 from rayvec.options import Config
 from rayvec.progress import showing_progress
@@ -99,7 +99,8 @@ def run_preparation(given: object, config: Config) -> Corpus:
         check_free(folder, [MANIFEST, VOCABULARY, PHRASES, *([] if ours else [ENCODED])], ours)
         try:
             with open_runtime(address_for(source, config), progress) as runtime:
-                check_visible([folder / LEASE, *samples_of(source)], runtime)
+                shared = [folder / LEASE, *samples_of(source)]
+                admit_nodes(shared, config, runtime, progress, trains=False)
                 corpus = Preparer(staged, options, runtime, progress, seed=seed).prepare(source)
             done = is_done(corpus.source)
         except BaseException:

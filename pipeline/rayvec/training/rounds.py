@@ -46,7 +46,7 @@ class Training:
         actors, checkpoint = self.actors, self.recovery.rewind()
         actors.make_plan()
         plan, cursor, options = actors.plan, self.recovery.state.cursor, actors.workload.options
-        stream = Stream(self.corpus, options, cursor, actors.runtime, plan.stream_pieces)
+        stream = Stream(self.corpus, options, cursor, actors.runtime, plan.flow)
         with contextlib.closing(stream):
             # Before the actors, which would take the worker processes that have loaded our code.
             stream.fetch(min(cursor + 1, plan.schedule.end))

@@ -189,7 +189,7 @@ class Scoring:
         step, count = actors.plan.longest_share, len(actors.trainers)
         # Subsampled as the training text is, and the same way each epoch, so that losses compare.
         options = dataclasses.replace(actors.workload.options, epochs=1, holdout=0)
-        stream = Stream(self.validation, options, 0, actors.runtime, actors.plan.stream_pieces)
+        stream = Stream(self.validation, options, 0, actors.runtime, actors.plan.flow)
         shares = [pieces[start : start + step] for start in pieces[::step]]
         with contextlib.closing(stream):
             for first in range(0, len(shares), count):

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rayvec.cluster.checks import check_cluster, check_visible
+from rayvec.cluster.checks import admit_nodes, check_cluster
 from rayvec.config import is_shipped, make_config, read_config_file, shipped_configs
 from rayvec.corpus.driver_memory import SCORING_COPIES
 from rayvec.corpus.holdout import Holdout
@@ -121,8 +121,9 @@ class _Tuning:
         self.workspace.check_names(config.model)
         address = address_for(self.source, config)
         with open_runtime(address, self.progress) as runtime:
-            check_cluster(config.cluster, runtime, self.progress)
-            check_visible([self.workspace.folder / runs.LEASE, *samples_of(self.source)], runtime)
+            check_cluster(config, runtime, self.progress)
+            shared = [self.workspace.folder / runs.LEASE, *samples_of(self.source)]
+            admit_nodes(shared, config, runtime, self.progress, trains=True)
             corpus = self._corpus(runtime)
             found = found or self._study(corpus.source)  # input in memory is known by its content
             if self._is_finished(found):

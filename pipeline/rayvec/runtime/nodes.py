@@ -1,0 +1,107 @@
+"""A Ray cluster's nodes as a run sees them: their memory, and which of them take part."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import ray
+
+from rayvec.runtime import Node, WorkerLostError
+from rayvec.runtime.machine import memory_limit
+from rayvec.runtime.reservation import Reservation
+from rayvec_workers.errors import RayvecError
+
+_KILLED_AT = 0.95  # of a node's memory: there Ray's monitor starts to end workers
+_FRESH_SECONDS = 1.0
+
+OnNodes = Callable[[Callable[[], int], Sequence[str]], list[int]]
+
+
+def living() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
+def _reported() -> list[Node]:
+    from ray._private.state import available_resources_per_node
+
+    free, nodes = available_resources_per_node(), []
+    for node in ray.nodes():
+        if node["Alive"]:
+            total = node["Resources"]
+            own = free.get(node["NodeID"], total)
+            nodes.append(
+                Node(
+                    id=node["NodeID"],
+                    cpus=own.get("CPU", 0),
+                    memory=int(own.get("memory", 0)),
+                    gpus=own.get("GPU", 0),
+                    labels=node.get("Labels", {}),
+                    name=f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})",
+                    busy=any(own.get(key, 0) < total.get(key, 0) for key in ("CPU", "GPU")),
+                    all_cpus=total.get("CPU", 0),
+                    store=int(total.get("object_store_memory", 0)),
+                )
+            )
+    return sorted(nodes, key=lambda node: node.id)
+
+
+class Roster:
+    """Meets each node once: it asks whether the node is fit, and for its memory.
+
+    Ray's own figure leaves the object store out, unless the figure was given. KubeRay gives the
+    container's whole limit. Only the node can tell which it is, and `on_nodes` asks it.
+    """
+
+    def __init__(self, reserved: Reservation | None, on_nodes: OnNodes | None) -> None:
+        self._reserved, self._on_nodes = reserved, on_nodes
+        self.is_fit: Callable[[Node], bool] = lambda node: True
+        self.wait: Callable[[], None] = lambda: None
+        self._fit: dict[str, bool] = {}
+        self._limits: dict[str, int] = {}
+        self._slots: dict[str, int] = {}
+        self._looked = -math.inf
+
+    def nodes(self) -> list[Node]:
+        nodes = _reported()
+        if self._reserved:
+            cpus = self._reserved.cpus
+            nodes = [
+                replace(it, cpus=cpus[it.id], all_cpus=cpus[it.id], gpus=0, busy=False)
+                for it in nodes
+                if it.id in cpus
+            ]
+        new = [node for node in nodes if node.id not in self._fit]
+        self._fit |= {node.id: True for node in new}  # for now: `is_fit` may look at the nodes too
+        self._fit |= {node.id: self.is_fit(node) for node in new}
+        if self._on_nodes and (ids := [node.id for node in new if self._fit[node.id]]):
+            # A node that has just died, or that lacks our code, fails the next check by name.
+            with contextlib.suppress(WorkerLostError, ray.exceptions.RayError):
+                self._limits.update(zip(ids, self._on_nodes(memory_limit, ids), strict=True))
+        return [self._without_store(node) for node in nodes if self._fit[node.id]]
+
+    def _without_store(self, node: Node) -> Node:
+        if node.id not in self._limits:
+            return node
+        room = max(0, int(_KILLED_AT * self._limits[node.id]) - (node.store or 0))
+        return replace(node, memory=min(node.memory, room))
+
+    def slots(self) -> dict[str, int]:
+        """How many data tasks each node is to run at once. A node without CPUs runs none."""
+        if time.monotonic() - self._looked > _FRESH_SECONDS or not self._slots:
+            if not (nodes := [it for it in self.nodes() if it.can_work]):
+                self.wait()
+                nodes = [it for it in self.nodes() if it.can_work]
+            if not nodes:
+                raise RayvecError("No node of the cluster has a CPU to read the corpus. Add one.")
+            nodes = [it for it in nodes if it.all_cpus] or nodes
+            self._slots = {it.id: max(1, int(it.all_cpus)) for it in nodes}
+            self._looked = time.monotonic()
+        return self._slots
+
+    def forget(self) -> None:
+        """The next `slots` looks at the cluster afresh."""
+        self._slots = {}

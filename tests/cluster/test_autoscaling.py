@@ -1,0 +1,164 @@
+"""A cluster as KubeRay makes it: a head without CPUs, and workers that come and go."""
+
+import json
+import time
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pytest
+import ray
+from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
+from ray.cluster_utils import Cluster
+from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
+from ray.experimental.internal_kv import _internal_kv_get
+
+from helpers import SMALL, prepare, report_of, train_inline, wait_for
+from rayvec.cluster.checks import admit_nodes
+from rayvec.config import make_config
+from rayvec.progress import Quiet
+from rayvec.runtime import Flow, WorkerLostError
+from rayvec.runtime.on_ray import OnRay
+from rayvec.training.forecast import forecast
+from rayvec_workers.storage.location import Location
+
+STORE = 80 * 2**20  # about the least that Ray takes
+LIMIT = psutil.virtual_memory().total
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+    cluster = Cluster()
+    try:
+        cluster.add_node(
+            num_cpus=0, include_dashboard=False, object_store_memory=STORE, _system_config=quick
+        )
+        cluster.first = cluster.add_node(num_cpus=2, object_store_memory=STORE, memory=LIMIT)
+        ray.init(address=cluster.address, log_to_driver=False)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+@pytest.fixture
+def join(cluster):
+    """Adds a worker for the length of a test."""
+
+    def join(**options):
+        return cluster.add_node(**{"num_cpus": 2, "object_store_memory": STORE} | options)
+
+    yield join
+    for node in cluster.worker_nodes - {cluster.first}:
+        cluster.remove_node(node, allow_graceful=False)
+    wait_for(lambda: sum(node["Alive"] for node in ray.nodes()) == 2)
+
+
+def requested():
+    """The CPUs of each bundle that Ray's autoscaler is asked for."""
+    bundles = json.loads(_internal_kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL) or "[]")
+    return [bundle["CPU"] for bundle in bundles if bundle.get("CPU")]
+
+
+def make_whereabouts():
+    def whereabouts(_):
+        time.sleep(0.05)
+        return pa.table({"node": [ray.get_runtime_context().get_node_id()]})
+
+    return whereabouts
+
+
+def nodes_of(tables):
+    return {table["node"][0].as_py() for table in tables}
+
+
+def test_a_containers_whole_limit_is_not_taken_for_free(cluster):
+    (worker,) = (node for node in OnRay().nodes() if node.can_work)
+    assert worker.store == STORE and LIMIT / 4 < worker.memory <= 0.95 * LIMIT - STORE
+
+
+def test_the_request_for_trainers_outlasts_ray_data_and_ends_with_the_run(
+    cluster, join, corpus_file, tmp_path, monkeypatch, capsys
+):
+    seen = []
+
+    class Watched(OnRay):
+        def call(self, actor, method, *arguments):
+            if method == "commit" and not seen:
+                # By now the stream has run. This is what the coordinator does every 20 s.
+                wait_for(requested, 20)
+                ray.get(get_or_create_autoscaling_coordinator()._tick.remote())
+                seen.append(requested())
+                join()
+            return super().call(actor, method, *arguments)
+
+    monkeypatch.setattr("rayvec.cluster.actors._SECONDS_BETWEEN_LOOKS", 0)
+    train_inline(corpus_file, tmp_path, Watched(), trainers=2, threads=None, epochs=1, quiet=False)
+    assert seen == [[2, 2]] and requested() == []
+    plans = [it for it in capsys.readouterr().err.splitlines() if it.startswith("training with")]
+    assert (
+        "on 1 node" in plans[0] and "2 trainers of 2 threads and 2 shards on 2 nodes" in plans[-1]
+    )
+
+
+def test_without_the_coordinator_the_request_is_made_again_and_again(cluster, monkeypatch):
+    monkeypatch.delattr(
+        "ray.data._internal.cluster_autoscaler.get_or_create_autoscaling_coordinator"
+    )
+    (runtime := OnRay()).request([{"CPU": 5}], {})
+    wait_for(lambda: requested() == [5], 20)
+    ray.autoscaler.sdk.request_resources(bundles=[])
+    wait_for(lambda: requested() == [5], 20)
+    runtime.close()
+    assert requested() == []
+
+
+def test_data_tasks_keep_off_the_head_and_off_an_unused_node(
+    cluster, join, tmp_path, monkeypatch, capsys
+):
+    def unseen(files):
+        return files if ray.get_runtime_context().get_node_labels().get("disk") == "none" else []
+
+    monkeypatch.setattr("rayvec.cluster.checks._unseen", unseen)
+    runtime, task = OnRay(), make_whereabouts()
+    admit_nodes([Location.of(tmp_path)], make_config({}), runtime, Quiet(), trains=True)
+    good, _ = join(num_cpus=1), join(labels={"disk": "none"})
+    used = {cluster.first.node_id, good.node_id}
+    assert nodes_of(runtime.map(task, range(30))) == used
+    blocks = runtime.stream(task, range(12), flow=Flow(12, 3))
+    assert nodes_of(runtime.get(list(blocks))) == used
+    assert capsys.readouterr().err.count("A new node is left unused") == 1
+
+
+def test_a_lost_nodes_tasks_go_to_another_and_its_stream_says_that_it_is_gone(cluster, join):
+    node, runtime, task = join(), OnRay(), make_whereabouts()
+    blocks = runtime.stream(task, range(100), flow=Flow(2, 1, [node.node_id]))
+    assert nodes_of(runtime.get([next(blocks)])) == {node.node_id}
+    results = runtime.map(task, range(40))
+    tables = [next(results) for _ in range(4)]
+    cluster.remove_node(node, allow_graceful=False)
+    tables += results
+    assert len(tables) == 40 and nodes_of(tables) == {node.node_id, cluster.first.node_id}
+    with pytest.raises(WorkerLostError):
+        list(blocks)
+
+
+def spilled():
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    return get_memory_info_reply(get_state_from_address()).store_stats.spilled_bytes_total
+
+
+def test_a_run_that_the_plan_accepts_on_small_stores_does_not_spill(cluster, join, tmp_path):
+    """Unshortened, a round's pulls and pushes alone would be larger than a store."""
+    join()
+    ids = np.random.default_rng(0).integers(150_000, size=2_000_000)
+    lines = pa.ListArray.from_arrays(np.arange(0, len(ids) + 1, 20, dtype=np.int32), ids)
+    prepare(pa.table({"tokens": lines}), tmp_path / "corpus")
+    options = {"trainers": 2, "dim": 200, "epochs": 1, "window": 1, "negative": 2}
+    found = forecast([str(tmp_path / "corpus")], make_config(SMALL | options))
+    assert STORE / 2 < found.store_bytes < found.store_size_bytes == STORE
+    assert "object store" in str(found)
+    train_inline(tmp_path / "corpus", tmp_path / "run", OnRay(), **options)
+    assert report_of(tmp_path / "run")["rounds"] == found.rounds and spilled() == 0

@@ -43,9 +43,12 @@ def check(backend: Backend) -> None:
 def engine_of(name: str) -> object:
     if name != "stale":
         return torch_engine.TORCH
-    from rayvec_workers.kernels.gpu.triton_engine import H100_SMS, MOST_PROGRAMS, SPAN
+    import torch
 
-    return dataclasses.replace(torch_engine.TORCH, lanes=H100_SMS * MOST_PROGRAMS, span=SPAN)
+    from rayvec_workers.kernels.gpu.triton_engine import engine_for
+
+    waves = engine_for(torch.device("cpu"))
+    return dataclasses.replace(waves, train=torch_engine.train_wave, lanes_held=None)
 
 
 def main() -> None:

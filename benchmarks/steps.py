@@ -110,13 +110,15 @@ class _OneShard:
         return enumerate(calls)
 
 
-def drawn_files(counts: Any, pieces: int, folder: Location) -> list[EncodedFile]:
+def drawn_files(
+    counts: Any, pieces: int, folder: Location, size: int = _FILE_PIECES
+) -> list[EncodedFile]:
     """Encoded files of text that is drawn from the counts."""
-    rng, numbers, files = np.random.default_rng(0), np.arange(_FILE_PIECES), []
-    tokens, ids = _FILE_PIECES * PIECE_TOKENS, np.arange(len(counts), dtype=np.int32)
+    rng, numbers, files = np.random.default_rng(0), np.arange(size), []
+    tokens, ids = size * PIECE_TOKENS, np.arange(len(counts), dtype=np.int32)
     lines = np.arange(0, tokens + 1, _LINE)
     piece_lines = np.arange(0, len(lines), PIECE_TOKENS // _LINE)
-    for first in range(0, pieces, _FILE_PIECES):
+    for first in range(0, pieces, size):
         text = rng.permutation(np.repeat(ids, rng.multinomial(tokens, counts / counts.sum())))
         its = Pieces(numbers + first, piece_lines, lines, text)
         files.append(its.write(folder / f"{first}.arrow", durable=False))

@@ -1,6 +1,8 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from helpers import prepare, topic_lines
 from rayvec.corpus import encode
@@ -9,6 +11,8 @@ from rayvec.corpus.stream import Stream
 from rayvec.options import InputOptions, ModelOptions
 from rayvec.runtime import Flow
 from rayvec.runtime.inline import Inline
+from rayvec_workers.method.sampling import Limits
+from rayvec_workers.method.subsampling import subsampled
 from rayvec_workers.records import Batch
 from rayvec_workers.storage.location import Location
 
@@ -87,3 +91,17 @@ def test_a_sample_predicts_ids_that_mostly_occur_once():
     counts = 1 + np.bincount((ids ** rng.random(ids)).astype(int) - 1, minlength=ids)
     seen = rng.binomial(counts, 0.1)
     assert len(scale_counts(np.sort(seen[seen > 0])[::-1], 0.1, 1)) == pytest.approx(ids, rel=0.3)
+
+
+@given(st.lists(st.sampled_from([0, 1, 5, 2**15 - 6, 2**15]), max_size=6), st.integers(0, 99))
+def test_subsampling_agrees_with_plain_numpy(lengths, seed):
+    rng, starts = np.random.default_rng(seed), np.cumsum([0, *lengths])
+    tokens = rng.integers(6, size=starts[-1], dtype=np.int32)
+    limits = Limits(np.uint32([2**29, 2**30, 2**31, 0]), words=4)
+    left_out = rng.permutation(len(tokens))[:50]
+    bits = np.random.PCG64(seed).random_raw(len(tokens)).view(np.uint32)[: len(tokens)]
+    stays = bits >> 1 < np.array([2**29, 2**30, 2**31, 2**31, 0, 0])[tokens]
+    stays[left_out] = False
+    new_starts, kept = subsampled(tokens, starts, limits, seed, left_out)
+    assert kept.tolist() == tokens[stays].tolist()
+    assert new_starts.tolist() == [stays[:start].sum() for start in starts]

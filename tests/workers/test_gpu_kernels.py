@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -200,6 +201,18 @@ def test_a_wave_does_no_work_as_long_as_the_vocabulary(loss):
     with Sizes():
         kernel.damping.factors(wave, kernel.tables)
     assert 6400 <= max(sizes) < 200_000
+
+
+@pytest.mark.parametrize(
+    ("backend", "lengths"), [("torch", {1: 64}), ("triton", {1: 8, 2: 8, 4: 10})]
+)
+def test_waves_take_every_piece_once_and_tritons_grow_longer(backend, lengths):
+    case = Case(make_model(64, 4), [[], *([[word] * 32] for word in range(64)), []])
+    case.attach(kernel := kernel_for(case, backend, lanes=2))
+    kernel.engine = dataclasses.replace(kernel.engine, span=16)
+    waves = [wave for wave, _ in factors_of_waves(kernel, case.batch())]
+    assert torch.cat([wave.tokens for wave in waves]).tolist() == case.batch().tokens.tolist()
+    assert Counter(len(wave.tokens) // 32 for wave in waves) == lengths
 
 
 def test_the_lanes_are_those_that_the_compiled_kernel_leaves_room_for(monkeypatch):

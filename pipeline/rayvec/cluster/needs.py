@@ -24,7 +24,7 @@ from rayvec_workers.rows import blocks
 
 # Private memory of a process before it holds any rows, roughly.
 _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
-_TASK_BYTES, _TASK_BYTES_PER_TOKEN = 150e6, 24  # of the stream
+_TASK_BYTES, _TASK_BYTES_PER_TOKEN = 200e6, 16  # of the stream
 _GROWTH = 0.75  # distinct n-grams grow about as the vocabulary to this power
 
 
@@ -156,8 +156,8 @@ class Workload:
 
     @property
     def shared_bytes(self) -> float:
-        """What every trainer's node gets once: the counts, the subsampling and the features."""
-        return (14 + 4 * self.features_of_a_word) * self.model.vocabulary_size
+        """What every trainer's node gets once: the counts, the frozen rows and the features."""
+        return (10 + 4 * self.features_of_a_word) * self.model.vocabulary_size
 
     @property
     def task_memory(self) -> float:

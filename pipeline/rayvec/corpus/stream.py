@@ -26,11 +26,9 @@ from rayvec_workers.method.generator import (
     draw,
     permutation,
 )
-from rayvec_workers.method.sampling import equal_counts, keep_probability
+from rayvec_workers.method.sampling import Limits, equal_counts, keep_probability
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
-
-_CACHED_TOKENS = 2**15  # subsampled at once
 
 
 @dataclass(frozen=True)
@@ -63,11 +61,12 @@ def visits(corpus: Corpus, options: ModelOptions) -> Iterator[Visit]:
             cursor += corpus.files[number].pieces
 
 
-def thresholds(counts: Array, options: ModelOptions) -> Array:
-    """Each word's bound on 31 random bits, below which a token stays; then 0, for dropped words."""
+def thresholds(counts: Array, options: ModelOptions) -> Limits:
     distinct, words = equal_counts(counts)
     keep = keep_probability(distinct, options.sample, options.sample_rule, int(distinct @ words))
-    return np.append(np.round(keep * 2.0**31), 0).astype(np.uint32).repeat(np.append(words, 1))
+    frequent = np.flatnonzero(keep < 1).max(initial=-1) + 1
+    limits = np.round(keep[:frequent] * 2.0**31).repeat(words[:frequent])
+    return Limits(np.append(limits, [2**31, 0]).astype(np.uint32), len(counts))
 
 
 def load_block(
@@ -75,19 +74,16 @@ def load_block(
     folder: Location,
     options: ModelOptions,
     end: int,
-    limits: Array,
+    limits: Limits,
     held_out: Mapping[str, Array],
 ) -> pa.Table:
+    from rayvec_workers.method.subsampling import subsampled  # the driver has no need of Numba
+
     pieces = Pieces.read(folder, visit.file)
-    # NumPy promises that a bit generator's raw stream never changes.
-    bits = np.random.PCG64(derive(options.seed, SUBSAMPLE, visit.epoch, visit.number))
-    keep = np.empty(len(pieces.tokens), bool)
-    for start in range(0, len(keep), _CACHED_TOKENS):
-        tokens = pieces.tokens[start : start + _CACHED_TOKENS]
-        chance = bits.random_raw(-(-len(tokens) // 2)).view(np.uint32)[: len(tokens)] >> 1
-        keep[start : start + len(tokens)] = chance < limits.take(tokens, mode="clip")
-    keep[held_out.get(visit.file.name, [])] = False
-    pieces = pieces.keeping(keep)
+    key = derive(options.seed, SUBSAMPLE, visit.epoch, visit.number)
+    left_out = held_out.get(visit.file.name, np.empty(0, np.int64))
+    kept = subsampled(pieces.tokens, pieces.line_starts, limits, key, left_out)
+    pieces = Pieces(pieces.numbers, pieces.piece_lines, *kept)
     keys = draw(derive(options.seed, PIECE_KEYS, visit.epoch), pieces.numbers)
     order = np.argsort(keys)
     rates = options.learning_rate((visit.cursor + np.arange(len(order)) + 0.5) / end)

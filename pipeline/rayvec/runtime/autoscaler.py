@@ -9,6 +9,7 @@ labels, the slot is written again and again.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import math
 import threading
@@ -32,6 +33,8 @@ class StandingRequest:
         self._bundles = [{key: math.ceil(value) for key, value in it.items()} for it in bundles]
         self._selectors = [dict(labels)] * len(bundles) if labels else None
         self._id, self._withdrawn = f"rayvec-{uuid.uuid4().hex}", threading.Event()
+        # Here, as two threads that import Ray Data at once may find it half loaded.
+        importlib.import_module("ray.data")
         self._thread = threading.Thread(target=self._stand, daemon=True)
         self._thread.start()
 

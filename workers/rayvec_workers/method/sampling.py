@@ -1,10 +1,19 @@
 """The paper's two sampling formulas."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from rayvec_workers.records import SHARING_BITS, Array
 
 _SURE_DRAWS = 3  # a word that is expected so often is missed one time in twenty
+
+
+class Limits(NamedTuple):
+    """A token stays if 31 random bits are below its word's limit. The table fits a core's cache."""
+
+    table: Array  # of each frequent word; then of all the other words; then of ids past `words`
+    words: int
 
 
 def equal_counts(counts: Array) -> tuple[Array, Array]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +20,9 @@ from rayvec_workers.rows import blocks
 
 _TOKENS_FOR_A_LANE = 1024  # a small corpus gets few lanes, so that an epoch has this many steps
 _SHORTEST_SPAN = 16
+# The damping is set once a wave, and rows change fastest at first. Later, longer waves spare the
+# host its calls. After so many waves' worth of tokens, a wave is so many times as long.
+_LENGTHS = ((24, 4), (8, 2), (0, 1))
 _TOKENS_OF_A_PIECE = 1000  # about, after subsampling
 _WORKING_BYTES, _BYTES_PER_WORD = 2**29, 100
 
@@ -39,6 +41,7 @@ class Engine:
     lanes: int
     span: int
     lanes_held: Callable[[], int] | None = None
+    lengthens: bool = False  # its waves, after the first ones
 
 
 def reason(error: object) -> str:
@@ -95,6 +98,7 @@ class DeviceKernel:
         self.in_flight = max(1, min(engine.lanes, int(counts.sum()) // _TOKENS_FOR_A_LANE))
         self.copier = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.stretch = -(-self.in_flight * engine.span // _TOKENS_OF_A_PIECE)
+        self.trained = 0  # tokens
         self.local: Sequence[LocalTable] = []
         self.tables: list[DeviceTable] = []
 
@@ -163,12 +167,17 @@ class DeviceKernel:
 
     def _waves(self, batch: Batch) -> Iterator[tuple[slice, int]]:
         """Waves of about equal size: their pieces, and their number of lanes."""
-        origins = batch.line_starts[batch.piece_lines]
-        count = -(-int(origins[-1]) // (self.in_flight * self.engine.span))
-        edges = origins.searchsorted(np.linspace(0, origins[-1], count + 1)).tolist()
-        for first, stop in itertools.pairwise(edges):
-            if size := int(origins[stop] - origins[first]):
-                yield slice(first, stop), min(self.in_flight, -(-size // _SHORTEST_SPAN))
+        origins, usual = batch.line_starts[batch.piece_lines], self.in_flight * self.engine.span
+        first = 0
+        while left := int(origins[-1] - origins[first]):
+            so_far = self.trained // usual if self.engine.lengthens else 0
+            count = -(
+                -left // (usual * next(times for after, times in _LENGTHS if so_far >= after))
+            )
+            stop = int(origins.searchsorted(origins[first] + -(-left // count)))
+            self.trained += (size := int(origins[stop] - origins[first]))
+            yield slice(first, stop), min(self.in_flight, -(-size // _SHORTEST_SPAN))
+            first = stop
 
     def _upload(self, array: Array) -> Tensor:
         """Copies to the device: on CUDA in a stream of its own, while the last wave trains."""

@@ -120,4 +120,6 @@ class _Launcher:
 
 def engine_for(device: torch.device) -> Engine:
     launcher = _Launcher(device)
-    return Engine(launcher.train, MOST_PROGRAMS * H100_SMS, SPAN, launcher.lanes_held)
+    return Engine(
+        launcher.train, MOST_PROGRAMS * H100_SMS, SPAN, launcher.lanes_held, lengthens=True
+    )

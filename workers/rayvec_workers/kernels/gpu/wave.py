@@ -72,10 +72,11 @@ class Wave:
         positions = torch.arange(len(tokens), device=tokens.device)
         line = torch.searchsorted(line_starts, positions, right=True) - 1
         piece = torch.searchsorted(piece_starts, positions, right=True) - 1
-        lengths, span = np.diff(starts), -(-len(tokens) // lanes)
-        reach = objective.window if objective.fixed_window else (objective.window + 1) / 2
-        reach = np.minimum(reach, np.maximum(0, lengths - 1))
-        pairs = float(reach @ (2 * lengths - reach - 1)) / (1 if objective.looks_ahead else 2)
+        lines, span = np.bincount(np.diff(starts)), -(-len(tokens) // lanes)  # by their length
+        lengths = np.arange(len(lines))
+        usual = objective.window if objective.fixed_window else (objective.window + 1) / 2
+        reach = np.minimum(usual, np.maximum(0, lengths - 1))
+        pairs = float((lines * reach * (2 * lengths - reach - 1)).sum())
         return cls(
             tokens=tokens,
             begins=line_starts[line],
@@ -85,7 +86,7 @@ class Wave:
             rates=rates[piece],
             lanes=-(-len(tokens) // span),
             span=span,
-            longest_line=int(lengths.max()),
-            mean_window=pairs / len(tokens),
+            longest_line=len(lines) - 1,
+            mean_window=pairs / len(tokens) / (1 if objective.looks_ahead else 2),
             top_rate=float(batch.rates[pieces].max()),
         )

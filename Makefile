@@ -44,5 +44,5 @@ $(VENV)/.product: pyproject.toml | $(VENV)/bin/python
 	touch $@
 
 $(VENV)/.development: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable '.[dev]'
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/.product

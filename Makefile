@@ -3,6 +3,8 @@ VENV ?= .venv
 # For `make smoke`: the newest Python to try, and any command to run the tests under.
 NEWEST_PYTHON ?= python3.13
 UNDER ?=
+# The tests start hundreds of processes, and with this each would compile all our modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint install stubs smoke smoke-lowest smoke-newest
 
@@ -44,5 +46,5 @@ $(VENV)/.product: pyproject.toml | $(VENV)/bin/python
 	touch $@
 
 $(VENV)/.development: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(VENV)/bin/python -m pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/.product

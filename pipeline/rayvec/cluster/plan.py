@@ -120,9 +120,8 @@ class Plan:
             return self
         held, each = Counter(it.node for it in shards), self.workload.shard_memory(len(shards))
         left = [replace(node, memory=int(node.memory - each * held[node.id])) for node in nodes]
-        if len({it.node for it in self.shards}) >= _RESHARD_AT * len(held) and not self.overfull(
-            left
-        ):
+        is_wider = len({place.node for place in self.shards}) >= _RESHARD_AT * len(held)
+        if is_wider and not self.overfull(left):
             return self
         return replace(self, shards=shards).shortened(nodes)
 

@@ -144,10 +144,12 @@ def test_a_lost_nodes_tasks_go_to_another_and_its_stream_says_that_it_is_gone(cl
         list(blocks)
 
 
-def spilled():
+def spilled(cluster):
     from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
-    return get_memory_info_reply(get_state_from_address()).store_stats.spilled_bytes_total
+    return get_memory_info_reply(
+        get_state_from_address(cluster.address)
+    ).store_stats.spilled_bytes_total
 
 
 def test_a_run_that_the_plan_accepts_on_small_stores_does_not_spill(cluster, join, tmp_path):
@@ -161,4 +163,4 @@ def test_a_run_that_the_plan_accepts_on_small_stores_does_not_spill(cluster, joi
     assert STORE / 2 < found.store_bytes < found.store_size_bytes == STORE
     assert "object store" in str(found)
     train_inline(tmp_path / "corpus", tmp_path / "run", OnRay(), **options)
-    assert report_of(tmp_path / "run")["rounds"] == found.rounds and spilled() == 0
+    assert report_of(tmp_path / "run")["rounds"] == found.rounds and spilled(cluster) == 0

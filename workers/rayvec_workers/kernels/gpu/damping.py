@@ -32,7 +32,7 @@ _SAMPLES = 1024  # of rows, for λ
 _RAREST = 2**15  # a row with less than one in so many of a wave's tokens keeps its whole step
 
 
-class _Rows(NamedTuple):
+class _Shares(NamedTuple):
     """What a wave does to one table."""
 
     ids: Tensor  # of all its hot rows, and some others; they may repeat
@@ -94,18 +94,18 @@ class Damping:
             factors[ids], self._damped[table] = free[ids] / (x.clamp(min=1) * margin), ids
         return self._factors
 
-    def _of_negatives(self, wave: Wave) -> list[_Rows]:
+    def _of_negatives(self, wave: Wave) -> list[_Shares]:
         ordered = wave.tokens.sort().values
         words = _evenly(ordered, min(len(ordered), _RAREST))
         ids = torch.cat([words, self.hot_noise])
         shares = _share_within(ordered, ids, ids + 1)
         drawn = torch.cat([_evenly(words, _SAMPLES - len(self.drawn_noise)), self.drawn_noise])
         return [
-            _Rows(words, shares[: len(words)], 1.0, _evenly(words, _SAMPLES)),
-            _Rows(ids, shares + self.noise[ids], 1.0 + self.model.negative, drawn),
+            _Shares(words, shares[: len(words)], 1.0, _evenly(words, _SAMPLES)),
+            _Shares(ids, shares + self.noise[ids], 1.0 + self.model.negative, drawn),
         ]
 
-    def _of_paths(self, wave: Wave) -> list[_Rows]:
+    def _of_paths(self, wave: Wave) -> list[_Shares]:
         """In the order of the tree's leaves, the tokens below any node lie together."""
         (first, stop), inner = self.ranges, self.model.vocabulary_size - 1
         ordered, order = first[wave.tokens + inner].sort()
@@ -121,8 +121,8 @@ class Damping:
         ids = nodes[1:].flatten()
         drawn = ids[torch.searchsorted(entries, steps, right=True)]
         return [
-            _Rows(words, shares[0], 1.0, _evenly(words, _SAMPLES)),
-            _Rows(ids, shares[1:].flatten(), entries[-1] / len(words), drawn),
+            _Shares(words, shares[0], 1.0, _evenly(words, _SAMPLES)),
+            _Shares(ids, shares[1:].flatten(), entries[-1] / len(words), drawn),
         ]
 
 

@@ -92,6 +92,16 @@ def test_trainers_and_shards_are_killed(cluster, calm, corpus_file, tmp_path, ca
     assert "doing the round again" in warnings and "back to the last checkpoint" in warnings
 
 
+def test_shares_received_beside_a_device_give_the_same_bytes(cluster, corpus_file, tmp_path):
+    """Also after a death, which leaves the other trainer a share that is never trained."""
+    options = TWO | {"backend": "torch", "epochs": 1}
+    runtime = Watched({("train", 6): kill})
+    train_inline(corpus_file, tmp_path / "ray", runtime, **options)
+    train_inline(corpus_file, tmp_path / "here", **options)
+    assert bytes_of(tmp_path / "ray") == bytes_of(tmp_path / "here")
+    assert "receive" not in runtime.calls and report_of(tmp_path / "ray")["failures"] == 1
+
+
 @pytest.fixture
 def freeze():
     """Stops an actor's process, and checks afterwards that the run has ended it."""

@@ -55,9 +55,10 @@ def admit_nodes(
     def is_fit(node: Node) -> bool:
         try:
             _check_visible(files, runtime, [node])
-            with contextlib.suppress(UnschedulableError):  # it could hold no trainer anyway
-                places = place_trainers([node], replace(config.cluster, trainers=1), 1)
-                _check_trainers(places if trains else [], config, runtime)
+            if trains:
+                with contextlib.suppress(UnschedulableError):  # it could hold no trainer anyway
+                    places = place_trainers([node], replace(config.cluster, trainers=1), 1)
+                    _check_trainers(places, config, runtime)
         except (RayvecError, WorkerLostError) as error:
             progress.warn(f"A new node is left unused. {error}")
             return False
@@ -104,9 +105,7 @@ def _check_trainers(places: Sequence[Placement], config: Config, runtime: Runtim
     options, nodes = config.cluster, [place.node for place in places]
     name, packages = options.backend_name, _PACKAGES[options.backend_name]
     found = (
-        [_missing(packages) for _ in nodes[:1]]
-        if runtime.is_local
-        else runtime.on_nodes(_missing, nodes, packages)
+        [_missing(packages)] if runtime.is_local else runtime.on_nodes(_missing, nodes, packages)
     )
     for missing in filter(None, found):
         extra = {"numba": "", "torch": "[torch]", "triton": "[gpu]"}[name]
@@ -114,7 +113,7 @@ def _check_trainers(places: Sequence[Placement], config: Config, runtime: Runtim
             f"--backend {name} needs {' and '.join(missing)}, which a trainer's node lacks. "
             f"Install rayvec{extra} on every node."
         )
-    if places and (options.device != "cpu" or name == "triton"):
+    if options.device != "cpu" or name == "triton":
         _try_trainers(places, config, runtime)
 
 

@@ -91,7 +91,7 @@ class Roster:
 
     def slots(self) -> dict[str, int]:
         """How many data tasks each node is to run at once. A node without CPUs runs none."""
-        if time.monotonic() - self._looked > _FRESH_SECONDS or not self._slots:
+        if time.monotonic() - self._looked > _FRESH_SECONDS:
             if not (nodes := [it for it in self.nodes() if it.can_work]):
                 self.wait()
                 nodes = [it for it in self.nodes() if it.can_work]
@@ -104,4 +104,4 @@ class Roster:
 
     def forget(self) -> None:
         """The next `slots` looks at the cluster afresh."""
-        self._slots = {}
+        self._looked = -math.inf

@@ -171,9 +171,8 @@ class DeviceKernel:
         first = 0
         while left := int(origins[-1] - origins[first]):
             so_far = self.trained // usual if self.engine.lengthens else 0
-            count = -(
-                -left // (usual * next(times for after, times in _LENGTHS if so_far >= after))
-            )
+            times = next(times for after, times in _LENGTHS if so_far >= after)
+            count = -(-left // (usual * times))
             stop = int(origins.searchsorted(origins[first] + -(-left // count)))
             self.trained += (size := int(origins[stop] - origins[first]))
             yield slice(first, stop), min(self.in_flight, -(-size // _SHORTEST_SPAN))

@@ -43,7 +43,7 @@ from rayvec.runtime.inline import Inline
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
-from rayvec_workers.method.stiffness import triangle
+from rayvec_workers.method.stiffness import PackedStiffness, triangle
 from rayvec_workers.records import Bits, Vocabulary
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
@@ -167,7 +167,7 @@ def _round_of(words: int, rows: int, loss: str) -> Any:
         began = time.perf_counter()
         for ticket, trainer in enumerate(trainers):
             trainer.train(trainer.receive(Bits(6, 4), [slice(None)], block), ticket, 2048)
-        shard.commit(shard.round, [0, 1], [triangle(np.eye(model.dim))] * 2)
+        shard.commit(shard.round, [0, 1], [PackedStiffness(triangle(np.eye(model.dim)))] * 2)
         return time.perf_counter() - began, sum(len(it.ids) for it in trainer.survey.touched)
 
     return run

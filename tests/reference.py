@@ -109,8 +109,9 @@ class Case:
                     if not (words := context[start : start + width]):
                         continue
                     h = v[words]
-                    if cbow:  # the value of the mean, and the gradient of the sum
-                        h = (h.mean(0).detach() + h.sum(0) - h.sum(0).detach())[None]
+                    if cbow:  # the value of the mean, and the gradient of a sum of up to 16 words
+                        total_of = h.mean(0) * min(16, len(words))
+                        h = (h.mean(0).detach() + total_of - total_of.detach())[None]
                     rows, signs = zip(*outputs, strict=True)
                     loss = -logsigmoid(torch.tensor(signs) * (h @ u[list(rows)].T)).sum()
                     objective = objective + float(self.rates[piece]) * loss

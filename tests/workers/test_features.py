@@ -93,10 +93,13 @@ def test_a_shared_row_is_damped_by_direction(threads):
     composer.hand_back(table, loads, Stiffness(directions[:, :8], values[:8]))
     has = np.array([np.bincount(lists[word], minlength=words + shared) for word in ids]).T
     x = loads[:, None] * values
-    factors = 2 / np.maximum(2, has @ np.minimum(1, x / (1 + x / 2)))
+    feedback = 0.3 * (has @ loads)[:, None] ** 2 / loads.sum() * (has.sum(1, keepdims=True) > 2)
+    factors = 2 / np.maximum(2, has @ np.minimum(1, x / (1 + x / 2)) + feedback)
+    taken = factors[words:, -1] * ~frozen[words:]
+    factors[ids] = 1 + np.maximum(0, (1 - 2 * taken) @ has[words:])[:, None]
     expected = before + ((has @ changes @ directions) * factors) @ directions.T * ~frozen[:, None]
     np.testing.assert_allclose(table.rows[:, :dim], expected, atol=1e-4)
-    assert factors[words:].min() < 0.3 and (factors[:words] == 1).all()
+    assert factors[words:].min() < 0.3 and factors[:words].min() == 1 < factors[:words].max()
 
     touched = Composer(features_of(lists), words, words + shared, Threads(1)).rows_of(
         Touched(ids, loads)

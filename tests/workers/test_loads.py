@@ -14,7 +14,7 @@ from rayvec_workers.layout import Layout
 from rayvec_workers.method import sampling
 from rayvec_workers.method.loads import _PRIVATE_WORDS, Loads
 from rayvec_workers.method.requests import by_shard
-from rayvec_workers.method.stiffness import triangle
+from rayvec_workers.method.stiffness import PackedStiffness, triangle
 from rayvec_workers.records import Bits, Touched, Vocabulary
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
@@ -136,7 +136,7 @@ def test_a_round_allocates_nothing_as_long_as_the_vocabulary(loss):
         lines = pa.array([[tokens]], pa.list_(pa.list_(pa.int32())))
         block = pa.table({"lines": lines, "key": np.uint64([1]), "rate": np.float32([0.1])})
         trainer.train(trainer.receive(Bits(6, 4), [slice(1)], block), 0, 64)
-        shard.commit(shard.round, [0], [triangle(np.eye(2))] * 2)
+        shard.commit(shard.round, [0], [PackedStiffness(triangle(np.eye(2)))] * 2)
 
     one_round([5, 4_000_000, 17])
     tracemalloc.start()

@@ -1,5 +1,6 @@
 """The merge rule, stage and commit, and saved rows."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -10,7 +11,13 @@ from rayvec.runtime.inline import Inline
 from rayvec_workers.errors import DamagedCheckpointError, DivergedError
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.merge import Sums, curvature_aware
-from rayvec_workers.method.stiffness import Stiffness, sample_moment, square, triangle
+from rayvec_workers.method.stiffness import (
+    PackedStiffness,
+    Stiffness,
+    sample_moment,
+    square,
+    triangle,
+)
 from rayvec_workers.records import Bits, LocalTable, Touched, Wanted
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
@@ -32,9 +39,10 @@ def test_merge_rule_matches_its_formula():
     )
     loads[:, 0] += 1e-6
     total, c = loads.sum(1)[:, None], (loads.sum(1) ** 2 / (loads**2).sum(1))[:, None]
-    x = total * stiffness.values.astype(float)
+    x = total * (stiffness.values.astype(float) + 0.3 * total / 1e6)
     factors = np.expm1(-x) / (c * np.expm1(-x / c))
     expected = (changes @ stiffness.directions * factors) @ stiffness.directions.T
+    stiffness = dataclasses.replace(stiffness, table_load=1e6)
     merged = curvature_aware(Sums(changes.copy(), loads.sum(1), (loads**2).sum(1)), stiffness)
     np.testing.assert_allclose(merged, expected, atol=3e-3)
 
@@ -92,11 +100,11 @@ def test_staging_changes_nothing_and_a_redone_round_counts_once():
     change = push_to(shard, 2, 0, [2], [1], np.ones((1, 2)))
     shard.stage(0, [np.zeros((1, 3), np.uint8)])  # a dead trainer's, which comes late
     assert (whole(shards, 0) == before).all()
-    shard.commit(7, [2], [triangle(np.eye(2))] * 2)
+    shard.commit(7, [2], [PackedStiffness(triangle(np.eye(2)))] * 2)
     before[2] += change[0]
     np.testing.assert_allclose(whole(shards, 0), before, atol=1e-6)
     with pytest.raises(RuntimeError, match="has not staged round 7"):
-        shard.commit(7, [2], [triangle(np.eye(2))] * 2)
+        shard.commit(7, [2], [PackedStiffness(triangle(np.eye(2)))] * 2)
 
 
 @pytest.mark.parametrize(("trainers", "threads", "rows"), [(1, 1, 5), (3, 1, 9000), (9, 4, 4000)])
@@ -111,7 +119,7 @@ def test_a_shard_merges_any_pushes_by_the_formula(trainers, threads, rows):
             at = np.sort(rng.choice(len(sums), rows, replace=False))
             loads[at, k] = 2.0 ** rng.integers(-8, 7, rows) * rng.integers(8, 16, rows)
             sums[at] += push_to(shard, k, 1, at, loads[at, k], rng.normal(size=(rows, 5)))
-        shard.commit(number, range(trainers), [triangle(q * values @ q.T)] * 2)
+        shard.commit(number, range(trainers), [PackedStiffness(triangle(q * values @ q.T))] * 2)
         touched = loads.any(1)
         total, squares = ((loads[touched] ** n).sum(1, keepdims=True) for n in (1, 2))
         x, c = total * values, total**2 / squares
@@ -125,7 +133,7 @@ def test_a_push_of_the_wrong_size_is_refused():
     push_to(shard, 0, 0, [1, 2], [1, 1], np.ones((2, 2)))
     shard.stage(0, [np.zeros((1, 3), np.uint8)])
     with pytest.raises(RuntimeError, match="does not match"):
-        shard.commit(0, [0], [triangle(np.eye(2))] * 2)
+        shard.commit(0, [0], [PackedStiffness(triangle(np.eye(2)))] * 2)
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (4, 6), (30, 2)])

@@ -21,6 +21,11 @@ TABLE_NAMES = ("input", "output")
 # before any is applied, so a wider step would overshoot the output rows that its words share.
 STEP_INPUTS = 16
 
+# In CBOW each word of a window gets the whole change of their mean, up to so many words. In a wider
+# window they share that many changes: a word that is in 200 windows in a row would otherwise learn
+# little but the last line that it stood in.
+UNDIVIDED_WORDS = 16
+
 # Positions that differ only in these bits share their negatives. They are near enough for the rows
 # to be still in the cache, and far enough apart that windows of up to 7 do not overlap: shared
 # between adjacent positions, they cost CBOW four analogy points.
@@ -230,6 +235,7 @@ class Moment:
 
     mean: Array  # symmetric, so only its upper triangle
     load: float
+    agreement: float = 0.0  # for CBOW: the variance of a window's mean, over that of its words
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from rayvec_workers.layout import Ids, Layout
 from rayvec_workers.method.generator import initial_rows
-from rayvec_workers.method.stiffness import Stiffness, square
+from rayvec_workers.method.stiffness import PackedStiffness, Stiffness
 from rayvec_workers.records import TABLES, Array, Bits, Model, Packed, Wanted
 from rayvec_workers.rows import aligned_rows, blocks
 from rayvec_workers.storage.location import Location
@@ -54,7 +54,13 @@ class Shard:
         pushes = [(group, self._packed([row], [group], coding)[0])] * 2
         merge(row, indexes.copy(), pushes, coding, Stiffness(np.diag(ones), ones), self.threads)
 
-    def initialise(self) -> None:
+    def initialise(self, sizes: Array | None = None) -> None:
+        """Gives the words their random start. With features, word w is the mean of sizes[w] rows.
+
+        In CBOW its own row is then that many times as large, so that its vector starts at the
+        usual size. A window's mean would otherwise start so small that training took most of a run
+        to use all the dimensions. Skip-gram does not need that, and scores lower with it.
+        """
         inputs, outputs = self.tables
 
         def fill(block: slice) -> None:
@@ -62,6 +68,8 @@ class Shard:
             words = ids[ids < self.model.vocabulary_size]  # features start at zero
             inputs[block] = outputs[block] = 0
             inputs[block][: len(words)] = initial_rows(self.model.seed, words, self.model.dim)
+            if sizes is not None and self.model.architecture == "cbow":
+                inputs[block][: len(words)] *= sizes[words, None]
 
         self.threads.map(fill, blocks(len(inputs), self.model.dim, 2**19))
         self.round, self.is_changing = 0, False
@@ -117,7 +125,9 @@ class Shard:
         """Takes hold of a trainer's push, and changes no row yet."""
         self.staged[ticket] = push
 
-    def commit(self, round_number: int, tickets: Sequence[int], stiffness: Sequence[Array]) -> None:
+    def commit(
+        self, round_number: int, tickets: Sequence[int], stiffness: Sequence[PackedStiffness]
+    ) -> None:
         """Merges these pushes, in this order. Any others are of tries that failed."""
         from rayvec_workers.method.merge import merge
 
@@ -132,7 +142,7 @@ class Shard:
         ]
         self.requests, self.staged, self.is_changing = {}, {}, True
         for table, its_stiffness in enumerate(
-            self.threads.map(Stiffness.of, map(square, stiffness))
+            self.threads.map(PackedStiffness.unpacked, stiffness)
         ):
             own = [push for push in pushes if push[0].table == table]
             merge(self.tables[table], self.places, own, self._coding(), its_stiffness, self.threads)

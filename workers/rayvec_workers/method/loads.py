@@ -16,7 +16,16 @@ from rayvec_workers.compiled import compiled, readonly
 from rayvec_workers.method.examples import Objective, below, draw_one, word_or_alias
 from rayvec_workers.method.noise import chances_in
 from rayvec_workers.method.sampling import draws_every_word
-from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, TABLES, Array, Batch, Touched
+from rayvec_workers.records import (
+    INPUT,
+    OUTPUT,
+    SHARING_BITS,
+    TABLES,
+    UNDIVIDED_WORDS,
+    Array,
+    Batch,
+    Touched,
+)
 from rayvec_workers.threads import Threads
 
 # Each thread tallies the most frequent words for itself. The rest share one tally, where two
@@ -162,7 +171,8 @@ def _tally(
                 after, at = one_side[np.uint64(min(end - 1 - i, window))], np.uint64(i)
                 # The words in its own window, and the windows that it is in.
                 own = before + after if looks_ahead else before
-                as_input[at] = rate * (own if looks_ahead else after)
+                windows = own if looks_ahead else after
+                as_input[at] = rate * (min(windows, UNDIVIDED_WORDS) if cbow else windows)
                 as_target[at] = rate * (np.float32(own > 0) if cbow else own)
                 total += as_target[at]
         _add(sheet, thread, INPUT, words, as_input, negative + 1.0)

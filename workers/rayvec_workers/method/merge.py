@@ -5,11 +5,15 @@ correction and a sum would overshoot. It barely moves along the many soft ones, 
 throw the learning away. So the sum is scaled, direction by direction:
 
     m_k = trainer k's load on the row       M = Σ m_k       c = M² / Σ m_k²
-    x_i = M · λ_i,  with H = Q diag(λ) Qᵀ the table's stiffness (see `stiffness`)
+    x_i = M · (λ_i + κ · s),  with H = Q diag(λ) Qᵀ the table's stiffness (see `stiffness`)
     row += Q diag( (1 − e^(−x_i)) / (c · (1 − e^(−x_i / c))) ) Qᵀ · Σ change_k
 
 That is how far one trainer would have come on all the data, over how far c trainers came on a
 c-th each: 1 for a row that is far from converged or that one trainer touched, 1/c for a converged.
+
+s is the row's share of the whole table's load. A row with a large share moves the rows that it
+multiplies, and they move it back, in directions where H shows no stiffness. Every trainer makes
+that same correction too, so the term κ · s keeps the sum of their corrections from overshooting.
 """
 
 from __future__ import annotations
@@ -21,7 +25,7 @@ import numpy as np
 
 from rayvec_workers.compiled import array_at, compiled, inlined, readonly
 from rayvec_workers.method.packing import Coding, add_unpacked, code_room, dither_of, from_bfloat16
-from rayvec_workers.method.stiffness import Stiffness
+from rayvec_workers.method.stiffness import FEEDBACK, Stiffness
 from rayvec_workers.records import Array, Wanted, packed_bytes
 from rayvec_workers.threads import Threads
 
@@ -44,7 +48,8 @@ def curvature_aware(sums: Sums, stiffness: Stiffness) -> Array:
     trainers = sums.loads**2 / sums.squared_loads
     shared = slice(np.flatnonzero(trainers > _ALONE).max(initial=-1) + 1)
     rotated = sums.changes[shared] @ stiffness.directions
-    _damp(rotated, sums.loads[shared], trainers[shared], readonly(stiffness.values))
+    feedback = FEEDBACK / stiffness.table_load
+    _damp(rotated, sums.loads[shared], trainers[shared], readonly(stiffness.values), feedback)
     np.matmul(rotated, stiffness.directions.T, out=sums.changes[shared])
     return sums.changes
 
@@ -60,12 +65,13 @@ def _expm1(x: np.float32) -> np.float32:
 
 
 @compiled
-def _damp(rotated: Array, loads: Array, trainers: Array, values: Array) -> None:
+def _damp(rotated: Array, loads: Array, trainers: Array, values: Array, feedback: float) -> None:
     one = np.float32(1)
     for row in range(len(rotated)):
         load, share = np.float32(loads[row]), np.float32(1 / trainers[row])
+        added = np.float32(feedback * load)
         for i in range(len(values)):
-            x = max(load * values[i], np.float32(1e-20))
+            x = max(load * (values[i] + added), np.float32(1e-20))
             whole, each = _expm1(x), _expm1(x * share)  # 1 − e^−x = whole / (1 + whole)
             rotated[row, i] *= share * whole * (one + each) / (each * (one + whole))
 

@@ -9,24 +9,36 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from rayvec_workers.records import INPUT, OUTPUT, Array, Batch, LocalTable, Model, Moment, Touched
+from rayvec_workers.records import INPUT, TABLES, Array, Batch, LocalTable, Model, Moment, Touched
 
 SAMPLES = 4096  # rows in one round's estimate, over all the trainers
 DIRECTIONS = 8  # that `stiffest` finds
+FEEDBACK = 0.3  # κ: a row with a share s of its table's load is stiffer by κ · s; see `merge`
 _WIDEST_WINDOW = 8  # a wider one has a steadier mean, so this errs on the stiff side
 
 # The sigmoid's mean slope, with a margin: taking rows for half as stiff as they are makes 64
-# trainers oscillate, while taking them for too stiff only slows them a little. Skip-gram gets the
-# steepest, 1/4: with 0.2, 64 trainers lose over an analogy point at the default rate.
-_MERGE_SLOPES = {
+# trainers oscillate, while taking them for too stiff only slows them a little.
+_SLOPES = {
     ("skipgram", "ns"): 0.25,
     ("skipgram", "hs"): 0.25,
     ("cbow", "ns"): 0.13,
     ("cbow", "hs"): 0.2,
 }
+# H is a mean over all rows. A row that meets only the tokens of its own topic is stiffer than that
+# along their direction, so the merge takes H so many times: for input rows, and for output rows.
+_TOPIC_MARGINS = {
+    ("skipgram", "ns"): (4, 4),
+    ("skipgram", "hs"): (2, 6),
+    ("cbow", "ns"): (1, 1),
+    ("cbow", "hs"): (1, 6),
+}
+# CBOW loses by such a margin on prose, where a window's mean hardly has a topic. So its margin is
+# at least this much times the square of the windows' `agreement`.
+_AGREEMENT_MARGIN = 6
 
 
 def triangle(matrix: Array) -> Array:
@@ -75,7 +87,10 @@ def window_moment(
     rows = inputs.rows[inputs.slots[batch.tokens[np.where(real, places, at)]], : model.dim]
     weights = (real / np.maximum(1, real.sum(axis=1, keepdims=True))).astype(np.float32)
     means = np.einsum("sw,swd->sd", weights, rows)
-    return Moment(triangle(means.T @ means) / max(1, int(real.any(axis=1).sum())), load)
+    if not len(means := means[real.any(axis=1)]):
+        return Moment(triangle(np.zeros((model.dim,) * 2)), load)
+    agreement = means.var(axis=0).sum() / (rows[real].var(axis=0).sum() + 1e-30)
+    return Moment(triangle(means.T @ means) / len(means), load, min(1.0, float(agreement)))
 
 
 @dataclass(frozen=True)
@@ -84,11 +99,23 @@ class Stiffness:
 
     directions: Array  # Q
     values: Array  # λ
+    table_load: float = math.inf  # the round's load on all of the table's tokens
 
     @classmethod
-    def of(cls, matrix: Array) -> Stiffness:
+    def of(cls, matrix: Array, table_load: float = math.inf) -> Stiffness:
         values, directions = np.linalg.eigh(matrix)
-        return cls(directions.astype(np.float32), np.maximum(values, 1e-9).astype(np.float32))
+        values = np.maximum(values, 1e-9).astype(np.float32)
+        return cls(directions.astype(np.float32), values, table_load)
+
+
+class PackedStiffness(NamedTuple):
+    """A table's stiffness as it travels to the shards."""
+
+    triangle: Array
+    table_load: float = math.inf
+
+    def unpacked(self) -> Stiffness:
+        return Stiffness.of(square(self.triangle), self.table_load)
 
 
 def stiffest(model: Model, drawn: Array, last: Stiffness | None) -> Stiffness:
@@ -106,22 +133,25 @@ def stiffest(model: Model, drawn: Array, last: Stiffness | None) -> Stiffness:
         pulled = np.einsum("ks,ds->dk", np.einsum("kd,sd->ks", directions, drawn), across)
         directions = np.ascontiguousarray(np.linalg.qr(pulled).Q.T)
     values = np.square(np.einsum("kd,sd->ks", directions, drawn)).mean(axis=1)
-    values = (
-        np.maximum.accumulate(values[::-1])[::-1] * _MERGE_SLOPES[model.architecture, model.loss]
-    )
+    values = np.maximum.accumulate(values[::-1])[::-1] * _SLOPES[model.architecture, model.loss]
     return Stiffness(directions.T.astype(np.float32), values.clip(max=1e30).astype(np.float32))
 
 
-def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[Array]:
-    """Each table's H, as a triangle, from each trainer's moments of both.
+def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[PackedStiffness]:
+    """Each table's H and load, from each trainer's moments of both.
 
     The shards decompose it: in the driver, BLAS's threads would spin on long after they were done.
     """
+    loads = [sum(own[table].load for own in moments) or 1.0 for table in TABLES]
 
-    def mean(of_a_table: list[Moment]) -> Array:
-        total = sum(moment.load for moment in of_a_table) or 1.0
-        return np.sum([m.mean.astype(np.float64) * (m.load / total) for m in of_a_table], axis=0)
+    def mean(table: int) -> Array:
+        parts = (own[table] for own in moments)
+        return np.sum([m.mean.astype(np.float64) * (m.load / loads[table]) for m in parts], axis=0)
 
-    slope = _MERGE_SLOPES[model.architecture, model.loss]
-    means = [mean([own[other] for own in moments]) for other in (OUTPUT, INPUT)]
-    return [(slope * it).astype(np.float32) for it in means]
+    agreement = sum(own[INPUT].agreement * own[INPUT].load for own in moments) / loads[INPUT]
+    mode, packed = (model.architecture, model.loss), []
+    for table in TABLES:
+        margin = max(_TOPIC_MARGINS[mode][table], _AGREEMENT_MARGIN * agreement**2)
+        stiffness = (_SLOPES[mode] * margin * mean(1 - table)).astype(np.float32)
+        packed.append(PackedStiffness(stiffness, loads[table]))
+    return packed

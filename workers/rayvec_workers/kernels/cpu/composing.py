@@ -4,7 +4,13 @@ As in fastText, each of a token's rows gets its whole change. A row that many to
 sum of theirs, and each of those was made without knowing of the others. Along a direction of
 stiffness λ, a token of load m has already come a share a = 1 − e^(−m·λ) of the way to its optimum.
 So where S = Σ a over a row's tokens exceeds a limit, the sum would overshoot, and is scaled by
-limit / S. A few stiff directions have a λ of their own, and the others share one.
+limit / S.
+A few stiff directions have a λ of their own, and the others share one. As in the merge, a row with
+a share s of the whole load counts as stiffer by κ · s.
+
+A token whose shared rows are mostly crowded would learn slowly, as its own row is only one part of
+the mean. So if each takes a share w of its change, its own row takes 1 + Σ (1 − 2w) changes, and
+at least one. Then a token learns as fast with useless features as it does without.
 """
 
 from __future__ import annotations
@@ -16,7 +22,7 @@ import numpy as np
 from rayvec_workers.compiled import compiled, inlined, readonly
 from rayvec_workers.kernels.cpu.tiles import add_sums, copy_rows, prefetch_row, score, set_sums
 from rayvec_workers.kernels.cpu.train import TableMap, address, addresses, mapped
-from rayvec_workers.method.stiffness import DIRECTIONS, Stiffness
+from rayvec_workers.method.stiffness import DIRECTIONS, FEEDBACK, Stiffness
 from rayvec_workers.records import Array, Features, LocalTable, Touched
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
@@ -30,8 +36,9 @@ class Changes(NamedTuple):
     """Some tokens' changes."""
 
     origin: int  # the address of the first one's row
-    measures: Array  # for each: its change along each direction, and then each direction's a
+    measures: Array  # for each: its change along each listed direction, its load, and each a
     directions: Array  # their rows' addresses
+    feedback: float  # κ over the whole load
 
 
 class Composer:
@@ -42,6 +49,7 @@ class Composer:
         self._slots, self._ids = np.zeros(words, np.int32), np.empty(0, np.int32)
         self._numbers = np.zeros(rows, np.uint32)
         self._loads = np.zeros(rows - words, np.float32)
+        self._shortfalls = np.zeros(rows, np.float32)  # how much of a change a row did not take
         self._memory = aligned_rows(0, 0)
 
     def rows_of(self, tokens: Touched) -> Touched:
@@ -86,20 +94,22 @@ class Composer:
         values = np.pad(stiffness.values, (0, DIRECTIONS - listed), "edge")
         measures = aligned_rows(len(self._ids), 2 * DIRECTIONS)
         rows = addresses(directions, np.arange(DIRECTIONS))
-        changes, target = (
-            Changes(self._before.ctypes.data, measures, rows),
-            mapped(table),
-        )
+        feedback, target = FEEDBACK / max(float(loads.sum()), 1e-30), mapped(table)
+        changes = Changes(self._before.ctypes.data, measures, rows, feedback)
 
         def measure(at: slice) -> None:
             _measure(self._vectors[at], self._before[at], loads[at], rows, values, measures[at])
 
         def hand_back(part: int) -> None:
             listed = _by_row(part, len(parts), self._ids, self.features, self._numbers)
-            _hand_back(*listed, changes, target)
+            _hand_back(*listed, changes, target, self._shortfalls)
+
+        def to_own_rows(at: slice) -> None:
+            _to_own_rows(self._ids[at], self._before[at], self.features, target, self._shortfalls)
 
         self.threads.map(measure, parts := self._parts())
         self.threads.map(hand_back, range(len(parts)))
+        self.threads.map(to_own_rows, parts)
 
     def _parts(self) -> list[slice]:
         return self.threads.parts(len(self._ids), least=256)
@@ -163,6 +173,7 @@ def _measure(
             change[column] = after[column] - change[column]
         own[0], line = address(change, 0), address(measures[k], 0)
         score(address(own, 0), 1, address(directions, 0), _REST, line, 0, stride)
+        measures[k, _REST] = loads[k]
         for i in range(DIRECTIONS):
             x = loads[k] * values[i]
             measures[k, DIRECTIONS + i] = min(
@@ -175,12 +186,12 @@ def _measure(
 def _by_row(
     part: int, parts: int, ids: Array, features: Features, numbers: Array
 ) -> tuple[Array, Array, Array]:
-    """One part of the tokens' rows, each once. The tokens of rows[n], as places in `ids`, are
-    owners[edges[n]] to owners[edges[n + 1]]. `numbers` is zeros, and is left so."""
+    """One part of the tokens' shared rows, each once. The tokens of rows[n], as places in `ids`,
+    are owners[edges[n]] to owners[edges[n + 1]]. `numbers` is zeros, and is left so."""
     (starts, listed), room = features, _count_rows(ids, features.starts) + 1
     entries, tokens, count = np.empty(room, np.uint32), np.empty(room, np.uint32), np.uint64(0)
     for k in range(len(ids)):
-        for row in listed[starts[ids[k]] : starts[ids[k] + 1]]:
+        for row in listed[starts[ids[k]] + 1 : starts[ids[k] + 1]]:
             entries[count], tokens[count] = row, k
             # Rows whose numbers share a cache line go to one part.
             count += np.uint64(
@@ -207,7 +218,9 @@ def _by_row(
 
 
 @compiled
-def _hand_back(rows: Array, edges: Array, owners: Array, changes: Changes, table: TableMap) -> None:
+def _hand_back(
+    rows: Array, edges: Array, owners: Array, changes: Changes, table: TableMap, shortfalls: Array
+) -> None:
     stride, measures, limit = table.stride, changes.measures, np.float32(_LIMIT)
     targets = np.zeros(len(rows) + _AHEAD, np.int64)
     for n in range(len(rows)):
@@ -219,6 +232,7 @@ def _hand_back(rows: Array, edges: Array, owners: Array, changes: Changes, table
         prefetch_row(targets[n + _AHEAD], stride)
         first, stop, target = np.int64(edges[n]), np.int64(edges[n + 1]), address(targets, n)
         if len(table.frozen) and table.frozen[rows[n]]:
+            shortfalls[rows[n]] = 1
             continue
         weights[_REST] = 1
         if stop - first > limit:  # no token's a exceeds 1
@@ -227,14 +241,38 @@ def _hand_back(rows: Array, edges: Array, owners: Array, changes: Changes, table
                 owner = owners[np.uint64(at)]
                 for i in range(2 * DIRECTIONS):
                     sums[i] += measures[owner, i]
-            if sums[DIRECTIONS] > limit:
-                weights[_REST] = rest = limit / max(limit, sums[DIRECTIONS + _REST])
+            added = min(np.float32(changes.feedback * sums[_REST] ** 2), np.float32(stop - first))
+            if sums[DIRECTIONS] + added > limit:
+                weights[_REST] = rest = limit / max(limit, sums[DIRECTIONS + _REST] + added)
                 for i in range(_REST):
-                    weights[i] = (limit / max(limit, sums[DIRECTIONS + i]) - rest) * sums[i]
+                    weights[i] = (limit / max(limit, sums[DIRECTIONS + i] + added) - rest) * sums[i]
                 add_sums(target, 1, directions, _REST, factors, 0, 4, stride)
+        shortfalls[rows[n]] = 1 - weights[_REST]
         for at in range(first, stop, _AHEAD):
             size = min(int(stop) - at, _AHEAD)
             for coming in range(at + _AHEAD, at + _AHEAD + size):
                 prefetch_row(sources[np.uint64(coming)], stride)
             add_sums(target, 1, address(sources, at), size, factors + 4 * _REST, 0, 0, stride)
     _keep(sources, targets, weights)
+
+
+@compiled
+def _to_own_rows(
+    ids: Array, changes: Array, features: Features, table: TableMap, shortfalls: Array
+) -> None:
+    """Gives each token's own row its change, and more if its shared rows took little of that."""
+    (starts, rows), stride = features, table.stride
+    pair, weight = np.empty(2, np.int64), np.empty(1, np.float32)
+    for k in range(len(ids)):
+        prefetch_row(
+            table.origin + table.slots[ids[min(k + _AHEAD, len(ids) - 1)]] * stride, stride
+        )
+        if len(table.frozen) and table.frozen[ids[k]]:
+            continue
+        lacking = np.float32(0)
+        for at in range(starts[ids[k]] + 1, starts[ids[k] + 1]):
+            lacking += 2 * shortfalls[np.uint32(rows[at])] - 1
+        weight[0] = 1 + max(lacking, np.float32(0))
+        pair[0], pair[1] = table.origin + table.slots[ids[k]] * stride, address(changes[k], 0)
+        add_sums(address(pair, 0), 1, address(pair, 1), 1, address(weight, 0), 0, 0, stride)
+    _keep(pair, pair, weight)

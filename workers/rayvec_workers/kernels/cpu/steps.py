@@ -16,6 +16,7 @@ from rayvec_workers.kernels.cpu.tiles import (
     set_sums,
     update_from_one,
 )
+from rayvec_workers.records import UNDIVIDED_WORDS
 
 
 class RowList(NamedTuple):
@@ -61,9 +62,9 @@ def score_outputs(step: Step, count: int, outputs: RowList, signs: int, rate: fl
 def update(step: Step, count: int, words: RowList, outputs: RowList) -> None:
     """Adds Σ_u g·u to each word's row, and then Σ_h g·h to each output row."""
     g, pitch, stride, (rows, homes, size) = step.matrix, step.pitch, step.stride, outputs
-    if step.cbow:  # as in word2vec.c, every word of the window gets the undivided change
-        hidden, distinct = step.hidden, step.distinct
-        update_from_one(hidden, rows, homes, size, distinct, g, words.homes, words.size, stride)
+    if step.cbow:
+        h, distinct, share = step.hidden, step.distinct, min(1.0, UNDIVIDED_WORDS / words.size)
+        update_from_one(h, rows, homes, size, distinct, g, words.homes, words.size, share, stride)
     else:
         add_sums(words.homes, words.size, rows, size, g, pitch, 4, stride)
         add_sums_and_prefetch(homes, size, step.hidden, count, g, 4, pitch, stride)

@@ -180,7 +180,7 @@ add_sums = _weighted_sums(adding=True)
 add_sums_and_prefetch = _weighted_sums(adding=True, prefetching=True)
 
 
-@generated(Address, Address, Address, _INT, _INT, Address, Address, _INT, _INT)
+@generated(Address, Address, Address, _INT, _INT, Address, Address, _INT, types.float32, _INT)
 def update_from_one(
     code: Code,
     hidden: Address,
@@ -191,9 +191,10 @@ def update_from_one(
     g: Address,
     words: Address,
     count: ir.Value,
+    share: ir.Value,
     stride: ir.Value,
 ) -> None:
-    """For one h: adds g·h to each output row u, at its home, and Σ_u g·u to every word.
+    """For one h: adds g·h to each output row u, at its home, and share · Σ_u g·u to every word.
 
     h and that sum stay in registers. If no output is named twice, one pass over them does both.
     """
@@ -227,7 +228,8 @@ def update_from_one(
         with code.loop(count) as j:
             word = words.follow(j).at(offset)
             for column, total in zip(columns, totals, strict=True):
-                word.at(column).store(word.at(column).load() + total.get())
+                cell = word.at(column)
+                cell.store(total.get().times_plus(code.splat(share), cell.load()))
 
     with code.loop(vectors, _PAIRED) as first:
         offset = b.mul(first, I64(VECTOR_BYTES))

@@ -21,7 +21,7 @@ from torch import Tensor
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
 from rayvec_workers.method.huffman import leaf_ranges
 from rayvec_workers.method.sampling import noise_distribution
-from rayvec_workers.records import OUTPUT, TABLES, Array, Model
+from rayvec_workers.records import OUTPUT, TABLES, UNDIVIDED_WORDS, Array, Model
 
 _DAMPING_SLOPES = {"ns": 0.13, "hs": 0.2}  # the sigmoid's mean slope
 _LEAST_STIFFNESS = 1.0  # fresh rows are tiny, but grow within a wave
@@ -80,9 +80,10 @@ class Damping:
     def factors(self, wave: Wave, tables: Sequence[DeviceTable]) -> list[Tensor]:
         """For each table, a factor for each of the model's rows. The next call changes them."""
         rows = self._of_paths(wave) if self.hierarchical else self._of_negatives(wave)
+        cbow, window = self.model.architecture == "cbow", wave.mean_window
         updates: list[Tensor | float] = [
-            wave.mean_window * rows[OUTPUT].total,
-            1.0 if self.model.architecture == "cbow" else wave.mean_window,
+            (min(window, UNDIVIDED_WORDS) if cbow else window) * rows[OUTPUT].total,
+            1.0 if cbow else window,
         ]
         for table in TABLES:
             stiffness = _stiffness(tables[1 - table], rows[1 - table].drawn)

@@ -11,7 +11,7 @@ from torch.nn.functional import embedding, softplus
 from rayvec_workers.kernels.gpu.device import Engine
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
 from rayvec_workers.method.generator import GOLDEN, MIX_1, MIX_2
-from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, STEP_INPUTS
+from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, STEP_INPUTS, UNDIVIDED_WORDS
 
 _LOW = 2**32 - 1
 
@@ -104,8 +104,8 @@ def _step(
         for slots, real, _ in windows
     ]
     loss, change = learn(torch.stack(parts).sum(0), sizes > 0)
-    for slots, _, weights in windows:  # every word of the window gets the undivided change
-        add(slots, weights, change)
+    for slots, _, weights in windows:
+        add(slots, weights * (UNDIVIDED_WORDS / sizes.clamp(min=UNDIVIDED_WORDS)), change)
     return loss, (sizes > 0).sum()
 
 

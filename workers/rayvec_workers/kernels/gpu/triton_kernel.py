@@ -15,10 +15,11 @@ import triton
 import triton.language as tl
 
 from rayvec_workers.method import generator
-from rayvec_workers.records import SHARING_BITS, STEP_INPUTS
+from rayvec_workers.records import SHARING_BITS, STEP_INPUTS, UNDIVIDED_WORDS
 
 GOLDEN, MIX_1, MIX_2 = map(tl.constexpr, (generator.GOLDEN, generator.MIX_1, generator.MIX_2))
 INPUTS, UNSHARED = tl.constexpr(STEP_INPUTS), tl.constexpr(~SHARING_BITS)
+UNDIVIDED = tl.constexpr(UNDIVIDED_WORDS)
 MEAN_INPUTS = tl.constexpr(8)  # CBOW adds up so many words of a window at once
 
 
@@ -170,13 +171,14 @@ def _cbow_step(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Trains a window's mean against these output rows. Every word gets the undivided change."""
+    """Trains a window's mean against these output rows."""
     used, scores = signs != 0, tl.zeros_like(signs)
     for column in range(0, WIDTH, COLUMNS):
         columns = column + tl.arange(0, COLUMNS)
         h = _window_mean(tokens, at, left, stop, rows, slots, columns, WIDTH)
         scores += tl.sum(_read(outputs, used, columns, WIDTH) * h[None, :], 1)
     loss, g = _logistic(scores, signs)
+    rate *= tl.minimum(1.0, UNDIVIDED / (stop - left).to(tl.float32))
     for column in range(0, WIDTH, COLUMNS):
         columns = column + tl.arange(0, COLUMNS)
         h = _window_mean(tokens, at, left, stop, rows, slots, columns, WIDTH)

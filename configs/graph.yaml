@@ -1,4 +1,4 @@
-# A graph, from its edges: DeepWalk's uniform walks, with negative sampling.
+# A graph, from its edges: DeepWalk's uniform walks, with negative sampling. --edges implies it.
 #   rayvec train edges.txt --config graph --output runs/nodes
 # For walks that you have drawn yourself, add --no-edges.
 edges: true
@@ -10,5 +10,5 @@ sample: 0 # walks visit hubs often, and that is what they are for
 dim: 128
 window: 10
 ns_exponent: 0.3
-epochs: 1
+epochs: auto # one, unless dead ends leave the walks short
 lr: 0.0125

@@ -76,7 +76,7 @@ def test_gensims_names_for_the_input_and_on_the_command_line(capsys):
 
 def test_warnings_and_methods_speak_of_keywords_too(capsys, tmp_path):
     vectors = rayvec.train(
-        topic_lines(200, words=3), min_count=1, address="none", loss="hs", quiet=True
+        topic_lines(200, words=3), min_count=1, address="none", loss="hs", quiet=True, sample=1e-4
     )
     assert "Consider a higher `sample`, or sample=0." in capsys.readouterr().err
     with pytest.raises(RayvecError, match='Use vectors="input"'):

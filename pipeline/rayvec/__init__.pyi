@@ -54,7 +54,7 @@ def train(
     ns_exponent: float = 0.75,
     sample: float = 0.0001,
     sample_rule: Literal["word2vec", "paper"] = "word2vec",
-    epochs: int = 5,
+    epochs: int | Literal["auto"] = 5,
     lr: float | None = None,
     min_lr: float | None = None,
     seed: int = 0,
@@ -128,7 +128,7 @@ def train(
         ns_exponent: negatives are drawn in proportion to count to this power
         sample: subsampling threshold t; 0 turns it off
         sample_rule: keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)
-        epochs: passes over the corpus
+        epochs: passes over the corpus; 'auto' follows its size
         lr: first learning rate (default: tuned for the mode)
         min_lr: last learning rate (default: 0.0001, or `lr` if that is less)
         seed: seed of every random choice
@@ -200,7 +200,7 @@ def tune(
     ns_exponent: float = 0.75,
     sample: float = 0.0001,
     sample_rule: Literal["word2vec", "paper"] = "word2vec",
-    epochs: int = 5,
+    epochs: int | Literal["auto"] = 5,
     lr: float | None = None,
     min_lr: float | None = None,
     seed: int = 0,
@@ -228,10 +228,11 @@ def tune(
 ) -> Vectors:
     """Searches for the settings that score best on `eval`, and returns the best run's vectors.
 
-    Without `eval`, it holds out the last items of some sessions. Options that you give stay fixed,
-    and a shipped `config` is where the search starts. `report["tuning"]` lists the trials.
+    Without `eval`, it holds out an item of some sessions, or some of a graph's edges. Options that
+    you give stay fixed, and a shipped `config` is where the search starts. Its settings stay unless
+    a trial clearly beats them. `report["tuning"]` lists the trials.
 
-    The same call again resumes, and with a higher limit goes on. It needs rayvec[tune].
+    The same call again resumes, and with a higher limit goes on. It needs Optuna.
 
     Options:
         input_format: format of the files; auto goes by extension, else text
@@ -269,7 +270,7 @@ def tune(
         ns_exponent: negatives are drawn in proportion to count to this power
         sample: subsampling threshold t; 0 turns it off
         sample_rule: keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)
-        epochs: passes over the corpus
+        epochs: passes over the corpus; 'auto' follows its size
         lr: first learning rate (default: tuned for the mode)
         min_lr: last learning rate (default: 0.0001, or `lr` if that is less)
         seed: seed of every random choice

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -64,10 +66,11 @@ def tune(
 ) -> Vectors:
     """Searches for the settings that score best on `eval`, and returns the best run's vectors.
 
-    Without `eval`, it holds out the last items of some sessions. Options that you give stay fixed,
-    and a shipped `config` is where the search starts. `report["tuning"]` lists the trials.
+    Without `eval`, it holds out an item of some sessions, or some of a graph's edges. Options that
+    you give stay fixed, and a shipped `config` is where the search starts. Its settings stay unless
+    a trial clearly beats them. `report["tuning"]` lists the trials.
 
-    The same call again resumes, and with a higher limit goes on. It needs rayvec[tune].
+    The same call again resumes, and with a higher limit goes on. It needs Optuna.
     """
     options |= {} if output is None else {"output": output}
     return _vectors_from(
@@ -78,12 +81,25 @@ def tune(
 
 def _vectors_from(run: Callable[[Mapping[str, Any]], Location], settings: Config) -> Vectors:
     """Calls `run` with the `output` option that the settings lack, if they do."""
-    folder = None if settings.run.output else tempfile.TemporaryDirectory(prefix="rayvec-")
-    stored = open_model(run({"output": folder.name} if folder else {}))
+    folder = None if settings.run.output else _TemporaryRun()
+    stored = open_model(run({"output": folder.path} if folder else {}))
     report, tokenizer = stored.report(), settings.input.own_tokenizer  # the folder may be replaced
     vectors = Vectors(dataclasses.replace(stored, report=lambda: report, tokenizer=tokenizer))
     vectors._temporary = folder
     return vectors
+
+
+class _TemporaryRun:
+    """A folder that lives as long as this object. A forked process that ends leaves it alone."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="rayvec-")
+        weakref.finalize(self, _remove_if_owner, self.path, os.getpid())
+
+
+def _remove_if_owner(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @taking_options(PREPARE_OPTIONS)

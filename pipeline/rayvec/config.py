@@ -14,10 +14,12 @@ import pydantic
 
 from rayvec import option_types
 from rayvec.keywords import GENSIM
-from rayvec.options import WALK_OPTIONS, Config, all_fields, flag
+from rayvec.options import WALK_OPTIONS, Config, InputOptions, all_fields, flag
 from rayvec_workers.errors import RayvecError, shown
 
-SECTIONS = {name: kind for name, kind in get_type_hints(Config).items() if name != "given"}
+SECTIONS = {
+    name: kind for name, kind in get_type_hints(Config).items() if name not in ("given", "implied")
+}
 
 
 def _validator() -> type[pydantic.BaseModel]:
@@ -59,7 +61,7 @@ def _check_together(config: Config) -> None:
         **{
             f"{flag(name)} needs --edges": "edges" in config.given
             for name in WALK_OPTIONS
-            if getattr(input, name) != OPTIONS[name].default
+            if name in config.given and getattr(input, name) != OPTIONS[name].default
         },
         "--buckets needs --subwords": config.model.buckets == OPTIONS["buckets"].default
         or "subwords" in config.given
@@ -78,23 +80,76 @@ def _check_together(config: Config) -> None:
             raise RayvecError(f"{rule}.")
 
 
-def make_config(options: Mapping[str, Any], file: str | os.PathLike[str] | None = None) -> Config:
-    """Validates the options and the file's, and joins them. `options` win."""
-    from_file = {} if file is None else read_config_file(os.fspath(file))
+def make_config(
+    options: Mapping[str, Any],
+    file: str | os.PathLike[str] | None = None,
+    prepared: InputOptions | None = None,
+) -> Config:
+    """Validates the options and the file's, and joins them. `options` win.
+
+    Events and edges bring a shipped config of their own, which fills in the rest. For a prepared
+    corpus, `prepared` has the options that say which of those it holds.
+    """
+    name = _config_name(options, file)
+    from_file = {} if name is None else read_config_file(name)
+    sources = {key: f" in {file}" for key in from_file if key not in options}
+    given = _validated({**from_file, **options}, sources)
+    implied = _implied(given | (vars(prepared) if prepared else {}))
+    implied = {key: value for key, value in implied.items() if key not in given}
+    values = {k: v for k, v in (implied | given).items() if (k, v) != ("epochs", "auto")}
+    sections = {key: kind.of(values) for key, kind in SECTIONS.items()}
+    config = Config(**sections, given=given, implied=implied)
+    _check_together(config)
+    if is_named(name, "baskets") and not config.model.is_unordered:
+        raise RayvecError(
+            "--config baskets takes each basket whole, in no order. Drop --window and --context; "
+            "or, if the order matters, pass --config sessions."
+        )
+    return config
+
+
+def _config_name(options: Mapping[str, Any], file: str | os.PathLike[str] | None) -> str | None:
+    name = None if file is None else os.fspath(file)
+    if is_named(name, "sessions") and _means_baskets(options):
+        return str(shipped_configs()["baskets"])
+    return name
+
+
+def is_named(file: str | os.PathLike[str] | None, shipped: str) -> bool:
+    """Whether --config names this shipped config."""
+    return file is not None and Path(file).stem == shipped and is_shipped(os.fspath(file))
+
+
+def _means_baskets(options: Mapping[str, Any]) -> bool:
+    return options.get("window") == "all" and options.get("context") != "before"
+
+
+def session_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The shipped config for sessions; under --window all, that for baskets."""
+    return _shipped("baskets" if _means_baskets(options) else "sessions")
+
+
+def _implied(options: Mapping[str, Any]) -> dict[str, Any]:
+    if options.get("edges"):
+        return {name: value for name, value in _shipped("graph").items() if name != "edges"}
+    return session_defaults(options) if options.get("group_by") else {}
+
+
+def _shipped(name: str) -> dict[str, Any]:
+    return _validated(read_config_file(str(shipped_configs()[name])), {})
+
+
+def _validated(options: Mapping[str, Any], sources: Mapping[str, str]) -> dict[str, Any]:
+    """The options in their proper types. `sources` says where some came from, for messages."""
     try:
-        valid = _Validator(**{**from_file, **options})
+        valid = _Validator(**options)
     except pydantic.ValidationError as error:
         problems: dict[Any, list[Any]] = {}
         for problem in error.errors():
             problems.setdefault(problem["loc"][0], []).append(problem)
-        sources = {name: f" in {file}" for name in from_file if name not in options}
         lines = [_explained(name, found, sources.get(name, "")) for name, found in problems.items()]
         raise RayvecError(" ".join(lines)) from None
-    given = {name: getattr(valid, name) for name in valid.model_fields_set}
-    values = {"min_count": 1} | given if given.get("edges") else given  # every node gets a vector
-    config = Config(**{name: kind.of(values) for name, kind in SECTIONS.items()}, given=given)
-    _check_together(config)
-    return config
+    return {name: getattr(valid, name) for name in valid.model_fields_set}
 
 
 def _explained(name: str, problems: list[Any], source: str) -> str:

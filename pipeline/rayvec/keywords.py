@@ -39,7 +39,7 @@ _OF_METHODS = ("config", "vectors", "escape", "kind", "restrict_vocab", "topn", 
 _NAMES = {flag(name): name for name in (*(field.name for field in all_fields()), *_OF_METHODS)}
 _WORDS = (  # the values that messages suggest
     "local|none|cpu|cuda|ns|hs|skipgram|cbow|numba|torch|triton|input|replace|words|sessions|"
-    "graph|fasttext|analogy|similarity|text|parquet|jsonl|csv|tsv-unquoted|tsv|latin-1|cp1252|utf-16-le"
+    "baskets|graph|fasttext|analogy|similarity|text|parquet|jsonl|csv|tsv-unquoted|tsv|latin-1|cp1252|utf-16-le"
 )
 _PARTS = re.compile(
     r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`)"""  # users' text, and commands

@@ -71,6 +71,7 @@ def _known_encoding(name: str) -> str:
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Count = Annotated[Whole, Field(ge=1, lt=2**31)]
+Epochs = Annotated[Count, Field(le=10**5)] | Literal["auto"]
 ColumnName = Annotated[str, BeforeValidator(_as_name)]
 PathText = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]

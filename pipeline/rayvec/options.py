@@ -29,6 +29,8 @@ if TYPE_CHECKING:
         Whole,
     )
 
+    Epochs = int  # users may also write 'auto', which `make_config` takes out
+
 _TUNED_RATES = {"skipgram": {"ns": 0.05, "hs": 0.025}, "cbow": {"ns": 0.05, "hs": 0.05}}
 
 
@@ -70,7 +72,7 @@ class ModelOptions(Section):
     sample_rule: Literal["word2vec", "paper"] = option(
         "word2vec", "keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)"
     )
-    epochs: Count = option(5, "passes over the corpus", le=10**5)
+    epochs: Epochs = option(5, "passes over the corpus; 'auto' follows its size")
     lr: Number | None = option(None, "first learning rate (default: tuned for the mode)", gt=0)
     min_lr: Number | None = option(
         None, "last learning rate (default: 0.0001, or --lr if that is less)", ge=0
@@ -97,6 +99,16 @@ class ModelOptions(Section):
     @property
     def has_features(self) -> bool:
         return bool(self.subwords or self.attributes)
+
+    @property
+    def is_unordered(self) -> bool:
+        """Whether each line is a set, such as a basket. Nothing then depends on its order."""
+        return self.window == "all" and self.context == "both"
+
+    @property
+    def is_for_sessions(self) -> bool:
+        """Whether the model is made to recommend."""
+        return bool(self.holdout) or self.context == "before" or self.is_unordered
 
     @property
     def rates(self) -> tuple[float, float]:
@@ -161,6 +173,8 @@ class InputOptions(Section):
     )
     # No option: a stored run splits new text by the rules that it was trained with.
     tokenizer_version: int = 2
+    # Nor is this: it is set once a table proves to tell 38 and 38.0 apart.
+    keeps_decimals: bool = False
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> InputOptions:
@@ -290,6 +304,15 @@ class Config:
     run: RunOptions
     tuning: TuningOptions
     given: Mapping[str, Any]  # the options that the user set
+    implied: Mapping[str, Any]  # those that the config for its kind of input filled in
+
+    @property
+    def from_data(self) -> list[str]:
+        """The options that are settled once the corpus is counted. Until then they have their
+        plain defaults."""
+        values = {**self.implied, **self.given}
+        unset = [name for name in ("sample", "lr") if values.get(name) is None]
+        return ["epochs"] * (values.get("epochs") == "auto") + unset
 
 
 def all_fields() -> list[Field[Any]]:
@@ -315,3 +338,4 @@ TUNE_OPTIONS = [
 PREPARE_OPTIONS = ("output", *InputOptions.names(), "seed", "address", "overwrite", "quiet")
 WALK_OPTIONS = ("weight", "directed", "walks", "walk_length", "return_p", "explore_q")
 FEATURE_OPTIONS = ("subwords", "buckets", "attributes")
+READING_RULES = ("tokenizer_version", "keeps_decimals")  # stored with the options, but none

@@ -11,19 +11,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from rayvec_workers.errors import printable
 from rayvec_workers.storage.retries import warnings_to
 
 _SECONDS_BETWEEN_LINES = 10
 _wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)
-
-
-def printable(text: object) -> str:
-    """Users' text for a terminal: control characters are spelled out, not obeyed."""
-    joiners = "\u200c\u200d"
-    return "".join(
-        c if c.isprintable() or c in joiners else c.encode("unicode_escape").decode()
-        for c in str(text)
-    )
 
 
 def duration(seconds: float) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -30,6 +31,28 @@ def handled_by(handler: Callable[[], None]) -> Iterator[None]:
             for number in _SIGNALS:
                 signal.signal(number, lambda *_: handler())
         yield
+
+
+@contextlib.contextmanager
+def interrupt_kept() -> Iterator[None]:
+    """Raises again what Ctrl-C raised meanwhile. Parts of `ray.init` catch everything and go on,
+    although the signal has also ended some of Ray's processes."""
+    before: Any = signal.getsignal(signal.SIGINT)
+    raised = list[BaseException]()
+
+    def handler(*arguments: Any) -> None:
+        try:
+            before(*arguments)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    with handlers_kept():
+        if callable(before) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)
+        yield
+    if raised:
+        raise raised[0]
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _ACCEPTED = {
     "ColumnName": "str | int",
     "Count": "int",
+    "Epochs": "int | Literal['auto']",
     "Whole": "int",
     "Number": "float",
     "Lengths": "str | tuple[int, int]",

@@ -137,7 +137,7 @@ def test_a_failing_tokenizer_is_named(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     prepare([["a", "b"]], tmp_path)
     path = tmp_path / "corpus.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
+    path.write_text(path.read_text().replace('"format_version": 3', '"format_version": 99'))
     with pytest.raises(RayvecError, match=r"format version 99.*Upgrade"):
         Corpus.open(Location.of(tmp_path))
 

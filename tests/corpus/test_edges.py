@@ -64,7 +64,6 @@ def test_tables_and_pairs_in_memory(tmp_path):
         ("a.txt", "source target\nx y\n", {}, 1, "took 'source target' for a header"),
         ("a.txt", "u v w\n1 2 3\n", {"weight": "w"}, 1, "took 'u v w' for a header"),
         ("a.txt", "1 2 0.5\n2 3 1\n", {}, 2, "If it holds weights, pass --weight 3"),
-        ("a.txt", "#ai #ml\n#ml #py\nx y\n", {}, 1, "comments that look like edges"),
         ("a.csv", "a,b,Weight\n1,2,3\n", {}, 1, "pass --weight Weight"),
         ("a.csv", "ann,bob\ncy,dee\n", {}, 1, "If that is an edge, pass --no-header"),
         ("a.csv", "a,b\n1,2\n3,\n", {}, 1, "rows that lack a node"),

@@ -98,10 +98,8 @@ def test_subsampling_agrees_with_plain_numpy(lengths, seed):
     rng, starts = np.random.default_rng(seed), np.cumsum([0, *lengths])
     tokens = rng.integers(6, size=starts[-1], dtype=np.int32)
     limits = Limits(np.uint32([2**29, 2**30, 2**31, 0]), words=4)
-    left_out = rng.permutation(len(tokens))[:50]
     bits = np.random.PCG64(seed).random_raw(len(tokens)).view(np.uint32)[: len(tokens)]
     stays = bits >> 1 < np.array([2**29, 2**30, 2**31, 2**31, 0, 0])[tokens]
-    stays[left_out] = False
-    new_starts, kept = subsampled(tokens, starts, limits, seed, left_out)
+    new_starts, kept = subsampled(tokens, starts, limits, seed)
     assert kept.tolist() == tokens[stays].tolist()
     assert new_starts.tolist() == [stays[:start].sum() for start in starts]

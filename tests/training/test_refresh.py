@@ -71,7 +71,7 @@ def test_a_row_ends_between_its_old_and_trained_values_by_their_counts(
         a, b, got = (
             it.to_numpy(table)[it.tokens.index(token)] for it in (before, trained, blended)
         )
-        weights = [int(count(OLD)[token] * decay), count(NEW)[token]]
+        weights = [int(count(OLD)[token] * decay + 0.5), count(NEW)[token]]
         assert np.abs(a - b).max() > 1e-3
         np.testing.assert_allclose(got, np.average([a, b], 0, weights), atol=1e-6)
     assert (blended["t7w0"] == trained["t7w0"]).all()
@@ -81,7 +81,8 @@ def test_decay_retires_dead_tokens_and_spares_those_still_seen(old, tmp_path):
     vectors = train_inline(NEW, tmp_path / "a", init_from=old, count_decay=0.5, min_count=5)
     assert "t0dead" not in vectors and report_of(tmp_path / "a")["refresh"]["tokens_retired"] == 1
     assert (
-        vectors.counts[vectors.tokens.index("t2w3")] == count(OLD)["t2w3"] // 2 + count(NEW)["t2w3"]
+        vectors.counts[vectors.tokens.index("t2w3")]
+        == (count(OLD)["t2w3"] + 1) // 2 + count(NEW)["t2w3"]
     )
     assert "t0dead" in train_inline(
         [*NEW, ["t0dead"]], tmp_path / "b", init_from=old, count_decay=0.5, min_count=5
@@ -110,6 +111,7 @@ def test_a_refresh_that_got_the_usual_settings_still_matches_its_command(old, tm
     rayvec.train(NEW, tmp_path, **options, epochs=5, sample=1e-4)
     manifest = json.loads((tmp_path / "run.json").read_text())
     manifest["recipe"]["defaulted"] = ["lr", "min_lr"]  # as format version 1 first had it
+    del manifest["recipe"]["from_data"]
     (tmp_path / "run.json").write_text(json.dumps(manifest))
     rayvec.train(NEW, tmp_path, **options)
     assert "already finished" in capsys.readouterr().err

@@ -29,7 +29,9 @@ def test_every_token_is_trained_exactly_once_an_epoch(trainers, corpus_file, tmp
 
     def spying(kernel, batch):
         seen.extend(
-            tuple(line) for line in np.split(batch.tokens, batch.line_starts[1:-1]) if len(line)
+            tuple(line)
+            for line in np.split(batch.tokens, batch.line_starts[1:-1])
+            if len(line) and batch.rates.any()
         )
         return train(kernel, batch)
 
@@ -264,7 +266,8 @@ def test_the_reported_bytes_are_those_of_the_calls(tmp_path):
 
         def call(self, actor, method, *arguments):
             result = super().call(actor, method, *arguments)
-            if method in ("pull", "stage", "commit", "train"):
+            is_measuring = method == "pull" and arguments[0] < 0  # the last loss, after training
+            if method in ("pull", "stage", "commit", "train") and not is_measuring:
                 self.sent += len(pickle.dumps((arguments, result), 5))
             return result
 

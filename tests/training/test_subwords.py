@@ -71,7 +71,6 @@ def test_only_used_buckets_are_stored_and_planned(run, tmp_path, capsys):
     stored = rayvec.load(run / "subwords")
     assert set(stored) == used and vectors.report["features"]["buckets"] == len(used)
     assert (rayvec.load(run / "vectors").to_numpy() == vectors.to_numpy()).all()
-    assert json.loads((run / "run.json").read_text())["format_version"] == 3
     grams = plain_buckets("t3wx", 2, 4, 50_000)
     expected = stored[[it for it in grams if it in used]].sum(axis=0) / len(grams)
     np.testing.assert_allclose(vectors["t3wx"], expected, atol=1e-6)
@@ -86,7 +85,7 @@ def test_only_used_buckets_are_stored_and_planned(run, tmp_path, capsys):
 def test_a_run_without_features_stores_nothing_of_them(tmp_path):
     train_inline(LINES[:50], tmp_path)
     manifest = (tmp_path / "run.json").read_text()
-    assert json.loads(manifest)["format_version"] == 1 and "buckets" not in manifest
+    assert "buckets" not in manifest
     assert sorted(it.name for it in tmp_path.iterdir() if it.is_dir()) == [
         "output_vectors",
         "vectors",

@@ -12,6 +12,7 @@ from rayvec.cli.main import main
 from rayvec.cli.submit import job_arguments
 from rayvec.corpus.prepare import Preparer
 from rayvec.options import InputOptions
+from rayvec.training.job import TrialRules
 from rayvec.tuning import search, trial
 from rayvec.tuning.judge import Judge
 from rayvec.vectors.questions import read_questions
@@ -106,12 +107,12 @@ def test_the_budget_ends_the_search(files, monkeypatch):
     class Clock:
         monotonic = staticmethod(lambda: now[0])
 
-    def slow(*arguments, trial_epochs, **options):
+    def slow(*arguments, trial, **options):
         def ticking(epoch):
             now[0] += 10
-            return trial_epochs(epoch)
+            return trial.wants_epoch(epoch)
 
-        return run_training(*arguments, trial_epochs=ticking, **options)
+        return run_training(*arguments, trial=TrialRules(ticking), **options)
 
     for module in ("search", "trial", "job"):
         monkeypatch.setattr(f"rayvec.tuning.{module}.time", Clock)
@@ -165,7 +166,7 @@ def test_mistakes_leave_the_output_as_it_was(files, tmp_path, monkeypatch):
         with pytest.raises(RayvecError, match=message):
             rayvec.tune(files[0], tmp_path / "run", **QUICK, **options)
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    with pytest.raises(RayvecError, match=r"rayvec\[tune\]"):
+    with pytest.raises(RayvecError, match="pip install optuna"):
         rayvec.tune(files[0], tmp_path / "run")
     assert snapshot(tmp_path / "run") == before
 

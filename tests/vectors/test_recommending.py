@@ -249,7 +249,7 @@ def test_held_out_items_never_reach_a_trainer(tmp_path):
     corpus = prepare([[0, 1, 2 + n] for n in range(3000)], tmp_path)
     holdout = Holdout.of(corpus, 1000)
     held = set(Cases.of(holdout.items, holdout.starts).targets.tolist())
-    stream = Stream(corpus, ModelOptions(sample=0, epochs=2, holdout=1000), 0, Inline(), Flow())
+    stream = Stream(corpus, ModelOptions(sample=0, epochs=2), 0, Inline(), Flow(), holdout)
     (share,) = stream.take([range(2 * corpus.pieces)])
     lines = [it for block in share.blocks for piece in block["lines"].to_pylist() for it in piece]
     assert len(held) == 300  # a tenth at most
@@ -298,7 +298,7 @@ def test_each_epoch_can_recommend(runs, loss):
     [
         (SESSIONS, {}, 'config="sessions"'),
         ([[f"sku-{item}" for item in line] for line in SESSIONS], {}, 'config="sessions"'),
-        ([line[:2] for line in SESSIONS], {"edges": True, "walks": 1}, 'config="graph"'),
+        ([line[:2] for line in SESSIONS], {"edges": True, "walks": 1}, None),
         (SESSIONS, {"sample": 1e-4}, None),
         ([["some", "plain", "words", "1984"]] * 9, {}, None),
     ],

@@ -6,6 +6,9 @@ from __future__ import annotations
 class RayvecError(Exception):
     """Something wrong with the input, the settings or the cluster; the message says the cure."""
 
+    def __init__(self, message: str = "") -> None:
+        super().__init__(printable(message))  # it may hold a file's name, or a token
+
 
 class DivergedError(RayvecError):
     def __init__(self, message: str = "") -> None:
@@ -53,6 +56,15 @@ class DamagedCheckpointError(RayvecError):
             f"The checkpoint file {path} is damaged ({reason}), so it was not loaded. "
             "Restore it from a copy, or remove the run's work/checkpoint folder to train afresh."
         )
+
+
+def printable(text: object) -> str:
+    """Users' text for a terminal or a page: control characters are spelled out, not obeyed."""
+    joiners = "\u200c\u200d"
+    return "".join(
+        c if c.isprintable() or c in joiners else c.encode("unicode_escape").decode()
+        for c in str(text)
+    )
 
 
 def shown(text: object, limit: int = 60) -> str:

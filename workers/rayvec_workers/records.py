@@ -131,6 +131,7 @@ class Vocabulary:
     counts: Array  # falling
     frozen: Sequence[Array | None] = (None, None)  # by table: true for rows that must not change
     features: Sequence[Features | None] = (None, None)  # by table
+    attributes: int = 0  # so many of the features' rows, the first, are attributes'
 
 
 class Batch(NamedTuple):
@@ -250,6 +251,7 @@ class Tally:
     pull_seconds: float = 0.0
     compute_seconds: float = 0.0
     push_seconds: float = 0.0
+    chance_loss: float = 0.0  # of measured pairs: what a model of zeros would have
 
     def __add__(self, other: Tally) -> Tally:
         return Tally(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))

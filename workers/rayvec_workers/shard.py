@@ -54,13 +54,8 @@ class Shard:
         pushes = [(group, self._packed([row], [group], coding)[0])] * 2
         merge(row, indexes.copy(), pushes, coding, Stiffness(np.diag(ones), ones), self.threads)
 
-    def initialise(self, sizes: Array | None = None) -> None:
-        """Gives the words their random start. With features, word w is the mean of sizes[w] rows.
-
-        In CBOW its own row is then that many times as large, so that its vector starts at the
-        usual size. A window's mean would otherwise start so small that training took most of a run
-        to use all the dimensions. Skip-gram does not need that, and scores lower with it.
-        """
+    def initialise(self, scales: Array | None = None) -> None:
+        """Gives the words their random start, each at scales[word] times the usual size."""
         inputs, outputs = self.tables
 
         def fill(block: slice) -> None:
@@ -68,8 +63,8 @@ class Shard:
             words = ids[ids < self.model.vocabulary_size]  # features start at zero
             inputs[block] = outputs[block] = 0
             inputs[block][: len(words)] = initial_rows(self.model.seed, words, self.model.dim)
-            if sizes is not None and self.model.architecture == "cbow":
-                inputs[block][: len(words)] *= sizes[words, None]
+            if scales is not None:
+                inputs[block][: len(words)] *= scales[words, None]
 
         self.threads.map(fill, blocks(len(inputs), self.model.dim, 2**19))
         self.round, self.is_changing = 0, False

@@ -54,7 +54,7 @@ class Trainer:
         from rayvec_workers.transfer import Transfer
 
         self.model, self.frozen, self.threads = model, words.frozen, Threads(threads)
-        objective = Objective.of(model, words.counts)
+        self.objective = objective = Objective.of(model, words.counts)
         self.kernel = make_kernel(backend, model, words.counts, objective, self.threads)
         composers = {}
         if any(words.features):
@@ -148,12 +148,13 @@ class Trainer:
         batch = batch._replace(rates=np.zeros_like(batch.rates))
         if keeps_rows:
             self._keep_rows()
-            return self._compute(batch)
-        survey = self._survey(batch, Bits(8, 8))
-        self.kernel.attach(self.transfer.pull(self.shards, survey, _NO_TICKET).tables)
-        tally = self._compute(batch)
-        self.kernel.attach([])
-        return tally
+            tally = self._compute(batch)
+        else:
+            survey = self._survey(batch, Bits(8, 8))
+            self.kernel.attach(self.transfer.pull(self.shards, survey, _NO_TICKET).tables)
+            tally = self._compute(batch)
+            self.kernel.attach([])
+        return tally + Tally(chance_loss=tally.pairs * self.objective.chance_loss(batch.tokens))
 
     def run(self, job: Callable[[ShardClient, Item], Result], item: Item) -> Result:
         """Runs a job that reads the rows here, and not in the driver: writing vectors, say."""

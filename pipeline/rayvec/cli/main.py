@@ -8,9 +8,9 @@ import os
 import sys
 
 from rayvec.cli.parser import parse
-from rayvec.progress import Quiet, printable
+from rayvec.progress import Quiet
 from rayvec.signals import handled_by, interrupt
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, printable
 from rayvec_workers.storage.retries import warnings_to
 
 _MODULES = {

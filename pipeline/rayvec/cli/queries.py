@@ -8,11 +8,11 @@ import json
 from typing import Any
 
 from rayvec.cli.parser import SESSION_OPTIONS
-from rayvec.progress import Quiet, printable, showing_progress
+from rayvec.progress import Quiet, showing_progress
 from rayvec.vectors.export import export
 from rayvec.vectors.loading import load, open_model
 from rayvec.vectors.model import Neighbors
-from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.errors import RayvecError, printable, shown
 from rayvec_workers.storage.location import Location
 
 

@@ -20,10 +20,9 @@ from typing import Any
 import rayvec
 import rayvec_workers
 from rayvec.cli.parser import options_of, parse
-from rayvec.config import PATH_OPTIONS, is_shipped, make_config
+from rayvec.config import PATH_OPTIONS, is_shipped, make_config, shipped_configs
 from rayvec.options import PREPARE_OPTIONS, flag
-from rayvec.progress import printable
-from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.errors import RayvecError, printable, shown
 from rayvec_workers.storage.location import Location
 
 _PATH_ARGUMENTS = ("model", "file", "files", "run", "output", "train")
@@ -127,6 +126,9 @@ def run_submit(parsed: argparse.Namespace) -> int:
             )
             for module in (rayvec, rayvec_workers)
         ]
+        (shipped := modules[0] / "configs").mkdir(exist_ok=True)  # a checkout keeps them outside
+        for config in shipped_configs().values():
+            shutil.copy(config, shipped)
         client = JobSubmissionClient(address)
         environment = {"py_modules": list(map(str, modules)), "env_vars": variables}
         job = client.submit_job(entrypoint=command, runtime_env=environment)

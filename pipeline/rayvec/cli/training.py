@@ -9,8 +9,9 @@ import json
 from rayvec.cli.parser import options_of
 from rayvec.config import make_config
 from rayvec.options import flag
-from rayvec.progress import counted, printable
+from rayvec.progress import counted
 from rayvec.store.runs import REPORT
+from rayvec_workers.errors import printable
 
 
 def run_train(parsed: argparse.Namespace) -> None:

@@ -26,12 +26,16 @@ from rayvec_workers.rows import blocks
 _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
 _TASK_BYTES, _TASK_BYTES_PER_TOKEN = 200e6, 16  # of the stream
 _GROWTH = 0.75  # distinct n-grams grow about as the vocabulary to this power
+# The stream shuffles a set in each epoch, so a window of this reach is a random sample of a large
+# one. The mean of a whole large set would hardly depend on any one of its items.
+_SET_REACH = {"skipgram": 16, "cbow": 4}
 
 
 def model_of(options: ModelOptions, words: int, feature_rows: tuple[int, int] = (0, 0)) -> Model:
     """Makes the actors' `Model`, from the options that it has a field for."""
     if options.window == "all":
-        options = replace(options, window=PIECE_TOKENS, fixed_window=True)
+        reach = _SET_REACH[options.architecture] if options.is_unordered else PIECE_TOKENS
+        options = replace(options, window=reach, fixed_window=True)
     values = {field.name: getattr(options, field.name) for field in fields(Model)[1:-1]}
     return Model(words, **values, feature_rows=feature_rows)
 

@@ -17,6 +17,7 @@ from rayvec.corpus.subwords import Subwords
 from rayvec.options import ModelOptions
 from rayvec.progress import counted
 from rayvec.readers.attributes import Attributes
+from rayvec.readers.ids import without_zero_decimals
 from rayvec.store.account import FeatureAccount
 from rayvec.store.token_columns import TEXT, positions
 from rayvec_workers.errors import RayvecError, shown
@@ -56,6 +57,18 @@ class FeatureTable:
         """How many each table has beyond the words' own."""
         buckets = 0 if self.buckets is None else len(self.buckets)
         return len(self.attributes) + buckets, len(self.attributes) * bool(self.of_tokens[OUTPUT])
+
+    def start_scales(self, architecture: str) -> Array | None:
+        """By how much each word's own row starts larger, as it is only one part of a mean.
+
+        From a vector that is too small, training takes most of a run to use all the dimensions.
+        Skip-gram makes up for a word's n-grams by itself, and scores lower if they are counted.
+        """
+        if (features := self.of_tokens[INPUT]) is None:
+            return None
+        if architecture == "skipgram" and self.subwords:
+            features = features.filtered((features.rows >= 0) & (features.rows < self.first_bucket))
+        return features.sizes.astype(np.float32)
 
     def without(self, tokens: Array) -> FeatureTable:
         """The same rows, where these tokens have their own row alone."""
@@ -113,6 +126,10 @@ def _matched(
 ) -> tuple[pa.Array, pa.Array, Features]:
     """The listed tokens that are no words, the words' attributes, and those of both kinds."""
     places = positions(tokens, attributes.tokens)
+    if tokens.type == TEXT and (places < 0).any():  # the table's 38.0 was read as 38
+        places = np.where(
+            places < 0, positions(without_zero_decimals(tokens), attributes.tokens), places
+        )
     of_words = attributes.of_tokens.taken(places)
     if not len(of_words.rows):
         raise UnmatchedError(

@@ -1,4 +1,4 @@
-"""--holdout: sessions whose last item is kept out of training."""
+"""--holdout: sessions that each keep one item out of training, to score and fit a ranking on."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rayvec.corpus.seen import SeenSessions, fingerprints, token_hashes
 from rayvec.readers.tokens import running_total
 from rayvec.store.pieces import Pieces
 from rayvec.store.prepared import ENCODED, Corpus
@@ -19,35 +20,49 @@ _MOST = 0.1  # of their sessions
 
 @dataclass(frozen=True)
 class Holdout:
-    """Session i is items[starts[i]] to items[starts[i + 1]]. No session repeats its last item."""
+    """Session i is items[starts[i]] to items[starts[i + 1]]. It ends with the item that is held
+    out, which it has only once."""
 
     items: Array = field(default_factory=lambda: np.empty(0, np.int32))
     starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
-    places: Mapping[str, Array] = field(default_factory=dict)  # of the last items, by encoded file
+    places: Mapping[str, Array] = field(default_factory=dict)  # of those items, by encoded file
 
     def __len__(self) -> int:
         return len(self.starts) - 1
 
     @classmethod
-    def of(cls, corpus: Corpus, count: int) -> Holdout:
-        """Up to `count` sessions. They follow from the corpus alone, so that runs compare."""
+    def of(
+        cls, corpus: Corpus, count: int, unordered: bool = False, seen: SeenSessions | None = None
+    ) -> Holdout:
+        """Up to `count` sessions. They follow from the corpus alone, so that runs compare.
+
+        A session gives up its last item, and an `unordered` one an item at random. Sessions whose
+        end an earlier model has `seen` are passed over.
+        """
         files = corpus.files[: _FILES if count else 0]
+        hashes = token_hashes(corpus.tokens()) if files and seen else np.empty(0, np.uint64)
         sessions, places, left = list[Array](), {}, sum(file.pieces for file in files)
         for number, file in enumerate(files):
-            pieces, ends = Pieces.read(corpus.folder / ENCODED, file), list[int]()
-            lines = len(pieces.line_starts) - 1
-            wanted = min((count - len(sessions)) * file.pieces // left, int(_MOST * lines))
+            pieces, held = Pieces.read(corpus.folder / ENCODED, file), list[int]()
+            lines = permutation(derive(HOLDOUT, number), len(pieces.line_starts) - 1)
+            wanted = min((count - len(sessions)) * file.pieces // left, int(_MOST * len(lines)))
             left -= file.pieces
-            for line in permutation(derive(HOLDOUT, number), lines):
-                if len(ends) == wanted:
+            if seen:
+                lines = lines[_has_new_end(pieces, hashes, seen)[lines]]
+            for line in lines:
+                if len(held) == wanted:
                     break
                 start, stop = pieces.line_starts[line : line + 2]
-                *history, last = pieces.tokens[start:stop].tolist() or [corpus.words]
-                known = [item for item in history if item < corpus.words]
-                if known and last < corpus.words and last not in known:
-                    sessions.append(np.array([*known, last], np.int32))
-                    ends.append(stop - 1)
-            places[file.name] = np.array(ends, np.int64)
+                items = pieces.tokens[start:stop]
+                at = (
+                    _any_item(items, derive(HOLDOUT, number, line)) if unordered else len(items) - 1
+                )
+                known = items[items < corpus.words]
+                if len(known) > 1 and np.count_nonzero(known == items[at]) == 1:
+                    others = known[known != items[at]]
+                    sessions.append(np.append(np.sort(others) if unordered else others, items[at]))
+                    held.append(start + at)
+            places[file.name] = np.array(held, np.int64)
         if not sessions:
             return cls()
         starts = running_total(np.array(list(map(len, sessions))))
@@ -58,3 +73,18 @@ class Holdout:
         if not len(self):
             return counts
         return counts - np.bincount(self.items[self.starts[1:] - 1], minlength=len(counts))
+
+
+NO_HOLDOUT = Holdout()
+
+
+def _any_item(items: Array, key: int) -> int:
+    """The place of a random item. Which item that is does not depend on their order."""
+    return int(np.argsort(items)[key % len(items)]) if len(items) else 0
+
+
+def _has_new_end(pieces: Pieces, hashes: Array, seen: SeenSessions) -> Array:
+    """For each line, whether no earlier model was trained on its last step."""
+    starts = pieces.line_starts
+    ends = np.append(fingerprints(pieces.tokens, starts, hashes), np.uint64(0))[starts[1:] - 1]
+    return seen.lacks(ends)

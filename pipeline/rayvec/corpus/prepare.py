@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,7 +20,7 @@ from rayvec.corpus.word_ids import RARE, ids_in, look_up
 from rayvec.options import InputOptions
 from rayvec.progress import SILENT, Progress, counted
 from rayvec.readers.files import PART_BYTES
-from rayvec.readers.sources import Files, Source
+from rayvec.readers.sources import Files, Source, StandardInput
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account
 from rayvec.store.pieces import EncodedFile
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 SCRATCH = "_scratch"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Preparer:
     """Runs the stages of preparation, into one folder."""
 
@@ -119,6 +119,15 @@ class Preparer:
         spooled = spool_source(
             source, scratch / "spool", self.options, self.runtime, self.part_bytes
         )
+        if spooled.findings.tells_decimals_apart and not self.options.keeps_decimals:
+            if isinstance(source, StandardInput):
+                raise RayvecError(
+                    "A column of standard input has codes such as 38.0 beside others such as 39, "
+                    "and keeping those apart takes a second reading. Save it to a file."
+                )
+            self.options = replace(self.options, keeps_decimals=True)
+            (scratch / "spool").remove()
+            return self.spool(source, scratch)
         account = spooled.account
         placed, account.lines = place_chunks(spooled.chunks)
         account.empty_lines -= account.lines

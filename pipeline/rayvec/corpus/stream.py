@@ -13,18 +13,20 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from rayvec.corpus.holdout import Holdout
+from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
 from rayvec.options import ModelOptions
 from rayvec.runtime import Flow, Future, Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec_workers.method.generator import (
     PIECE_KEYS,
+    SETS,
     SHUFFLE,
     SUBSAMPLE,
     derive,
     draw,
     permutation,
+    shuffled_lines,
 )
 from rayvec_workers.method.sampling import Limits, equal_counts, keep_probability
 from rayvec_workers.records import Array
@@ -75,14 +77,19 @@ def load_block(
     options: ModelOptions,
     end: int,
     limits: Limits,
-    held_out: Mapping[str, Array],
+    held_out: Mapping[str, Array] = {},
 ) -> pa.Table:
     from rayvec_workers.method.subsampling import subsampled  # the driver has no need of Numba
 
     pieces = Pieces.read(folder, visit.file)
     key = derive(options.seed, SUBSAMPLE, visit.epoch, visit.number)
-    left_out = held_out.get(visit.file.name, np.empty(0, np.int64))
-    kept = subsampled(pieces.tokens, pieces.line_starts, limits, key, left_out)
+    tokens = pieces.tokens
+    if visit.file.name in held_out:
+        tokens = tokens.copy()
+        tokens[held_out[visit.file.name]] = limits.words  # an id past the words' is always dropped
+    if options.is_unordered:
+        tokens = shuffled_lines(derive(key, SETS), tokens, pieces.line_starts)
+    kept = subsampled(tokens, pieces.line_starts, limits, key)
     pieces = Pieces(pieces.numbers, pieces.piece_lines, *kept)
     keys = draw(derive(options.seed, PIECE_KEYS, visit.epoch), pieces.numbers)
     order = np.argsort(keys)
@@ -96,14 +103,20 @@ class Stream:
     """Hands out the pieces from `cursor` on. The driver holds only references to them."""
 
     def __init__(
-        self, corpus: Corpus, options: ModelOptions, cursor: int, runtime: Runtime, flow: Flow
+        self,
+        corpus: Corpus,
+        options: ModelOptions,
+        cursor: int,
+        runtime: Runtime,
+        flow: Flow,
+        holdout: Holdout = NO_HOLDOUT,
     ) -> None:
-        coming = [v for v in visits(corpus, options) if v.stop > cursor]
-        end = corpus.pieces * options.epochs
-        limits, holdout = thresholds(corpus.counts, options), Holdout.of(corpus, options.holdout)
+        self._end = end = corpus.pieces * options.epochs
+        coming = [v for v in visits(corpus, options) if v.stop > min(cursor, end - 1)]
+        limits = thresholds(corpus.counts, options)
         shared = (corpus.folder / ENCODED, options, end, limits, holdout.places)
         self._blocks = runtime.stream(load_block, coming, *shared, flow=flow)
-        self._coming, self._made = iter(coming), cursor
+        self._coming, self._made = iter(coming), coming[0].cursor
         self._held: list[tuple[Visit, Future]] = []
 
     def fetch(self, stop: int) -> None:
@@ -122,8 +135,13 @@ class Stream:
                 if first < last:
                     share.parts.append(slice(first - visit.cursor, last - visit.cursor))
                     share.blocks.append(block)
-        self._held = [(visit, block) for visit, block in self._held if visit.stop > stop]
+        self._held = [it for it in self._held if it[0].stop > min(stop, self._end - 1)]
         return shares
+
+    def sample(self, cursor: int, pieces: int) -> Share:
+        """Some pieces from near `cursor`, which may be the end. It uses none of them up."""
+        self.fetch(min(cursor + 1, self._end))
+        return Share([slice(0, pieces)], [self._held[0][1]])
 
     def close(self) -> None:
         self._held.clear()

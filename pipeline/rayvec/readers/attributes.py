@@ -15,7 +15,7 @@ from rayvec.options import InputOptions
 from rayvec.readers.arrow_types import is_list, unwrapped
 from rayvec.readers.edges import INDEX
 from rayvec.readers.files import PART_BYTES, plan_parts, read_parts
-from rayvec.readers.ids import as_tokens
+from rayvec.readers.ids import as_tokens, without_zero_decimals
 from rayvec.readers.places import Place, find_column, rows_after
 from rayvec.readers.reading import Reading
 from rayvec.readers.sources import Files, resolve
@@ -54,7 +54,7 @@ def read_attributes(path: str, input: InputOptions, ours: Sequence[Location] = (
     if not isinstance(files := resolve(path, ours), Files):
         raise RayvecError(f"--attributes takes a table in files, and {path} is none.")
     lent = ("encoding", "encoding_errors", "separator", "null_values")
-    options = InputOptions(**{name: getattr(input, name) for name in lent})
+    options = InputOptions(**{name: getattr(input, name) for name in lent}, keeps_decimals=True)
     reading, column = Reading(options, takes_whole_tables=True, root=Location.of(path).uri), None
     tokens, owners, names = [pa.array([], TEXT)], [np.empty(0, np.int64)], [pa.array([], TEXT)]
     passed = nameless = 0
@@ -135,13 +135,12 @@ def _cells(
         parts = pc.split_pattern(pc.replace_substring(texts, separator or "|", "|"), "|")
         parents = np.repeat(np.arange(len(parts)), parts.value_lengths().fill_null(0))
         texts = pc.utf8_trim_whitespace(parts.flatten())
-        texts = pc.replace_substring_regex(texts, r"^(-?\d+)\.0*$", r"\1")  # 3.0 is 3
         rows = np.flatnonzero(is_present(texts).to_numpy(zero_copy_only=False))
         yield parents[rows], pc.binary_join_element_wise(name, texts.take(rows), "=").cast(TEXT)
 
 
 def _numbered(parts: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
     """The distinct values in order, and each value's place among them."""
-    values = pa.concat_arrays(parts)
+    values = without_zero_decimals(pa.concat_arrays(parts))
     distinct = values.unique().sort()
     return distinct, pc.index_in(values, value_set=distinct).to_numpy().astype(np.int64)

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.readers.arrow_types import characters_of
-from rayvec.readers.ids import ids_from_text
 from rayvec.readers.memory import lists_to_arrow
 from rayvec.readers.missing import MARKERS, OF_DATABASES, without_markers
 from rayvec.readers.places import Place, RowName
@@ -68,7 +67,7 @@ def typed(
                 f"The {place} has ids with thousands separators, such as {shown(grouped)}. They "
                 "are other tokens than the plain numbers: export the column without formatting."
             )
-    return ids_from_text(cells, place, as_integers=not (options.group_by and number))
+    return reading.ids(cells, place, number, as_integers=not (options.group_by and number))
 
 
 def _list(cell: str, place: Place, at: int) -> list[Any] | None:

@@ -87,13 +87,24 @@ def _whole_lines(chunks: Iterable[Text], options: InputOptions) -> Iterator[byte
         data += b"" if chunk.is_last else b"\n"
         if options.separator and options.separator.encode()[1:]:
             data = data.replace(options.separator.encode(), STAND_IN.encode())
-        if options.edges:
-            data = re.sub(rb"(?m)^[#%].*", b"", data) if b"#" in data or b"%" in data else data
+        if options.edges and (b"#" in data or b"%" in data):
+            data = _without_comments(data, not chunk.offset, options.separator == " ")
         if b'\\"' in data and options.input_format != "tsv-unquoted":  # as Spark escapes a quote
             doubled = re.sub(rb'(\\+)"', _doubled, data)
             has_backslashes = has_backslashes or (_is_sound(doubled) and not _is_sound(data))
             data = doubled if has_backslashes else data
         yield data
+
+
+def _without_comments(data: bytes, is_top: bool, is_spaced: bool) -> bytes:
+    """Empties the comments among edges. A node may begin with # or % too, so a line is a comment
+    only if it cannot be a row; or above all rows, if a space follows its mark."""
+    cell = rf"[^,;|\t\n{STAND_IN}]*".encode()
+    if is_spaced:
+        return re.sub(rb"(?m)^[#%]+(?: .*|\S*)$", b"", data)
+    if is_top and (top := re.match(rb"(?:(?:[#%%]+(?: .*|%b))?\n)+" % cell, data)):
+        data = b"\n" * top[0].count(b"\n") + data[top.end() :]
+    return re.sub(rb"(?m)^[#%%]%b$" % cell, b"", data)
 
 
 def _doubled(match: re.Match[bytes]) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -10,7 +11,6 @@ import pyarrow.compute as pc
 
 from rayvec.readers.decoding import Text, lines_of
 from rayvec.readers.edges import edges_of, is_usual_header, note_unused
-from rayvec.readers.ids import ids_from_text
 from rayvec.readers.places import Place
 from rayvec.readers.reading import Reading
 from rayvec.readers.tokens import Words
@@ -18,6 +18,7 @@ from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array, list_offsets
 
 _MOST_FIELDS = 5  # longer lines are walks or lists of neighbours
+_LIKE_AN_EDGE = r"^[#%][\pL_][^\s:]*\s+\S+(\s+[\d.]+)?$"  # but #1 2 is an edge that was put aside
 _COMMENT = r"^[#%].*|^(\S+\s+\S+.*?)\s+#.*"
 
 
@@ -25,7 +26,7 @@ def read_edge_lines(chunks: Iterable[Text], label: str, reading: Reading) -> Ite
     weight, first, passed = reading.options.weight, None, 0
     for chunk in chunks:
         first = chunk.offset if first is None else first
-        lines = _without_comments(chunk, reading)
+        lines = _without_comments(chunk)
         numbers = np.flatnonzero(pc.binary_length(lines).to_numpy()) + passed + 1
         passed += len(lines) - 1
         reading.account.empty_lines += len(lines) - 1 - len(numbers)  # the last line is open
@@ -47,16 +48,20 @@ def read_edge_lines(chunks: Iterable[Text], label: str, reading: Reading) -> Ite
             yield from _edges(fields, weight and int(weight) - 1, label, row, reading)
 
 
-def _without_comments(chunk: Text, reading: Reading) -> pa.Array:
+def _without_comments(chunk: Text) -> pa.Array:
     lines = pc.utf8_trim_whitespace(lines_of(chunk))
     if not chunk.data.isascii():
         lines = pc.utf8_ltrim_whitespace(pc.utf8_ltrim(lines, "\ufeff"))
     if b"#" not in chunk.data and b"%" not in chunk.data:
         return lines
-    if pc.match_substring_regex(lines, r"^[#%]\w\S*\s+\S+$").true_count > 1:
-        reading.account.warn(
-            f"{chunk.label} has comments that look like edges, and they were skipped. "
-            "If the names of nodes start with # or %, give the edges as Parquet or JSON Lines."
+    doubtful = lines.filter(pc.match_substring_regex(lines, _LIKE_AN_EDGE))[:2].to_pylist()
+    first_edge = pc.index(pc.match_substring_regex(lines, r"^[^#%]"), True).as_py()
+    is_header = not chunk.offset and doubtful[:1] == lines[: max(0, first_edge)][-1:].to_pylist()
+    for line in doubtful[is_header and not re.search(r"\s[#%]", "".join(doubtful[:1])) :]:
+        raise RayvecError(
+            f"In {chunk.label}, {shown(line)} may be a comment or an edge. If it is a comment, put "
+            f"a space after its {line[0]}. If nodes begin with that sign, pass --separator ' ' "
+            "(or tab), and --no-header if there is none."
         )
     return pc.replace_substring_regex(lines, _COMMENT, r"\1")
 
@@ -92,7 +97,10 @@ def _edges(
         "Write two nodes with a space between them; or, if commas part them, "
         "pass --input-format csv; or name another --separator.",
     )
-    ends = [ids_from_text(it, Place(None, label, row), False) for it in (sources, field(1))]
+    ends = [
+        reading.ids(it, Place(None, label, row), n, False)
+        for n, it in enumerate((sources, field(1)))
+    ]
     columns = [*ends, *([field(weight)] if isinstance(weight, int) else [])]
     edges = list(edges_of(columns, label, row, reading))
     if widths.max() > 2:

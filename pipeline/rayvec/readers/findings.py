@@ -1,4 +1,4 @@
-"""What shows only when all of the input has been read: idle files, and odd sessions."""
+"""What shows only when all of the input has been read: idle files, odd sessions, and codes."""
 
 from __future__ import annotations
 
@@ -20,10 +20,21 @@ class Findings:
     sessions: int = 0
     events: int = 0
     largest: tuple[int, str] = (0, "")  # session: its events, and its key
+    endings: dict[tuple[str, object], set[str]] = field(default_factory=dict)  # by file and column
+
+    @property
+    def tells_decimals_apart(self) -> bool:
+        """Whether some column has 38.0 beside ids that are written otherwise, as 39 or 39.00.
+
+        Its ids are then codes, and no floats that stand for integers.
+        """
+        return any(len(endings) > 1 for endings in self.endings.values())
 
     def add(self, other: Findings) -> None:
         for file, has_tokens in other.has_tokens.items():
             self.has_tokens[file] = has_tokens or self.has_tokens.get(file, False)
+        for column, endings in other.endings.items():
+            self.endings.setdefault(column, set()).update(endings)
         self.formats = other.formats | self.formats
         self.sessions, self.events = self.sessions + other.sessions, self.events + other.events
         self.largest = max(self.largest, other.largest)

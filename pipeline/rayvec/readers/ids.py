@@ -84,8 +84,33 @@ def as_session_keys(values: pa.Array, place: Place) -> pa.Array:
         ) from error
 
 
-def ids_from_text(cells: pa.Array, place: Place, as_integers: bool) -> pa.Array:
-    """501.0 becomes 501. Then the cells become int64, if that loses nothing: 007 stays text."""
+def endings_in(cells: pa.Array) -> set[str]:
+    """How the cells' whole numbers end: ".0" and the like, and "" if some cell is no float."""
+    if b"." not in (characters := characters_of(cells)) and b"+" not in characters:
+        return {""} if characters else set()
+    cells = cells.drop_null()
+    whole = cells.filter(pc.match_substring_regex(cells, _WHOLE))
+    endings = set(pc.replace_substring_regex(whole, r"^-?\d+", "").unique().to_pylist())
+    is_float = pc.match_substring_regex(cells, rf"^-?\d+\.\d*$|{_SCIENTIFIC}")
+    return endings | ({""} if is_float.false_count else set())
+
+
+def without_zero_decimals(texts: pa.Array) -> pa.Array:
+    """38.0 becomes 38, also after an `=`, unless the texts have that number in two spellings."""
+    short = pc.replace_substring_regex(texts, r"(^|=)(-?(?:0|[1-9]\d*))\.0*$", r"\1\2")
+    if short.equals(texts):
+        return texts
+    spellings = pa.table({"short": short, "text": texts}).group_by("short")
+    counted = spellings.aggregate([("text", "count_distinct")])
+    told_apart = counted.filter(pc.greater(counted["text_count_distinct"], 1))["short"]
+    return pc.if_else(pc.is_in(short, value_set=told_apart.combine_chunks()), texts, short)
+
+
+def ids_from_text(
+    cells: pa.Array, place: Place, as_integers: bool, keeps_decimals: bool = False
+) -> pa.Array:
+    """501.0 becomes 501, unless it `keeps_decimals`. Then the cells become int64, if that loses
+    nothing: 007 stays text."""
     if b"." in (characters := characters_of(cells)) or b"+" in characters:
         is_scientific = pc.match_substring_regex(cells, _SCIENTIFIC)
         is_float = pc.or_(is_scientific, pc.match_substring_regex(cells, _WHOLE)).fill_null(False)
@@ -97,6 +122,7 @@ def ids_from_text(cells: pa.Array, place: Place, as_integers: bool) -> pa.Array:
         for at in _where(pc.or_kleene(is_rounded, pc.greater_equal(pc.abs(numbers), 2.0**53))):
             raise _inexact(cells[at].as_py(), place, at)
         is_whole = pc.equal(numbers, pc.floor(numbers)).fill_null(False)
+        is_whole = pc.and_(is_whole, is_scientific.fill_null(False)) if keeps_decimals else is_whole
         cells = pc.if_else(is_whole, pc.floor(numbers).cast(pa.int64()).cast(pa.string()), cells)
     return _integers_if_exact(cells) if as_integers else cells
 

@@ -11,6 +11,8 @@ import pyarrow as pa
 from rayvec.options import InputOptions
 from rayvec.readers.decoding import Text
 from rayvec.readers.findings import Findings
+from rayvec.readers.ids import endings_in, ids_from_text
+from rayvec.readers.places import Place
 from rayvec.readers.tokens import Words
 from rayvec.store.account import Account
 from rayvec_workers.errors import RayvecError, shown
@@ -61,3 +63,8 @@ class Reading:
     is_later_part: bool = False
     bytes_done: Callable[[], int] = int  # of the open file, for those who read only a sample
     lines_before: Callable[[int], int] = int  # a byte of a plain file, or byte 0 of any
+
+    def ids(self, cells: pa.Array, place: Place, column: object, as_integers: bool) -> pa.Array:
+        """The ids in some cells of a column of the open file. It notes how they are spelled."""
+        self.findings.add(Findings(endings={(place.source, column): endings_in(cells)}))
+        return ids_from_text(cells, place, as_integers, self.options.keeps_decimals)

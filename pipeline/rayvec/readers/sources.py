@@ -28,7 +28,8 @@ from rayvec.readers.memory import (
     from_series,
 )
 from rayvec.store import written
-from rayvec.store.prepared import ENCODED, MANIFEST, Corpus
+from rayvec.store.manifests import is_manifest
+from rayvec.store.prepared import MANIFEST, Corpus
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.storage.location import Entry, Location
 
@@ -160,11 +161,14 @@ def _paths(paths: Iterable[Any], ours: Sequence[Location]) -> Files | Corpus | S
             f"{prepared[0]} is a prepared corpus, which must be the only input. "
             "To combine inputs, prepare them together."
         )
-    return Corpus.open(prepared[0]) if prepared else Files(list(entries.values()), from_folders)
+    if not prepared:
+        return Files(list(entries.values()), from_folders)
+    (corpus := Corpus.open(prepared[0])).check()
+    return corpus
 
 
 def _is_prepared(folder: Location) -> bool:
-    return folder.is_folder() and (folder / MANIFEST).exists() and (folder / ENCODED).exists()
+    return folder.is_folder() and is_manifest(folder / MANIFEST, "corpus")
 
 
 def _expand(location: Location, text: str) -> list[Entry]:

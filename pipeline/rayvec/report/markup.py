@@ -6,7 +6,7 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from rayvec.progress import printable
+from rayvec_workers.errors import printable
 
 
 class Html(str):
@@ -20,7 +20,7 @@ def join(parts: Iterable[object]) -> Html:
 def tag(name: str, /, *children: object, **attributes: object) -> Html:
     """Makes an element. In attribute names a trailing _ is dropped, and the others are dashes."""
     listed = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(printable(value))}"'
         for key, value in attributes.items()
     )
     return Html(f"<{name}{listed}>{join(children)}</{name}>")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rayvec.options import ModelOptions, flag
-from rayvec.progress import duration, printable, size
+from rayvec.progress import duration, size
 from rayvec.report.charts import bar, line_chart, short
 from rayvec.report.markup import Html, join, table, tag
 from rayvec.report.projection import project
@@ -25,7 +25,7 @@ from rayvec.vectors.evaluation import Score, shown_metric
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.search import Queries, nearest, unit
 from rayvec.vectors.stored import Stored
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, printable
 from rayvec_workers.records import INPUT
 from rayvec_workers.storage.location import Location
 
@@ -137,16 +137,12 @@ def _scores(report: Report) -> Iterator[Html]:
                 if part is score
                 else tag("span", part.name, class_="part")
             )
-            figures = ", ".join(
-                f"{key} {shown_metric(key, value)}" for key, value in part.metrics.items()
-            )
-            first = next(iter(part.metrics.values())) or 0
             coverage = f"{part.covered:,} of {part.questions:,}"
             coverage += f" ({part.unseen:,} with unseen tokens)" if part.unseen else ""
             if _is_thin(part):
                 why = "The score is of the covered questions alone, which may be the easy ones."
                 coverage = tag("span", f"{coverage}: low", class_="warning", title=why)
-            rows.append([name, figures, bar(first), coverage])
+            rows.append([name, part.figures, bar(part.headline[1] or 0), coverage])
     hint = tag("p", "None: pass --eval FILE to rayvec train, or run rayvec eval.")
     yield _section("Scores", table(rows, ["", "score", "", "coverage"]) if rows else hint)
     yield from (_recall(score) for score in files if score.recall)

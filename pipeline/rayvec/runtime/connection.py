@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
@@ -40,7 +39,7 @@ class _Connection:
         self.address: str | None = None  # None if the program made the connection itself
         self.has_failed = False
 
-    def open(self, address: str | None, warn: Callable[[str], None]) -> None:
+    def open(self, address: str | None) -> None:
         import ray.util.client
 
         if ray.util.client.ray.is_connected():
@@ -51,7 +50,7 @@ class _Connection:
                 stack.enter_context(environment(_QUIET))
                 self.address = named_or_found(address) or PRIVATE
                 stack.enter_context(
-                    private_ray(warn, lambda: self.has_failed)
+                    private_ray(lambda: self.has_failed)
                     if self.address == PRIVATE
                     else _joined(self.address)
                 )
@@ -59,10 +58,10 @@ class _Connection:
             self.stack = stack.pop_all()
 
     @contextlib.contextmanager
-    def used(self, address: str | None, warn: Callable[[str], None]) -> Iterator[None]:
+    def used(self, address: str | None) -> Iterator[None]:
         with self.lock:
             if not self.users:
-                self.open(address, warn)
+                self.open(address)
             elif self.address and address not in (None, "auto", self.address):
                 raise RayvecError(
                     f"Another call in this process is using Ray at {self.address}, so this one "
@@ -101,19 +100,17 @@ def open_runtime(address: str | None, progress: Progress) -> AbstractContextMana
         progress.note(
             f"starting {'a private Ray' if address == PRIVATE else f'on Ray at {address}'}"
         )
-    return connect(address, progress.warn)
+    return connect(address)
 
 
 @contextlib.contextmanager
-def connect(
-    address: str | None = None, warn: Callable[[str], None] = warnings.warn
-) -> Iterator[OnRay]:
+def connect(address: str | None = None) -> Iterator[OnRay]:
     """Uses the program's own connection if it has one. Otherwise `address`, RAY_ADDRESS, a cluster
     running on this machine, or else a private one; "local" asks for the last."""
     from rayvec.runtime.on_ray import OnRay
 
     with (
-        _connection.used(address, warn),
+        _connection.used(address),
         contextlib.closing(
             OnRay(_connection.address == PRIVATE, None if address == ANY else reservation())
         ) as runtime,

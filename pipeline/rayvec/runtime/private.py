@@ -18,6 +18,7 @@ import psutil
 from rayvec.runtime.machine import usable_cpus
 from rayvec.runtime.quietly import environment, init_ray, replaced, shut_ray_down
 from rayvec.signals import sigterm_blocked
+from rayvec_workers.errors import RayvecError
 
 _VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -40,13 +41,13 @@ _REPLACEMENTS: dict[str, tuple[Any, str]] = {
 
 
 @contextlib.contextmanager
-def private_ray(warn: Callable[[str], None], has_failed: Callable[[], bool]) -> Iterator[None]:
+def private_ray(has_failed: Callable[[], bool]) -> Iterator[None]:
     """Runs a Ray meanwhile. Its folder of logs stays only if the work `has_failed`."""
     me = psutil.Process()
     others, folder = set(me.children(recursive=True)), None
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(_VARIABLES))
-        stack.enter_context(_kept_on_this_machine(warn))
+        stack.enter_context(_kept_on_this_machine())
         try:
             if threading.current_thread() is threading.main_thread():
                 folder = _start()
@@ -69,7 +70,7 @@ def private_ray(warn: Callable[[str], None], has_failed: Callable[[], bool]) -> 
 
 
 @contextlib.contextmanager
-def _kept_on_this_machine(warn: Callable[[str], None]) -> Iterator[None]:
+def _kept_on_this_machine() -> Iterator[None]:
     import ray
 
     with contextlib.ExitStack() as stack:
@@ -81,11 +82,12 @@ def _kept_on_this_machine(warn: Callable[[str], None]) -> Iterator[None]:
                 for step in owners:
                     owner = getattr(owner, step)
                 stack.enter_context(replaced(owner, name, value))
-            except (ImportError, AttributeError):
-                warn(
-                    f"Ray {ray.__version__} has no {path}, so the private Ray may {otherwise}. "
-                    "To run without Ray, pass --address none."
-                )
+            except (ImportError, AttributeError) as error:
+                raise RayvecError(
+                    f"Ray {ray.__version__} has no {path}, so a private Ray might {otherwise}, "
+                    "and none was started. To run without Ray, pass --address none; or start a "
+                    "cluster yourself, and give its --address."
+                ) from error
         yield
 
 

@@ -11,13 +11,13 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rayvec.signals import handlers_kept
+from rayvec.signals import interrupt_kept
 
 
 def init_ray(**options: Any) -> Any:
     import ray
 
-    with handlers_kept(), warnings.catch_warnings(), _stderr_held():
+    with interrupt_kept(), warnings.catch_warnings(), _stderr_held():
         warnings.simplefilter("ignore")
         return ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
 

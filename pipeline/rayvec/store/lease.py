@@ -161,6 +161,8 @@ def leased(folder: Location, progress: Progress) -> Iterator[Lease]:
     """Holds a folder's lease. A folder that is made here and left empty is removed."""
     if folder.entry():
         raise RayvecError(f"The output {folder} is a file. Name a folder.")
+    if (folder / LEASE).is_link:
+        raise RayvecError(f"{folder / LEASE} is a link, which no lease is. Remove it.")
     is_new, lease = not folder.exists(), Lease(folder)
     renewer = threading.Thread(target=lease.renew_until_released, args=[progress], daemon=True)
     try:

@@ -7,16 +7,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rayvec_workers.errors import DamagedFileError, RayvecError
+from rayvec_workers.errors import DamagedFileError, RayvecError, shown
 from rayvec_workers.storage.location import Location
 
 # The newest version of each kind. A reader of version n must go on reading all before it.
-VERSIONS = {"corpus": 2, "run": 3, "work": 1, "job": 3, "checkpoint": 1, "claim": 1, "study": 1}
+VERSIONS = {"corpus": 3, "run": 4, "work": 1, "job": 4, "checkpoint": 2, "claim": 1, "study": 2}
 
 
-def write_manifest(path: Location, kind: str, content: dict[str, Any], version: int = 1) -> None:
-    """`version` is the oldest that holds the content, so that older releases read what they can."""
-    path.write_json({"format": f"rayvec {kind}", "format_version": version, **content})
+def write_manifest(path: Location, kind: str, content: dict[str, Any]) -> None:
+    path.write_json({"format": f"rayvec {kind}", "format_version": VERSIONS[kind], **content})
 
 
 def is_manifest(path: Location, kind: str) -> bool:
@@ -44,5 +43,13 @@ def fields_of(path: Location) -> Iterator[None]:
     """Reports a manifest whose fields are not as they were written."""
     try:
         yield
-    except (KeyError, TypeError, ValueError) as error:
-        raise DamagedFileError.at(path, repr(error)) from error
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        reason = error if type(error) is ValueError else repr(error)
+        raise DamagedFileError.at(path, reason) from error
+
+
+def checked_name(name: str, pattern: str) -> str:
+    """A name from a manifest, if it is one that rayvec gives. Others could lead anywhere."""
+    if not re.fullmatch(pattern, name):
+        raise ValueError(f"rayvec gives no file the name {shown(name, 200)}")
+    return name

@@ -17,16 +17,19 @@ import pyarrow.parquet as pq
 
 from rayvec.options import Config, InputOptions
 from rayvec.store.account import Account
-from rayvec.store.manifests import fields_of, read_manifest, write_manifest
+from rayvec.store.manifests import checked_name, fields_of, read_manifest, write_manifest
 from rayvec.store.pieces import EncodedFile
-from rayvec.store.specs import changed_settings, version_for
+from rayvec.store.runs import PHRASES
+from rayvec.store.seals import check_files, seals_of
+from rayvec.store.specs import changed_settings
 from rayvec.store.token_columns import TEXT, memory_type, stored_blocks, text_bytes
-from rayvec_workers.errors import OutageError, RayvecError
+from rayvec_workers.errors import DamagedFileError, OutageError, RayvecError
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import retry
 
 MANIFEST, VOCABULARY, ENCODED = "corpus.json", "vocabulary.parquet", "encoded"
+ENCODED_FILE = r"[\d-]+\.arrow"
 STAGED = "_rayvec-staged"  # where `rayvec prepare` makes a corpus, before it moves it in
 
 Result = TypeVar("Result")
@@ -41,13 +44,16 @@ class Corpus:
     account: Account
     files: list[EncodedFile]
     words: int  # ids from here on are dropped as rare
+    seals: dict[str, str] | None = None  # of the files that have no CRC; none before version 3
 
     def save(self) -> Corpus:
         """Writes the manifest, which comes last: a folder that has one is whole."""
-        content = dataclasses.asdict(self) | {"account": self.account.to_json()}
+        names = [name for name in (VOCABULARY, PHRASES) if (self.folder / name).exists()]
+        sealed = dataclasses.replace(self, seals=seals_of(self.folder, names))
+        content = dataclasses.asdict(sealed) | {"account": self.account.to_json()}
         del content["folder"]
-        write_manifest(self.folder / MANIFEST, "corpus", content, version_for(vars(self.options)))
-        return self
+        write_manifest(self.folder / MANIFEST, "corpus", content)
+        return sealed
 
     @classmethod
     def open(cls, folder: Location) -> Corpus:
@@ -56,7 +62,25 @@ class Corpus:
             content["options"] = InputOptions.from_json(content["options"])
             content["account"] = Account.from_json(content["account"])
             content["files"] = [EncodedFile(**file) for file in content["files"]]
+            for file in content["files"]:
+                checked_name(file.name, ENCODED_FILE)
             return cls(folder, **content)
+
+    @property
+    def names(self) -> list[str]:
+        """Its files but the manifest, relative to the folder."""
+        has_phrases = self.options.phrases or PHRASES in (self.seals or ())
+        encoded = [f"{ENCODED}/{file.name}" for file in self.files]
+        return [VOCABULARY, *[PHRASES] * bool(has_phrases), *encoded]
+
+    def check(self) -> None:
+        """Refuses a corpus that lacks a file, or has another's. Encoded files have their CRC
+        checked when they are read."""
+        check_files(self.folder, self.names[: -len(self.files)], self.seals)
+        sizes = {entry.path.name: entry.size for entry in (self.folder / ENCODED).files()}
+        for file in self.files:
+            if sizes.get(file.name) != file.size:
+                raise DamagedFileError.at(self.folder / ENCODED / file.name, "missing or cut")
 
     @property
     def pieces(self) -> int:

@@ -1,12 +1,23 @@
 """Replacing a folder's result, on storage that cannot rename folders."""
 
+import re
 from collections.abc import Callable, Collection, Iterable
 
+from rayvec.store import prepared, runs
+from rayvec.store.manifests import checked_name, fields_of
 from rayvec_workers.errors import DiskFullError, RayvecError
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import retry
 
 _OLD_NAMES, _CLEARED = ".old-result.json", ".old-result-removed"
+_RESULT_NAME = "|".join(
+    [
+        *map(re.escape, (runs.MANIFEST, runs.REPORT, runs.PAGE, *runs.EXTRAS)),
+        *map(re.escape, (prepared.MANIFEST, prepared.VOCABULARY)),
+        *(f"{table}/{runs.PART}" for table in runs.TABLE_FOLDERS),
+        f"{prepared.ENCODED}/{prepared.ENCODED_FILE}",
+    ]
+)
 
 
 def is_staged(staged: Location, manifest: str) -> bool:
@@ -17,11 +28,33 @@ def old_names(staged: Location) -> list[str]:
     """The files of the result that an interrupted `publish` was removing."""
     if (staged / _CLEARED).exists() or not (staged / _OLD_NAMES).exists():
         return []
-    return list((staged / _OLD_NAMES).read_json()["files"])
+    with fields_of(path := staged / _OLD_NAMES):
+        return [checked_name(name, _RESULT_NAME) for name in path.read_json()["files"]]
 
 
-def check_free(folder: Location, names: Iterable[str], ours: Collection[str]) -> None:
+def refuse_links(*folders: Location) -> None:
+    """Refuses if one of these folders, or a folder below, is a link. Whatever rayvec wrote or
+    removed through it would lie outside the output."""
+    for link in (link for folder in folders for link in folder.folder_links()):
+        raise _linked(link)
+
+
+def _linked(link: Location) -> RayvecError:
+    return RayvecError(
+        f"{link} is a link to {link.real}, and rayvec changes nothing outside --output. "
+        "Remove the link, or choose another --output."
+    )
+
+
+def _check_inside(folder: Location, names: Iterable[str]) -> None:
+    for parent in {(folder / name).parent for name in names} - {folder}:
+        if parent.is_link:
+            raise _linked(parent)
+
+
+def check_free(folder: Location, names: Collection[str], ours: Collection[str]) -> None:
     """Refuses if one of these names, or its folder's, is taken by a file that is not ours."""
+    _check_inside(folder, [*names, *ours])
     for name in names:
         path = folder / name
         if name not in ours and (path.exists() or (path := path.parent).entry()):
@@ -47,6 +80,7 @@ def publish(
     def attempt() -> None:
         names = [entry.path.uri.removeprefix(f"{staged}/") for entry in staged.files()]
         names = [name for name in names if not any(part[0] in "._" for part in name.split("/"))]
+        _check_inside(folder, [*names, *old_names(staged)])
         if not (staged / _CLEARED).exists():
             if not (staged / _OLD_NAMES).exists():
                 check_free(folder, names, old := names_of(folder))

@@ -30,13 +30,14 @@ class Ranking:
     def own(cls, model: ModelOptions) -> Ranking:
         """The model's own prediction: negative sampling learns v·u = log p − log(noise)."""
         popularity = model.ns_exponent if model.loss == "ns" else 0.0
+        if model.is_unordered:  # a set has no last item, and none fades
+            return cls((0.0, 0.0, 0.0, 0.0), (1.0, 0.0, 0.0, 0.0), popularity, fade=1.0)
         return cls((0.5, 0.0, 0.0, 0.0), (0.5, 0.0, 0.0, 0.0), popularity)
 
-    @classmethod
-    def of(cls, weights: Iterable[float]) -> Ranking:
+    def with_weights(self, weights: Iterable[float]) -> Ranking:
         """Undoes `weights`, to five digits."""
         rounded = [float(f"{weight:.5g}") for weight in weights]
-        return cls(tuple(rounded[:4]), tuple(rounded[4:8]), rounded[8])
+        return Ranking(tuple(rounded[:4]), tuple(rounded[4:8]), rounded[8], self.fade)
 
     @classmethod
     def from_json(cls, content: dict[str, Any] | None) -> Ranking | None:

@@ -1,18 +1,23 @@
-"""A finished run on storage: run.json, report.json, vectors/, output_vectors/, phrases.jsonl."""
+"""A finished run on storage: run.json, and the files that it lists."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from rayvec.store.manifests import fields_of, read_manifest, write_manifest
+from rayvec.store.manifests import checked_name, fields_of, read_manifest, write_manifest
 from rayvec.store.ranking import Ranking
-from rayvec.store.specs import RunSpec, version_for
-from rayvec_workers.errors import RayvecError
+from rayvec.store.seals import check_files, seals_of
+from rayvec.store.specs import RunSpec
+from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.storage.location import Location
 
 MANIFEST, REPORT, PAGE, PHRASES = "run.json", "report.json", "report.html", "phrases.jsonl"
 TABLE_FOLDERS = ("vectors", "output_vectors", "subwords", "attributes", "output_attributes")
 SUBWORDS, ATTRIBUTES, OUTPUT_ATTRIBUTES = 2, 3, 4  # only a run with features has these
+SEEN, REMAINDERS = "seen.u64", "remainders.f32"  # what only a refresh of the run reads
+EXTRAS = (PHRASES, SEEN, REMAINDERS)
+PART = r"part-\d+\.parquet"
 WORK, STAGED, LEASE = "work", "staged", "lease.json"
 
 
@@ -25,6 +30,7 @@ class Run:
     parts: list[list[str]]  # by table: its files' names, in order
     ranking: Ranking | None = None  # if one was fitted
     listed: int = 0  # tokens after the words, which only --attributes knows
+    seals: dict[str, str] | None = None  # of its files, by name; before version 4 there are none
 
     @classmethod
     def open(cls, folder: Location) -> Run:
@@ -37,6 +43,11 @@ class Run:
         content = read_manifest(folder / MANIFEST, "run")
         with fields_of(folder / MANIFEST):
             content["ranking"] = Ranking.from_json(content.get("ranking"))
+            parts = content["parts"] = [
+                [checked_name(it, PART) for it in its] for its in content["parts"]
+            ]
+            if not 2 <= len(parts) <= len(TABLE_FOLDERS):
+                raise ValueError(f"it lists {len(parts)} tables")
             return cls(folder, RunSpec.from_json(content.pop("recipe")), **content)
 
     def save(self) -> None:
@@ -46,16 +57,32 @@ class Run:
             content["ranking"] = self.ranking.to_json()
         if self.listed:
             content["listed"] = self.listed
-        version = max(version_for(self.spec.settings), 2 if self.ranking else 1)
-        write_manifest(self.folder / MANIFEST, "run", content, version)
+        extras = [name for name in EXTRAS if (self.folder / name).exists()]
+        content["seals"] = seals_of(self.folder, [*self.table_names, *extras])
+        write_manifest(self.folder / MANIFEST, "run", content)
 
-    def phrase_file(self) -> Location | None:
-        """The run's phrase table. A continued model has one only if the old one had."""
-        path = self.folder / PHRASES
-        if self.spec.input.phrases:
-            return path if path.exists() else None
-        is_inherited = self.spec.refresh.init_from and path.head(12).startswith(b'{"phrase": "')
-        return path if is_inherited else None
+    @property
+    def table_names(self) -> list[str]:
+        """The tables' files, relative to the folder."""
+        tables = zip(TABLE_FOLDERS, self.parts, strict=False)
+        return [f"{table}/{name}" for table, names in tables for name in names]
+
+    @property
+    def extras(self) -> list[str]:
+        """Those of `EXTRAS` that the run has. A file of such a name may also be the user's."""
+        if self.seals is not None:
+            return [name for name in EXTRAS if name in self.seals]
+        # A continued model has phrases only if the old one had.
+        head = (self.folder / PHRASES).head(12) if self.spec.refresh.init_from else b""
+        return [PHRASES] if self.spec.input.phrases or head == b'{"phrase": "' else []
+
+    def check(self) -> None:
+        """Refuses a run that lacks a file, or has another's."""
+        check_files(self.folder, [*self.table_names, *self.extras], self.seals)
+        ranking = self.ranking
+        numbers = [*ranking.weights, ranking.fade, ranking.listed or 0] if ranking else []
+        if not all(map(math.isfinite, numbers)):
+            raise DamagedFileError.at(self.folder / MANIFEST, "its ranking holds a NaN or infinity")
 
     def files(self, table: int) -> list[Location]:
         names = self.parts[table] if table < len(self.parts) else []

@@ -3,64 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rayvec.options import FEATURE_OPTIONS, Config, InputOptions, ModelOptions, RefreshOptions, flag
+from rayvec.options import (
+    FEATURE_OPTIONS,
+    READING_RULES,
+    Config,
+    InputOptions,
+    ModelOptions,
+    RefreshOptions,
+    flag,
+)
 from rayvec_workers.errors import shown
 from rayvec_workers.storage.location import Location
 
 _TUNED = ("lr", "min_lr")
-_AS_IN_VERSION_1 = {
-    "context": "both",
-    "holdout": 0,
-    "no_header": False,
-    "edges": False,
-} | dict.fromkeys(["separator", "token_separator", "null_values", "time_format"])
-
-
-def version_for(settings: Mapping[str, Any]) -> int:
-    """The oldest format version that can hold these settings."""
-    if settings.get("subwords") or settings.get("attributes"):
-        return 3
-    return 1 + any(settings.get(name, old) != old for name, old in _AS_IN_VERSION_1.items())
+# What the shipped configs set before format version 4, and now leave to the data.
+_FIXED_BEFORE = {("epochs", 1), ("epochs", 50), ("lr", 0.05)}
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    model: ModelOptions  # with the tuned defaults that were used
+    model: ModelOptions  # with the defaults that were used
     input: InputOptions
     refresh: RefreshOptions
-    defaulted: list[str]  # the options that were left to a tuned default, or to the old run
+    defaulted: list[str]  # the options that were left to rayvec, or to the old run
     source: dict[str, Any]  # the identity of the input
+    from_data: list[str] | None = None  # see `Config.from_data`; None before format version 4
+    also_read: list[dict[str, Any]] = field(default_factory=list)  # identities of other inputs
 
     @classmethod
     def of(
         cls, config: Config, input: InputOptions, source: dict[str, Any], kept: Sequence[str] = ()
     ) -> RunSpec:
         (lr, min_lr), old = config.model.rates, config.refresh.init_from
-        table = config.model.attributes
+        table, unset = (
+            config.model.attributes,
+            [it for it in _TUNED if config.given.get(it) is None],
+        )
         return cls(
             replace(
                 config.model, lr=lr, min_lr=min_lr, attributes=table and Location.of(table).uri
             ),
             input.stored(),
             replace(config.refresh, init_from=old and Location.of(old).uri),
-            [*kept, *(name for name in _TUNED if config.given.get(name) is None)],
+            list(dict.fromkeys([*kept, *unset, *config.implied, *config.from_data])),
             source,
+            config.from_data,
         )
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> RunSpec:
         flat = content["settings"]
         sections = ModelOptions.of(flat), InputOptions.from_json(flat), RefreshOptions.of(flat)
-        return cls(*sections, content["defaulted"], content["source"])
+        newer = content.get("from_data"), content.get("also_read", [])
+        return cls(*sections, content["defaulted"], content["source"], *newer)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "settings": self.stored_settings,
             "defaulted": self.defaulted,
             "source": self.source,
+            "from_data": self.from_data,
+            "also_read": self.also_read,
         }
 
     @property
@@ -74,25 +80,30 @@ class RunSpec:
         return {name: value for name, value in self.settings.items() if name not in unused}
 
     def differences(self, new: RunSpec) -> list[str]:
-        """Says what `new` changes. Tuned defaults do not count, as releases may improve them."""
+        """Says what `new` changes. Defaults do not count, as releases may improve them."""
         left_alone = set(self.defaulted) & set(new.defaulted)
-        if set(self.defaulted) <= set(_TUNED):
-            # It may be from a release that gave a refresh the usual settings, not the old run's.
-            usual = vars(ModelOptions()).items() & vars(self.model).items()
-            left_alone |= {name for name, _ in usual if name in new.defaulted}
+        if self.from_data is None:
+            left_alone |= earlier_defaults(self.settings) & set(new.defaulted)
         if self.model.attributes and new.model.attributes:  # the table is known by its content
             left_alone.add("attributes")
         if not new.model.subwords:
             left_alone.add("buckets")
-        settings = {name: value for name, value in new.settings.items() if name not in left_alone}
+        settings = new.settings | ({"epochs": "auto"} if "epochs" in (new.from_data or ()) else {})
+        settings = {name: value for name, value in settings.items() if name not in left_alone}
         return changed_settings(self.settings, settings) + changed_input(self.source, new.source)
+
+
+def earlier_defaults(settings: Mapping[str, Any]) -> set[str]:
+    """Which of these settings an earlier release may have chosen. It did not record them all."""
+    usual = _FIXED_BEFORE | (vars(ModelOptions()) | vars(InputOptions())).items()
+    return {name for name, value in settings.items() if (name, value) in usual}
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [
         f"{flag(name)} was {shown(old[name])} and is now {shown(value)}"
         for name, value in new.items()
-        if old[name] != value and name != "tokenizer_version"  # what was made before still counts
+        if old[name] != value and name not in READING_RULES
     ]
 
 

@@ -56,6 +56,7 @@ class State:
     train_seconds: float = 0.0
     earlier_seconds: float = 0.0  # the whole time of the commands before this one
     balanced: bool = False  # the last step is done: balancing, or a refresh's blend
+    inherited_loss: float = 0.0  # under --init-from, the old model's on the new data
     pulled_bytes: int = 0
     pushed_bytes: int = 0
     seconds: Seconds = field(default_factory=Seconds)

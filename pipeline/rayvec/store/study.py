@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from rayvec.store.manifests import fields_of, read_manifest, write_manifest
 from rayvec.store.ranking import Ranking
 from rayvec_workers.storage.location import Location
 
 FOLDER, MANIFEST = "_rayvec-tuning", "study.json"
+_LEAST_T = 2.8
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,15 @@ class Trial:
     score: float | None = None
     ranking: Ranking | None = None
     seconds: float = 0.0
+    parts: list[float] | None = None  # the score on each tenth of the cases; from version 2
+
+    def clearly_beats(self, other: Trial) -> bool:
+        """A paired t-test over the tenths. Its bar is high, as the best of many trials is lucky."""
+        assert self.score is not None and other.score is not None
+        if self.parts is None or self.score <= other.score:
+            return self.score > other.score
+        leads = np.subtract(self.parts, other.parts or other.score)
+        return bool(leads.mean() > _LEAST_T * leads.std(ddof=1) / len(leads) ** 0.5)
 
 
 @dataclass
@@ -39,7 +51,11 @@ class Study:
 
     @property
     def best(self) -> Trial | None:
-        finished = (trial for trial in self.trials if trial.state == "finished")
+        """The first trial, which has the settings that the search began with, unless others
+        clearly beat it."""
+        finished = [trial for trial in self.trials if trial.state == "finished"]
+        if finished and (first := finished[0]).number == 1:
+            finished = [first, *(trial for trial in finished if trial.clearly_beats(first))]
         return max(finished, key=lambda trial: trial.score or 0, default=None)
 
     def save(self, folder: Location) -> None:
@@ -55,4 +71,6 @@ class Study:
                 Trial(**it | {"ranking": Ranking.from_json(it["ranking"])})
                 for it in content.pop("trials")
             ]
+            if [trial.number for trial in trials] != [*range(1, len(trials) + 1)]:
+                raise ValueError("its trials are not numbered from 1")  # they name folders
             return cls(**content, trials=trials)

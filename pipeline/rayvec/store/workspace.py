@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from rayvec.options import ModelOptions
 from rayvec.progress import SILENT, Progress, size
-from rayvec.store import claims, prepared, runs, written
+from rayvec.store import claims, prepared, runs, study, written
 from rayvec.store.checkpoints import Checkpoints
-from rayvec.store.manifests import fields_of, read_manifest, write_manifest
-from rayvec.store.publishing import check_free, in_the_way, is_staged, publish
+from rayvec.store.manifests import checked_name, fields_of, read_manifest, write_manifest
+from rayvec.store.publishing import check_free, in_the_way, is_staged, publish, refuse_links
 from rayvec.store.runs import Run
-from rayvec.store.specs import RunSpec, version_for
+from rayvec.store.specs import RunSpec
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.local_files import is_partial
 from rayvec_workers.storage.location import Location
@@ -54,11 +54,15 @@ class Workspace:
 
     def settle(self) -> None:
         """Refuses a work folder that is not this run's, and finishes an interrupted `publish`."""
+        refuse_links(self.folder / study.FOLDER, *written.work_entries(self.work))
         if not self._marker.exists():
             if self.work.entry() or not all(is_partial(e.path.name) for e in self.work.files()):
                 raise in_the_way(self.work)
             return
-        for other in claims.claimants(self.work):
+        others = claims.claimants(self.work)
+        if self.work.is_link and not others and self.work.real.name == runs.WORK:
+            others = [self.work.real.parent]  # a run leaves no claim in its own work folder
+        for other in others:
             if not other.is_same(self.folder) and Workspace(other).work.is_same(self.work):
                 raise RayvecError(
                     f"{self.work} leads to {self.work.real}, where the run in {other} keeps its "
@@ -70,7 +74,7 @@ class Workspace:
     def check_names(self, model: ModelOptions) -> None:
         """Refuses now what would be in the way of the result."""
         ours = written.run_names(self.folder)
-        names = [runs.MANIFEST, runs.REPORT, runs.PHRASES]
+        names = [runs.MANIFEST, runs.REPORT, *runs.EXTRAS]
         attributes = bool(model.attributes)
         used = (True, True, bool(model.subwords), attributes, attributes and model.loss == "ns")
         for table in itertools.compress(runs.TABLE_FOLDERS, used):
@@ -104,7 +108,8 @@ class Workspace:
         content = read_manifest(path, "job")
         with fields_of(path):
             spec = RunSpec.from_json(content["recipe"])
-            return Job(spec, content["corpus"], content.get("refused", False))
+            corpus = content["corpus"] and checked_name(content["corpus"], written.CORPUS_NAME)
+            return Job(spec, corpus, content.get("refused", False))
 
     def new_corpus_folder(self, work_dir: str | None) -> str:
         """Notes a fresh folder before anything is written there, so that it is never orphaned."""
@@ -120,7 +125,8 @@ class Workspace:
     def _corpora(self) -> list[str]:
         exists = self._marker.exists()
         names = read_manifest(self._marker, "work").get("corpora", []) if exists else []
-        return [n for n in names if n.rpartition("/")[2].startswith(("corpus-", "rayvec-corpus-"))]
+        with fields_of(self._marker):
+            return [checked_name(name, written.CORPUS_NAME) for name in names]
 
     def _mark(self, corpora: list[str]) -> None:
         write_manifest(self._marker, "work", {"corpora": corpora})
@@ -142,7 +148,7 @@ class Workspace:
     def record(self, job: Job) -> None:
         content: dict[str, object] = {"recipe": job.spec.to_json(), "corpus": job.corpus}
         content |= {"refused": True} if job.was_refused else {}
-        write_manifest(self.work / _JOB, "job", content, version_for(job.spec.settings))
+        write_manifest(self.work / _JOB, "job", content)
 
     def take_up(self, job: Job) -> None:
         """Claims the folders of a job that may have been copied or moved here, and tidies up."""
@@ -176,7 +182,7 @@ class Workspace:
     def _release(self, corpus: str) -> None:
         """Removes a corpus that this run is done with, unless a copy of the run still needs it."""
         folder = self.locate(corpus)
-        if "/" in corpus and (folder / prepared.MANIFEST).exists():
+        if "/" in corpus and folder.exists() and folder.children():
             if not (users := claims.claimants(folder)):
                 self.progress.warn(
                     f"{folder} does not say which runs use it, and so is kept. "

@@ -20,6 +20,7 @@ WORK_MARKER = "rayvec.json"
 _IN_WORK = re.compile(
     r"job\.json|checkpoint|staged|validation|corpus-[0-9a-f]{12}|used-by-[0-9a-f]{16}\.json"
 )
+CORPUS_NAME = r"corpus-[0-9a-f]{12}|(?s:.*)/rayvec-corpus-[0-9a-f]{12}"  # as a run notes it
 _IN_WORK_DIR = re.compile(r"rayvec-corpus-[0-9a-f]{12}")
 
 
@@ -32,27 +33,15 @@ def run_names(folder: Location) -> list[str]:
     if not is_manifest(folder / runs.MANIFEST, "run"):
         return []
     run = runs.Run.open(folder)
-    tables = zip(runs.TABLE_FOLDERS, run.parts, strict=False)
-    return [
-        runs.MANIFEST,
-        *(f"{table}/{name}" for table, names in tables for name in names),
-        runs.REPORT,
-        *([runs.PHRASES] if run.phrase_file() else []),
-        *([runs.PAGE] if is_page(folder / runs.PAGE) else []),
-    ]
+    page = [runs.PAGE] if is_page(folder / runs.PAGE) else []
+    return [runs.MANIFEST, *run.table_names, runs.REPORT, *run.extras, *page]
 
 
 def corpus_names(folder: Location) -> list[str]:
     """The files of the prepared corpus in this folder, its manifest first; or none."""
     if not is_manifest(folder / prepared.MANIFEST, "corpus"):
         return []
-    corpus = prepared.Corpus.open(folder)
-    return [
-        prepared.MANIFEST,
-        prepared.VOCABULARY,
-        *(f"{prepared.ENCODED}/{file.name}" for file in corpus.files),
-        *([runs.PHRASES] if corpus.options.phrases else []),
-    ]
+    return [prepared.MANIFEST, *prepared.Corpus.open(folder).names]
 
 
 def work_entries(work: Location) -> list[Location]:

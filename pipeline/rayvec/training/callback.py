@@ -33,7 +33,7 @@ class Callback:
     function: OnEpoch
     corpus: Corpus
     holdout: Holdout
-    ranking: Ranking | None  # unless the holdout gives one
+    ranking: Ranking | None  # unless the holdout gives a better one
     spec: RunSpec
     options: InputOptions  # as they were given
     is_wanted: Callable[[int], bool] | None = None  # by epoch; by default, each is
@@ -80,4 +80,5 @@ class Callback:
             return self.ranking
         counts = ranking_counts(self.corpus, self.holdout, self.spec.model)
         cases = Cases.of(self.holdout.items, self.holdout.starts)
-        return fit_ranking(Recommender(tables, counts, self.spec.model, None), cases, 1)[0]
+        recommender = Recommender(tables, counts, self.spec.model, None)
+        return fit_ranking(recommender, cases, self.ranking)[0]

@@ -22,6 +22,7 @@ from rayvec_workers.shard_client import sent_bytes
 from rayvec_workers.trainer import Trainer
 
 _DIVERGED = 20  # times the loss of a model that knows nothing
+_WORSE = 1.1  # the same for the finished model, whose loss is measured and has little noise
 _TICKETS = itertools.count()  # so that a late push of a failed try is never taken for another
 
 
@@ -94,12 +95,26 @@ class Exchange(abc.ABC):
         model = self.actors.model
         terms = model.negative + 1 if model.loss == "ns" else 1 + math.log2(model.vocabulary_size)
         if not tally.mean_loss < _DIVERGED * terms * math.log(2):
-            raise DivergedError(
-                f"Training diverged in round {self.state.round + 1}: the loss is "
-                f"{tally.mean_loss:.3g}, and nothing was saved. "
-                f"Train again with --lr below {self.actors.workload.options.rates[0]:g}."
+            raise self._diverged(
+                f" in round {self.state.round + 1}: the loss is {tally.mean_loss:.3g}"
             )
         return tally
+
+    def check_result(self, sample: Share) -> None:
+        """Refuses trained rows that fit the data worse than no training would.
+
+        A round's own loss cannot show that: it is taken before the round's merge.
+        """
+        (tally,) = self.measure([sample])
+        start = max(tally.chance_loss / max(1, tally.pairs), self.state.inherited_loss)
+        if not tally.mean_loss <= _WORSE * start:
+            raise self._diverged(f": the loss went from {start:.3g} to {tally.mean_loss:.3g}")
+
+    def _diverged(self, how: str) -> DivergedError:
+        return DivergedError(
+            f"Training diverged{how}, and nothing was saved. "
+            f"Train again with --lr below {self.actors.workload.options.rates[0]:g}."
+        )
 
 
 class LoneExchange(Exchange):

@@ -21,8 +21,9 @@ from rayvec.runtime.machine import as_private_ray, is_connected
 from rayvec.store.account import Account
 from rayvec.store.pieces import PIECE_TOKENS
 from rayvec.store.prepared import Corpus
+from rayvec.training.defaults import Extent, fitted_to
 from rayvec.training.engine import address_for
-from rayvec.training.preparation import attributes_of
+from rayvec.training.preparation import attributes_of, config_for
 from rayvec.training.refresh import Refresh
 from rayvec_workers.errors import RayvecError
 
@@ -90,6 +91,7 @@ def _nodes(address: str | None, config: Config) -> list[Node]:
 
 def forecast(paths: list[str], config: Config) -> Forecast:
     source = resolve(paths, ours := written_by(config))
+    config = config_for(source, config)
     config = Refresh.of(config, source, ours).config if config.refresh.init_from else config
     if isinstance(source, Corpus):
         corpus, fraction = source.narrowed(config), 1.0
@@ -101,6 +103,13 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         tokens, counts, fraction = found.tokens, found.counts, found.fraction
         pieces = -(-tokens // PIECE_TOKENS)
     check_size(len(counts), Account(tokens_read=tokens), config.input.min_count)
+    extent = (
+        Extent.of(corpus)
+        if isinstance(source, Corpus)
+        else Extent(counts, int(counts.sum()), found.lines)
+    )
+    model = fitted_to(extent, config.model, config.from_data, bool(config.refresh.init_from))
+    config = replace(config, model=model)
     if isinstance(source, Corpus):
         workload = Workload.of_corpus(config.model, corpus)
     else:

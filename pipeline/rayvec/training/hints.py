@@ -5,25 +5,21 @@ from __future__ import annotations
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.options import Config, ModelOptions
+from rayvec.options import Config
 from rayvec.store.prepared import Corpus, read_vocabulary
 
 _ID = r"^\D{0,12}\d+$|\d.*\d.*\d"
 _FOR_WORDS = ("sample", "ns_exponent", "negative", "context")
 
 
-def settings_hint(corpus: Corpus, config: Config, model: ModelOptions) -> str | None:
-    usual = ModelOptions()
-    if any(name in config.given or vars(model)[name] != vars(usual)[name] for name in _FOR_WORDS):
+def settings_hint(corpus: Corpus, config: Config) -> str | None:
+    chosen = {*config.given, *config.implied}
+    if not chosen.isdisjoint(_FOR_WORDS) or not _holds_ids(corpus):
         return None
-    if corpus.options.edges:
-        return "These settings are made for words. For a graph, --config graph does better."
-    if corpus.options.group_by or _holds_ids(corpus):
-        return (
-            "The tokens look like ids, and these settings are made for words. "
-            "--config sessions recommends far better; for walks, see --config graph."
-        )
-    return None
+    return (
+        "The tokens look like ids, and these settings are made for words. "
+        "--config sessions recommends far better; for walks, see --config graph."
+    )
 
 
 def _holds_ids(corpus: Corpus) -> bool:

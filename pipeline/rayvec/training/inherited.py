@@ -26,8 +26,9 @@ from rayvec_workers.rows import blocks
 class Inherited:
     old: Stored
     ids: Array  # each old word's new id, or −1 if it has retired
-    shares: Array  # for each new id, how much of its count is old
+    shares: Array  # for each new id, the weight of its old value in the blend
     counts: Array
+    remainders: Array  # what rounding took off each count, which the next refresh adds back
     features: FeatureTable  # the new model's
 
     def summary(self, spec: RunSpec) -> str:
@@ -63,6 +64,12 @@ class Inherited:
                 pa.array(grams.buckets, pa.int64()), pa.array(new.buckets, pa.int64())
             )
             yield np.where(places < 0, -1, places + new.first_bucket), grams.rows
+
+    @property
+    def new_attributes(self) -> Array:
+        """For each attribute, whether the old model lacked it."""
+        held, names = self.old.attributes(), self.features.attributes
+        return positions(names, held.names) < 0 if held else np.ones(len(names), bool)
 
     def _blocks(self, table: int) -> Iterator[tuple[Array, Array]]:
         return _kept(self.ids, self.old.tables[table])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from rayvec.cluster.actors import Actors
 from rayvec.cluster.checks import admit_nodes, check_cluster
@@ -18,9 +21,10 @@ from rayvec.cluster.placement import UnschedulableError
 from rayvec.cluster.waiting import ask_for_trainers
 from rayvec.corpus.driver_memory import check_driver_memory, token_copies
 from rayvec.corpus.features import FeatureTable, UnmatchedError, find_features, summary, warnings_of
-from rayvec.corpus.holdout import Holdout
+from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
 from rayvec.corpus.prepare import Preparer, check_size
-from rayvec.options import Config
+from rayvec.corpus.seen import SeenSessions
+from rayvec.options import Config, InputOptions, ModelOptions
 from rayvec.progress import SILENT, Progress, counted, showing_progress
 from rayvec.readers.attributes import Attributes
 from rayvec.readers.sources import Files, RayDataset, Source, written_by
@@ -30,21 +34,33 @@ from rayvec.signals import handled_by
 from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.lease import Lease, leased
 from rayvec.store.prepared import MANIFEST, Corpus
-from rayvec.store.runs import LEASE, PHRASES, REPORT, Run
+from rayvec.store.runs import LEASE, PHRASES, REMAINDERS, REPORT, SEEN, Run
 from rayvec.store.specs import RunSpec
 from rayvec.store.state import Epoch
 from rayvec.store.workspace import Job, Workspace
+from rayvec.training.attribute_fit import fit_attributes
 from rayvec.training.balance import balance_tables
 from rayvec.training.callback import Callback, OnEpoch
+from rayvec.training.defaults import Extent, fitted_to
 from rayvec.training.engine import address_for
 from rayvec.training.hints import settings_hint
-from rayvec.training.preparation import attributes_of, output_of, samples_of, source_of
+from rayvec.training.inherited import Inherited
+from rayvec.training.preparation import (
+    attributes_of,
+    config_for,
+    is_whole,
+    other_inputs,
+    output_of,
+    samples_of,
+    source_of,
+)
 from rayvec.training.recovery import Recovery
 from rayvec.training.refresh import Refresh
 from rayvec.training.reporting import report_of
 from rayvec.training.results import save_run, write_tables
 from rayvec.training.rounds import Training
 from rayvec.training.scoring import Scoring
+from rayvec.vectors.loading import check_whole
 from rayvec_workers.errors import (
     DiskFullError,
     DivergedError,
@@ -59,22 +75,35 @@ from rayvec_workers.storage.retries import best_effort, retry
 Connector = Callable[[str | None, Progress], AbstractContextManager[Runtime]]
 
 
+@dataclass(frozen=True)
+class TrialRules:
+    """For a run that is part of a search. It shows nothing, and scores nothing by itself."""
+
+    wants_epoch: Callable[[int], bool]  # whether `on_epoch` is called after this epoch
+    holds_out: bool = True  # if not, it trains on the sessions of --holdout too
+
+
+def _finish_rows(old: Inherited | None, actors: Actors) -> None:
+    """A continued model is not balanced, as its vectors must stay comparable with the old."""
+    (old.blend if old else balance_tables)(actors)
+    every = np.ones(len(actors.features.attributes), bool)
+    fit_attributes(actors, old.new_attributes if old else every)
+
+
 def run_training(
     given: object,
     config: Config,
     connector: Connector = open_runtime,
     on_epoch: OnEpoch | None = None,
-    trial_epochs: Callable[[int], bool] | None = None,
+    trial: TrialRules | None = None,
 ) -> Location:
-    """Trains into the output folder. A search's trial shows nothing and scores nothing by itself,
-    and `trial_epochs` says after which epochs it wants `on_epoch`."""
+    """Trains into the output folder."""
     started, folder = time.monotonic(), output_of(config)
     with contextlib.ExitStack() as stack:
-        progress = (
-            SILENT if trial_epochs else stack.enter_context(showing_progress(config.run.quiet))
-        )
+        progress = SILENT if trial else stack.enter_context(showing_progress(config.run.quiet))
         ours = written_by(config)
         source = source_of(given, config, ours)
+        config = config_for(source, config)
         refresh = Refresh.of(config, source, ours) if config.refresh.init_from else None
         config = refresh.config if refresh else config
         if isinstance(source, Corpus):
@@ -83,7 +112,7 @@ def run_training(
                 check_size(source.words, source.account, source.options.min_count)
         space, scoring = (
             Workspace(folder, progress),
-            None if trial_epochs else Scoring.of(config, ours),
+            None if trial else Scoring.of(config, ours),
         )
         attributes = attributes_of(config, source, ours)
         attempt = _Attempt(
@@ -93,7 +122,7 @@ def run_training(
             attributes,
             scoring,
             on_epoch,
-            trial_epochs,
+            trial,
             space,
             progress,
             started,
@@ -137,7 +166,7 @@ class _Attempt:
     attributes: Attributes | None
     scoring: Scoring | None
     on_epoch: OnEpoch | None
-    trial_epochs: Callable[[int], bool] | None
+    trial: TrialRules | None
     space: Workspace
     progress: Progress
     started: float
@@ -157,7 +186,7 @@ class _Attempt:
             if not isinstance(self.source, RayDataset):
                 ask_for_trainers(self.config.cluster, runtime.nodes(), runtime)
             if job is None:
-                name, corpus = self._prepare(runtime)
+                name, corpus = self._prepare(self.config.input, runtime)
                 # Input in memory is known by its content, once it is read.
                 spec = spec or self._spec(corpus.source)
                 if self.is_finished(spec):
@@ -165,7 +194,7 @@ class _Attempt:
                 self.space.check_names(self.config.model)
                 lease.check()
                 if (job := self._resumable(spec)) is None:
-                    self.space.begin(job := Job(spec, name))
+                    self.space.begin(job := Job(self._settled(spec, corpus), name))
                 else:  # the same content, and surely still there
                     self.space.record(job := dataclasses.replace(job, corpus=name))
             self.has_begun = True
@@ -190,9 +219,17 @@ class _Attempt:
         options = self.source.options if isinstance(self.source, Corpus) else self.config.input
         return RunSpec.of(self.config, options, identity, self.refresh.kept if self.refresh else ())
 
+    def _settled(self, spec: RunSpec, corpus: Corpus) -> RunSpec:
+        """With all that shows only once the input is read."""
+        model = fitted_to(Extent.of(corpus), spec.model, self.config.from_data, bool(self.refresh))
+        input = dataclasses.replace(spec.input, keeps_decimals=corpus.options.keeps_decimals)
+        return dataclasses.replace(spec, model=model, input=input)
+
     def is_finished(self, spec: RunSpec) -> bool:
         run = self.space.finished()
         if run is None or run.spec.differences(spec):
+            return False
+        if not is_whole(functools.partial(check_whole, run), self.config):
             return False
         self.progress.note(f"{self.space.folder} is already finished")
         return True
@@ -211,7 +248,7 @@ class _Attempt:
             )
         return None
 
-    def _prepare(self, runtime: Runtime) -> tuple[str | None, Corpus]:
+    def _prepare(self, input: InputOptions, runtime: Runtime) -> tuple[str | None, Corpus]:
         """The corpus, and the name of its folder if this run made it."""
         copies = token_copies(self.config)
         if isinstance(self.source, Corpus) and not self.refresh:
@@ -222,7 +259,7 @@ class _Attempt:
         if self.config.run.work_dir:
             (folder / "probe.json").write_json({}, durable=False)
             self._admit([folder / "probe.json", *samples_of(self.source)], runtime)
-        input, seed = self.config.input, self.config.model.seed
+        seed = self.config.model.seed
         preparer = Preparer(folder, input, runtime, self.progress, token_copies=copies, seed=seed)
         if self.refresh:
             return name, self.refresh.prepare(preparer, self.source)
@@ -236,29 +273,32 @@ class _Attempt:
         if not self.space.has_corpus(job):
             # A scratch disk was lost. The same input encodes to the same pieces, so go on.
             self.progress.warn("The encoded corpus is gone, and is made again.")
-            rules = job.spec.input.tokenizer_version
-            input = dataclasses.replace(self.config.input, tokenizer_version=rules)
-            self.config = dataclasses.replace(self.config, input=input)
-            name, corpus = self._prepare(runtime)
+            input = job.spec.input.restored(self.config.input.tokenizer)
+            name, corpus = self._prepare(input, runtime)
             self.space.record(dataclasses.replace(job, corpus=name))
             return corpus
         return Corpus.open(self.space.locate(job.corpus))
 
     def _train(self, job: Job, runtime: Runtime, lease: Lease) -> None:
-        config, corpus = self.config, self._corpus(job, runtime)
+        corpus, given = self._corpus(job, runtime), self.config
+        config = self.config = dataclasses.replace(self.config, model=job.spec.model)
         account = corpus.account
         self.progress.note(
             f"{account.tokens_read:,} tokens in {counted(account.lines, 'line')}; "
             f"{corpus.words:,} words in the vocabulary; "
             f"{account.tokens_dropped_rare:,} rare tokens dropped"
         )
-        if hint := settings_hint(corpus, config, job.spec.model):
+        if hint := settings_hint(corpus, config):
             self.progress.note(self.progress.worded(hint))
+        if "epochs" in (job.spec.from_data or ()):
+            self.progress.note(f"{counted(job.spec.model.epochs, 'epoch')} suit this much data")
         features = self._features(corpus, job.spec)
-        holdout = Holdout.of(corpus, job.spec.model.holdout)
+        holdout = self._holdout(corpus, job.spec.model)
+        seen = self._seen(corpus, job.spec.model, runtime)
         ranking = self.refresh.ranking if self.refresh else None
         if self.scoring:
             folder = self.space.work / "validation"
+            self.scoring.config = config
             self.scoring.prepare(corpus, holdout, ranking, folder, runtime, self.progress)
         self.progress.stage("starting the trainers")
         workload = Workload.of_corpus(job.spec.model, corpus).with_features(features, corpus.counts)
@@ -272,14 +312,15 @@ class _Attempt:
         if old and freeze:  # so that their vectors stay as they are, to the bit
             features = features.without(old.ids[old.ids >= 0])
         frozen = old.frozen(workload.model) if old and freeze else (None, None)
-        words = Vocabulary(corpus.counts, frozen, features.of_tokens)
+        words = Vocabulary(corpus.counts, frozen, features.of_tokens, len(features.attributes))
         self._admit([corpus.folder / MANIFEST], runtime)
         actors = Actors(workload, words, config.cluster, runtime, self.progress, features)
         checkpoints = Checkpoints(self.space.checkpoints, lease.check)
         first_rows, seconds = old.write_rows if old else None, config.run.checkpoint_seconds
         recovery = Recovery(actors, checkpoints, seconds, first_rows, self.started)
-        # A continued model is not balanced, as its vectors must stay comparable with the old.
-        last_step = (None if freeze else old.blend) if old else balance_tables
+        last_step = None if freeze else functools.partial(_finish_rows, old)
+
+        also_read = other_inputs(self.source, given)
 
         def stage_result() -> None:
             lease.check()
@@ -288,13 +329,18 @@ class _Attempt:
             parts = write_tables(corpus, actors, staged)
             if (corpus.folder / PHRASES).exists():
                 (staged / PHRASES).write((corpus.folder / PHRASES).read())
+            if seen:
+                (staged / SEEN).write(seen.prints.astype("<u8").data)
+            if old and old.remainders.any():
+                (staged / REMAINDERS).write(old.remainders.astype("<f4").data)
             drift = old.drift(actors) if old else None
             report = report_of(corpus, len(holdout), recovery, job.spec, drift)
             (staged / REPORT).write_json(report.model_dump(exclude_none=True))
             lease.check()
             fitted = report.epochs[-1].ranking or ranking
             listed = len(features.listed)
-            save_run(Run(staged, job.spec, uuid.uuid4().hex, corpus.words, parts, fitted, listed))
+            spec = dataclasses.replace(job.spec, also_read=also_read)
+            save_run(Run(staged, spec, uuid.uuid4().hex, corpus.words, parts, fitted, listed))
 
         def write_result() -> None:
             self._warn_if_little_was_trained(recovery.state.epochs, account.tokens_kept)
@@ -311,11 +357,36 @@ class _Attempt:
                     ranking,
                     job.spec,
                     config.input,
-                    self.trial_epochs,
+                    self.trial.wants_epoch if self.trial else None,
                 )
-            Training(corpus, actors, recovery, last_step, self.scoring, callback).run(write_result)
+            training = Training(
+                corpus, actors, recovery, last_step, self.scoring, callback, holdout
+            )
+            training.run(write_result)
             lease.check()
             self.space.publish()
+
+    def _holdout(self, corpus: Corpus, model: ModelOptions) -> Holdout:
+        if not model.holdout or (self.trial and not self.trial.holds_out):
+            return NO_HOLDOUT
+        if not self.refresh:
+            return Holdout.of(corpus, model.holdout, model.is_unordered)
+        seen = None if model.is_unordered else self.refresh.seen
+        holdout = Holdout.of(corpus, model.holdout, seen=seen) if seen else NO_HOLDOUT
+        if not len(holdout):
+            self.progress.note(
+                "No session is surely new to the old model, so none is held out, and the ranking "
+                "stays. To score this run, give `rayvec eval` some later sessions."
+            )
+        return holdout
+
+    def _seen(self, corpus: Corpus, model: ModelOptions, runtime: Runtime) -> SeenSessions | None:
+        """What a refresh of this run must not be scored on. It is not known if an ancestor kept
+        no record. Baskets keep none: one that has grown since would pass for a new one."""
+        before = self.refresh.seen if self.refresh else SeenSessions()
+        if before is None or model.is_unordered or not (model.is_for_sessions or self.refresh):
+            return None
+        return before.with_corpus(corpus, runtime)
 
     def _features(self, corpus: Corpus, spec: RunSpec) -> FeatureTable:
         if not spec.model.has_features:

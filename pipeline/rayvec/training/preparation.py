@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from rayvec.cluster.checks import admit_nodes
+from rayvec.config import make_config
 from rayvec.corpus.prepare import Preparer
 from rayvec.options import Config
 from rayvec.progress import showing_progress
@@ -16,12 +18,12 @@ from rayvec.readers.sources import Files, Source, resolve, written_by
 from rayvec.runtime.connection import open_runtime
 from rayvec.store.lease import leased
 from rayvec.store.prepared import ENCODED, MANIFEST, STAGED, VOCABULARY, Corpus
-from rayvec.store.publishing import check_free, is_staged, publish
+from rayvec.store.publishing import check_free, is_staged, publish, refuse_links
 from rayvec.store.runs import LEASE, PHRASES
-from rayvec.store.specs import changed_input, changed_settings
+from rayvec.store.specs import changed_input, changed_settings, earlier_defaults
 from rayvec.store.written import corpus_names
 from rayvec.training.engine import address_for
-from rayvec_workers.errors import RayvecError, UnwritableError
+from rayvec_workers.errors import DamagedFileError, RayvecError, UnwritableError
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
@@ -39,6 +41,13 @@ def source_of(given: object, config: Config, ours: Sequence[Location]) -> Source
     return source
 
 
+def config_for(source: Source | Corpus, config: Config) -> Config:
+    """A prepared corpus of events or edges implies a config, as those do themselves."""
+    if not isinstance(source, Corpus):
+        return config
+    return make_config(config.given, prepared=source.options)
+
+
 def attributes_of(
     config: Config, source: Source | Corpus, ours: Sequence[Location]
 ) -> Attributes | None:
@@ -49,6 +58,27 @@ def attributes_of(
     return read_attributes(
         config.model.attributes, replace(config.input, lowercase=lowercase), ours
     )
+
+
+def other_inputs(source: Source | Corpus, config: Config) -> list[dict[str, Any]]:
+    """The identities of the files that a run rests on besides its input, which exports spare."""
+    scoring, identities = config.scoring, [source.source] if isinstance(source, Corpus) else []
+    paths = [*scoring.eval, *scoring.validation, config.model.attributes]
+    if (old := config.refresh.init_from) and Location.of(old).entry():  # a run guards itself
+        paths.append(old)
+    found = (resolve(path) for path in paths if path)
+    return identities + [files.identity() for files in found if isinstance(files, Files)]
+
+
+def is_whole(check: Callable[[], None], config: Config) -> bool:
+    """Whether the result in --output passes its check. A damaged one gives way to --overwrite."""
+    try:
+        check()
+    except DamagedFileError as error:
+        if not config.run.overwrite:
+            raise RayvecError(f"{error} Or pass --overwrite to make it anew.") from error
+        return False
+    return True
 
 
 def samples_of(source: Source | Corpus) -> list[Location]:
@@ -69,14 +99,18 @@ def run_preparation(given: object, config: Config) -> Corpus:
         if not (folder / MANIFEST).exists():
             return False
         old = Corpus.open(folder)
-        changes = changed_settings(vars(old.options), vars(options.stored()))
+        implied = config.implied.keys() & earlier_defaults(vars(old.options))
+        settings = {
+            k: v for k, v in vars(options.stored()).items() if old.seals or k not in implied
+        }
+        changes = changed_settings(vars(old.options), settings)
         changes += changed_input(old.source, identity | {"seed": seed})
         if changes and not config.run.overwrite:
             raise RayvecError(
                 f"{folder} holds another prepared corpus: {'; '.join(changes)}. "
                 "Pass --overwrite to replace it, or choose another --output."
             )
-        return not changes
+        return not changes and is_whole(old.check, config)
 
     def is_prepared() -> bool:
         if done := isinstance(source, Files) and is_done(source.identity()):
@@ -90,6 +124,7 @@ def run_preparation(given: object, config: Config) -> Corpus:
             if is_prepared():
                 return Corpus.open(folder)
             raise
+        refuse_links(staged)
         if is_staged(staged, MANIFEST):
             publish(staged, folder, MANIFEST, corpus_names)
         staged.remove()

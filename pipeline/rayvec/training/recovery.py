@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from rayvec.cluster.actors import Actors
 from rayvec.runtime import WorkerLostError
 from rayvec.signals import StopRequest
@@ -15,7 +13,6 @@ from rayvec.store.checkpoints import Checkpoint, Checkpoints
 from rayvec.store.state import State
 from rayvec.training.exchange import Exchange, Holder, make_exchange
 from rayvec_workers.errors import DivergedError, RayvecError, StorageTimeoutError
-from rayvec_workers.records import INPUT
 from rayvec_workers.shard import Shard
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
@@ -68,8 +65,8 @@ class Recovery:
                 if not self._saved_at:  # the command's first
                     actors.progress.note(f"resuming after round {number}")
             else:
-                features = actors.features.of_tokens[INPUT]
-                actors.on_shards(Shard.initialise, features and features.sizes.astype(np.float32))
+                scales = actors.features.start_scales(actors.model.architecture)
+                actors.on_shards(Shard.initialise, scales)
                 if self.first_rows:
                     self.first_rows(actors)
                     actors.on_shards(Shard.seal, 0, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +14,10 @@ from rayvec.config import make_config
 from rayvec.corpus.extend import extend
 from rayvec.corpus.features import FeatureTable
 from rayvec.corpus.prepare import Preparer
-from rayvec.options import FEATURE_OPTIONS, Config, flag
+from rayvec.corpus.seen import SeenSessions
+from rayvec.options import FEATURE_OPTIONS, READING_RULES, Config, flag
 from rayvec.readers.sources import Source
+from rayvec.store import runs
 from rayvec.store.prepared import Corpus
 from rayvec.store.ranking import Ranking
 from rayvec.store.token_columns import positions
@@ -28,6 +31,10 @@ from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
 _FIXED = ("dim", "architecture", "loss", "tokenizer", "lowercase")
+_MEANING = ("context", "ns_exponent", "is_unordered")  # of the tables, to a ranking
+# Sessions change from day to day, and a day's changes to the two tables only fit each other if
+# both keep a fair part of them. So an old value weighs at most this much in the blend.
+_MOST_OLD_FOR_SESSIONS = 0.5
 
 
 @dataclass(frozen=True)
@@ -95,34 +102,61 @@ class Refresh:
             )
         if "min_lr" in kept and "lr" in given:
             kept["min_lr"] = min(kept["min_lr"], config.model.rates[0])
-        config = make_config({**lent, **kept, **given})
-        input = replace(config.input, tokenizer_version=trained.tokenizer_version)
+        if "epochs" in kept and old.spec and "epochs" in (old.spec.from_data or ()):
+            kept["epochs"] = "auto"
+        if given.get("window") == "all" and "context" in kept:
+            kept["context"] = "both"
+        prepared = source.options if isinstance(source, Corpus) else None
+        config = make_config({**lent, **kept, **given}, prepared=prepared)
+        input = replace(config.input, **{name: getattr(trained, name) for name in READING_RULES})
         return cls(old, replace(config, input=input), old.identity, list(kept))
 
     @property
     def ranking(self) -> Ranking | None:
         """The old model's, which holds for as long as the tables mean what they did."""
         old, new = self.old.spec and self.old.spec.model, self.config.model
-        is_alike = old and (old.context, old.ns_exponent) == (new.context, new.ns_exponent)
+        is_alike = old and all(getattr(old, it) == getattr(new, it) for it in _MEANING)
         ranking = self.old.ranking() if is_alike else None
         return ranking and replace(ranking, listed=None)
 
-    @property
-    def old_counts(self) -> Array:
-        """The old model's counts, after --count-decay."""
+    @functools.cached_property
+    def seen(self) -> SeenSessions | None:
+        """The sessions that the old model and its ancestors were trained on, if it says."""
+        stored = self.old.extra(runs.SEEN)
+        return None if stored is None else SeenSessions(np.frombuffer(stored, "<u8"))
+
+    @functools.cached_property
+    def _decayed(self) -> Array:
+        """The old model's counts after --count-decay, with the fractions of earlier decays."""
         counts = self.old.counts
         if counts is None:  # a word2vec file has none: each token starts as just worth keeping
             counts = np.full(len(self.old.tokens), self.config.input.min_count)
-        counts = np.maximum(counts[: self.old.words], 1)
-        return np.floor(counts * self.config.refresh.count_decay).astype(np.int64)
+        stored = self.old.extra(runs.REMAINDERS)
+        remainders = 0.0 if stored is None else np.frombuffer(stored, "<f4")
+        counts = np.maximum(counts[: self.old.words], 1).astype(np.float64) + remainders
+        return counts * self.config.refresh.count_decay
+
+    @functools.cached_property
+    def old_counts(self) -> Array:
+        """The decayed counts, to the nearest whole number."""
+        return np.floor(self._decayed + 0.5).astype(np.int64)
 
     def prepare(self, preparer: Preparer, source: Source | Corpus) -> Corpus:
         old = pa.table({"token": self.old.tokens[: self.old.words], "count": self.old_counts})
         retire = self.config.refresh.count_decay < 1
-        return extend(preparer, source, old, self.old.phrases(), retire)
+        corpus = extend(preparer, source, old, self.old.phrases(), retire)
+        if corpus.options.keeps_decimals and not self.config.input.keeps_decimals and self.old.spec:
+            raise RayvecError(
+                f"The input has ids such as 38.0 beside others such as 39, and {self.old.path} "
+                "took 38.0 for 38. Write all of a column's ids in one way, or train afresh."
+            )
+        return corpus
 
     def inherited(self, corpus: Corpus, features: FeatureTable) -> Inherited:
         ids = positions(self.old.tokens[: self.old.words], corpus.tokens())
-        shares = np.zeros(corpus.words, np.float32)
-        shares[ids[ids >= 0]] = self.old_counts[ids >= 0] / corpus.counts[ids[ids >= 0]].clip(1)
-        return Inherited(self.old, ids, shares, corpus.counts, features)
+        (shares, remainders), kept = np.zeros((2, corpus.words), np.float32), ids >= 0
+        shares[ids[kept]] = self.old_counts[kept] / corpus.counts[ids[kept]].clip(1)
+        remainders[ids[kept]] = (self._decayed - self.old_counts)[kept]
+        if self.config.model.is_for_sessions:
+            shares *= _MOST_OLD_FOR_SESSIONS
+        return Inherited(self.old, ids, shares, corpus.counts, remainders, features)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rayvec.cluster.actors import Actors
+from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
 from rayvec.corpus.stream import Stream
 from rayvec.progress import Meter
 from rayvec.runtime import WorkerLostError
@@ -21,6 +22,8 @@ from rayvec_workers.errors import RayvecError
 if TYPE_CHECKING:
     from rayvec.training.callback import Callback
 
+_SAMPLE_PIECES = 16  # on which the loss is measured, to tell whether a run has diverged
+
 
 @dataclass(frozen=True)
 class Training:
@@ -30,6 +33,7 @@ class Training:
     last_step: Callable[[Actors], None] | None  # on the trained rows
     scoring: Scoring | None = None
     callback: Callback | None = None
+    holdout: Holdout = NO_HOLDOUT
 
     def run(self, write_result: Callable[[], None]) -> None:
         """Trains to the end, then calls `write_result` with the final rows in the shards."""
@@ -46,7 +50,7 @@ class Training:
         actors, checkpoint = self.actors, self.recovery.rewind()
         actors.make_plan()
         plan, cursor, options = actors.plan, self.recovery.state.cursor, actors.workload.options
-        stream = Stream(self.corpus, options, cursor, actors.runtime, plan.flow)
+        stream = Stream(self.corpus, options, cursor, actors.runtime, plan.flow, self.holdout)
         with contextlib.closing(stream):
             # Before the actors, which would take the worker processes that have loaded our code.
             stream.fetch(min(cursor + 1, plan.schedule.end))
@@ -73,7 +77,10 @@ class Training:
             state.add_round(state.cursor // schedule.pieces, stop, tally, trainers)
             self.actors.progress.advance(meter.status(state.cursor, tally.mean_loss))
 
-        self._end_epoch(exchange)  # a failure may have cut that short
+        if self.recovery.first_rows and not state.cursor:
+            (tally,) = exchange.measure([stream.sample(0, _SAMPLE_PIECES)])
+            state.inherited_loss = tally.mean_loss
+        self._end_epoch(stream, exchange)  # a failure may have cut that short
         with state.seconds.timing("waiting_for_input"):
             hand_out(state.cursor)
         while state.cursor < schedule.end:
@@ -88,17 +95,19 @@ class Training:
                 end_round(stop, time.monotonic() - began)
                 raise
             end_round(stop, time.monotonic() - began)
-            self._end_epoch(exchange)
+            self._end_epoch(stream, exchange)
             if state.cursor < schedule.end:
                 self.recovery.checkpoint_if_due()
 
-    def _end_epoch(self, exchange: Exchange) -> None:
+    def _end_epoch(self, stream: Stream, exchange: Exchange) -> None:
         """At the end of an epoch, takes the steps that the state does not have yet."""
         state = exchange.state
         if not state.cursor or state.cursor % self.corpus.pieces:
             return
-        if self.last_step and state.cursor == self.actors.plan.schedule.end and not state.balanced:
-            exchange.finish(self.last_step)
+        if state.cursor == self.actors.plan.schedule.end and not state.balanced:
+            exchange.check_result(stream.sample(state.cursor, _SAMPLE_PIECES))
+            if self.last_step:
+                exchange.finish(self.last_step)
         if self.scoring and not state.epochs[-1].scores:
             with state.seconds.timing("scoring"):
                 state.epochs[-1].scores = self.scoring.score(exchange, len(state.epochs))

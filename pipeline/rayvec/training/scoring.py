@@ -35,7 +35,6 @@ from rayvec_workers.records import INPUT, TABLES, Array, Tally
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
 
-HOLDOUT = "held-out sessions"  # the name of their score
 _DEPTH = 10
 
 
@@ -58,19 +57,34 @@ def ranking_counts(corpus: Corpus, holdout: Holdout, model: ModelOptions) -> Arr
     return corpus.counts if model.loss == "hs" else holdout.trained_counts(corpus.counts)
 
 
+def held_out_cases(corpus: Corpus, holdout: Holdout, model: ModelOptions) -> NextItems:
+    """The holdout as questions. Their name says so if the corpus has lost its rare items."""
+    name = "held-out baskets" if model.is_unordered else "held-out sessions"
+    name += ", without rare items" * bool(corpus.account.tokens_dropped_rare)
+    items = corpus.tokens().take(holdout.items)
+    return NextItems.of(name, items, holdout.starts, model.is_unordered)
+
+
 def baselines_for(
-    files: Sequence[Questions],
+    files: Sequence[object],
     corpus: Corpus,
     holdout: Holdout,
     runtime: Runtime,
     progress: Progress,
+    is_refresh: bool = False,
 ) -> list[dict[str, Array]]:
-    """For each file of sessions, the baselines' places of its targets; for any other, nothing."""
+    """For each file of sessions, the baselines' places of its targets; for any other, nothing.
+
+    A refresh has no co-occurrence counts, as those would lack all that the old model has seen.
+    """
 
     def of_sessions(sessions: NextItems) -> dict[str, Array]:
-        from rayvec.vectors.baselines import baseline_places  # SciPy is slow to load
+        from rayvec.vectors import baselines  # SciPy is slow to load
 
-        return baseline_places(corpus, holdout, sessions.cases(corpus.tokens()), runtime, progress)
+        cases = sessions.cases(corpus.tokens())
+        if is_refresh:
+            return baselines.popularity_places(holdout.trained_counts(corpus.counts), cases)
+        return baselines.baseline_places(corpus, holdout, cases, runtime, progress)
 
     return [of_sessions(it) if isinstance(it, NextItems) else {} for it in files]
 
@@ -85,7 +99,7 @@ def _evaluate(shards: ShardClient, exam: _Exam) -> tuple[list[Score], Ranking | 
         if isinstance(questions, NextItems):
             cases = questions.cases(model.tokens)
             if exam.fits and not scores:
-                ranking, places = fit_ranking(recommender, cases, _DEPTH)
+                ranking, places = fit_ranking(recommender, cases, ranking)
                 recommender = recommender.ranked_by(ranking)
             else:
                 places = recommender.places(cases, _DEPTH)
@@ -110,7 +124,8 @@ class Scoring:
             raise RayvecError(
                 f"--validation takes files as they are, and {held_out.folder} is a prepared corpus."
             )
-        questions = [read_questions(Location.of(it), config.input) for it in config.scoring.eval]
+        files = map(Location.of, config.scoring.eval)
+        questions = [read_questions(it, config.input, model=config.model) for it in files]
         is_needed = questions or held_out or config.model.holdout
         return cls(config, questions, held_out) if is_needed else None
 
@@ -127,9 +142,9 @@ class Scoring:
         self.corpus, self.holdout, self.ranking = corpus, holdout, ranking
         self.asked = list(self.questions)
         if len(holdout):
-            items = corpus.tokens().take(holdout.items)
-            self.asked.append(NextItems.of(HOLDOUT, items, holdout.starts))
-        self.baselines = baselines_for(self.asked, corpus, holdout, runtime, progress)
+            self.asked.append(held_out_cases(corpus, holdout, self.config.model))
+        is_refresh = bool(self.config.refresh.init_from)
+        self.baselines = baselines_for(self.asked, corpus, holdout, runtime, progress, is_refresh)
         if self.held_out is None:
             return
         vocabulary = pa.table({"token": corpus.tokens(), "count": corpus.counts})
@@ -179,7 +194,7 @@ class Scoring:
             scores |= {"ranking": dataclasses.asdict(ranking)} if fits and ranking else {}
             for result in results:
                 is_long = is_last and result.recall
-                first, *details = result.lines() if is_long else [result.brief]
+                first, *details = result.lines() if is_long else [str(result)]
                 for line in (f"epoch {epoch}: {first}", *details):
                     actors.progress.note(line)
         return scores
@@ -188,7 +203,7 @@ class Scoring:
         actors, pieces, tally = exchange.actors, range(self.validation.pieces), Tally()
         step, count = actors.plan.longest_share, len(actors.trainers)
         # Subsampled as the training text is, and the same way each epoch, so that losses compare.
-        options = dataclasses.replace(actors.workload.options, epochs=1, holdout=0)
+        options = dataclasses.replace(actors.workload.options, epochs=1)
         stream = Stream(self.validation, options, 0, actors.runtime, actors.plan.flow)
         shares = [pieces[start : start + step] for start in pieces[::step]]
         with contextlib.closing(stream):

@@ -16,7 +16,7 @@ def run_tuning(
 ) -> Location:
     """Only the driver needs Optuna, so the modules that import it are loaded here."""
     if importlib.util.find_spec("optuna") is None:
-        raise RayvecError("Tuning needs Optuna. Install it, or rayvec[tune].")
+        raise RayvecError("Tuning needs Optuna. Install it with `pip install optuna`.")
     from rayvec.tuning.job import tune_into_output
 
     return tune_into_output(given, options, file)

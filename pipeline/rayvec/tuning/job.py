@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from rayvec.cluster.checks import admit_nodes, check_cluster
-from rayvec.config import is_shipped, make_config, read_config_file, shipped_configs
+from rayvec.config import is_named, is_shipped, make_config, session_defaults
 from rayvec.corpus.driver_memory import SCORING_COPIES
 from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.prepare import Preparer
@@ -26,24 +28,35 @@ from rayvec.store.manifests import fields_of
 from rayvec.store.prepared import Corpus
 from rayvec.store.runs import Run
 from rayvec.store.specs import changed_input, changed_settings
-from rayvec.store.study import Study
+from rayvec.store.study import Study, Trial
 from rayvec.store.workspace import Workspace
+from rayvec.training.defaults import Extent, fitted_to
 from rayvec.training.engine import address_for
-from rayvec.training.preparation import attributes_of, output_of, samples_of, source_of
+from rayvec.training.job import TrialRules, run_training
+from rayvec.training.preparation import (
+    attributes_of,
+    config_for,
+    is_whole,
+    other_inputs,
+    output_of,
+    samples_of,
+    source_of,
+)
 from rayvec.training.results import save_run
-from rayvec.training.scoring import HOLDOUT, baselines_for, ranking_counts
+from rayvec.training.scoring import baselines_for, held_out_cases, ranking_counts
 from rayvec.tuning.judge import Judge, digest_of
-from rayvec.tuning.search import Search, described, limits_of, trial_folder
-from rayvec.tuning.space import Space
+from rayvec.tuning.links import HeldEdges
+from rayvec.tuning.search import Search, described, limits_of, run_options, trial_folder
+from rayvec.tuning.space import Kind, Space
 from rayvec.vectors.evaluation import Score, covers_any
-from rayvec.vectors.loading import open_model
+from rayvec.vectors.loading import check_whole, open_model
 from rayvec.vectors.questions import NextItems, Questions, read_questions
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
-_HOLDOUT = 9000  # without --eval
-_CORPUS = "corpus"
+_HOLDOUT = 9000  # sessions or edges, without --eval
+_CORPUS, _CUT_CORPUS = "corpus", "corpus-without-edges"
 
 
 def tune_into_output(
@@ -57,19 +70,22 @@ def tune_into_output(
     folder = output_of(config)
     with showing_progress(config.run.quiet) as progress:
         source = source_of(given, config, written_by(config))
-        questions = [read_questions(Location.of(it), config.input) for it in config.scoring.eval]
-        for_sessions = all(isinstance(it, NextItems) for it in questions)
+        config = config_for(source, config)
+        is_graph = (source.options if isinstance(source, Corpus) else config.input).edges
+        files = map(Location.of, config.scoring.eval)
+        questions = [read_questions(it, config.input, model=config.model) for it in files]
+        kind: Kind = "sessions" if all(isinstance(it, NextItems) for it in questions) else "words"
+        kind = "graph" if is_graph or is_named(file, "graph") else kind
         fixed = set(options if file is None or is_shipped(os.fspath(file)) else config.given)
-        config = _first_config(config, fixed, source, for_sessions)
+        config = config_for(source, _first_config(config, fixed, source, kind))
         source = source.narrowed(config) if isinstance(source, Corpus) else source
-        space = Space.of(config.model, fixed, for_sessions)
         attributes = attributes_of(config, source, written_by(config))
         with leased(folder, progress) as lease:
             workspace, digest = (
                 Workspace(folder, progress),
                 attributes.digest if attributes else None,
             )
-            tuning = _Tuning(source, config, questions, space, workspace, progress, digest)
+            tuning = _Tuning(source, config, questions, fixed, kind, workspace, progress, digest)
             tuning.workspace.settle()
             try:
                 tuning.run(began, lease.check)
@@ -82,18 +98,16 @@ def tune_into_output(
     return folder
 
 
-def _first_config(
-    config: Config, fixed: set[str], source: Source | Corpus, for_sessions: bool
-) -> Config:
-    """The first trial's. For sessions, `--config sessions` fills in what was not given."""
+def _first_config(config: Config, fixed: set[str], source: Source | Corpus, kind: Kind) -> Config:
+    """The first trial's. For sessions, their shipped config fills in what was not given."""
     values = dict(config.given)
-    if for_sessions:
-        usual = read_config_file(str(shipped_configs()["sessions"]))
+    if kind == "sessions":
+        usual = session_defaults(values)
         if isinstance(source, Corpus):
             usual = {k: v for k, v in usual.items() if k not in InputOptions.names()}
         values = usual | values
     if "holdout" not in fixed:
-        values["holdout"] = 0 if config.scoring.eval else _HOLDOUT
+        values["holdout"] = 0 if config.scoring.eval or kind == "graph" else _HOLDOUT
     if config.model.attributes:  # trials may run in other folders
         values["attributes"] = Location.of(config.model.attributes).uri
     return make_config(values)
@@ -104,7 +118,8 @@ class _Tuning:
     source: Source | Corpus
     config: Config
     questions: list[Questions]
-    space: Space
+    fixed: set[str]  # the options that are not searched
+    kind: Kind
     workspace: Workspace
     progress: Progress
     attributes: str | None  # the table's digest
@@ -133,32 +148,53 @@ class _Tuning:
                 for child in self.folder.children() if self.folder.is_folder() else []:
                     if child.name != _CORPUS:
                         child.remove()
-            holdout = Holdout.of(corpus, config.model.holdout)
-            judge, counts = (
-                self._judge(corpus, holdout),
-                ranking_counts(corpus, holdout, config.model),
-            )
-            baselines = baselines_for(judge.unseen, corpus, holdout, runtime, self.progress)
-            began -= found.seconds
-            if found.trials:
-                self.progress.note(f"resuming after {counted(len(found.trials), 'trial')}")
-            where = (self.folder, address, runtime, self.progress)
-            Search(
-                found, self.space, judge, config, corpus, counts, *where, began, check_lease
-            ).run()
+            self._search(found, corpus, runtime, address, began - found.seconds, check_lease)
+
+    def _search(
+        self,
+        found: Study,
+        corpus: Corpus,
+        runtime: Runtime,
+        address: str | None,
+        began: float,
+        check_lease: Callable[[], None],
+    ) -> None:
+        """Runs the trials that are left, and publishes the best."""
+        model = fitted_to(Extent.of(corpus), self.config.model, self.config.from_data)
+        config, space = replace(self.config, model=model), Space.of(model, self.fixed, self.kind)
+        holdout = Holdout.of(corpus, model.holdout, model.is_unordered)
+        judge, trained = self._judge(corpus, holdout, runtime)
+        counts, retrains = ranking_counts(corpus, holdout, model), not self.questions
+        if found.trials:
+            self.progress.note(f"resuming after {counted(len(found.trials), 'trial')}")
+        where = (self.folder, address, runtime, self.progress)
+        baselines = baselines_for(judge.unseen, corpus, holdout, runtime, self.progress)
+        Search(
+            found, space, judge, config, trained, counts, *where, began, check_lease, retrains
+        ).run()
         if (best := found.best) is None:
             raise RayvecError("Every trial diverged. Pass a lower --lr, or allow more --trials.")
         self.progress.note(f"the best is trial {best.number}: {described(best.settings)}")
-        # A study that goes on after it was published may still have its best in the result.
         home = trial_folder(self.folder, best)
-        home = home if (home / runs.MANIFEST).exists() else self.workspace.folder
-        scores = judge.final_scores(open_model(home), counts, best.ranking, baselines)
-        found.seconds, (found.most_trials, found.budget_seconds) = (
-            time.monotonic() - began,
-            limits_of(config),
-        )
+        if (home / runs.MANIFEST).exists():
+            scores = judge.final_scores(open_model(home), counts, best.ranking, baselines)
+            home = self._on_all_the_data(best, corpus, address) if retrains else home
+        else:  # the study went on after it was published, and its best is still the result
+            home = self.workspace.folder
+            scores = _report_of(Run.open(home)).epochs[-1].eval or []
+        found.seconds = time.monotonic() - began
+        found.most_trials, found.budget_seconds = limits_of(config)
         check_lease()
         self._publish(Run.open(home), found, scores)
+
+    def _on_all_the_data(self, best: Trial, corpus: Corpus, address: str | None) -> Location:
+        """Trains with the best settings once more, and holds nothing out."""
+        self.progress.stage("training with those settings on all the data")
+        options = run_options(self.config, corpus, best, self.folder / f"all-{best.number}")
+        if self.kind == "sessions" and "holdout" not in self.fixed:  # for a refresh of the result
+            options["holdout"] = session_defaults(options)["holdout"]
+        rules = TrialRules(wants_epoch=lambda _: False, holds_out=False)
+        return run_training(corpus.folder, make_config(options | {"address": address}), trial=rules)
 
     def _identity(self) -> dict[str, Any] | None:
         if isinstance(self.source, Corpus):
@@ -171,7 +207,10 @@ class _Tuning:
         input = self.source.options if isinstance(self.source, Corpus) else config.input.stored()
         settings = vars(config.model) | vars(input)
         identity = identity | ({"attributes": self.attributes} if self.attributes else {})
-        new = Study(settings, list(self.space.ranges), identity, digest_of(self.questions))
+        searched = list(Space.of(config.model, self.fixed, self.kind).ranges)
+        new = Study(settings, searched, identity, digest_of(self.questions))
+        if run and not is_whole(functools.partial(check_whole, run), config):
+            return new
         old = Study.open(self.folder) or (_report_of(run).tuning if run else None)
         if old:
             # Where a release moves the first trial's settings, the study goes on all the same.
@@ -209,9 +248,8 @@ class _Tuning:
         folder, options, seed = self.folder / _CORPUS, self.config.input, self.config.model.seed
         if (identity := self._identity()) and (folder / prepared.MANIFEST).exists():
             old = Corpus.open(folder)
-            if old.options == options.stored() and not changed_input(
-                old.source, identity | {"seed": seed}
-            ):
+            changes = changed_settings(vars(old.options), vars(options.stored()))
+            if not changes and not changed_input(old.source, identity | {"seed": seed}):
                 return old
         (folder / prepared.MANIFEST).remove()
         folder.remove()
@@ -220,19 +258,22 @@ class _Tuning:
         )
         return preparer.prepare(self.source)
 
-    def _judge(self, corpus: Corpus, holdout: Holdout) -> Judge:
-        if not self.questions:
-            self.progress.note(f"scoring on the last items of {counted(len(holdout), 'session')}")
-            items = corpus.tokens().take(holdout.items)
-            return Judge.of([NextItems.of(HOLDOUT, items, holdout.starts)])
-        judge = Judge.of(self.questions)
-        for questions in judge.choosing:
+    def _judge(self, corpus: Corpus, holdout: Holdout, runtime: Runtime) -> tuple[Judge, Corpus]:
+        """The judge, and the corpus that the trials train on."""
+        for questions in self.questions:
             if not covers_any(corpus.tokens(), questions):
                 raise RayvecError(
                     f"No case of {questions.file} has all its tokens in the vocabulary, so it "
                     "cannot tell trials apart. Check the file, --lowercase and --min-count."
                 )
-        return judge
+        if self.questions:
+            return Judge.of(self.questions), corpus
+        if self.kind == "graph":
+            judge = Judge.of([links := HeldEdges.of(corpus, _HOLDOUT)])
+            self.progress.note(f"scoring on {counted(len(links.edges), 'held-out edge')}")
+            return judge, links.cut_from(corpus, self.folder / _CUT_CORPUS, runtime)
+        self.progress.note(f"scoring on an item of each of {counted(len(holdout), 'session')}")
+        return Judge.of([held_out_cases(corpus, holdout, self.config.model)]), corpus
 
     def _publish(self, run: Run, found: Study, scores: list[Score]) -> None:
         """Makes the best trial's run the result, as a run on the input itself."""
@@ -241,7 +282,9 @@ class _Tuning:
         report = report.model_copy(update={"epochs": [*report.epochs[:-1], last], "tuning": found})
         staged, spec = (
             self.workspace.new_staging(),
-            dataclasses.replace(run.spec, source=found.source),
+            replace(
+                run.spec, source=found.source, also_read=other_inputs(self.source, self.config)
+            ),
         )
         for name in written.run_names(run.folder):
             if name not in (runs.MANIFEST, runs.REPORT, runs.PAGE):

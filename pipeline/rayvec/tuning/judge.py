@@ -6,17 +6,18 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rayvec.readers.tokens import running_total
 from rayvec.store.ranking import Ranking
+from rayvec.tuning.links import HeldEdges
 from rayvec.vectors.cached import CachedRows
 from rayvec.vectors.evaluation import Score, evaluate
 from rayvec.vectors.fitting import fit_ranking
 from rayvec.vectors.questions import Analogies, NextItems, Questions, RatedPairs
-from rayvec.vectors.recall import DEPTHS, steady_recall
+from rayvec.vectors.recall import DEPTHS, steady_hits
 from rayvec.vectors.recommending import Recommender
 from rayvec.vectors.stored import Stored
 from rayvec_workers.errors import RayvecError
@@ -25,15 +26,24 @@ from rayvec_workers.records import INPUT, Array
 
 _LEAST_QUESTIONS = 9
 _EARLY_CASES = 3000
+_PARTS = 10  # of the cases, each with a score of its own, which tell a real lead from luck
+
+Judged: TypeAlias = Questions | HeldEdges
+
+
+class Verdict(NamedTuple):
+    score: float
+    parts: list[float]
+    ranking: Ranking | None
 
 
 @dataclass(frozen=True)
 class Judge:
-    choosing: list[Questions]
-    unseen: list[Questions]
+    choosing: list[Judged]
+    unseen: list[Judged]
 
     @classmethod
-    def of(cls, files: Sequence[Questions]) -> Judge:
+    def of(cls, files: Sequence[Judged]) -> Judge:
         judge = cls([], [])
         for questions in files:
             if (count := _count(questions)) < _LEAST_QUESTIONS:
@@ -47,22 +57,30 @@ class Judge:
             judge.unseen.append(replace(_some(questions, ~chooses), file=name))
         return judge
 
-    def score(self, model: Stored, counts: Array, early: bool) -> tuple[float, Ranking | None]:
-        """The mean over the files, and the ranking that the first file of sessions gives."""
-        values, ranking, rows = list[float](), None, CachedRows(model.tables[INPUT])
+    def score(self, model: Stored, counts: Array, early: bool) -> Verdict:
+        """The mean over the files. The first file of sessions gives the ranking."""
+        values, ranking, rows = list[list[float]](), None, CachedRows(model.tables[INPUT])
         for questions in self.choosing:
-            if not isinstance(questions, NextItems):
-                values.append(evaluate(model, rows, questions).headline[1] or 0.0)
-                continue
-            cases = questions.cases(model.tokens)
-            cases = cases[:: -(-len(cases) // _EARLY_CASES) if early else 1]
-            recommender = _recommender(model, counts, ranking)
-            if ranking is None:
-                ranking, places = fit_ranking(recommender, cases, max(DEPTHS))
+            if isinstance(questions, HeldEdges):
+                values.append(_means(questions.scores(model)))
+            elif isinstance(questions, NextItems):
+                cases = questions.cases(model.tokens)
+                cases = cases[:: -(-len(cases) // _EARLY_CASES) if early else 1]
+                recommender = _recommender(model, counts, ranking)
+                if ranking is None:
+                    ranking, places = fit_ranking(recommender, cases)
+                else:
+                    places = recommender.places(cases, max(DEPTHS))
+                values.append(_means(steady_hits(places)))
             else:
-                places = recommender.places(cases, max(DEPTHS))
-            values.append(steady_recall(places))
-        return float(np.mean(values)), ranking
+                numbers = np.arange(_count(questions)) % _PARTS
+                parts = [_some(questions, numbers == it) for it in range(0 if early else _PARTS)]
+                scores = (
+                    evaluate(model, rows, it) if _count(it) else None for it in (questions, *parts)
+                )
+                values.append([(it and it.headline[1]) or 0.0 for it in scores])
+        means = [np.mean(its) for its in zip(*values, strict=False)]
+        return Verdict(float(means[0]), np.round(means[1:], 5).tolist(), ranking)
 
     def final_scores(
         self,
@@ -73,6 +91,10 @@ class Judge:
     ) -> list[Score]:
         scores, rows = [], CachedRows(model.tables[INPUT])
         for questions, others in zip(self.unseen, baselines, strict=True):
+            if isinstance(questions, HeldEdges):
+                count, auc = _count(questions), float(questions.scores(model).mean())
+                scores.append(Score(questions.file, "links", count, count, {"auc": auc}))
+                continue
             if isinstance(questions, NextItems):
                 cases = questions.cases(model.tokens)
                 others = {
@@ -98,13 +120,23 @@ def _recommender(model: Stored, counts: Array, ranking: Ranking | None) -> Recom
     return Recommender(own.tables, counts, own.model, ranking)
 
 
-def _count(questions: Questions) -> int:
+def _means(values: Array) -> list[float]:
+    """The mean of all the cases' values, and then of each part's."""
+    parts = (values[first::_PARTS] for first in range(_PARTS))
+    return [float(it.mean()) if len(it) else 0.0 for it in (values, *parts)]
+
+
+def _count(questions: Judged) -> int:
+    if isinstance(questions, HeldEdges):
+        return len(questions.edges)
     if isinstance(questions, Analogies):
         return sum(map(len, questions.sections.values()))
     return len(questions.last if isinstance(questions, NextItems) else questions.pairs)
 
 
-def _some(questions: Questions, which: Array) -> Questions:
+def _some(questions: Any, which: Array) -> Any:
+    if isinstance(questions, HeldEdges):
+        return replace(questions, edges=questions.edges[which])
     if isinstance(questions, Analogies):
         flags = iter(which)
         kept = {name: [q for q in its if next(flags)] for name, its in questions.sections.items()}
@@ -119,4 +151,5 @@ def _some(questions: Questions, which: Array) -> Questions:
     lengths = np.diff(questions.starts)
     previous, last = questions.previous.filter(which), questions.last.filter(which)
     items = questions.items.filter(which.repeat(lengths))
-    return NextItems(questions.file, previous, last, items, running_total(lengths[which]))
+    starts = running_total(lengths[which])
+    return replace(questions, previous=previous, last=last, items=items, starts=starts)

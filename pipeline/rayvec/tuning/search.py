@@ -46,6 +46,13 @@ def trial_folder(folder: Location, trial: Trial) -> Location:
     return folder / f"trial-{trial.number}"
 
 
+def run_options(config: Config, corpus: Corpus, trial: Trial, output: Location) -> dict[str, Any]:
+    """The options of a run with a trial's settings, on the prepared corpus."""
+    options = {k: v for k, v in config.given.items() if k not in vars(config.input)}
+    cuts = {name: vars(corpus.options)[name] for name in ("min_count", "max_vocab")}
+    return options | cuts | {"eval": (), "output": output.uri, **trial.settings}
+
+
 def described(settings: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in settings.items())
 
@@ -64,6 +71,7 @@ class Search:
     progress: Progress
     began: float  # when the study would have, had it never been interrupted
     check_lease: Callable[[], None]
+    retrains: bool  # whether the best trial's settings are trained once more, on all the data
     running: list[tuple[Future, Trial]] = field(default_factory=list)
 
     def run(self) -> None:
@@ -106,7 +114,9 @@ class Search:
 
     def _seconds_left(self) -> float | None:
         _, budget = limits_of(self.config)
-        return budget and budget * (1 - _KEPT_FOR_THE_END) - (time.monotonic() - self.began)
+        best, spent = self.study.best, time.monotonic() - self.began
+        last_run = best.seconds if best and self.retrains else 0.0
+        return budget and budget * (1 - _KEPT_FOR_THE_END) - spent - last_run
 
     def _cost(self, settings: dict[str, Any]) -> float:
         corpus, options = self.corpus, replace(self.config.model, **settings)
@@ -126,7 +136,10 @@ class Search:
         affordable = _MOST_COST * self._cost(self.space.start)
         rates = [it.seconds / self._cost(it.settings) for it in trials if it.state == "finished"]
         if budget and left and rates:
-            affordable = min(left, budget * _MOST_OF_BUDGET) / statistics.median(rates)
+            seconds = left
+            if self.retrains and (best := self.study.best):  # if it wins, it is trained twice
+                seconds = min(left, (left + best.seconds) / 2)
+            affordable = min(seconds, budget * _MOST_OF_BUDGET) / statistics.median(rates)
         for settings in self.space.proposals(trials):
             if self._cost(settings) <= affordable:
                 trials.append(Trial(len(trials) + 1, settings))
@@ -138,11 +151,8 @@ class Search:
         self.progress.stage(f"trial {trial.number}: {described(trial.settings)}")
         early = [it.early_score for it in self.study.trials if it.early_score is not None]
         may_stop = self.study.best is not None or bool(self.running)
-        options = {k: v for k, v in self.config.given.items() if k not in vars(self.config.input)}
-        options |= {"eval": (), **trial.settings}
-        options["output"] = trial_folder(self.folder, trial).uri
+        options = run_options(self.config, self.corpus, trial, trial_folder(self.folder, trial))
         options["address"] = PROCESS if self.claim else self.address
-        options |= {name: vars(self.corpus.options)[name] for name in ("min_count", "max_vocab")}
         bar = (
             statistics.median(early) if early[_TRIALS_BEFORE_STOPPING - 1 :] and may_stop else None
         )
@@ -151,15 +161,17 @@ class Search:
         return self.runtime.submit(run_trial, task, self.claim) if self.claim else run_trial(task)
 
     def _record(self, trial: Trial) -> None:
-        before = self.study.best
         self.study.trials[trial.number - 1] = trial
         self._save()
         best = self.study.best
-        for other in (trial, before):
-            if other and other is not best:
+        is_open = self.study.trials[0].state == "running"  # any trial may yet be its best rival
+        for other in self.study.trials:
+            if other is not best and other.state != "running" and not (is_open and other.score):
                 trial_folder(self.folder, other).remove()
         ending = _ENDINGS.get(trial.state) or f"scored {trial.score:.4f}"
         lead = f"; the best is {best.score:.4f}" if best and best is not trial else ""
+        if best and (trial.score or 0) > (best.score or 0):
+            lead = ", which chance could explain" + lead
         lead = lead or ", the best so far" * (best is trial)
         self.progress.note(f"trial {trial.number}, {trial.seconds:.0f} s: {ending}{lead}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import optuna
 from optuna.distributions import (
@@ -20,15 +20,17 @@ from rayvec.options import ModelOptions
 from rayvec.store.study import Trial
 from rayvec_workers.method.generator import derive
 
-# For words, and for sessions.
-_RANGES: dict[str, tuple[Any, Any]] = {
-    "window": ((2, 15), (2, 20)),
-    "negative": ((3, 30), (10, 100)),
-    "ns_exponent": ((0.25, 1.0), (-0.5, 1.0)),
-    "sample": ([1e-3, 3e-4, 1e-4, 3e-5], [0.0, 1e-3, 1e-4]),
-    "lr": ((0.015, 0.15), (0.02, 0.15)),
-    "epochs": ((3, 30), (10, 150)),
-    "context": (None, ["before", "both"]),
+Kind: TypeAlias = Literal["words", "sessions", "graph"]
+
+# For each of those kinds of input.
+_RANGES: dict[str, tuple[Any, Any, Any]] = {
+    "window": ((2, 15), (2, 20), (3, 15)),
+    "negative": ((3, 30), (10, 100), (3, 20)),
+    "ns_exponent": ((0.25, 1.0), (-0.5, 1.0), (0.0, 1.0)),
+    "sample": ([1e-3, 3e-4, 1e-4, 3e-5], [0.0, 1e-3, 1e-4], [0.0, 1e-3]),
+    "lr": ((0.015, 0.15), (0.02, 0.15), (0.004, 0.04)),
+    "epochs": ((3, 30), (10, 150), (1, 3)),
+    "context": (None, ["before", "both"], None),
 }
 _RANDOM_TRIALS = 3  # before the search learns from its results; few, as trials are dear
 _PROPOSALS = 50
@@ -41,12 +43,13 @@ class Space:
     seed: int
 
     @classmethod
-    def of(cls, start: ModelOptions, fixed: Collection[str], for_sessions: bool) -> Space:
+    def of(cls, start: ModelOptions, fixed: Collection[str], kind: Kind) -> Space:
         """Each range is widened to hold the first trial's value."""
         values, ranges = vars(start) | {"lr": start.rates[0]}, dict[str, BaseDistribution]()
-        unused = ("negative", "ns_exponent") if start.loss == "hs" else ()
-        for name, both in _RANGES.items():
-            value, usual = values[name], both[for_sessions]
+        unused: tuple[str, ...] = ("negative", "ns_exponent") if start.loss == "hs" else ()
+        unused += ("context",) if start.is_unordered else ()
+        for name, by_kind in _RANGES.items():
+            value, usual = values[name], by_kind[get_args(Kind).index(kind)]
             if name in fixed or name in unused or usual is None or value == "all":
                 continue
             if isinstance(usual, list):

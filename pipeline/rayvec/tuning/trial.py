@@ -8,7 +8,7 @@ from typing import Any
 
 from rayvec.config import make_config
 from rayvec.store.study import Trial
-from rayvec.training.job import run_training
+from rayvec.training.job import TrialRules, run_training
 from rayvec.tuning.judge import Judge
 from rayvec.vectors.loading import open_model
 from rayvec.vectors.model import Vectors
@@ -45,16 +45,18 @@ def run_trial(task: TrialTask) -> Trial:
 
     def judge_early(_: object, vectors: Vectors) -> None:
         nonlocal trial
-        score, _ = task.judge.score(vectors._stored, task.counts, early=True)
+        score = task.judge.score(vectors._stored, task.counts, early=True).score
         trial = replace(trial, early_score=score)
         if task.bar is not None and score < task.bar:
             trial = replace(trial, state="poor")
             raise _CutShort
 
     try:
-        folder = run_training(task.corpus, config, on_epoch=judge_early, trial_epochs=is_judged)
-        score, ranking = task.judge.score(open_model(folder), task.counts, early=False)
-        trial = replace(trial, state="finished", score=score, ranking=ranking)
+        folder = run_training(
+            task.corpus, config, on_epoch=judge_early, trial=TrialRules(is_judged)
+        )
+        verdict = task.judge.score(open_model(folder), task.counts, early=False)
+        trial = replace(trial, state="finished", **verdict._asdict())
     except DivergedError:
         trial = replace(trial, state="diverged")
     except _CutShort:

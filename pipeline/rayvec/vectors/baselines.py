@@ -2,6 +2,7 @@
 
 Two items up to three apart in a session count 1/distance. An item's counts are scaled to sum to 1.
 They are counted forwards or both ways, and asked with the last item or with the fading history.
+In a basket, which has no order, any two items count once, and the whole basket asks.
 """
 
 from __future__ import annotations
@@ -28,35 +29,50 @@ _PAIR_BYTES = 64  # in the driver, with the copies that adding and scaling make
 _CELLS = 2**22  # of scores at once
 
 
+def popularity_places(counts: Array, cases: Cases) -> dict[str, Array]:
+    scores = sparse.csr_array((len(cases), len(counts)))
+    return {"popularity": _places(scores, cases, _ranks(counts))}
+
+
 def baseline_places(
     corpus: Corpus, holdout: Holdout, cases: Cases, runtime: Runtime, progress: Progress
 ) -> dict[str, Array]:
     """Each baseline's places of the targets. Ties go to the more popular item."""
     counts = holdout.trained_counts(corpus.counts)
-    ranks = np.empty(len(counts), np.int64)
-    ranks[np.argsort(-counts, kind="stable")] = np.arange(len(counts))
-    popularity = _places(sparse.csr_array((len(cases), len(ranks))), cases, ranks)
-
+    popularity, ranks = popularity_places(counts, cases), _ranks(counts)
     asked, room = np.unique(cases.histories.items), available_memory() / 2
     after, before = (sparse.csr_array((len(asked), corpus.words)) for _ in range(2))
-    shared = (corpus.folder / ENCODED, holdout, asked, corpus.words)
+    shared = (corpus.folder / ENCODED, holdout, asked, corpus.words, cases.unordered)
     for later, earlier in runtime.map(_count_pairs, corpus.files, *shared):
         after, before = after + later, before + earlier
         if (after.nnz + before.nnz) * _PAIR_BYTES > room:
             progress.warn("Co-occurrence counts do not fit in memory. Score fewer sessions.")
-            return {"popularity": popularity}
+            return popularity
+    ways = {"forwards": after, "both ways": after + before}
+    sources = {"last item": 0.0, "history": FADE}
+    if cases.unordered:
+        ways, sources = {"any order": after}, {"basket": 1.0}
     places = {}
-    for way, pairs in (("forwards", after), ("both ways", after + before)):
+    for way, pairs in ways.items():
         shares = sparse.diags_array(1 / pairs.sum(axis=1).clip(1)) @ pairs
-        for source, fade in (("last item", 0.0), ("history", FADE)):
+        for source, fade in sources.items():
             places[f"counts: {way}, {source}"] = _ask(shares.tocsr(), asked, cases, fade, ranks)
-    return places | {"popularity": popularity}
+    return places | popularity
+
+
+def _ranks(counts: Array) -> Array:
+    ranks = np.empty(len(counts), np.int64)
+    ranks[np.argsort(-counts, kind="stable")] = np.arange(len(counts))
+    return ranks
 
 
 def _count_pairs(
-    file: EncodedFile, folder: Location, holdout: Holdout, asked: Array, words: int
+    file: EncodedFile, folder: Location, holdout: Holdout, asked: Array, words: int, unordered: bool
 ) -> list[Any]:
-    """What follows each of the asked items in one file, and what comes before it."""
+    """What follows each of the asked items in one file, and what comes before it.
+
+    Without an order, the first of these has all that shares a line with the item.
+    """
     pieces = Pieces.read(folder, file)
     keep = pieces.tokens < words
     keep[holdout.places.get(file.name, [])] = False
@@ -64,6 +80,13 @@ def _count_pairs(
     items, lengths = pieces.tokens, np.diff(pieces.line_starts)
     lines, is_asked = np.repeat(np.arange(len(lengths)), lengths), np.isin(items, asked)
     sums = [sparse.csr_array((len(asked), words)) for _ in range(2)]
+    if unordered:
+        baskets = sparse.csr_array(
+            (np.ones(len(items)), (lines, items)), (len(lengths), words)
+        ).sign()
+        together = (baskets[:, asked].T @ baskets).tocoo()
+        together.data[asked[together.coords[0]] == together.coords[1]] = 0
+        return [together.tocsr(), sums[1]]
     for gap, weight in _WEIGHTS.items():
         pairs = np.flatnonzero((lines[:-gap] == lines[gap:]) & (items[:-gap] != items[gap:]))
         for side, (own, other) in enumerate([(0, gap), (gap, 0)]):

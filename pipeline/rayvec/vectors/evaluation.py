@@ -45,22 +45,25 @@ class Score:
             return f"recall@{first.k} of {first.method}", first.recall
         return next(iter(self.metrics.items()))
 
-    @property
-    def brief(self) -> str:
-        name, value = self.headline
-        return f"{self}; {name} {shown_metric(name, value)}" if self.recall else str(self)
-
     def lines(self) -> list[str]:
         """The score, and below it its details."""
         details = [*self.sections, *self.recall, *filter(None, [self.verdict])]
         return [str(self), *(f"  {detail}" for detail in details)]
 
-    def __str__(self) -> str:
+    @property
+    def figures(self) -> str:
+        """For sessions, the recall comes first: the others pass over cases with unknown items."""
         figures = ", ".join(f"{name} {shown_metric(name, it)}" for name, it in self.metrics.items())
+        if not self.recall:
+            return figures
+        name, value = self.headline
+        return f"{name} {shown_metric(name, value)} of all cases; by cosine, {figures}"
+
+    def __str__(self) -> str:
         share = self.covered / max(1, self.questions)
         unseen = f", {self.unseen:,} of them with unseen tokens" if self.unseen else ""
         return (
-            f"{os.path.basename(self.name)}: {figures} "
+            f"{os.path.basename(self.name)}: {self.figures} "
             f"(coverage {share:.1%}: {self.covered:,} of {self.questions:,}{unseen})"
         )
 
@@ -217,9 +220,11 @@ def _similarity(asked: _Asked, rated: RatedPairs) -> Score:
 
 
 def _cosine_places(cases: Cases, rows: Rows, limit: int | None) -> Array:
-    """Among the neighbours of the history's last known item, without the history's own."""
+    """Among the neighbours of the history's last known item, or of a basket's mean. The history's
+    own items are left out."""
     histories = cases.histories
-    queries = Queries(unit(fading_mean(histories, rows, 0.0)), histories.owners, histories.items)
+    vectors = unit(fading_mean(histories, rows, float(cases.unordered)))
+    queries = Queries(vectors, histories.owners, histories.items)
     places = np.full(len(cases), np.inf)
     if len(known := np.flatnonzero((histories.lengths > 0) & (cases.targets >= 0))):
         places[known] = ranks(rows, queries, cases.targets.clip(0), limit)[known]

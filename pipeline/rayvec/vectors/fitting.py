@@ -6,36 +6,50 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rayvec.store.ranking import FADE, Ranking
+from rayvec.store.ranking import Ranking
 from rayvec.vectors.histories import Cases
-from rayvec.vectors.recall import DEPTHS, steady_recall
+from rayvec.vectors.recall import DEPTHS, clearly_better, steady_hits
 from rayvec.vectors.recommending import ItemRows, Recommender, fading_mean
 from rayvec_workers.records import Array
 from rayvec_workers.rows import blocks
 
 _POOL = 100  # candidates for a case: the model's own best. Only the top of a ranking matters.
-_MOST_CASES = 5000
+_LEAST_CASES, _MOST_CASES = 50, 5000
 _PRIOR = 2.0  # times the squared distance from the model's own weights, beside the summed loss
 _LAST_SHARES = (0.5, 1.0, 0.0)  # tried under hierarchical softmax
 
 
-def fit_ranking(recommender: Recommender, cases: Cases, depth: int) -> tuple[Ranking, Array]:
-    """The fitted ranking, and each case's place (as far as `depth`) without its own help.
+def fit_ranking(
+    recommender: Recommender, cases: Cases, inherited: Ranking | None = None
+) -> tuple[Ranking, Array]:
+    """The ranking to use, and each case's place under weights that were fitted without it.
 
-    Each half of the cases is ranked by the other half's weights. The result is their mean.
+    Each half of the cases is ranked by the other half's weights, and the fit is their mean. It
+    replaces an `inherited` ranking if it is clearly better, and the model's own unless it is
+    clearly worse.
     """
-    own = recommender.ranked_by(None)
+    own, standing, depth = (
+        recommender.ranked_by(None),
+        recommender.ranked_by(inherited),
+        max(DEPTHS),
+    )
+    before = standing.places(cases, depth)
+    if len(cases) < _LEAST_CASES:
+        return standing.ranking, before
     fit = (_tree_fitter if own.model.loss == "hs" else _blend_fitter)(own, cases[:_MOST_CASES])
     rankings, places = [fit(half) for half in (0, 1)], np.empty(len(cases))
     for half, ranking in enumerate(reversed(rankings)):
         places[half::2] = own.ranked_by(ranking).places(cases[half::2], depth)
-    return Ranking.of(np.mean([ranking.weights for ranking in rankings], axis=0)), places
+    if not clearly_better(places, before) if inherited else clearly_better(before, places):
+        return standing.ranking, before
+    return own.ranking.with_weights(np.mean([it.weights for it in rankings], axis=0)), places
 
 
 def _tree_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
-    rankings = [Ranking.of([last, 0, 0, 0, 1 - last, 0, 0, 0, 0]) for last in _LAST_SHARES]
+    shares = (0.0,) if own.model.is_unordered else _LAST_SHARES
+    rankings = [own.ranking.with_weights([last, 0, 0, 0, 1 - last, 0, 0, 0, 0]) for last in shares]
     places = {it: own.ranked_by(it).places(cases, max(DEPTHS)) for it in rankings}
-    return lambda half: max(rankings, key=lambda it: steady_recall(places[it][half::2]))
+    return lambda half: max(rankings, key=lambda it: steady_hits(places[it][half::2]).sum())
 
 
 def _blend_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
@@ -48,7 +62,8 @@ def _blend_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
 
     def fit(half: int) -> Ranking:
         mine = usable % 2 == half
-        return Ranking.of(_softmax_weights(features[mine], barred[mine], answers[mine], prior))
+        weights = _softmax_weights(features[mine], barred[mine], answers[mine], prior)
+        return own.ranking.with_weights(weights)
 
     return fit
 
@@ -58,7 +73,8 @@ def _features(own: Recommender, cases: Cases, pool: Array) -> Array:
     items, dim = ItemRows(own.tables[::-1], own.counts), own.tables[0].dim
     distinct = np.unique(pool)
     rows, features = items.take(distinct), np.empty((*pool.shape, 9))
-    means = np.stack([fading_mean(cases.histories, items, fade) for fade in (0.0, FADE)], axis=2)
+    means = np.stack([fading_mean(cases.histories, items, it) for it in (0.0, own.ranking.fade)], 2)
+    means[..., 0] *= not own.model.is_unordered  # a set has no last item, so its weights stay zero
     for some in blocks(len(pool), pool.shape[1] * items.dim):
         candidates = rows[distinct.searchsorted(pool[some])]
         its_u, its_v = candidates[..., :dim], candidates[..., dim : 2 * dim]

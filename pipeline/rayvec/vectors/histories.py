@@ -46,10 +46,11 @@ class Histories:
     def fading(self, fade: float) -> Iterator[tuple[Array, Array, Array]]:
         """For each step back: the histories that long, their item there, and its weight.
 
-        A history's weights sum to 1. With a `fade` of 0, the last item has it all.
+        A history's weights sum to 1. With a `fade` of 0, the last item has it all, and with
+        1, all weigh the same.
         """
-        lengths = self.lengths.clip(max=_STEPS_BACK if fade else 1)
-        totals = np.append(0, np.cumsum(fade ** np.arange(_STEPS_BACK)))[lengths]
+        lengths = self.lengths if fade == 1 else self.lengths.clip(max=_STEPS_BACK if fade else 1)
+        totals = np.append(0, np.cumsum(fade ** np.arange(lengths.max(initial=0))))[lengths]
         for back in range(lengths.max(initial=0)):
             owners = np.flatnonzero(lengths > back)
             yield (
@@ -63,19 +64,20 @@ class Histories:
 class Cases:
     histories: Histories
     targets: Array  # the row of each one's next item, or −1 if it is unknown
+    unordered: bool = False  # whether they are baskets
 
     @classmethod
-    def of(cls, items: Array, starts: Array) -> Cases:
+    def of(cls, items: Array, starts: Array, unordered: bool = False) -> Cases:
         """From sessions that are not empty, and that end with their target."""
         history = items.astype(np.int64)
         targets, history[starts[1:] - 1] = history[starts[1:] - 1], -1
-        return cls(Histories.of(history, starts), targets)
+        return cls(Histories.of(history, starts), targets, unordered)
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def __getitem__(self, which: slice | Array) -> Cases:
-        return Cases(self.histories[which], self.targets[which])
+        return Cases(self.histories[which], self.targets[which], self.unordered)
 
     def places(self, answers: Array, scores: Array) -> Array:
         """Each target's place among its answers, from 1; infinite if it is not there."""

@@ -9,11 +9,13 @@ import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
 from rayvec.corpus.subwords import Subwords
 from rayvec.readers.compression import Member, members
 from rayvec.store import runs
 from rayvec.store.runs import Run
+from rayvec.store.seals import check_files
 from rayvec.vectors.cached import CachedRows
 from rayvec.vectors.composed import AttributeRows, SubwordRows
 from rayvec.vectors.formats import fasttext
@@ -59,30 +61,42 @@ def open_model(path: Location) -> Stored:
         (path / name).exists() for name in (runs.MANIFEST, runs.WORK, "corpus.json")
     ):
         return without_repeats(read_parquet(path, parts))
-    return open_run(Run.open(path))
+    (run := Run.open(path)).check()
+    return open_run(run)
+
+
+def check_whole(run: Run) -> None:
+    """Reads all of a run, and refuses it if any part is damaged."""
+    run.check()
+    check_files(run.folder, [runs.REPORT], None)
+    model = open_run(run)
+    model.report(), model.phrases(), model.nodes()
+    for table in range(len(run.parts)):
+        for _ in ParquetRows(run.files(table), model.dim).blocks():
+            pass
 
 
 def open_run(run: Run) -> Stored:
     model = run.spec.model
     stored = read_parquet(run.folder, run.files(INPUT), model.dim)
     tables = list(stored.tables)
-    if model.loss == "ns" and run.files(OUTPUT)[0].exists():  # queries do without them
+    if model.loss == "ns":
         tables.append(ParquetRows(run.files(OUTPUT), model.dim))
-    if len(stored.tokens) != (tokens := run.words + run.listed):
-        raise DamagedFileError.at(
-            run.folder, f"it has {len(stored.tokens):,} of {tokens:,} vectors"
-        )
+    for rows in tables:
+        if rows.count != (tokens := run.words + run.listed):
+            raise DamagedFileError.at(run.folder, f"it has {rows.count:,} of {tokens:,} vectors")
     return dataclasses.replace(
         stored,
         tables=tables,
         files=[file for table in range(len(run.parts)) for file in run.files(table)],
         identity=run.id,
         spec=run.spec,
-        phrases=functools.partial(_phrases, run.phrase_file()),
+        phrases=functools.partial(_phrases, run),
         report=functools.partial(_report, run),
         nodes=functools.partial(_nodes, run),
         ranking=lambda: run.ranking,
         listed=run.listed,
+        extra=functools.partial(_extra, run),
         subwords=functools.cache(functools.partial(_subwords, run)),
         attributes=functools.partial(_attributes, run),
     )
@@ -106,14 +120,24 @@ def _attributes(run: Run) -> AttributeRows | None:
     return AttributeRows(held.tokens, [*held.tables, *[ParquetRows(outputs, dim)] * bool(outputs)])
 
 
-def _phrases(file: Location | None) -> list[Phrase]:
+def _phrases(run: Run) -> list[Phrase]:
     from rayvec.corpus.phrase_table import read_phrases
 
-    return read_phrases(file) if file else []
+    if runs.PHRASES not in run.extras:
+        return []
+    _check_unchanged(run)
+    return read_phrases(run.folder / runs.PHRASES)
+
+
+def _extra(run: Run, name: str) -> pa.Buffer | None:
+    if name not in run.extras:
+        return None
+    _check_unchanged(run)
+    return (run.folder / name).read()
 
 
 def _nodes(run: Run) -> ParquetRows | None:
-    if run.spec.model.loss != "hs" or not run.files(OUTPUT)[0].exists():
+    if run.spec.model.loss != "hs":
         return None
     nodes = ParquetRows(run.files(OUTPUT), run.spec.model.dim)
     _check_unchanged(run)

@@ -43,5 +43,6 @@ class Lookup:
         texts = {at: as_text(tokens[at]) for at in np.flatnonzero(ids < 0).tolist()}
         words = {at: text for at, text in texts.items() if text and len(text) <= MAX_TOKEN_BYTES}
         if words and (held := self.subwords()):
-            values[list(words)], composed[list(words)] = held.vectors_of([*words.values()]), True
+            values[list(words)] = held.vectors_of(self.index.spelled([*words.values()]))
+            composed[list(words)] = True
         return ids, values, composed

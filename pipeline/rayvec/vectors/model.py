@@ -71,11 +71,13 @@ def _check_counts(**values: Any) -> None:
             raise RayvecError(f"{name} must be a whole number from 1, not {shown(value)}.")
 
 
-def _needed(module: str, extra: str) -> Any:
+def _needed(module: str, package: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise RayvecError(f"This needs {extra}. Install it, or rayvec[{extra}].") from error
+        raise RayvecError(
+            f"This needs {package}. Install it with `pip install {package}`."
+        ) from error
 
 
 class Vectors:
@@ -88,7 +90,7 @@ class Vectors:
     _temporary: object = None  # a folder that must live as long as these vectors
 
     def __init__(self, stored: Stored) -> None:
-        self._stored, self._index = stored, TokenIndex(stored.tokens)
+        self._stored, self._index = stored, TokenIndex(stored.tokens, stored.input_options)
         self._rows = CachedRows(stored.tables[INPUT])
         self._lookup = Lookup(self._index, self._rows, stored.subwords)
 
@@ -319,6 +321,7 @@ class Vectors:
         for depth in depths or [0]:
             _check_counts(topn=depth)
         model, scores = self._stored, []
+        settings = model.spec.model if model.spec else None
         reading = session_options(model.input_options, options)
         with contextlib.ExitStack() as stack:
             if train is not None:
@@ -327,7 +330,7 @@ class Vectors:
                 trained = model.input_options if model.spec else reading
                 baselines = stack.enter_context(baselines_from(train, trained))
             for file in files:
-                questions, others = read_questions(Location.of(file), reading, kind), {}
+                questions, others = read_questions(Location.of(file), reading, kind, settings), {}
                 if isinstance(questions, NextItems):
                     if model.predicting_rows and limit is None:
                         cases = questions.cases(model.tokens)

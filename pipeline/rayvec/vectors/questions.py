@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import itertools
 import logging
 import re
@@ -15,8 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.sessions import group_sessions
-from rayvec.options import InputOptions
-from rayvec.progress import printable
+from rayvec.options import READING_RULES, InputOptions, ModelOptions
 from rayvec.readers.compression import members
 from rayvec.readers.decoding import BETWEEN_LINES, stream_chunks
 from rayvec.readers.files import PART_BYTES, format_of, plan_parts, read_parts
@@ -27,7 +27,8 @@ from rayvec.readers.tokens import running_total, tokenize
 from rayvec.store.account import Account
 from rayvec.store.token_columns import TEXT, positions
 from rayvec.vectors.histories import Cases
-from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.errors import RayvecError, printable, shown
+from rayvec_workers.method.generator import SETS, shuffled_lines
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
@@ -35,7 +36,7 @@ KINDS = ("auto", "analogy", "similarity", "sessions")
 _RATING = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _BAD_RATING = re.compile(r"^\W*(nan?|n/a|null|none|inf(inity)?|\d.*|#.*)?$|\d[.,]\d", re.IGNORECASE)
 _SEPARATORS = ("\t", ";", ",", "|", " ")
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _FEW_LINES = 200, 10
 _GUESSED = (
     " (It was read as sessions. A line of a similarity file is two words and then a rating; "
     "--kind says what the file is.)"
@@ -67,9 +68,20 @@ class NextItems:
     # Each as far as the last item that is new to it, as a history's own are never recommended.
     items: pa.Array
     starts: Array
+    unordered: bool = False  # whether they are baskets, whose last item was drawn at random
 
     @classmethod
-    def of(cls, file: str, tokens: pa.Array, edges: Array) -> NextItems:
+    def of_baskets(cls, file: str, tokens: pa.Array, edges: Array) -> NextItems:
+        """Each basket's distinct items, in a random order that does not depend on the file's."""
+        names = tokens.unique().sort()
+        owners = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+        pairs = np.unique(owners << 32 | positions(tokens, names))
+        edges = (pairs >> 32).searchsorted(np.arange(len(edges)))
+        shuffled = names.take(shuffled_lines(SETS, pairs.astype(np.int32), edges))
+        return cls.of(file, shuffled, edges, unordered=True)
+
+    @classmethod
+    def of(cls, file: str, tokens: pa.Array, edges: Array, unordered: bool = False) -> NextItems:
         """From sessions that are not empty: tokens[edges[i]] to tokens[edges[i + 1]]."""
         ids = tokens.dictionary_encode().indices.to_numpy()
         places, last = np.arange(len(ids)), edges[1:] - 1
@@ -80,12 +92,11 @@ class NextItems:
         np.maximum.at(ends, owners[firsts], firsts)
         items = tokens.filter(usable[owners] & (places <= ends[owners]))
         starts = running_total((ends + 1 - edges[:-1])[usable])
-        return cls(
-            file, tokens.take(run_start[usable] - 1), tokens.take(last[usable]), items, starts
-        )
+        previous = tokens.take(run_start[usable] - 1)
+        return cls(file, previous, tokens.take(last[usable]), items, starts, unordered)
 
     def cases(self, vocabulary: pa.Array) -> Cases:
-        return Cases.of(positions(self.items, vocabulary), self.starts)
+        return Cases.of(positions(self.items, vocabulary), self.starts, self.unordered)
 
 
 Questions: TypeAlias = Analogies | RatedPairs | NextItems
@@ -98,14 +109,20 @@ def session_options(trained: InputOptions, given: Mapping[str, Any]) -> InputOpt
     tokenizer = {} if trained.lacks_tokenizer else {"tokenizer": trained.tokenizer}
     tokenizer = {} if given.get("token_separator") else tokenizer
     options = make_config({"lowercase": trained.lowercase, **tokenizer, **given}).input
-    return replace(options, tokenizer_version=trained.tokenizer_version)
+    rules = {name: getattr(trained, name) for name in READING_RULES}
+    return replace(options, **rules)
 
 
-def read_questions(path: Location, options: InputOptions, kind: str = "auto") -> Questions:
+def read_questions(
+    path: Location, options: InputOptions, kind: str = "auto", model: ModelOptions | None = None
+) -> Questions:
+    """Reads a file of any kind. `model` has the settings of the run that is to be scored."""
+    model = model or ModelOptions()
+    sessions = functools.partial(_sessions, path, options, model.is_unordered)
     if kind not in KINDS:
         raise RayvecError(f"--kind must be one of {', '.join(KINDS)}, not {shown(kind)}.")
     if kind == "sessions" or (kind == "auto" and not _is_lines(path, options)):
-        return _sessions(path, options)
+        return sessions()
     sample = list(itertools.islice(_lines(path, options), _SAMPLE_LINES))
     if not sample:
         raise RayvecError(f"{path} holds no questions. Check the path.")
@@ -120,21 +137,46 @@ def read_questions(path: Location, options: InputOptions, kind: str = "auto") ->
     )
     if kind == "auto":
         rows = [_fields(text, four) for _, text in sample if not text.startswith(":")]
-        # Sessions of integer ids would pass for rated pairs, but for their "words".
-        pairs = [_pair(_fields(text, rated)) or ("0", "0", 0) for _, text in sample]
+        pairs = [_pair(_fields(text, rated)) for _, text in sample]
         if _is_table(sample, options, own + _SEPARATORS[:4]):
-            return _sessions(path, options)
+            return sessions()
         if len(rows) < len(sample) and _mostly([len(row) == 4 for row in rows]):
             kind = "analogy"
-        elif _mostly([not (a + b).isdigit() for a, b, _ in pairs]):
+        elif _mostly([bool(pair and _is_rated(*pair)) for pair in pairs]):
             kind = "similarity"
-        elif all(len(row) == 4 and not any(map(_RATING.fullmatch, row)) for row in rows):
+        elif not model.is_for_sessions and _are_analogies(rows, path):
             kind = "analogy"
         else:
-            return _sessions(path, options, _GUESSED)
+            return sessions(_GUESSED)
     if kind == "analogy":
         return _analogies(path, _lines(path, options), four)
     return _rated_pairs(path, _lines(path, options), rated)
+
+
+def _is_rated(first: str, second: str, rating: float) -> bool:
+    """Whether these are a rated pair, and not the first three ids of a session."""
+    return rating % 1 != 0 or (abs(rating) <= 100 and not (first + second).isdigit())
+
+
+def _are_analogies(rows: list[list[str]], path: Location) -> bool:
+    """Whether lines with no section above them are analogies, and not sessions of four items.
+
+    Analogies use the same pairs again and again, and a word keeps its partner.
+    """
+    if not all(len(row) == 4 and not any(map(_RATING.fullmatch, row)) for row in rows):
+        return False
+    pairs = {pair for a, b, c, d in rows for pair in ((a, b), (c, d))}
+    if len(pairs) <= min(len(rows), 1.2 * len(dict(pairs))):
+        return True
+    if _mostly([bool(re.search(r"\d", word)) for row in rows for word in row]):
+        return False
+    if len(rows) > _FEW_LINES:
+        raise RayvecError(
+            f"Each line of {path} has four words, and so may be an analogy or a session. For "
+            "analogies, put the line `: all` at its top. For sessions, train with --config "
+            "sessions, or score it with `rayvec eval --kind sessions`."
+        )
+    return True
 
 
 def _is_table(sample: list[Line], options: InputOptions, separators: tuple[str, ...]) -> bool:
@@ -234,7 +276,7 @@ def _analogies(path: Location, lines: Iterator[Line], separator: str) -> Analogi
     return Analogies(str(path), sections)
 
 
-def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItems:
+def _sessions(path: Location, options: InputOptions, unordered: bool, hint: str = "") -> NextItems:
     """Reads held-out sessions. `hint` is added to the message if that fails."""
     options = replace(options, edges=False)
     source, reading = resolve(path), Reading(options)
@@ -248,6 +290,8 @@ def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItem
             batches = list(group_sessions(list(map(pa.table, batches)), reading))
     except RayvecError as error:
         raise RayvecError(f"{error}{hint}") from error
+    if reading.findings.tells_decimals_apart and not options.keeps_decimals:
+        return _sessions(path, replace(options, keeps_decimals=True), unordered, hint)
     for warning in reading.account.warnings:
         logging.getLogger("rayvec").warning("warning: %s", printable(warning))
     runs = [tokenize([words], options) for words in batches]
@@ -255,7 +299,8 @@ def _sessions(path: Location, options: InputOptions, hint: str = "") -> NextItem
     starts = running_total(np.array(list(map(len, items)), np.int64))
     breaks = [run.breaks + start for run, start in zip(runs, starts, strict=False)]
     tokens = pa.chunked_array(items, TEXT).combine_chunks()
-    sessions = NextItems.of(str(path), tokens, np.unique(np.concatenate([[0], *breaks])))
+    edges = np.unique(np.concatenate([[0], *breaks]))
+    sessions = (NextItems.of_baskets if unordered else NextItems.of)(str(path), tokens, edges)
     if not len(sessions.last):
         raise RayvecError(
             f"{path} holds no analogies, no rated pairs, and no session of two different items. "

@@ -37,9 +37,10 @@ class Recall:
         )
 
 
-def steady_recall(places: Array) -> float:
-    """The mean recall at several depths. It varies less by chance than one, so choices go by it."""
-    return float(np.mean([places <= k for k in DEPTHS])) if len(places) else 0.0
+def steady_hits(places: Array) -> Array:
+    """Each case's share of `DEPTHS` at which it is a hit. That varies less by chance than a hit at
+    one depth, so choices go by it."""
+    return np.mean([places <= k for k in DEPTHS], axis=0)
 
 
 def recalls(places: Mapping[str, Array], depths: Sequence[int]) -> list[Recall]:
@@ -66,3 +67,9 @@ def verdict(places: Mapping[str, Array], k: int) -> str | None:
         f"here: recall@{k} is {hits[best].mean():.1%} against {hits[own].mean():.1%}"
         + ("." if is_clear else ", which chance could explain.")
     )
+
+
+def clearly_better(places: Array, other: Array) -> bool:
+    """Whether a method beats another on the same cases, by more than chance could explain."""
+    leads = steady_hits(places) - steady_hits(other)
+    return bool(leads.sum() > _Z * math.sqrt(leads @ leads))

@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow.compute as pc
 
-from rayvec.progress import printable
 from rayvec.vectors.stored import Rows, Stored
-from rayvec_workers.errors import shown
+from rayvec_workers.errors import printable, shown
 from rayvec_workers.records import Array
 
 

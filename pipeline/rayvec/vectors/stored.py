@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import mmap
+import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ import pyarrow as pa
 from rayvec.options import InputOptions
 from rayvec.store.ranking import Ranking
 from rayvec.store.specs import RunSpec
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.records import Array
 from rayvec_workers.rows import blocks
 from rayvec_workers.storage.location import Location
@@ -59,6 +60,7 @@ class Stored:
     listed: int = 0  # the last so many tokens were never seen, and only --attributes knows them
     subwords: Callable[[], SubwordRows | None] = lambda: None
     attributes: Callable[[], AttributeRows | None] = lambda: None
+    extra: Callable[[str], pa.Buffer | None] = lambda _: None  # reads one of `runs.EXTRAS`
 
     @property
     def words(self) -> int:
@@ -116,13 +118,14 @@ class ChosenRows:
 
 
 class ScratchRows:
-    """Rows parsed from a file that has no index: in memory if few, else in a temporary file."""
+    """Rows parsed from a file that has no index: in memory if few, else in a temporary file.
+
+    That is read without moving its offset, which threads and forked processes share.
+    """
 
     def __init__(self, dim: int) -> None:
-        self.dim, self.count = dim, 0
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (lives with the rows)
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        self.dim, self.count, self._held = dim, 0, bytearray()
+        self._file: BinaryIO | None = None
 
     @classmethod
     def of(cls, rows: Rows) -> ScratchRows:
@@ -132,41 +135,47 @@ class ScratchRows:
         return copy
 
     def append(self, values: Array) -> None:
+        self._held += values.astype(np.float32, copy=False).tobytes()
+        self.count += len(values)
+        if 4 * self.dim * self.count <= _IN_MEMORY:
+            return
         try:
-            self._file.write(values.astype(np.float32, copy=False).tobytes())
+            if not self._file:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives with the rows)
+                weakref.finalize(self, self._file.close)
+            self._file.write(self._held)
+            self._file.flush()
         except OSError as error:
             raise RayvecError(
                 f"Cannot unpack the vectors into {tempfile.gettempdir()}: {error}. "
                 "Make room there, or set TMPDIR."
             ) from error
-        self.count += len(values)
+        self._held = bytearray()
+
+    def _shaped(self, data: Any) -> Array:
+        return np.frombuffer(data, np.float32).reshape(-1, self.dim)
 
     def _read(self, ids: slice) -> Array:
-        with self._lock:
-            self._file.seek(4 * self.dim * ids.start)
-            data = self._file.read(4 * self.dim * (ids.stop - ids.start))
-        return np.frombuffer(data, np.float32).reshape(-1, self.dim)
+        if not self._file:
+            return self._shaped(self._held)[ids].copy()
+        start, stop = 4 * self.dim * ids.start, 4 * self.dim * ids.stop
+        return self._shaped(os.pread(self._file.fileno(), stop - start, start))
 
     def blocks(self) -> Iterator[Array]:
         return map(self._read, blocks(self.count, self.dim))
 
     def take(self, ids: Array) -> Array:
+        if not (self._file and len(ids)):
+            return self._shaped(self._held)[ids]
         if len(ids) > _FEW_ROWS:
-            if 4 * self.dim * self.count <= _IN_MEMORY:
-                return self._read(slice(0, self.count))[ids]
-            with self._lock:
-                self._file.flush()
-                return np.asarray(
-                    np.memmap(self._file, np.float32, "r", 0, (self.count, self.dim))[ids]
-                )
-        rows = [self._read(slice(at, at + 1)) for at in ids.tolist()]
-        return np.concatenate(rows) if rows else np.empty((0, self.dim), np.float32)
+            return self._shaped(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))[ids]
+        return np.concatenate([self._read(slice(at, at + 1)) for at in ids.tolist()])
 
 
 def check_finite(values: Array, first_row: int, label: object) -> Array:
     if not np.isfinite(values).all():
         row = first_row + int(np.argmin(np.isfinite(values).all(axis=1))) + 1
-        raise RayvecError(
+        raise DamagedFileError(
             f"Vector {row:,} of {label} holds a NaN or an infinity: the file is damaged, "
             "or the training that made it diverged. Copy or train it again."
         )

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import shutil
-import uuid
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from rayvec.store import runs
 from rayvec.store.manifests import is_manifest
 from rayvec.store.runs import Run
-from rayvec.store.specs import RunSpec
 from rayvec.store.written import is_in_result
 from rayvec.vectors.stored import Stored
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.storage.local_files import remove_abandoned
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
@@ -25,10 +24,15 @@ _MOST_COPIED_BYTES = 5 * 10**9  # S3 moves an object by a copy, which may be no 
 def write_target(path: Location, model: Stored, fill: Callable[[BinaryIO], None]) -> None:
     _check(path, model)
     pa.default_memory_pool().release_unused()  # what loading the tokens left
+    if path.is_local:
+        # A link stays a link. One to a pipe has no name to follow it to.
+        path = path.real if path.entry() or not path.exists() else path
+        remove_abandoned(path.parent.uri)
     if path.is_local or not path.exists():
         return path.write_with(fill, parts=1)
-    # An object store would commit a failed stream over the old file.
-    detour = path.parent / f".{uuid.uuid4().hex}.partial"
+    # An object store would commit a failed stream over the old file. The detour's name is always
+    # the same, so the next export replaces one that a killed export left.
+    detour = path.parent / f".{path.name}.partial"
 
     def copy(file: BinaryIO) -> None:
         with detour.open() as written:
@@ -59,14 +63,21 @@ def _check(path: Location, model: Stored) -> None:
         raise RayvecError(f"{path} holds the attributes of {model.path}. Name another file.")
     if is_in_result(path):
         raise RayvecError(f"{path} is part of a run or a prepared corpus. Name another file.")
-    if (run := _run_of(model)) and _is_input(path, run):
-        raise RayvecError(f"{path} is the input of the run in {run.folder}. Name another file.")
-    if model.spec and any(map(path.is_same, _listed_input(model.spec))):  # a model in memory
-        raise RayvecError(f"{path} is the input of {model.path}. Name another file.")
+    run = _run_of(model)
+    if (spec := run.spec if run else model.spec) is None:
+        return
+    made = run and (run.folder / runs.MANIFEST).entry()
+    sources = [spec.source, *spec.also_read, *_scored_files(model)]
+    if any(_is_input(path, source, made.modified_ns if made else 0) for source in sources):
+        whose = f"the run in {run.folder}" if run else model.path
+        raise RayvecError(f"{path} is the input of {whose}. Name another file.")
 
 
-def _listed_input(spec: RunSpec) -> list[Location]:
-    return [Location(uri) for uri, *_ in spec.source.get("first_files", [])]
+def _scored_files(model: Stored) -> list[dict[str, Any]]:
+    """The files of --eval. Before format version 4, only the report names them."""
+    is_older = model.spec and model.spec.from_data is None
+    epochs = ((is_older and model.report()) or {}).get("epochs", [{}])
+    return [{"files": 1, "first_files": [[it["name"]]]} for it in epochs[-1].get("eval", [])]
 
 
 def _run_of(model: Stored) -> Run | None:
@@ -77,8 +88,9 @@ def _run_of(model: Stored) -> Run | None:
     return None
 
 
-def _is_input(path: Location, run: Run) -> bool:
-    source, listed = run.spec.source, _listed_input(run.spec)
+def _is_input(path: Location, source: dict[str, Any], made_ns: int) -> bool:
+    """Whether the file is one of those that `source` stands for, in a run made at that time."""
+    listed = [Location(uri) for uri, *_ in source.get("first_files", [])]
     if any(map(path.is_same, listed)):
         return True
     if source.get("files", 0) == len(listed):
@@ -87,7 +99,5 @@ def _is_input(path: Location, run: Run) -> bool:
     folder = listed[0].parent
     while not folder.holds(listed[-1].parent) and folder != folder.parent:
         folder = folder.parent
-    entry, manifest = path.entry(), (run.folder / runs.MANIFEST).entry()
-    return bool(
-        entry and manifest and folder.holds(path) and entry.modified_ns < manifest.modified_ns
-    )
+    entry = path.entry()
+    return bool(entry and folder.holds(path) and entry.modified_ns < made_ns)

@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayvec.options import InputOptions
+from rayvec.readers.words import lower_case
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 
@@ -36,7 +38,10 @@ def as_text(token: object) -> str | None:
 
 
 class TokenIndex:
-    def __init__(self, tokens: pa.Array) -> None:
+    """Finds a token as it is written, or else as training would have spelled it."""
+
+    def __init__(self, tokens: pa.Array, options: InputOptions | None = None) -> None:
+        self.options = options or InputOptions()
         self.tokens, self.holds_integers = tokens, tokens.type == pa.int64()
         self._scans = 0
         self._rows: dict[Token, int] | None = None
@@ -48,8 +53,24 @@ class TokenIndex:
         is_id = re.fullmatch(r"0|-?[1-9][0-9]{0,18}", token) and -(2**63) <= int(token) < 2**63
         return int(token) if is_id else None
 
+    def spelled(self, texts: Sequence[str]) -> list[str]:
+        """With accents composed, and in lower case if the run was."""
+        texts = [unicodedata.normalize("NFC", text) for text in texts]
+        if not self.options.lowercase or all(text == text.lower() for text in texts):
+            return texts
+        return list(lower_case(pa.array(texts), self.options.tokenizer_version).to_pylist())
+
     def find(self, wanted: Sequence[object]) -> Array:
         """Each token's row, or −1."""
+        rows = self._find(wanted)
+        texts = {
+            at: text for at in np.flatnonzero(rows < 0).tolist() if (text := as_text(wanted[at]))
+        }
+        if (spelled := self.spelled(written := [*texts.values()])) != written:
+            rows[list(texts)] = self._find(spelled)
+        return rows
+
+    def _find(self, wanted: Sequence[object]) -> Array:
         keys = list(map(self._key, wanted))
         self._scans += 1
         if self._rows is None and self._scans > _SCANS_BEFORE_INDEXING:
@@ -78,7 +99,7 @@ class TokenIndex:
             return []
         forms = [token.lower(), token.title(), token.upper(), unicodedata.normalize("NFC", token)]
         forms = list(dict.fromkeys([*forms, *(form.replace(" ", "_") for form in forms)]))
-        known = [form for form, row in zip(forms, self.find(forms), strict=True) if row >= 0]
+        known = [form for form, row in zip(forms, self._find(forms), strict=True) if row >= 0]
         frequent = self.tokens[:_SPELLING_CANDIDATES]
         alike = pc.less_equal(pc.abs(pc.subtract(pc.utf8_length(frequent), len(token))), 2)
         spelled = difflib.get_close_matches(token, frequent.filter(alike).to_pylist(), 3, 0.7)

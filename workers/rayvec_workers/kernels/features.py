@@ -37,7 +37,7 @@ _SAMPLES, _PRIVATE_WORDS = 256, 2**12
 def make_composers(model: Model, words: Vocabulary, threads: Threads) -> dict[int, Composer]:
     """For each table that has features."""
     return {
-        table: Composer(features, model.vocabulary_size, model.rows(table), threads)
+        table: Composer(features, len(words.counts), model.rows(table), threads, words.attributes)
         for table, features in enumerate(words.features)
         if features is not None
     }

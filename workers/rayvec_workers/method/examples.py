@@ -54,6 +54,13 @@ class Objective(NamedTuple):
             path_lengths=lengths.astype(np.uint8),
         )
 
+    def chance_loss(self, targets: Array) -> float:
+        """The mean loss of a pair when every score is zero: log 2 for each output row."""
+        outputs = self.most_outputs * 1.0
+        if self.hierarchical and len(targets):
+            outputs = self.path_lengths[targets].mean()
+        return float(outputs * np.log(2))
+
 
 class Examples(NamedTuple):
     """One piece's draws. Position i's window is positions left[i] to right[i], without i."""

@@ -12,7 +12,7 @@ MIX_1 = 0xBF58476D1CE4E5B9
 MIX_2 = 0x94D049BB133111EB
 
 # Separate streams under one seed.
-INITIAL_ROWS, PIECE_KEYS, SHUFFLE, SUBSAMPLE, SCATTER, DITHER, WALKS, HOLDOUT = range(8)
+INITIAL_ROWS, PIECE_KEYS, SHUFFLE, SUBSAMPLE, SCATTER, DITHER, WALKS, HOLDOUT, SETS = range(9)
 
 
 def draw(key: int | Array, counters: Array) -> Array:
@@ -33,6 +33,13 @@ def derive(*parts: int) -> int:
 
 def permutation(key: int, size: int) -> Array:
     return np.argsort(draw(key, np.arange(size)), kind="stable")
+
+
+def shuffled_lines(key: int, ids: Array, line_starts: Array) -> Array:
+    """Each line's ids in a random order, which does not depend on the order that they came in."""
+    lines = np.arange(len(line_starts) - 1, dtype=np.uint64).repeat(np.diff(line_starts)) << 32
+    in_order = np.sort(lines | ids.astype(np.uint64)).astype(ids.dtype)
+    return in_order[np.argsort(lines | draw(key, np.arange(len(ids))) >> 32, kind="stable")]
 
 
 def initial_rows(seed: int, ids: Array, dim: int) -> Array:

@@ -7,25 +7,18 @@ from rayvec_workers.method.sampling import Limits
 from rayvec_workers.records import Array
 
 _CACHED_TOKENS = 2**15  # subsampled at once
-_NEVER = 2**31  # no limit is above it
 
 
-def subsampled(
-    tokens: Array, line_starts: Array, limits: Limits, key: int, left_out: Array
-) -> tuple[Array, Array]:
-    """The tokens that stay, and their lines' starts. Those at the places `left_out` never do."""
+def subsampled(tokens: Array, line_starts: Array, limits: Limits, key: int) -> tuple[Array, Array]:
+    """The tokens that stay, and their lines' starts."""
     bits = np.random.PCG64(key)  # NumPy promises that its raw stream never changes
     kept, starts = np.empty(len(tokens), np.int32), np.zeros(len(line_starts), np.int64)
     tokens, line_starts = readonly(tokens), readonly(line_starts)
     limits = limits._replace(table=readonly(limits.table))
-    left_out, count, line = np.sort(left_out), 0, 0
+    count = line = 0
     for first in range(0, len(tokens), _CACHED_TOKENS):
         some = tokens[first : first + _CACHED_TOKENS]
         chances = bits.random_raw(-(-len(some) // 2)).view(np.uint32) >> 1
-        if len(left_out):
-            chances[left_out[slice(*left_out.searchsorted([first, first + len(some)]))] - first] = (
-                _NEVER
-            )
         count, line = _keep(some, first, chances, limits, line_starts, line, kept, count, starts)
     return starts, kept[:count]
 

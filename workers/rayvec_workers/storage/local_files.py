@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import re
 import shutil
 import stat
+import time
 import uuid
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -24,17 +26,21 @@ def is_partial(name: str) -> bool:
 
 @contextlib.contextmanager
 def create(path: str, durable: bool) -> Iterator[BinaryIO]:
-    """Opens a file to write. One that is replaced keeps its permissions and its links."""
+    """Opens a file to write. One that is replaced keeps its permissions.
+
+    A link is replaced too, and the file that it led to stays as it is.
+    """
     old = os.stat(path) if os.path.exists(path) else None
     if old and not stat.S_ISREG(old.st_mode):  # a pipe or a device is written to, not replaced
         with open(path, "wb") as file:
             yield file
         return
-    path = os.path.realpath(path)
     folder = os.path.dirname(path)
     partial = os.path.join(folder, f".{uuid.uuid4().hex[:12]}.partial")
     try:
         with open(partial, "wb") as file:
+            with contextlib.suppress(OSError):  # some mounts have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)  # which tells `remove_abandoned` that it is in use
             if old:
                 _inherit(file.fileno(), old)
             yield file
@@ -50,6 +56,19 @@ def create(path: str, durable: bool) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(partial)
+
+
+def remove_abandoned(folder: str) -> None:
+    """Removes the partial files in a folder whose writers were killed."""
+    for name in filter(is_partial, os.listdir(folder) if os.access(folder, os.R_OK) else ()):
+        path = os.path.join(folder, name)
+        with contextlib.suppress(OSError), open(path, "r+b") as file:
+            # A living writer is without its lock for a moment, at the start and at the end.
+            for _ in range(2):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)
+                time.sleep(0.25)
+            os.unlink(path)
 
 
 def _inherit(descriptor: int, old: os.stat_result) -> None:

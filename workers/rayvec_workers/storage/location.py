@@ -194,6 +194,17 @@ class Location:
         paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
         return [Location(path) for path in paths if not os.path.exists(path)]
 
+    @property
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self.uri)
+
+    def folder_links(self) -> list[Location]:
+        """This place if it is a link to a folder; otherwise all such links below it."""
+        if self.is_link or not self.is_local:
+            return [self] if self.is_link and self.is_folder() else []
+        paths = (os.path.join(top, name) for top, names, _ in os.walk(self.uri) for name in names)
+        return [Location(path) for path in paths if os.path.islink(path)]
+
     def free_bytes(self) -> int | None:
         """The room in this folder, or None where the storage does not say."""
         with contextlib.suppress(OSError):

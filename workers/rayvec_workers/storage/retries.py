@@ -13,7 +13,7 @@ from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from typing import TypeVar
 
-from rayvec_workers.errors import RayvecError, StorageTimeoutError, shown
+from rayvec_workers.errors import RayvecError, StorageTimeoutError, printable, shown
 
 Result = TypeVar("Result")
 
@@ -22,7 +22,13 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0
 
 _waits = ContextVar("waits", default=True)
 _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
-_warn: ContextVar[Callable[[str], None]] = ContextVar("warn", default=warnings.warn)
+
+
+def _warn_in_python(text: str) -> None:
+    warnings.warn(printable(text), stacklevel=2)
+
+
+_warn: ContextVar[Callable[[str], None]] = ContextVar("warn", default=_warn_in_python)
 
 
 def limit_seconds() -> float:

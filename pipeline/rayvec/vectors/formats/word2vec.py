@@ -15,9 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.progress import printable
 from rayvec.vectors.stored import ScratchRows, check_finite, check_tokens
-from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.errors import RayvecError, printable, shown
 from rayvec_workers.records import Array
 from rayvec_workers.rows import blocks
 

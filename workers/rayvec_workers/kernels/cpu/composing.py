@@ -6,7 +6,8 @@ stiffness λ, a token of load m has already come a share a = 1 − e^(−m·λ) 
 So where S = Σ a over a row's tokens exceeds a limit, the sum would overshoot, and is scaled by
 limit / S.
 A few stiff directions have a λ of their own, and the others share one. As in the merge, a row with
-a share s of the whole load counts as stiffer by κ · s.
+a share s of the whole load counts as stiffer by κ · s. An attribute's row counts as stiffer still:
+it may say nothing of its tokens, and the sum of their changes would then drown each one's own.
 
 A token whose shared rows are mostly crowded would learn slowly, as its own row is only one part of
 the mean. So if each takes a share w of its change, its own row takes 1 + Σ (1 − 2w) changes, and
@@ -28,6 +29,7 @@ from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
 
 _LIMIT = 2.0  # an overshoot of more than this would grow from stretch to stretch
+_ATTRIBUTE_STIFFNESS = 0.2
 _AHEAD = 8  # rows that are prefetched
 _REST = DIRECTIONS - 1  # the last stands for all the directions that are not listed
 
@@ -39,12 +41,16 @@ class Changes(NamedTuple):
     measures: Array  # for each: its change along each listed direction, its load, and each a
     directions: Array  # their rows' addresses
     feedback: float  # κ over the whole load
+    first_bucket: int  # the shared rows before it are attributes'
 
 
 class Composer:
     """For one table. It holds the vectors that it composed last."""
 
-    def __init__(self, features: Features, words: int, rows: int, threads: Threads) -> None:
+    def __init__(
+        self, features: Features, words: int, rows: int, threads: Threads, attributes: int = 0
+    ) -> None:
+        self._first_bucket = words + attributes
         self.features, self.words, self.threads = Features(*map(readonly, features)), words, threads
         self._slots, self._ids = np.zeros(words, np.int32), np.empty(0, np.int32)
         self._numbers = np.zeros(rows, np.uint32)
@@ -95,7 +101,7 @@ class Composer:
         measures = aligned_rows(len(self._ids), 2 * DIRECTIONS)
         rows = addresses(directions, np.arange(DIRECTIONS))
         feedback, target = FEEDBACK / max(float(loads.sum()), 1e-30), mapped(table)
-        changes = Changes(self._before.ctypes.data, measures, rows, feedback)
+        changes = Changes(self._before.ctypes.data, measures, rows, feedback, self._first_bucket)
 
         def measure(at: slice) -> None:
             _measure(self._vectors[at], self._before[at], loads[at], rows, values, measures[at])
@@ -241,7 +247,9 @@ def _hand_back(
                 owner = owners[np.uint64(at)]
                 for i in range(2 * DIRECTIONS):
                     sums[i] += measures[owner, i]
-            added = min(np.float32(changes.feedback * sums[_REST] ** 2), np.float32(stop - first))
+            load, is_attribute = sums[_REST], rows[n] < changes.first_bucket
+            stiffer = changes.feedback * load + _ATTRIBUTE_STIFFNESS * is_attribute
+            added = min(np.float32(stiffer * load), np.float32(stop - first))
             if sums[DIRECTIONS] + added > limit:
                 weights[_REST] = rest = limit / max(limit, sums[DIRECTIONS + _REST] + added)
                 for i in range(_REST):

@@ -1,0 +1,78 @@
+"""Which sessions a model and its ancestors were trained on, so that a refresh is scored on others.
+
+A step of a session is known by a fingerprint: a hash of its item and the three before it, or of
+all before it near the session's start. A run keeps the smallest million of its own fingerprints and
+its ancestors'. That is a fair sample of a large history, and it settles every fingerprint up to
+its largest. The items themselves are not kept.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from rayvec.runtime import Runtime
+from rayvec.store.pieces import EncodedFile, Pieces
+from rayvec.store.prepared import ENCODED, Corpus
+from rayvec_workers.method.generator import draw
+from rayvec_workers.records import Array
+from rayvec_workers.rows import blocks
+from rayvec_workers.storage.location import Location
+
+_KEPT = 2**20
+_ITEMS = 4  # in a fingerprint
+
+
+@dataclass(frozen=True)
+class SeenSessions:
+    prints: Array = field(default_factory=lambda: np.empty(0, np.uint64))  # rising
+
+    def lacks(self, prints: Array) -> Array:
+        """Whether each of these steps is surely not among those seen."""
+        is_settled = prints < self.prints[-1] if len(self.prints) == _KEPT else True
+        return is_settled & ~np.isin(prints, self.prints)
+
+    def with_corpus(self, corpus: Corpus, runtime: Runtime) -> SeenSessions:
+        prints, hashes = self.prints, token_hashes(corpus.tokens())
+        shared = (corpus.folder / ENCODED, hashes, bool(corpus.options.group_by))
+        for found in runtime.map(_prints_of_file, corpus.files, *shared):
+            prints = _smallest(prints, found[found < prints[-1]] if len(prints) == _KEPT else found)
+        return SeenSessions(prints)
+
+
+def token_hashes(tokens: pa.Array) -> Array:
+    """A hash of each token's text, which is the same in every vocabulary."""
+    digests = (
+        hashlib.blake2b(str(token).encode(), digest_size=8).digest()
+        for part in blocks(len(tokens), 64)
+        for token in tokens[part].to_pylist()
+    )
+    return np.fromiter((int.from_bytes(it) for it in digests), np.uint64, len(tokens))
+
+
+def fingerprints(ids: Array, line_starts: Array, hashes: Array, items: int = _ITEMS) -> Array:
+    """The fingerprint of the step that ends at each token, from so many items at most."""
+    own, places = hashes.take(ids, mode="clip"), np.arange(len(ids))
+    before = places - line_starts[:-1].repeat(np.diff(line_starts))
+    prints = np.zeros(len(ids), np.uint64)
+    for back in range(items):
+        prints += np.where(before >= back, draw(back, own[places - back * (before >= back)]), 0)
+    return prints
+
+
+def _prints_of_file(file: EncodedFile, folder: Location, hashes: Array, is_log: bool) -> Array:
+    """In a log of events, a later window may cut a session's start off. So its last two and its
+    last three items count as sessions too."""
+    pieces = Pieces.read(folder, file)
+    ids, starts = pieces.tokens, pieces.line_starts
+    ends = starts[1:][np.diff(starts) > 0] - 1
+    cut = [fingerprints(ids, starts, hashes, items)[ends] for items in range(2, _ITEMS) if is_log]
+    return _smallest(fingerprints(ids, starts, hashes), *cut)
+
+
+def _smallest(*prints: Array) -> Array:
+    ordered = np.sort(np.concatenate(prints))
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]][:_KEPT]

@@ -1,0 +1,97 @@
+"""The defaults that follow the data. They are settled once the corpus is counted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rayvec.cluster.needs import model_of
+from rayvec.options import ModelOptions
+from rayvec.store.prepared import Corpus
+from rayvec_workers.method.sampling import keep_probability, noise_distribution
+from rayvec_workers.records import STEP_INPUTS, Array
+
+_SPARED = 2.6  # subsampling keeps every token of a word that is up to so many times the threshold
+_MOST_GAIN = 0.6  # of one step on a row that the step names many times; at about 1.5 it diverges
+
+# Sessions get the most epochs, unless their items have many events each or the log is large.
+_MOST_EPOCHS, _FEWEST_EPOCHS = 50, 5
+_EVENTS_FOR_AN_ITEM = 20_000  # over all epochs
+_SMALL_LOG = 2_000_000  # events; beyond it, epochs fall with the square root of their number
+_REFRESH_EPOCHS = 2  # times as many, as a refresh keeps only about half of what it changes
+
+# Walks get as many epochs as give a node so many pairs: those of 10 full walks.
+_PAIRS_FOR_A_NODE, _MOST_WALK_EPOCHS = 8800, 200
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How much data there is. Under --init-from, only `counts` includes the old model's."""
+
+    counts: Array  # falling
+    tokens: int
+    lines: int
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> Extent:
+        return cls(corpus.counts, corpus.account.tokens_kept, corpus.account.lines)
+
+
+def fitted_to(
+    extent: Extent, model: ModelOptions, names: Collection[str], is_refresh: bool = False
+) -> ModelOptions:
+    """Settles those of --sample, --lr and --epochs that are in `names`."""
+    if "sample" in names:
+        model = replace(model, sample=_sample(extent.counts, model))
+    if "lr" in names:
+        model = replace(model, lr=_rate(extent.counts, model))
+    if "epochs" in names and model.is_for_sessions:
+        model = replace(model, epochs=_session_epochs(extent) * _REFRESH_EPOCHS**is_refresh)
+    elif "epochs" in names:
+        model = replace(model, epochs=_walk_epochs(extent))
+    return model
+
+
+def _sample(counts: Array, model: ModelOptions) -> float:
+    """Subsampling is for the frequent words. In a small vocabulary it would take nearly every
+    token, so the threshold rises until it spares the rarer half of the words."""
+    median = counts[len(counts) // 2] / counts.sum()
+    return max(model.sample, float(f"{median / _SPARED:.2g}"))
+
+
+def _rate(counts: Array, model: ModelOptions) -> float:
+    """The mode's usual rate, unless one token would fill most of a step of skip-gram, as its
+    inputs and as its negatives. Each of those pairs adds its change before any sees another's."""
+    first, last = model.rates
+    if model.architecture == "cbow":
+        return first
+    frequent, total = counts[: 2**16], int(counts.sum())
+    kept = frequent * keep_probability(frequent, model.sample, model.sample_rule, total)
+    top_share = kept[0] / (kept.sum() + total - frequent.sum())
+    inputs = top_share * min(STEP_INPUTS, _mean_window(model, len(counts)))
+    negatives = model.negative * noise_distribution(frequent, model.ns_exponent)[0]
+    gain = inputs * max(1.0, negatives * (model.loss == "ns"))
+    return max(last, min(first, float(f"{_MOST_GAIN / gain:.2g}")))
+
+
+def _session_epochs(extent: Extent) -> int:
+    tokens = max(1, extent.tokens)
+    by_item = _EVENTS_FOR_AN_ITEM * len(extent.counts) / tokens
+    by_size = _MOST_EPOCHS * math.sqrt(_SMALL_LOG / tokens)
+    return round(np.clip(min(by_item, by_size), _FEWEST_EPOCHS, _MOST_EPOCHS))
+
+
+def _walk_epochs(extent: Extent) -> int:
+    """A directed walk from a user to an item ends there, and gives two pairs in place of 900."""
+    steps = max(1, extent.tokens - extent.lines)
+    pairs = steps * np.clip(2 * steps / extent.lines, 2, 11)  # as under a window of 10
+    return round(np.clip(_PAIRS_FOR_A_NODE * len(extent.counts) / pairs, 1, _MOST_WALK_EPOCHS))
+
+
+def _mean_window(model: ModelOptions, words: int) -> float:
+    shape = model_of(model, words)
+    one_side = shape.window if shape.fixed_window else (shape.window + 1) / 2
+    return one_side * (2 if shape.context == "both" else 1)

@@ -1,0 +1,86 @@
+"""Judging a graph's vectors by held-out edges.
+
+The edges are taken out of the walks, which are cut wherever they cross one. So this works on a
+prepared corpus too, and the graph is built only once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rayvec.runtime import Runtime
+from rayvec.store.pieces import EncodedFile, Pieces
+from rayvec.store.prepared import ENCODED, MANIFEST, VOCABULARY, Corpus
+from rayvec.vectors.search import unit
+from rayvec.vectors.stored import Stored
+from rayvec_workers.method.generator import HOLDOUT, draw
+from rayvec_workers.records import INPUT, Array
+from rayvec_workers.storage.location import Location
+
+_FILES, _MOST = 2, 0.05  # edges are drawn from so many files of walks, and are so much of theirs
+_DECOYS = 1000
+
+
+@dataclass(frozen=True)
+class HeldEdges:
+    """Edges that the trials do not see, as ids of the corpus."""
+
+    file: str  # what to call them
+    edges: Array  # source · 2^32 + target
+    directed: bool
+
+    @classmethod
+    def of(cls, corpus: Corpus, count: int) -> HeldEdges:
+        directed = corpus.options.directed
+        files = (Pieces.read(corpus.folder / ENCODED, it) for it in corpus.files[:_FILES])
+        edges = np.unique(np.concatenate([_steps(pieces, directed) for pieces in files]))
+        sources, targets = np.divmod(edges, 2**32)
+        edges = edges[
+            (edges >= 0) & (sources != targets) & (np.maximum(sources, targets) < corpus.words)
+        ]
+        chosen = np.argsort(draw(HOLDOUT, edges))[: min(count, int(_MOST * len(edges)))]
+        return cls("held-out edges", edges[chosen], directed)
+
+    def cut_from(self, corpus: Corpus, folder: Location, runtime: Runtime) -> Corpus:
+        """Writes a copy of the corpus whose walks never take one of these edges."""
+        (folder / MANIFEST).remove()
+        shared = (corpus.folder / ENCODED, (folder / ENCODED).make_folder(), self)
+        files = list(runtime.map(_cut, corpus.files, *shared))
+        (folder / VOCABULARY).write((corpus.folder / VOCABULARY).read())
+        return replace(corpus, folder=folder, files=files, digest=f"{corpus.digest} cut").save()
+
+    def scores(self, model: Stored) -> Array:
+        """For each edge, the share of decoys that its source is less like than its target.
+
+        Their mean is the AUC. The decoys are other edges' targets, so degree alone scores a half.
+        A directed edge's target is taken by its output vector, as a user is not like its items.
+        """
+        sources, targets = np.divmod(self.edges, 2**32)
+        if not self.directed:  # either end may be the source
+            turned = draw(0, self.edges) % 2 == 0
+            sources, targets = np.where(turned, [targets, sources], [sources, targets])
+        firsts = unit(model.tables[INPUT].take(sources))
+        seconds = unit(model.tables[-1 if self.directed else INPUT].take(targets))
+        own = (firsts * seconds).sum(axis=1, keepdims=True)
+        return (firsts @ seconds[:_DECOYS].T < own).mean(axis=1)
+
+
+def _steps(pieces: Pieces, directed: bool) -> Array:
+    """The edge that leads to each token, or −1 where a walk starts."""
+    targets = pieces.tokens.astype(np.int64)
+    sources = np.roll(targets, 1)
+    if not directed:
+        sources, targets = np.minimum(sources, targets), np.maximum(sources, targets)
+    steps = sources << 32 | targets
+    steps[pieces.line_starts[pieces.line_starts < len(steps)]] = -1
+    return steps
+
+
+def _cut(file: EncodedFile, source: Location, target: Location, links: HeldEdges) -> EncodedFile:
+    pieces = Pieces.read(source, file)
+    cuts = np.flatnonzero(np.isin(_steps(pieces, links.directed), links.edges))
+    line_starts = np.sort(np.concatenate([pieces.line_starts, cuts]))
+    piece_lines = pieces.piece_lines + cuts.searchsorted(pieces.line_starts[pieces.piece_lines])
+    return Pieces(pieces.numbers, piece_lines, line_starts, pieces.tokens).write(target / file.name)

@@ -7,6 +7,7 @@ of its tokens' nearest neighbours that are in the token's own group.
 
 from __future__ import annotations
 
+import math
 import string
 import sys
 import tempfile
@@ -18,6 +19,7 @@ import numpy as np
 
 import rayvec
 from common import MODES, arguments, show
+from rayvec_workers.errors import DivergedError
 
 FEATURES = ("none", "shared", "random", "telling", "subwords")
 SKEWS = ("even", "zipf", "one token")
@@ -123,7 +125,10 @@ class Draw:
     def scores(self, **options: Any) -> tuple[float, float]:
         """The share of right neighbours, and the last epoch's loss."""
         with tempfile.TemporaryDirectory() as folder:
-            vectors = self.train(Path(folder), **options)
+            try:
+                vectors = self.train(Path(folder), **options)
+            except DivergedError:
+                return 0.0, math.inf
             return self.purity(vectors), vectors.report["epochs"][-1]["loss"]
 
 
@@ -134,7 +139,7 @@ def main() -> None:
     given, misses = parser.parse_args(), 0
     for draw in map(Draw.of, range(given.first, given.first + given.draws)):
         (found, loss), (plain, plain_loss) = draw.scores(), draw.plain.scores()
-        misses += (is_miss := found < plain - MARGIN)
+        misses += (is_miss := not found or found < plain - MARGIN)
         show(**asdict(draw), found=found, plain=plain, loss=loss / plain_loss, miss=is_miss)
     sys.exit(f"{misses} of {given.draws} draws missed" if misses else 0)
 

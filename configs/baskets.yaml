@@ -4,6 +4,7 @@
 min_count: 1
 sample: 0
 
+architecture: cbow # an item is predicted from the rest of its basket, as `recommend` will ask
 context: both
 window: all
 negative: 20

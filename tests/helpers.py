@@ -52,6 +52,16 @@ def click_sessions(count=3000, seed=0, items=120):
     return [((rng.zipf(1.3) + np.cumsum(it)) % items + 1000).tolist() for it in steps]
 
 
+def user_item_edges(users, items, degree, groups=10):
+    """Four in five of a user's items are of the user's group, which is its number's last digit."""
+    rng = np.random.default_rng(0)
+    sources = np.arange(users).repeat(degree)
+    is_stray = rng.random(len(sources)) < 0.2
+    group = np.where(is_stray, rng.integers(groups, size=len(sources)), sources % groups)
+    targets = rng.integers(items // groups, size=len(sources)) * groups + group
+    return [(f"u{user}", f"i{item}") for user, item in zip(sources, targets, strict=True)]
+
+
 def write_lines(path, lines):
     path.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
     return path

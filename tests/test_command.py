@@ -31,8 +31,10 @@ from helpers import (
     wait_for,
 )
 from rayvec.cli.main import main
-from rayvec.runtime import Flow, Placement, private
+from rayvec.runtime import Flow, Placement
 from rayvec.runtime.on_ray import OnRay
+from rayvec.runtime.quietly import init_ray
+from rayvec.signals import handled_by, interrupt
 
 
 @pytest.fixture
@@ -235,12 +237,26 @@ def test_calls_in_two_threads_share_one_ray(family, corpus_file, tmp_path):
     assert bytes_of(tmp_path / "a") == bytes_of(tmp_path / "b") == bytes_of(tmp_path / "inline")
 
 
-def test_what_cannot_be_kept_on_this_machine_is_told(monkeypatch):
+def test_a_ray_that_cannot_be_kept_on_this_machine_is_not_started(
+    monkeypatch, family, corpus_file, tmp_path, capsys
+):
     from ray._private.node import Node
 
     monkeypatch.delattr(Node, "start_api_server")
-    with private._kept_on_this_machine((told := []).append):
-        assert len(told) == 1 and "may ask cloud metadata addresses" in told[0]
+    monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
+    arguments = ["train", str(corpus_file), f"--output={tmp_path}", "--trainers=2", "--epochs=1"]
+    assert main(arguments) == 2 and "might ask cloud metadata" in capsys.readouterr().err
+    assert main([*arguments, "--address=none"]) == 0 and not family()
+
+
+def test_ctrl_c_stops_a_start_of_ray_that_swallows_it(monkeypatch):
+    def swallowing(**_):
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("ray.init", swallowing)
+    with handled_by(interrupt), pytest.raises(KeyboardInterrupt):
+        init_ray()
 
 
 def test_a_program_on_ray_client_is_told_to_submit_a_job(corpus_file, monkeypatch):

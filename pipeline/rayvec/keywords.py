@@ -72,4 +72,9 @@ def speaking_of_keywords() -> Iterator[None]:
             yield
     except RayvecError as error:
         error.args = (as_keywords(str(error)),)
+        cause = error.__cause__ or error.__context__
+        if (
+            cause and not str(cause).replace("\n", "").isprintable()
+        ):  # a traceback would show it raw
+            raise error from None
         raise

@@ -151,3 +151,31 @@ def test_events_without_a_header_have_columns_by_number(tmp_path):
     (tmp_path / "a.csv").write_text("s,2,b\ns,1,a\n")
     options = {"no_header": True, "group_by": "1", "order_by": "2", "column": "3"}
     assert lines_of(prepare(tmp_path / "a.csv", tmp_path / "out", **options)) == [["a", "b"]]
+
+
+MARKED = [("#ai", "#ml"), ("#ml", "%x"), ("% fat", "#"), ("#", "a")]
+
+
+@pytest.mark.parametrize("part_bytes", [20, 2**20])
+@pytest.mark.parametrize("header", ["", "source,target\n"])
+@pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_a_tables_node_may_begin_as_a_comment_does(tmp_path, name, separator, header, part_bytes):
+    rows = "".join(f"{a},{b}\n# a remark\n" for a, b in MARKED)
+    text = f"# nodes: 6, edges: 4\n%%graph\n{header}{rows}"
+    (tmp_path / name).write_text(text.replace(",", separator))
+    edges, account = read(tmp_path / name, tmp_path / "out", part_bytes)
+    assert (edges, account.warnings) == (sorted(MARKED), [])
+
+
+@pytest.mark.parametrize("text", ["#ai #ml\nx y\n", "x y\n#ai x\n", "#ai x\n#ml x\nx y\n"])
+def test_in_plain_text_such_a_line_is_asked_about(tmp_path, text):
+    (path := tmp_path / "a.txt").write_text(f"# hashtags\n{text}")
+    with pytest.raises(RayvecError, match=r"may be a comment or an edge.*--separator ' '"):
+        read(path, tmp_path / "a")
+    edges, _ = read(path, tmp_path / "b", separator=" ", no_header=True)
+    assert edges == sorted(tuple(line.split()) for line in text.splitlines())
+
+
+def test_a_header_and_an_edge_may_be_commented_out(tmp_path):
+    (tmp_path / "a.txt").write_text("#FromNode ToNode\n10 20\n#1 2\n20 30\n30 007\n")
+    assert read(tmp_path / "a.txt", tmp_path / "out")[0] == WANTED

@@ -245,12 +245,10 @@ CROWD = "session,item\n" + "".join(f"{n % 40 * (n < 120)},{n % 9}\n" for n in ra
             {},
             "looks like a table.*--separator",
         ),
-        ({"a.txt": "['a', 'b']\n['c']\n"}, {}, "printed lists.*--input-format tsv --no-header"),
-        ({"a.parquet": {"t": ["[1 2 3]", "[4 5]"]}}, {}, "printed lists in column 't'"),
         ({"a.csv": 'u,t\n7,"501, 502"\n8,"5, 6"\n'}, {"column": "t"}, "--token-separator ','"),
         ({"a.txt": "oat milk;jam\njam;tea\n"}, {}, "--token-separator ';'"),
         (
-            {"a.txt": "oat milk;jam\njam;tea\n"},
+            {"a.txt": "oat milk;jam\njam;tea\n", "b.txt": "jam,tea"},
             {"token_separator": ","},
             "parted by ';', and never",
         ),
@@ -284,6 +282,8 @@ LATE = "session,time,item\n" + "7,1,5\n\n" * 300
             E | {"time_format": "%m/%d/%Y"},
             "Line 3 of column 'time'.*'2/30/2024'",
         ),
+        ({"a.txt": "['a', 'b']\n['c']\n"}, {}, "printed lists.*--input-format tsv --no-header"),
+        ({"a.parquet": {"t": ["[1 2 3]", "[4 5]"]}}, {}, "printed lists in column 't'"),
         ({"a.jsonl": '{"t": ["a"]}\n\n{"t": ["b", 1]}\n'}, {}, r"Line 3 of column 't'.*\['b', 1\]"),
         ({"a.parquet": {"t": [b"a", None, b"\xff"]}}, {}, "Row 3 .*not UTF-8"),
         ({"a.csv": "t\n[1 2]\n[1 2 ... 8 9]\n"}, {}, "Line 3 .*NumPy shortened"),
@@ -410,3 +410,39 @@ def test_vector_files_with_repeated_blank_and_spaced_tokens(tmp_path, caplog):
     vectors = rayvec.load(tmp_path / "a.vec")
     assert vectors.tokens == ["Route 66", "", "b", "Old Town"] and "repeats tokens" in caplog.text
     assert vectors.to_numpy().tolist() == [[1, 0], [0, 1], [2, 2], [3, 3]]
+
+
+CODES = ["38", "38.0", "38.00", "39.0"]
+
+
+@pytest.mark.parametrize("size", [200, 2**20])
+def test_a_column_that_tells_decimals_apart_keeps_them_wherever_it_does(size, tmp_path):
+    floats = "".join(f"{n},1,39.0\n" for n in range(100, 300))
+    codes = "".join(f"7,{n},{code}\n" for n, code in enumerate(CODES))
+    lines, _ = read(tmp_path, {"a.csv": f"session,time,item\n{floats}{codes}"}, size, **E)
+    assert lines == [CODES, *[["39.0"]] * 200]
+    sessions = {"b.csv": "session,time,item\n7,1,a\n7.0,2,b\n7,3,c\n"}
+    assert read(tmp_path / "b", sessions, size, **E)[0] == [["a", "c"], ["b"]]
+
+
+def test_such_codes_stay_apart_in_attributes_scores_and_refreshes(tmp_path):
+    rows = "".join(f"{s},{n},{code}\n" for s in range(9) for n, code in enumerate(CODES))
+    floats = "session,time,item\n1,1,38.0\n1,2,39.0\n"
+    files = {"codes.csv": f"session,time,item\n{rows}", "floats.csv": floats}
+    files["items.csv"] = "id,version\n38,1\n38.0,1.0\n38.00,1.00\n39.0,2.0\n"
+    folder, options = write(tmp_path, files), E | {"holdout": 0}
+    vectors = train_inline(
+        folder / "codes.csv", tmp_path / "a", attributes=folder / "items.csv", **options
+    )
+    assert vectors.tokens == CODES
+    assert {"attributes": 4, "tokens_with_attributes": 4}.items() <= vectors.report[
+        "features"
+    ].items()
+    assert vectors.evaluate(folder / "floats.csv", **E)["covered"] == 1
+    refreshed = train_inline(
+        folder / "floats.csv", tmp_path / "b", init_from=tmp_path / "a", **options
+    )
+    assert sorted(refreshed.tokens) == CODES
+    assert train_inline(folder / "floats.csv", tmp_path / "c", **options).tokens == [38, 39]
+    with pytest.raises(RayvecError, match=r"took 38\.0 for 38"):
+        train_inline(folder / "codes.csv", tmp_path / "d", init_from=tmp_path / "c", **options)

@@ -231,7 +231,8 @@ def test_rounds_are_longer_on_a_large_corpus_and_one_trainer_opens_it():
     assert (small.stop(2000), large.stop(100_000)) == (2200, 130_000)
     first, *others = large.shares(0)
     assert len(first) == 16 * 1500 and not any(others) and all(large.shares(first.stop))
-    assert small.opening == small.end // 32 and all(Schedule(200, 5, (1,) * 32, 99).shares(0))
+    assert small.opening == small.end // 32
+    assert len(list(Schedule(25, 5, (1,) * 64, 99).rounds())) > 25  # enough merges to learn in
     assert large.shares(100)[0] == range(100, first.stop)  # resumed from another plan
 
 

@@ -4,7 +4,6 @@ import errno
 import os
 import threading
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -222,12 +221,13 @@ def test_an_unwritable_output_is_an_error(output, message, corpus_file, tmp_path
     assert snapshot(tmp_path) == {tmp_path / "file": b"mine"}
 
 
-def test_a_failed_start_leaves_nothing_in_the_way(tmp_path, capsys):
+def test_a_failed_start_leaves_nothing_in_the_way(tmp_path):
     with pytest.raises(RayvecError, match=r"vocabulary has 0 words.*--min-count"):
         train_inline([["a", "b"]], tmp_path / "run", min_count=5)
     assert not (tmp_path / "run").exists()
-    assert np.isfinite(train_inline([["a"], ["b"]], tmp_path / "run", trainers=3).to_numpy()).all()
-    assert "Nothing was learned" in capsys.readouterr().err
+    with pytest.raises(RayvecError, match="Nothing was learned"):
+        train_inline([["a"], ["b"]], tmp_path / "run", trainers=3)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_prepared_corpus_trains_as_its_input_and_may_be_narrowed(corpus_file, tmp_path):

@@ -1,20 +1,34 @@
 """`rayvec tune`, in this process. tests/cluster has trials side by side."""
 
+import itertools
 import json
+import re
 
 import numpy as np
 import pytest
 
 import rayvec
-from helpers import click_sessions, report_of, snapshot, topic_lines, write_lines
+from helpers import (
+    bytes_of,
+    click_sessions,
+    lines_of,
+    report_of,
+    snapshot,
+    topic_lines,
+    user_item_edges,
+    write_lines,
+)
 from rayvec import RayvecError
 from rayvec.cli.main import main
 from rayvec.cli.submit import job_arguments
 from rayvec.corpus.prepare import Preparer
 from rayvec.options import InputOptions
+from rayvec.store.prepared import Corpus
+from rayvec.store.study import Study, Trial
 from rayvec.training.job import TrialRules
 from rayvec.tuning import search, trial
 from rayvec.tuning.judge import Judge
+from rayvec.tuning.links import HeldEdges
 from rayvec.vectors.questions import read_questions
 from rayvec_workers.storage.location import Location
 
@@ -46,7 +60,7 @@ def test_the_best_trial_becomes_an_ordinary_run(files, tmp_path, capsys, monkeyp
     assert main([*command, "--config=sessions"]) == 0
     out, err = capsys.readouterr()
     report, trials = report_of(run), trials_of(run)
-    best = max(trials, key=lambda it: it.get("score", 0))
+    best = trials[int(re.search(r"the best is trial (\d+)", err)[1]) - 1]
     assert len(prepared) == 1 and len(trials) == 12 and "trial 12, " in err
     assert {it["state"] for it in trials} >= {"finished", "poor"}
     assert set(best["settings"]) == {"window", "ns_exponent", "sample", "lr", "context"}
@@ -112,13 +126,17 @@ def test_the_budget_ends_the_search(files, monkeypatch):
             now[0] += 10
             return trial.wants_epoch(epoch)
 
-        return run_training(*arguments, trial=TrialRules(ticking), **options)
+        now[0] += 0 if trial.holds_out else 30  # the last run, on all the data
+        return run_training(*arguments, trial=TrialRules(ticking, trial.holds_out), **options)
 
     for module in ("search", "trial", "job"):
         monkeypatch.setattr(f"rayvec.tuning.{module}.time", Clock)
-    monkeypatch.setattr(trial, "run_training", slow)
-    study = rayvec.tune(files[0], budget_seconds=200, **QUICK).report["tuning"]
-    assert 150 <= study["seconds"] <= 210 and len(study["trials"]) > 4
+    for module in ("trial", "job"):
+        monkeypatch.setattr(f"rayvec.tuning.{module}.run_training", slow)
+    study = rayvec.tune(files[0], budget_seconds=200, sample=0, negative=20, **QUICK).report[
+        "tuning"
+    ]
+    assert 150 <= study["seconds"] <= 210 and len(study["trials"]) > 3
     study = rayvec.tune(files[0], budget_seconds=1, **QUICK).report["tuning"]
     assert [it["state"] for it in study["trials"]] == ["finished"]
 
@@ -174,3 +192,61 @@ def test_mistakes_leave_the_output_as_it_was(files, tmp_path, monkeypatch):
 def test_a_job_keeps_a_shipped_config_as_the_start():
     arguments = job_arguments(["tune", "/in", "--config=sessions", "--output=/out", "--dim=8"])
     assert arguments == ["tune", "/in", "--config=sessions", "--dim=8", "--output=/out"]
+
+
+def finished(number, parts):
+    return Trial(number, {}, "finished", score=np.mean(parts), parts=list(parts))
+
+
+def test_the_first_settings_stay_unless_a_trial_clearly_beats_them():
+    rng = np.random.default_rng(0)
+    cases, luck = rng.random(10), rng.normal(0, 0.01, 10)
+    trials = [finished(1, cases), finished(2, cases + luck - luck.mean() + 0.004)]
+    assert Study({}, [], {}, "", trials).best.number == 1
+    trials.append(finished(3, cases + luck / 10 + 0.003))
+    assert trials[1].score > trials[2].score and Study({}, [], {}, "", trials).best.number == 3
+
+
+def test_a_clearly_better_trial_wins_and_is_trained_on_all_the_data(files, tmp_path):
+    (config := tmp_path / "slow.yaml").write_text("sample: 0\nnegative: 20\nwindow: 2")
+    options = {**QUICK, "epochs": 1, "config": config}
+    report = rayvec.tune(files[0], tmp_path / "run", trials=10, **options).report
+    trials, (epoch,) = report["tuning"]["trials"], report["epochs"]
+    (best,) = [it for it in trials if it["settings"].items() <= report["settings"].items()]
+    assert best["score"] > trials[0]["score"] and epoch["ranking"] == best["ranking"]
+    assert epoch["tokens_trained"] == report["tokens_read"] and "tokens_held_out" not in epoch
+    before = bytes_of(tmp_path / "run")
+    again = rayvec.tune(files[0], tmp_path / "run", budget_seconds=1e-3, trials=11, **options)
+    assert bytes_of(tmp_path / "run") == before and again.report["epochs"] == [epoch]
+
+
+@pytest.mark.parametrize("directed", [False, True])
+def test_a_graph_is_judged_by_edges_that_no_trial_walks(directed, tmp_path, monkeypatch):
+    edges, held, walked = user_item_edges(300, 100, 10), [], []
+    of, run_trial = HeldEdges.of, search.run_trial
+    monkeypatch.setattr(HeldEdges, "of", lambda *it: held.append(of(*it)) or held[-1])
+
+    def spying(task):
+        corpus = Corpus.open(task.corpus)
+        walked.append((corpus.tokens().to_pylist(), lines_of(corpus)))
+        return run_trial(task)
+
+    monkeypatch.setattr(search, "run_trial", spying)
+    options = {"edges": True, "directed": directed, "address": "none", "quiet": True, "threads": 1}
+    options |= {"dim": 16} if directed else {"dim": 16, "walks": 10, "walk_length": 20}
+    tuned = rayvec.tune(edges, tmp_path / "tuned", trials=2, **options)
+    (score,), (tokens, walks) = tuned.report["epochs"][-1]["eval"], walked[0]
+    assert score["kind"] == "links" and score["metrics"]["auc"] > 0.65
+    steps = {frozenset(step) for walk in walks for step in itertools.pairwise(walk)}
+    kept_out = {frozenset((tokens[it >> 32], tokens[it % 2**32])) for it in held[0].edges}
+    assert len(kept_out) > 100 and len(steps) > 2000 and not steps & kept_out
+    settings = {name: tuned.report["settings"][name] for name in tuned.report["tuning"]["searched"]}
+    rayvec.train(edges, tmp_path / "plain", **options, **settings)
+    assert bytes_of(tmp_path / "tuned") == bytes_of(tmp_path / "plain")
+    assert tuned.report["settings"]["context"] == "both"
+
+
+def test_baskets_stay_without_order(files):
+    report = rayvec.tune(files[0], window="all", trials=2, **QUICK).report
+    assert "context" not in report["tuning"]["searched"] and report["settings"]["context"] == "both"
+    assert not any(report["epochs"][-1]["ranking"]["last"])

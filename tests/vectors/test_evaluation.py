@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rayvec
-from helpers import topic_lines, vectors_of
+from helpers import click_sessions, topic_lines, vectors_of, write_lines
 from rayvec import RayvecError
 from rayvec.cli.main import main
 
@@ -150,3 +150,37 @@ def test_next_item_scores_match_brute_force(run, form, tmp_path, capsys):
         "mrr": np.mean(1 / places),
     }
     assert score["metrics"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kind"),
+    [
+        ("item{}".format, {"config": "sessions"}, "sessions"),
+        ("item{}".format, {}, "sessions"),
+        (
+            lambda n: "abcdefghijkl"[n // 10] + "abcdefghij"[n % 10],
+            {"config": "sessions"},
+            "sessions",
+        ),
+        (lambda n: "abcdefghijkl"[n // 10] + "abcdefghij"[n % 10], {}, None),
+    ],
+)
+def test_sessions_of_four_items_are_no_analogies(name, options, kind, tmp_path):
+    lines = [[name(item - 1000) for item in line[:4]] for line in click_sessions(900) if line[3:]]
+    file = write_lines(tmp_path / "held-out.txt", lines)
+    options = {"eval": file, "address": "none", "quiet": True, "dim": 4, "epochs": 1, **options}
+    if kind is None:
+        with pytest.raises(RayvecError, match="may be an analogy or a session"):
+            rayvec.train(lines, **options)
+        return
+    vectors = rayvec.train(lines, **options)
+    assert vectors.report["epochs"][0]["eval"][0]["kind"] == vectors.evaluate(file)["kind"] == kind
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [("17 18 0.5\n18 19 0.25", "similarity"), ("a17 b18 22752\nb18 a17 21730", "sessions")],
+)
+def test_a_rating_is_told_from_an_id(run, text, kind, tmp_path):
+    (tmp_path / "a.txt").write_text(text)
+    assert rayvec.load(run).evaluate(tmp_path / "a.txt")["kind"] == kind

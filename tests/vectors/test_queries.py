@@ -1,5 +1,7 @@
 import json
 import resource
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rayvec
-from helpers import command, vectors_of
+from helpers import command, topic_lines, train_inline, vectors_of
 from rayvec import RayvecError
 from rayvec.cli.main import main
 from rayvec.vectors import cached, search
@@ -136,3 +138,38 @@ def test_all_neighbours_are_limited_and_written_in_batches(tmp_path, monkeypatch
     file = pq.ParquetFile("n.parquet")
     expected = [[near for near, _ in row] for row in vectors.most_similar_batch(range(50), topn=49)]
     assert file.num_row_groups == 3 and file.read()["neighbors"].to_pylist() == expected
+
+
+@pytest.mark.parametrize("subwords", [None, "3-6"])
+def test_a_query_is_spelled_as_the_corpus_was(subwords, tmp_path):
+    lines = [[*line, "Café"] for line in topic_lines(500)]
+    vectors = train_inline(lines, tmp_path, lowercase=True, subwords=subwords)
+    assert vectors.most_similar("T1W0") == vectors.most_similar("t1w0") and "T1W0" in vectors
+    assert vectors.recommend_batch([["T1W0"]]) == vectors.recommend_batch([["t1w0"]])
+    assert (vectors["CAFE\u0301"] == vectors["café"]).all()
+    if subwords:
+        assert vectors["T1W0X"].any() and (vectors["T1W0X"] == vectors["t1w0x"]).all()
+
+
+FORKING = """
+import os, sys, numpy as np, rayvec
+from rayvec.vectors import cached, stored
+stored._IN_MEMORY = cached._ALWAYS_BYTES = 0  # as if the file were large
+cached._room = lambda: 0
+vectors = rayvec.load(sys.argv[1])
+trained = rayvec.train([["a", "b"]] * 9, address="none", quiet=True, dim=2, loss="hs")
+rows = np.random.default_rng(0).integers(3000, size=(4, 100, 200))
+for own in rows:
+    if not os.fork():
+        sys.exit(any((vectors[some][:, 0] != some).any() for some in own))
+assert [os.wait()[1] for _ in rows] == [0] * 4
+assert trained.recommend("a")
+"""
+
+
+def test_forked_readers_get_the_right_rows_and_leave_a_temporary_run_alone(tmp_path):
+    rows = np.arange(3000)[:, None] * np.ones(600)
+    vectors_of(tmp_path / "a.parquet", list(map(str, range(3000))), rows).export(tmp_path / "a.bin")
+    script = [sys.executable, "-c", FORKING, tmp_path / "a.bin"]
+    done = subprocess.run(script, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

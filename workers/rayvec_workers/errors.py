@@ -19,6 +19,10 @@ class DivergedError(RayvecError):
         )
 
 
+class UntrainedError(DivergedError):
+    """Training had nothing to learn from. As after divergence, its rows are worth nothing."""
+
+
 class UnfitDeviceError(RayvecError):
     """The device cannot be used, or has too little memory."""
 

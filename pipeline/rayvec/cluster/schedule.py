@@ -13,6 +13,9 @@ _LEAST_GROWTH, _MOST_GROWTH, _SMALL_CORPUS = 0.1, 0.3, 8500
 # The opening ends when its waiting would cost more than the exchanges that it saves. That is after
 # so many pieces a thread, or a second or two; but a short run gives it no more than this part.
 _OPENING_PIECES, _OPENING_PART = 1500, 1 / 32
+# Pieces in a round. On a tiny corpus some trainers then wait, as a round that held one for each
+# would leave the run too few merges to learn.
+_LEAST_ROUND = 2
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,14 @@ class Schedule:
         """The first trainer trains so many pieces alone, in place of many tiny rounds."""
         longest_share = self.longest * self.weights[0] / sum(self.weights)
         work = min(_OPENING_PIECES * self.weights[0], self.end * _OPENING_PART, longest_share)
-        return int(min(work, self.pieces)) if work > len(self.weights) > 1 else 0
+        return int(min(work, self.pieces)) if work > 2 and self.weights[1:] else 0
 
     def stop(self, cursor: int) -> int:
         """Where the round that starts at `cursor` ends."""
         if cursor < self.opening:
             return self.opening
         grown = max(cursor, 1) * self.growth
-        wanted = int(min(max(len(self.weights), grown), self.longest))
+        wanted = int(min(max(_LEAST_ROUND, grown), self.longest))
         left = self.pieces - cursor % self.pieces
         if left <= min(self.longest, 1.25 * wanted):
             return cursor + left

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rayvec.corpus.seen import SeenSessions, fingerprints, token_hashes
+from rayvec.corpus.seen import SeenSessions, token_hashes
 from rayvec.readers.tokens import running_total
 from rayvec.store.pieces import Pieces
 from rayvec.store.prepared import ENCODED, Corpus
@@ -45,10 +45,10 @@ class Holdout:
         for number, file in enumerate(files):
             pieces, held = Pieces.read(corpus.folder / ENCODED, file), list[int]()
             lines = permutation(derive(HOLDOUT, number), len(pieces.line_starts) - 1)
+            if seen:
+                lines = lines[seen.new_lines(pieces, hashes)[lines]]
             wanted = min((count - len(sessions)) * file.pieces // left, int(_MOST * len(lines)))
             left -= file.pieces
-            if seen:
-                lines = lines[_has_new_end(pieces, hashes, seen)[lines]]
             for line in lines:
                 if len(held) == wanted:
                     break
@@ -81,10 +81,3 @@ NO_HOLDOUT = Holdout()
 def _any_item(items: Array, key: int) -> int:
     """The place of a random item. Which item that is does not depend on their order."""
     return int(np.argsort(items)[key % len(items)]) if len(items) else 0
-
-
-def _has_new_end(pieces: Pieces, hashes: Array, seen: SeenSessions) -> Array:
-    """For each line, whether no earlier model was trained on its last step."""
-    starts = pieces.line_starts
-    ends = np.append(fingerprints(pieces.tokens, starts, hashes), np.uint64(0))[starts[1:] - 1]
-    return seen.lacks(ends)

@@ -10,10 +10,13 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from rayvec.options import ModelOptions
+from rayvec.readers.tokens import running_total
 from rayvec.runtime import Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus
@@ -24,16 +27,37 @@ from rayvec_workers.storage.location import Location
 
 _KEPT = 2**20
 _ITEMS = 4  # in a fingerprint
+_LEAST_STEPS, _BY_CHANCE = 200, 0.02  # long steps that show an overlap, and their share without one
 
 
 @dataclass(frozen=True)
 class SeenSessions:
     prints: Array = field(default_factory=lambda: np.empty(0, np.uint64))  # rising
 
-    def lacks(self, prints: Array) -> Array:
-        """Whether each of these steps is surely not among those seen."""
-        is_settled = prints < self.prints[-1] if len(self.prints) == _KEPT else True
-        return is_settled & ~np.isin(prints, self.prints)
+    @classmethod
+    def before_any(cls, model: ModelOptions) -> SeenSessions | None:
+        """An empty record, if such a model keeps one. One of baskets does not: a basket that has
+        grown since would pass for a new one."""
+        return cls() if model.is_for_sessions and not model.is_unordered else None
+
+    def new_lines(self, pieces: Pieces, hashes: Array) -> Array:
+        """For each line, whether no earlier model was trained on its last step.
+
+        A short session may equal an earlier one by chance. Such sessions are easy to predict, and a
+        score without them would be too low. So they count as new where the input shows no sign of
+        overlap: in a piece, or a file, of whose long steps hardly any were seen.
+        """
+        starts, prints = pieces.line_starts, fingerprints(pieces.tokens, pieces.line_starts, hashes)
+        is_settled = prints <= (self.prints[-1] if len(self.prints) == _KEPT else 2**64 - 1)
+        is_seen, lengths = np.isin(prints, self.prints), np.diff(starts)
+        is_long = is_settled & (_tokens_before(starts) >= _ITEMS - 1)
+        edges = starts[pieces.piece_lines]
+        long, seen = (np.diff(running_total(it)[edges]) for it in (is_long, is_long & is_seen))
+        is_fresh = _hardly_any(seen, long) | _hardly_any(seen.sum(), long.sum())
+        is_unseen = np.append(is_settled & ~is_seen, False)[starts[1:] - 1]
+        is_chance = is_fresh.repeat(np.diff(pieces.piece_lines)) & (lengths < _ITEMS)
+        is_settled = np.append(is_settled, False)[starts[1:] - 1]
+        return is_unseen | (is_chance & is_settled)
 
     def with_corpus(self, corpus: Corpus, runtime: Runtime) -> SeenSessions:
         prints, hashes = self.prints, token_hashes(corpus.tokens())
@@ -41,6 +65,15 @@ class SeenSessions:
         for found in runtime.map(_prints_of_file, corpus.files, *shared):
             prints = _smallest(prints, found[found < prints[-1]] if len(prints) == _KEPT else found)
         return SeenSessions(prints)
+
+
+def _hardly_any(seen: Any, steps: Any) -> Any:
+    return (steps >= _LEAST_STEPS) & (seen <= _BY_CHANCE * steps)
+
+
+def _tokens_before(line_starts: Array) -> Array:
+    """For each token, how many its line has before it."""
+    return np.arange(line_starts[-1]) - line_starts[:-1].repeat(np.diff(line_starts))
 
 
 def token_hashes(tokens: pa.Array) -> Array:
@@ -56,7 +89,7 @@ def token_hashes(tokens: pa.Array) -> Array:
 def fingerprints(ids: Array, line_starts: Array, hashes: Array, items: int = _ITEMS) -> Array:
     """The fingerprint of the step that ends at each token, from so many items at most."""
     own, places = hashes.take(ids, mode="clip"), np.arange(len(ids))
-    before = places - line_starts[:-1].repeat(np.diff(line_starts))
+    before = _tokens_before(line_starts)
     prints = np.zeros(len(ids), np.uint64)
     for back in range(items):
         prints += np.where(before >= back, draw(back, own[places - back * (before >= back)]), 0)

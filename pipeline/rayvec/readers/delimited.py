@@ -61,7 +61,7 @@ def read_delimited(
     schema = pa.schema(zip(dialect.names, map(column_type, columns), strict=False))
     chosen = choose_columns(schema, label, reading)
     names = [name for name in chosen if name in schema.names]
-    if dialect.lines and not options.no_header:
+    if dialect.has_header:
         warn_of_header(names, dialect.names, dialect.rows, label, reading)
     places = range(len(names)) if reading.takes_whole_tables else map(schema.names.index, names)
     table = _Table(texts, dialect, list(places), label, reading.account, dialect.lines)

@@ -28,6 +28,7 @@ class Dialect:
     names: Sequence[str] = ()
     rows: Sequence[list[str]] = ()  # a sample of the data
     title: Sequence[str] = ()
+    has_header: bool = False
 
     @property
     def regularity(self) -> float:
@@ -112,4 +113,5 @@ def _read(
     full = [at for at, row in enumerate(rows) if sum(map(bool, row)) + (not row[0]) >= usual]
     at = (named or full)[0]
     title = [next(filter(None, row)) for row in rows[:at]]
-    return replace(dialect, lines=ends[at], names=rows[at], rows=rows[at + 1 :], title=title)
+    dialect = replace(dialect, lines=ends[at], has_header=True)
+    return replace(dialect, names=rows[at], rows=rows[at + 1 :], title=title)

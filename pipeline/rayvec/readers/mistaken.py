@@ -51,10 +51,14 @@ def check_plain(lines: pa.Array, where: object, reading: Reading, is_file: bool)
             "or, to take it as plain text, --input-format text."
         )
     elif found := mostly(_LIST):
-        cure = "Pass --input-format tsv --no-header" if is_file else "Store them as lists"
-        warn(
-            f"There are printed lists in {where}, such as {shown(found[0].string)}, and "
-            f"their brackets and quotes became part of the tokens. {cure}."
+        cure = (
+            "Pass --input-format tsv --no-header; or, for plain text, --input-format text"
+            if is_file
+            else "Store them as lists; or, to take them as plain text, pass --token-separator ' '"
+        )
+        raise RayvecError(
+            f"There are printed lists in {where}, such as {shown(found[0].string)}, whose "
+            f"brackets and quotes would become part of the tokens. {cure}."
         )
     elif (
         is_file

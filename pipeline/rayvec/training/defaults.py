@@ -21,7 +21,8 @@ _MOST_GAIN = 0.6  # of one step on a row that the step names many times; at abou
 _MOST_EPOCHS, _FEWEST_EPOCHS = 50, 5
 _EVENTS_FOR_AN_ITEM = 20_000  # over all epochs
 _SMALL_LOG = 2_000_000  # events; beyond it, epochs fall with the square root of their number
-_REFRESH_EPOCHS = 2  # times as many, as a refresh keeps only about half of what it changes
+# A refresh keeps only about half of what it changes, so it gets up to this many times the epochs.
+_REFRESH_EPOCHS = 3
 
 # Walks get as many epochs as give a node so many pairs: those of 10 full walks.
 _PAIRS_FOR_A_NODE, _MOST_WALK_EPOCHS = 8800, 200
@@ -40,16 +41,14 @@ class Extent:
         return cls(corpus.counts, corpus.account.tokens_kept, corpus.account.lines)
 
 
-def fitted_to(
-    extent: Extent, model: ModelOptions, names: Collection[str], is_refresh: bool = False
-) -> ModelOptions:
+def fitted_to(extent: Extent, model: ModelOptions, names: Collection[str]) -> ModelOptions:
     """Settles those of --sample, --lr and --epochs that are in `names`."""
     if "sample" in names:
         model = replace(model, sample=_sample(extent.counts, model))
     if "lr" in names:
         model = replace(model, lr=_rate(extent.counts, model))
     if "epochs" in names and model.is_for_sessions:
-        model = replace(model, epochs=_session_epochs(extent) * _REFRESH_EPOCHS**is_refresh)
+        model = replace(model, epochs=_session_epochs(extent))
     elif "epochs" in names:
         model = replace(model, epochs=_walk_epochs(extent))
     return model
@@ -81,7 +80,8 @@ def _session_epochs(extent: Extent) -> int:
     tokens = max(1, extent.tokens)
     by_item = _EVENTS_FOR_AN_ITEM * len(extent.counts) / tokens
     by_size = _MOST_EPOCHS * math.sqrt(_SMALL_LOG / tokens)
-    return round(np.clip(min(by_item, by_size), _FEWEST_EPOCHS, _MOST_EPOCHS))
+    epochs = np.clip(min(by_item, by_size), _FEWEST_EPOCHS, _MOST_EPOCHS)
+    return round(epochs * np.clip(extent.counts.sum() / tokens, 1, _REFRESH_EPOCHS))
 
 
 def _walk_epochs(extent: Extent) -> int:

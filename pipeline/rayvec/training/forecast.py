@@ -108,7 +108,7 @@ def forecast(paths: list[str], config: Config) -> Forecast:
         if isinstance(source, Corpus)
         else Extent(counts, int(counts.sum()), found.lines)
     )
-    model = fitted_to(extent, config.model, config.from_data, bool(config.refresh.init_from))
+    model = fitted_to(extent, config.model, config.from_data)
     config = replace(config, model=model)
     if isinstance(source, Corpus):
         workload = Workload.of_corpus(config.model, corpus)

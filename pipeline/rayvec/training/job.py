@@ -24,7 +24,7 @@ from rayvec.corpus.features import FeatureTable, UnmatchedError, find_features, 
 from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.corpus.seen import SeenSessions
-from rayvec.options import Config, InputOptions, ModelOptions
+from rayvec.options import Config, InputOptions
 from rayvec.progress import SILENT, Progress, counted, showing_progress
 from rayvec.readers.attributes import Attributes
 from rayvec.readers.sources import Files, RayDataset, Source, written_by
@@ -66,6 +66,7 @@ from rayvec_workers.errors import (
     DivergedError,
     RayvecError,
     UnfitDeviceError,
+    UntrainedError,
     UnwritableError,
 )
 from rayvec_workers.records import Vocabulary
@@ -221,7 +222,7 @@ class _Attempt:
 
     def _settled(self, spec: RunSpec, corpus: Corpus) -> RunSpec:
         """With all that shows only once the input is read."""
-        model = fitted_to(Extent.of(corpus), spec.model, self.config.from_data, bool(self.refresh))
+        model = fitted_to(Extent.of(corpus), spec.model, self.config.from_data)
         input = dataclasses.replace(spec.input, keeps_decimals=corpus.options.keeps_decimals)
         return dataclasses.replace(spec, model=model, input=input)
 
@@ -293,8 +294,13 @@ class _Attempt:
         if "epochs" in (job.spec.from_data or ()):
             self.progress.note(f"{counted(job.spec.model.epochs, 'epoch')} suit this much data")
         features = self._features(corpus, job.spec)
-        holdout = self._holdout(corpus, job.spec.model)
-        seen = self._seen(corpus, job.spec.model, runtime)
+        holdout, model = NO_HOLDOUT, job.spec.model
+        if self.refresh:
+            holdout = self.refresh.holdout(corpus, self.progress)
+        elif not self.trial or self.trial.holds_out:
+            holdout = Holdout.of(corpus, model.holdout, model.is_unordered)
+        before = self.refresh.seen if self.refresh else SeenSessions.before_any(model)
+        seen = before and before.with_corpus(corpus, runtime)
         ranking = self.refresh.ranking if self.refresh else None
         if self.scoring:
             folder = self.space.work / "validation"
@@ -343,7 +349,7 @@ class _Attempt:
             save_run(Run(staged, spec, uuid.uuid4().hex, corpus.words, parts, fitted, listed))
 
         def write_result() -> None:
-            self._warn_if_little_was_trained(recovery.state.epochs, account.tokens_kept)
+            self._check_trained(recovery.state.epochs, account.tokens_kept)
             self.progress.stage("writing the vectors")
             retry(DiskFullError, stage_result)
 
@@ -366,28 +372,6 @@ class _Attempt:
             lease.check()
             self.space.publish()
 
-    def _holdout(self, corpus: Corpus, model: ModelOptions) -> Holdout:
-        if not model.holdout or (self.trial and not self.trial.holds_out):
-            return NO_HOLDOUT
-        if not self.refresh:
-            return Holdout.of(corpus, model.holdout, model.is_unordered)
-        seen = None if model.is_unordered else self.refresh.seen
-        holdout = Holdout.of(corpus, model.holdout, seen=seen) if seen else NO_HOLDOUT
-        if not len(holdout):
-            self.progress.note(
-                "No session is surely new to the old model, so none is held out, and the ranking "
-                "stays. To score this run, give `rayvec eval` some later sessions."
-            )
-        return holdout
-
-    def _seen(self, corpus: Corpus, model: ModelOptions, runtime: Runtime) -> SeenSessions | None:
-        """What a refresh of this run must not be scored on. It is not known if an ancestor kept
-        no record. Baskets keep none: one that has grown since would pass for a new one."""
-        before = self.refresh.seen if self.refresh else SeenSessions()
-        if before is None or model.is_unordered or not (model.is_for_sessions or self.refresh):
-            return None
-        return before.with_corpus(corpus, runtime)
-
     def _features(self, corpus: Corpus, spec: RunSpec) -> FeatureTable:
         if not spec.model.has_features:
             return FeatureTable.none(corpus.words)
@@ -397,12 +381,15 @@ class _Attempt:
             self.progress.warn(warning)
         return features
 
-    def _warn_if_little_was_trained(self, epochs: list[Epoch], kept: int) -> None:
+    def _check_trained(self, epochs: list[Epoch], kept: int) -> None:
         if not any(epoch.pairs for epoch in epochs):
-            self.progress.warn(
+            problem = (
                 "Nothing was learned: no two tokens shared a line after subsampling. "
                 "Put a sentence or session on each line; on a tiny corpus, pass --sample 0."
             )
+            if not self.refresh:  # the vectors would be their random start
+                raise UntrainedError(problem)
+            self.progress.warn(problem)
         elif epochs[-1].tokens_trained < kept / 10:
             self.progress.warn(
                 f"Subsampling kept only {epochs[-1].tokens_trained / kept:.0%} of the tokens, as "

@@ -13,9 +13,11 @@ import pyarrow as pa
 from rayvec.config import make_config
 from rayvec.corpus.extend import extend
 from rayvec.corpus.features import FeatureTable
+from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
 from rayvec.corpus.prepare import Preparer
 from rayvec.corpus.seen import SeenSessions
 from rayvec.options import FEATURE_OPTIONS, READING_RULES, Config, flag
+from rayvec.progress import Progress
 from rayvec.readers.sources import Source
 from rayvec.store import runs
 from rayvec.store.prepared import Corpus
@@ -122,8 +124,19 @@ class Refresh:
     @functools.cached_property
     def seen(self) -> SeenSessions | None:
         """The sessions that the old model and its ancestors were trained on, if it says."""
-        stored = self.old.extra(runs.SEEN)
+        stored = None if self.config.model.is_unordered else self.old.extra(runs.SEEN)
         return None if stored is None else SeenSessions(np.frombuffer(stored, "<u8"))
+
+    def holdout(self, corpus: Corpus, progress: Progress) -> Holdout:
+        """Only of sessions that are known to be new: the old model would remember the others."""
+        count = self.config.model.holdout
+        holdout = Holdout.of(corpus, count, seen=self.seen) if self.seen else NO_HOLDOUT
+        if count and not len(holdout):
+            progress.note(
+                "No session is surely new to the old model, so none is held out, and the ranking "
+                "stays. To score this run, give `rayvec eval` some later sessions."
+            )
+        return holdout
 
     @functools.cached_property
     def _decayed(self) -> Array:

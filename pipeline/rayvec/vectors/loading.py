@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.subwords import Subwords
+from rayvec.keywords import speaking_of_keywords
 from rayvec.readers.compression import Member, members
 from rayvec.store import runs
 from rayvec.store.runs import Run
@@ -43,6 +44,7 @@ _FOREIGN = {
 }
 
 
+@speaking_of_keywords()
 def load(path: str | os.PathLike[str]) -> Vectors:
     """Loads a run's folder, or a word2vec, fastText, Parquet or safetensors file."""
     return Vectors(open_model(Location.of(path)))

@@ -19,13 +19,13 @@ from rayvec.vectors.composed import SubwordRows
 from rayvec.vectors.stored import HeldRows, Stored
 from rayvec_workers.errors import RayvecError
 
-_VERSION = 3
+_VERSION = 4
 
 
 def state_of(model: Stored) -> dict[str, Any]:
     nodes, ranking, held = model.nodes(), model.ranking(), model.subwords()
     return {
-        "version": _VERSION if held or model.listed else 2,
+        "version": _VERSION,
         "path": str(model.path),
         "tokens": model.tokens,
         "counts": model.counts,

@@ -3,12 +3,13 @@
 import json
 import pickle
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import rayvec
-from helpers import ROOT, counts_of, lines_of, report_of, train_inline
+from helpers import ROOT, counts_of, flags, lines_of, report_of, train_inline
 from rayvec.cli.main import main
 from rayvec.store.claims import claimants
 from rayvec.store.manifests import VERSIONS
@@ -155,3 +156,86 @@ def test_an_unfinished_run_of_version_3_resumes(v3):
     seen = [token for token in expected if token in vectors]  # a listed one is fitted at the end
     np.testing.assert_allclose(vectors[seen], expected[seen], atol=tolerance)
     assert seen and vectors["paris"].any()
+
+
+@pytest.fixture
+def v4(tmp_path):
+    return shutil.copytree(FIXTURES / "v4", tmp_path / "v4")
+
+
+@pytest.fixture
+def clicks():
+    """What the folders of version 4 were made from; for the run, its parent."""
+    (corpus := Corpus.open(Location.of(FIXTURES / "v4/corpus"))).check()
+    return lines_of(corpus)
+
+
+def test_a_run_and_a_pickle_of_version_4(v4):
+    pickled = pickle.loads((FIXTURES / "vectors-v4.pickle").read_bytes())
+    for vectors in (rayvec.load(v4 / "run"), pickled):
+        items, scores = zip(*vectors.recommend([1001, 1002], 3), strict=True)
+        assert items == (1004, 1005, 1003)
+        assert scores == pytest.approx([2.8528, 2.7757, 2.0524], abs=1e-4)
+    assert main(["report", str(v4 / "run")]) == 0
+
+
+def test_a_refresh_of_version_4_knows_its_ancestors_sessions_and_exact_counts(v4, clicks):
+    old = rayvec.load(v4 / "run")
+    new = train_inline(clicks, v4 / "new", init_from=v4 / "run", dim=3, count_decay=0.7)
+    assert new.report["settings"]["holdout"] and "eval" not in new.report["epochs"][-1]
+    exact = old.counts + np.fromfile(v4 / "run/remainders.f32", "<f4")
+    today = Counter(item for line in clicks for item in line)
+    wanted = {it: round(0.7 * count) + today[it] for it, count in zip(old, exact, strict=True)}
+    assert dict(zip(new, new.counts.tolist(), strict=True)) == wanted
+
+
+def test_an_unfinished_run_of_version_4_resumes(v4, clicks):
+    options = {"dim": 3, "epochs": 3, "context": "before", "holdout": 10}
+    vectors = train_inline(clicks, v4 / "unfinished", **options)
+    assert (vectors.report["resumed_from_round"], len(vectors.report["epochs"])) == (2, 3)
+
+
+def test_a_study_of_version_2_resumes(v4, clicks):
+    before = json.loads((v4 / "study/_rayvec-tuning/study.json").read_text())["trials"]
+    options = {"trials": 2, "dim": 3, "epochs": 3, "address": "none", "quiet": True}
+    first, second = rayvec.tune(clicks, output=v4 / "study", **options).report["tuning"]["trials"]
+    assert (first["parts"], second["settings"]) == (before[0]["parts"], before[1]["settings"])
+
+
+def as_before_version_4(path, **changes):
+    """Takes from a manifest what earlier versions lacked."""
+    content = json.loads(path.read_text()) | changes
+    content.pop("seals", None)
+    if "recipe" in content:
+        del content["recipe"]["from_data"], content["recipe"]["also_read"]
+        content["recipe"]["defaulted"] = ["min_lr"]
+    path.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("command", "once_meant"),
+    [
+        (["--config=sessions"], ["--epochs=50", "--lr=0.05"]),
+        (
+            [],
+            [
+                *flags(min_count=5, context="both", negative=5, ns_exponent=0.75, holdout=0),
+                "--sample=1e-4",
+                "--epochs=5",
+            ],
+        ),
+    ],
+)
+def test_a_command_still_matches_the_run_that_it_made_with_older_defaults(
+    command, once_meant, clicks, tmp_path, capsys
+):
+    rows = (f"{number},{item}\n" for number, line in enumerate(clicks) for item in line)
+    (source := tmp_path / "a.csv").write_text("".join(["session,item\n", *rows]))
+    reading = [str(source), "--group-by=session", "--address=none"]
+    train = ["train", *reading, f"--output={tmp_path}/run", "--dim=3", *command]
+    prepare = ["prepare", *reading, f"--output={tmp_path}/corpus"]
+    assert main([*train, *once_meant]) == main([*prepare, "--min-count=5"]) == 0
+    assert main(train) == main(prepare) == 2
+    as_before_version_4(tmp_path / "run/run.json", format_version=2)
+    as_before_version_4(tmp_path / "corpus/corpus.json", format_version=2)
+    assert main(train) == main(prepare) == 0 and capsys.readouterr().err.count("is already") == 2

@@ -115,25 +115,25 @@ def train(
         edges: each row is an edge of a graph: train on random walks
         weight: column of the edges' weights; in plain text, 3
         directed: walk an edge only from its first node to its second
-        walks: walks from each node
+        walks: walks from each node; config="graph", which `edges` implies, draws 40
         walk_length: nodes in a walk
         return_p: node2vec's p: a step back is 1/p times as likely
         explore_q: node2vec's q: a step further away is 1/q times as likely
         architecture: predict from each word of the window, or from their mean
         loss: negative sampling or hierarchical softmax
         dim: length of a vector
-        window: farthest context word, or 'all' for the whole row
+        window: farthest context word, or 'all' for the whole row as a set
         fixed_window: always use the full window, not one drawn from 1..window
         negative: negatives for each target
         ns_exponent: negatives are drawn in proportion to count to this power
-        sample: subsampling threshold t; 0 turns it off
+        sample: subsampling threshold t, raised on a small vocabulary unless given; 0 turns it off
         sample_rule: keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)
         epochs: passes over the corpus; 'auto' follows its size
         lr: first learning rate (default: tuned for the mode)
         min_lr: last learning rate (default: 0.0001, or `lr` if that is less)
         seed: seed of every random choice
         context: take the window from both sides of a token, or only from before it
-        holdout: keep the last item of up to so many sessions out of training, to fit and score
+        holdout: keep an item of each of up to so many sessions out of training, to fit and score
             recommendations on
         subwords: lengths of character n-grams, as in 3-6, which give unseen words a vector
         buckets: rows that the n-grams are hashed into
@@ -157,7 +157,7 @@ def train(
         stall_seconds: replace an actor that gives no sign of life for so long
         work_dir: where the encoded corpus lives until the run ends (default: inside the output)
         checkpoint_seconds: least time between checkpoints
-        overwrite: replace a result made with other settings or input
+        overwrite: replace a result that is damaged, or was made otherwise
         quiet: show warnings only
     """
 
@@ -257,25 +257,25 @@ def tune(
         edges: each row is an edge of a graph: train on random walks
         weight: column of the edges' weights; in plain text, 3
         directed: walk an edge only from its first node to its second
-        walks: walks from each node
+        walks: walks from each node; config="graph", which `edges` implies, draws 40
         walk_length: nodes in a walk
         return_p: node2vec's p: a step back is 1/p times as likely
         explore_q: node2vec's q: a step further away is 1/q times as likely
         architecture: predict from each word of the window, or from their mean
         loss: negative sampling or hierarchical softmax
         dim: length of a vector
-        window: farthest context word, or 'all' for the whole row
+        window: farthest context word, or 'all' for the whole row as a set
         fixed_window: always use the full window, not one drawn from 1..window
         negative: negatives for each target
         ns_exponent: negatives are drawn in proportion to count to this power
-        sample: subsampling threshold t; 0 turns it off
+        sample: subsampling threshold t, raised on a small vocabulary unless given; 0 turns it off
         sample_rule: keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)
         epochs: passes over the corpus; 'auto' follows its size
         lr: first learning rate (default: tuned for the mode)
         min_lr: last learning rate (default: 0.0001, or `lr` if that is less)
         seed: seed of every random choice
         context: take the window from both sides of a token, or only from before it
-        holdout: keep the last item of up to so many sessions out of training, to fit and score
+        holdout: keep an item of each of up to so many sessions out of training, to fit and score
             recommendations on
         subwords: lengths of character n-grams, as in 3-6, which give unseen words a vector
         buckets: rows that the n-grams are hashed into
@@ -294,7 +294,7 @@ def tune(
         wait_seconds: how long to wait for resources that the cluster lacks
         stall_seconds: replace an actor that gives no sign of life for so long
         checkpoint_seconds: least time between checkpoints
-        overwrite: replace a result made with other settings or input
+        overwrite: replace a result that is damaged, or was made otherwise
         quiet: show warnings only
         trials: most trials (default: 20, or any number under `budget_seconds`)
         budget_seconds: most time for the whole search
@@ -360,13 +360,13 @@ def prepare(
         edges: each row is an edge of a graph: train on random walks
         weight: column of the edges' weights; in plain text, 3
         directed: walk an edge only from its first node to its second
-        walks: walks from each node
+        walks: walks from each node; config="graph", which `edges` implies, draws 40
         walk_length: nodes in a walk
         return_p: node2vec's p: a step back is 1/p times as likely
         explore_q: node2vec's q: a step further away is 1/q times as likely
         seed: seed of every random choice
         address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this
             process (default: RAY_ADDRESS, a running cluster, else by the job's size)
-        overwrite: replace a result made with other settings or input
+        overwrite: replace a result that is damaged, or was made otherwise
         quiet: show warnings only
     """

@@ -62,13 +62,20 @@ class ModelOptions(Section):
     )
     loss: Literal["ns", "hs"] = option("ns", "negative sampling or hierarchical softmax")
     dim: Count = option(100, "length of a vector", le=2**14)
-    window: Count | Literal["all"] = option(5, "farthest context word, or 'all' for the whole row")
+    window: Count | Literal["all"] = option(
+        5, "farthest context word, or 'all' for the whole row as a set"
+    )
     fixed_window: bool = option(False, "always use the full window, not one drawn from 1..window")
     negative: Count = option(5, "negatives for each target", le=1000)
     ns_exponent: Number = option(
         0.75, "negatives are drawn in proportion to count to this power", ge=-5, le=5
     )
-    sample: Number = option(1e-4, "subsampling threshold t; 0 turns it off", ge=0, lt=1)
+    sample: Number = option(
+        1e-4,
+        "subsampling threshold t, raised on a small vocabulary unless given; 0 turns it off",
+        ge=0,
+        lt=1,
+    )
     sample_rule: Literal["word2vec", "paper"] = option(
         "word2vec", "keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)"
     )
@@ -83,7 +90,7 @@ class ModelOptions(Section):
     )
     holdout: Whole = option(
         0,
-        "keep the last item of up to so many sessions out of training, to fit and score "
+        "keep an item of each of up to so many sessions out of training, to fit and score "
         "recommendations on",
         ge=0,
         le=10**5,
@@ -163,7 +170,9 @@ class InputOptions(Section):
     edges: bool = option(False, "each row is an edge of a graph: train on random walks")
     weight: ColumnName | None = option(None, "column of the edges' weights; in plain text, 3")
     directed: bool = option(False, "walk an edge only from its first node to its second")
-    walks: Count = option(10, "walks from each node")
+    walks: Count = option(
+        10, "walks from each node; --config graph, which --edges implies, draws 40"
+    )
     walk_length: Count = option(80, "nodes in a walk", ge=2, le=2000)
     return_p: Number = option(
         1.0, "node2vec's p: a step back is 1/p times as likely", ge=1e-12, le=1e12
@@ -280,7 +289,7 @@ class RunOptions(Section):
         None, "where the encoded corpus lives until the run ends (default: inside the output)"
     )
     checkpoint_seconds: Number = option(300.0, "least time between checkpoints", ge=0)
-    overwrite: bool = option(False, "replace a result made with other settings or input")
+    overwrite: bool = option(False, "replace a result that is damaged, or was made otherwise")
     quiet: bool = option(False, "show warnings only")
 
 

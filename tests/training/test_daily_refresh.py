@@ -72,7 +72,7 @@ def test_a_window_that_cuts_the_starts_off_sessions_has_nothing_new(tmp_path):
         rows = [(number, item) for number, line in enumerate(lines) for item in line]
         return pa.table(list(zip(*rows, strict=True)), ["session", "item"])
 
-    options = {"group_by": "session", "column": "item", "epochs": 1, "dim": 8, **HERE}
+    options = {"group_by": "session", "column": "item", "epochs": 1, "holdout": 99, **HERE}
     rayvec.train(events(FIRST), tmp_path / "a", **options)
     cut = events(session[1:] for session in FIRST)
     vectors = rayvec.train(cut, tmp_path / "b", init_from=tmp_path / "a", **options)

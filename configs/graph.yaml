@@ -1,9 +1,7 @@
 # A graph, from its edges: DeepWalk's uniform walks, with negative sampling. --edges implies it.
 #   rayvec train edges.txt --config graph --output runs/nodes
 # For walks that you have drawn yourself, add --no-edges.
-edges: true
-walks: 40
-walk_length: 80
+edges: true # with 40 walks of 80 nodes from each node, by default
 min_count: 1
 sample: 0 # walks visit hubs often, and that is what they are for
 

@@ -41,7 +41,7 @@ def train(
     edges: bool = False,
     weight: str | int | None = None,
     directed: bool = False,
-    walks: int = 10,
+    walks: int = 40,
     walk_length: int = 80,
     return_p: float = 1.0,
     explore_q: float = 1.0,
@@ -115,7 +115,7 @@ def train(
         edges: each row is an edge of a graph: train on random walks
         weight: column of the edges' weights; in plain text, 3
         directed: walk an edge only from its first node to its second
-        walks: walks from each node; config="graph", which `edges` implies, draws 40
+        walks: walks from each node; unless it is given, those that end early are made up for
         walk_length: nodes in a walk
         return_p: node2vec's p: a step back is 1/p times as likely
         explore_q: node2vec's q: a step further away is 1/q times as likely
@@ -187,7 +187,7 @@ def tune(
     edges: bool = False,
     weight: str | int | None = None,
     directed: bool = False,
-    walks: int = 10,
+    walks: int = 40,
     walk_length: int = 80,
     return_p: float = 1.0,
     explore_q: float = 1.0,
@@ -257,7 +257,7 @@ def tune(
         edges: each row is an edge of a graph: train on random walks
         weight: column of the edges' weights; in plain text, 3
         directed: walk an edge only from its first node to its second
-        walks: walks from each node; config="graph", which `edges` implies, draws 40
+        walks: walks from each node; unless it is given, those that end early are made up for
         walk_length: nodes in a walk
         return_p: node2vec's p: a step back is 1/p times as likely
         explore_q: node2vec's q: a step further away is 1/q times as likely
@@ -326,7 +326,7 @@ def prepare(
     edges: bool = False,
     weight: str | int | None = None,
     directed: bool = False,
-    walks: int = 10,
+    walks: int = 40,
     walk_length: int = 80,
     return_p: float = 1.0,
     explore_q: float = 1.0,
@@ -360,7 +360,7 @@ def prepare(
         edges: each row is an edge of a graph: train on random walks
         weight: column of the edges' weights; in plain text, 3
         directed: walk an edge only from its first node to its second
-        walks: walks from each node; config="graph", which `edges` implies, draws 40
+        walks: walks from each node; unless it is given, those that end early are made up for
         walk_length: nodes in a walk
         return_p: node2vec's p: a step back is 1/p times as likely
         explore_q: node2vec's q: a step further away is 1/q times as likely

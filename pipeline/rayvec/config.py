@@ -92,11 +92,14 @@ def make_config(
     """
     name = _config_name(options, file)
     from_file = {} if name is None else read_config_file(name)
+    if options.get("init_from") and is_named(name, "baskets"):
+        del from_file["architecture"]  # the old model lends its own
     sources = {key: f" in {file}" for key in from_file if key not in options}
     given = _validated({**from_file, **options}, sources)
     implied = _implied(given | (vars(prepared) if prepared else {}))
     implied = {key: value for key, value in implied.items() if key not in given}
     values = {k: v for k, v in (implied | given).items() if (k, v) != ("epochs", "auto")}
+    values["restarts_walks"] = bool(given.get("edges")) and "walks" not in given
     sections = {key: kind.of(values) for key, kind in SECTIONS.items()}
     config = Config(**sections, given=given, implied=implied)
     _check_together(config)
@@ -131,7 +134,8 @@ def session_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _implied(options: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("edges"):
-        return {name: value for name, value in _shipped("graph").items() if name != "edges"}
+        graph = {name: value for name, value in _shipped("graph").items() if name != "edges"}
+        return graph | {"walks": InputOptions().walks}
     return session_defaults(options) if options.get("group_by") else {}
 
 

@@ -171,7 +171,7 @@ class InputOptions(Section):
     weight: ColumnName | None = option(None, "column of the edges' weights; in plain text, 3")
     directed: bool = option(False, "walk an edge only from its first node to its second")
     walks: Count = option(
-        10, "walks from each node; --config graph, which --edges implies, draws 40"
+        40, "walks from each node; unless it is given, those that end early are made up for"
     )
     walk_length: Count = option(80, "nodes in a walk", ge=2, le=2000)
     return_p: Number = option(
@@ -184,6 +184,8 @@ class InputOptions(Section):
     tokenizer_version: int = 2
     # Nor is this: it is set once a table proves to tell 38 and 38.0 apart.
     keeps_decimals: bool = False
+    # Nor this: without --walks, more walks are drawn where they end early.
+    restarts_walks: bool = False
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> InputOptions:
@@ -347,4 +349,5 @@ TUNE_OPTIONS = [
 PREPARE_OPTIONS = ("output", *InputOptions.names(), "seed", "address", "overwrite", "quiet")
 WALK_OPTIONS = ("weight", "directed", "walks", "walk_length", "return_p", "explore_q")
 FEATURE_OPTIONS = ("subwords", "buckets", "attributes")
-READING_RULES = ("tokenizer_version", "keeps_decimals")  # stored with the options, but none
+READING_RULES = ("tokenizer_version", "keeps_decimals")  # by which a model reads any later input
+NO_OPTIONS = (*READING_RULES, "restarts_walks")  # stored with the options, but set by rayvec

@@ -167,7 +167,7 @@ def test_a_tables_node_may_begin_as_a_comment_does(tmp_path, name, separator, he
     assert (edges, account.warnings) == (sorted(MARKED), [])
 
 
-@pytest.mark.parametrize("text", ["#ai #ml\nx y\n", "x y\n#ai x\n", "#ai x\n#ml x\nx y\n"])
+@pytest.mark.parametrize("text", ["#ai #ml\nx y\n", "x y\n#2020 x\n", "#ai x\nx y\n"])
 def test_in_plain_text_such_a_line_is_asked_about(tmp_path, text):
     (path := tmp_path / "a.txt").write_text(f"# hashtags\n{text}")
     with pytest.raises(RayvecError, match=r"may be a comment or an edge.*--separator ' '"):
@@ -179,3 +179,16 @@ def test_in_plain_text_such_a_line_is_asked_about(tmp_path, text):
 def test_a_header_and_an_edge_may_be_commented_out(tmp_path):
     (tmp_path / "a.txt").write_text("#FromNode ToNode\n10 20\n#1 2\n20 30\n30 007\n")
     assert read(tmp_path / "a.txt", tmp_path / "out")[0] == WANTED
+
+
+@pytest.mark.parametrize("separator", [",", "^", "::"])
+def test_a_first_row_may_look_like_a_comment_and_any_separator_parts_a_row(tmp_path, separator):
+    edges = [("# 1 fan", "b"), ("#a", "b"), ("b", "c")]
+    (tmp_path / "a").write_text("".join(f"{a}{separator}{b}\n" for a, b in edges))
+    assert read(tmp_path / "a", tmp_path / "out", separator=separator, no_header=True)[0] == edges
+
+
+def test_a_remark_among_a_tables_rows_that_could_be_an_edge_is_asked_about(tmp_path):
+    (tmp_path / "a.csv").write_text("source,target\na,b\n# added Monday, by Bob\nb,c\n")
+    with pytest.raises(RayvecError, match="may be a comment or an edge"):
+        read(tmp_path / "a.csv", tmp_path / "out")

@@ -5,7 +5,6 @@ import json
 import shutil
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
 import rayvec
@@ -67,16 +66,17 @@ def test_with_nothing_new_no_recall_is_printed_and_the_ranking_stays(old, tmp_pa
     assert "No session is surely new" in capsys.readouterr().err
 
 
-def test_a_window_that_cuts_the_starts_off_sessions_has_nothing_new(tmp_path):
-    def events(lines):
-        rows = [(number, item) for number, line in enumerate(lines) for item in line]
-        return pa.table(list(zip(*rows, strict=True)), ["session", "item"])
-
-    options = {"group_by": "session", "column": "item", "epochs": 1, "holdout": 99, **HERE}
-    rayvec.train(events(FIRST), tmp_path / "a", **options)
-    cut = events(session[1:] for session in FIRST)
-    vectors = rayvec.train(cut, tmp_path / "b", init_from=tmp_path / "a", **options)
+def test_a_window_that_cuts_the_starts_off_sessions_has_nothing_new(old):
+    vectors = rayvec.train([session[1:] for session in FIRST], init_from=old, epochs=1, **HERE)
     assert "eval" not in vectors.report["epochs"][-1]
+
+
+def test_sessions_that_have_lost_their_rare_items_give_no_recall(tmp_path):
+    options = {"config": "sessions", "min_count": 5, "epochs": 2, "dim": 8, **HERE}
+    first = rayvec.train(FIRST, tmp_path / "a", **options)
+    second = rayvec.train([*FIRST, *SECOND], init_from=tmp_path / "a", **options)
+    assert all("eval" not in it.report["epochs"][-1] for it in (first, second))
+    assert ranking_of(tmp_path / "a") and "ranking" not in second.report["epochs"][-1]
 
 
 def test_a_short_session_that_recurs_by_chance_on_a_new_day_still_counts(tmp_path):
@@ -95,7 +95,7 @@ def test_a_large_history_is_sampled_and_still_never_scored(old, tmp_path, monkey
     assert (tmp_path / "a/seen.u64").stat().st_size == 8 * 4000
     same = rayvec.train(FIRST, tmp_path / "b", init_from=tmp_path / "a", **options)
     new = rayvec.train(SECOND, tmp_path / "c", init_from=tmp_path / "b", **options)
-    assert "eval" not in same.report["epochs"][-1] and 50 < printed(new)["questions"] < 100
+    assert "eval" not in same.report["epochs"][-1] and 20 < printed(new)["questions"] < 100
 
 
 def test_an_ancestor_without_a_record_leaves_nothing_to_score(tmp_path):

@@ -60,14 +60,19 @@ def test_a_larger_log_gets_fewer_epochs(items, count, epochs):
 
 def test_plan_follows_the_data_as_train_does(tmp_path, capsys):
     source = write_lines(tmp_path / "a.txt", user_item_edges(30, 20, 3))
-    corpus = rayvec.prepare(source, tmp_path / "corpus", edges=True, directed=True, address="none")
+    corpus = rayvec.prepare(
+        source, tmp_path / "corpus", edges=True, directed=True, walks=40, address="none"
+    )
     assert main(["plan", corpus, "--address=none", "--json"]) == 0
     rounds = json.loads(capsys.readouterr().out)["rounds"]
     assert rounds == rayvec.train(corpus, **HERE).report["rounds"] > 50
 
 
-def test_a_directed_graph_from_users_to_items_gives_their_groups():
-    vectors = rayvec.train(user_item_edges(600, 200, 10), config="graph", directed=True, **HERE)
+@pytest.mark.parametrize(("ring", "options"), [(0, {}), (400, {}), (0, {"walks": 40})])
+def test_a_directed_graph_from_users_to_items_gives_their_groups(ring, options):
+    """Also beside a ring of other nodes, whose walks never end."""
+    edges = user_item_edges(600, 200, 10) + [(f"r{n}", f"r{(n + 1) % ring}") for n in range(ring)]
+    vectors = rayvec.train(edges, config="graph", directed=True, **options, **HERE)
     for kind in "ui":
         nodes = [node for node in vectors.tokens if node[0] == kind]
         answers = zip(nodes, vectors.most_similar_batch(nodes, topn=5), strict=True)
@@ -123,3 +128,10 @@ def test_baskets_refuse_what_would_give_them_an_order():
     for option in ({"window": 5}, {"context": "before"}):
         with pytest.raises(RayvecError, match="takes each basket whole"):
             rayvec.train([[1, 2]], config="baskets", **option, **HERE)
+
+
+def test_a_model_of_another_architecture_can_be_refreshed_as_baskets(tmp_path):
+    options = {"config": "sessions", "epochs": 1, **HERE}
+    rayvec.train(baskets(300, 0), tmp_path / "a", **options)
+    new = rayvec.train(baskets(300, 1), init_from=tmp_path / "a", window="all", **options)
+    assert {"architecture": "skipgram", "context": "both"}.items() <= new.report["settings"].items()

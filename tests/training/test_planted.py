@@ -8,6 +8,8 @@ import pytest
 import rayvec
 from helpers import topic_lines, train_inline
 from rayvec import RayvecError
+from rayvec_workers.kernels.cpu.train import CpuKernel
+from rayvec_workers.records import Tally
 from sweep import MARGIN, MODES, Draw
 
 
@@ -81,6 +83,17 @@ def test_a_run_whose_last_merge_diverges_is_not_saved(loss, is_refresh, tmp_path
     with pytest.raises(RayvecError, match=r"diverged: the loss went from .*--lr below"):
         train_inline(lines, tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_epoch_far_above_chance_ends_the_run_though_the_loss_would_come_down(
+    monkeypatch, tmp_path
+):
+    train = CpuKernel.train
+    monkeypatch.setattr(
+        CpuKernel, "train", lambda *it: (tally := train(*it)) + Tally(loss=8.0 * tally.pairs)
+    )
+    with pytest.raises(RayvecError, match="diverged in epoch 1"):
+        train_inline(topic_lines(350), tmp_path)
 
 
 def test_an_old_model_that_fits_the_new_data_badly_has_not_diverged(tmp_path):

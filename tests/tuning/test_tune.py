@@ -250,3 +250,9 @@ def test_baskets_stay_without_order(files):
     report = rayvec.tune(files[0], window="all", trials=2, **QUICK).report
     assert "context" not in report["tuning"]["searched"] and report["settings"]["context"] == "both"
     assert not any(report["epochs"][-1]["ranking"]["last"])
+
+
+def test_walks_of_ones_own_are_judged_by_edges_too():
+    options = {"config": "graph", "edges": False, "phrases": 1, "trials": 1, **QUICK}
+    report = rayvec.tune(topic_lines(1000), **options).report
+    assert report["epochs"][-1]["eval"][0]["kind"] == "links"

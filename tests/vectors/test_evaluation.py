@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rayvec
-from helpers import click_sessions, topic_lines, vectors_of, write_lines
+from helpers import click_sessions, topic_lines, train_inline, vectors_of, write_lines
 from rayvec import RayvecError
 from rayvec.cli.main import main
 
@@ -184,3 +184,11 @@ def test_sessions_of_four_items_are_no_analogies(name, options, kind, tmp_path):
 def test_a_rating_is_told_from_an_id(run, text, kind, tmp_path):
     (tmp_path / "a.txt").write_text(text)
     assert rayvec.load(run).evaluate(tmp_path / "a.txt")["kind"] == kind
+
+
+def test_analogies_without_a_section_are_known_by_their_pairs(tmp_path):
+    vectors = train_inline(topic_lines(300), tmp_path / "run", window="all")
+    analogies = [(f"t{a}w0", f"t{a}w1", f"t{b}w0", f"t{b}w1") for a in range(4) for b in range(4)]
+    chains = [[f"t0w{first + n}" for n in range(4)] for first in range(9)] * 3
+    for lines, kind in ((analogies, "analogy"), (chains, "sessions")):
+        assert vectors.evaluate(write_lines(tmp_path / kind, lines))["kind"] == kind

@@ -59,9 +59,12 @@ class SeenSessions:
         is_settled = np.append(is_settled, False)[starts[1:] - 1]
         return is_unseen | (is_chance & is_settled)
 
-    def with_corpus(self, corpus: Corpus, runtime: Runtime) -> SeenSessions:
+    def with_corpus(self, corpus: Corpus, runtime: Runtime) -> SeenSessions | None:
+        """None if its sessions lack many items: with another vocabulary, they would look new."""
+        if corpus.account.lacks_many_tokens:
+            return None
         prints, hashes = self.prints, token_hashes(corpus.tokens())
-        shared = (corpus.folder / ENCODED, hashes, bool(corpus.options.group_by))
+        shared = (corpus.folder / ENCODED, hashes)
         for found in runtime.map(_prints_of_file, corpus.files, *shared):
             prints = _smallest(prints, found[found < prints[-1]] if len(prints) == _KEPT else found)
         return SeenSessions(prints)
@@ -96,13 +99,13 @@ def fingerprints(ids: Array, line_starts: Array, hashes: Array, items: int = _IT
     return prints
 
 
-def _prints_of_file(file: EncodedFile, folder: Location, hashes: Array, is_log: bool) -> Array:
-    """In a log of events, a later window may cut a session's start off. So its last two and its
-    last three items count as sessions too."""
+def _prints_of_file(file: EncodedFile, folder: Location, hashes: Array) -> Array:
+    """A later window may cut a session's start off. So its last two and its last three items count
+    as sessions too."""
     pieces = Pieces.read(folder, file)
     ids, starts = pieces.tokens, pieces.line_starts
     ends = starts[1:][np.diff(starts) > 0] - 1
-    cut = [fingerprints(ids, starts, hashes, items)[ends] for items in range(2, _ITEMS) if is_log]
+    cut = [fingerprints(ids, starts, hashes, items)[ends] for items in range(2, _ITEMS)]
     return _smallest(fingerprints(ids, starts, hashes), *cut)
 
 

@@ -24,6 +24,8 @@ from rayvec_workers.method.walks import Graph, count_edges, draw_walks, merge_ed
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
+_TRY_SHIFT = 48  # a walk's number, plus its try's shifted by this, names it
+
 
 @dataclass(frozen=True)
 class Walked:
@@ -73,11 +75,13 @@ def walk_edges(
     step = file_tokens(len(walks) * options.walk_length) // options.walk_length
     tasks = (walks[first : first + step] for first in walks[::step])
     files, counts = list[EncodedFile](), np.zeros(nodes.words, np.int64)
-    for file, ids, times in runtime.map(_walk, tasks, walking):
+    account.lines = 0
+    for file, lines, ids, times in runtime.map(_walk, tasks, walking):
         files.append(file)
         counts[ids] += times
+        account.lines += lines
         progress.count(min(len(files) * step, len(walks)), len(walks), "walk")
-    account.lines, account.tokens_read = len(walks), int(counts.sum())
+    account.tokens_read = int(counts.sum())
     return Walked(folder, files, pa.table({"token": nodes.table()["token"], "count": counts}))
 
 
@@ -113,15 +117,27 @@ def _build(chunks: Sequence[Chunk], nodes: Counted, directed: bool) -> tuple[Gra
     return Graph(starts, graph.targets[: starts[-1]], graph.totals[: starts[-1]]), found
 
 
-def _walk(numbers: range, walking: _Walking) -> tuple[EncodedFile, Array, Array]:
-    """Writes these walks. Also returns the nodes in them, and how often each is."""
-    options, own = walking.options, np.arange(numbers.start, numbers.stop)
-    walks = np.empty((len(own), options.walk_length), np.int32)
-    walks[:, 0] = walking.order[own % len(walking.order)]
-    graph = Graph(*map(readonly, walking.graph))
-    draw_walks(graph, draw(walking.key, own), options.return_p, options.explore_q, walks)
-    line_starts, tokens = running_total((walks >= 0).sum(axis=1)), walks[walks >= 0]
+def _walk(numbers: range, walking: _Walking) -> tuple[EncodedFile, int, Array, Array]:
+    """Writes these walks. Also returns their number, the nodes in them, and how often each is.
+
+    A walk from a user to an item ends there, and teaches a fortieth of what a whole one does. So
+    with `restarts_walks`, more are drawn from its start, until they add up to about a whole one.
+    """
+    options, graph = walking.options, Graph(*map(readonly, walking.graph))
+    own, drawn = np.arange(numbers.start, numbers.stop), list[tuple[Array, Array, Array]]()
+    left = np.full(len(own), options.walk_length)
+    while len(own):
+        walks = np.empty((len(own), options.walk_length), np.int32)
+        walks[:, 0] = walking.order[own % len(walking.order)]
+        names = own + (len(drawn) << _TRY_SHIFT)
+        draw_walks(graph, draw(walking.key, names), options.return_p, options.explore_q, walks)
+        lengths = (walks >= 0).sum(axis=1)
+        drawn.append((names, lengths, walks[walks >= 0]))
+        again = (lengths > 1) & (left >= 2 * lengths) & options.restarts_walks
+        own, left = own[again], (left - lengths)[again]
+    names, lengths, tokens = map(np.concatenate, zip(*drawn, strict=True))
+    line_starts = running_total(lengths)
     firsts = np.flatnonzero(np.diff(line_starts[:-1] // PIECE_TOKENS, prepend=-1))
-    pieces = Pieces(own[firsts], np.append(firsts, len(own)), line_starts, tokens)
+    pieces = Pieces(names[firsts], np.append(firsts, len(names)), line_starts, tokens)
     file = pieces.write(walking.folder / f"{numbers.start:015}.arrow", durable=False)
-    return file, *np.unique(tokens, return_counts=True)
+    return file, len(names), *np.unique(tokens, return_counts=True)

@@ -88,7 +88,7 @@ def _whole_lines(chunks: Iterable[Text], options: InputOptions) -> Iterator[byte
         if options.separator and options.separator.encode()[1:]:
             data = data.replace(options.separator.encode(), STAND_IN.encode())
         if options.edges and (b"#" in data or b"%" in data):
-            data = _without_comments(data, not chunk.offset, options.separator == " ")
+            data = _without_comments(chunk, data, options.separator)
         if b'\\"' in data and options.input_format != "tsv-unquoted":  # as Spark escapes a quote
             doubled = re.sub(rb'(\\+)"', _doubled, data)
             has_backslashes = has_backslashes or (_is_sound(doubled) and not _is_sound(data))
@@ -96,15 +96,24 @@ def _whole_lines(chunks: Iterable[Text], options: InputOptions) -> Iterator[byte
         yield data
 
 
-def _without_comments(data: bytes, is_top: bool, is_spaced: bool) -> bytes:
+def _without_comments(chunk: Text, data: bytes, separator: str | None) -> bytes:
     """Empties the comments among edges. A node may begin with # or % too, so a line is a comment
-    only if it cannot be a row; or above all rows, if a space follows its mark."""
-    cell = rf"[^,;|\t\n{STAND_IN}]*".encode()
-    if is_spaced:
+    only if it cannot be a row; or if it stands above all rows, and has a space after its sign."""
+    if separator == " ":
         return re.sub(rb"(?m)^[#%]+(?: .*|\S*)$", b"", data)
-    if is_top and (top := re.match(rb"(?:(?:[#%%]+(?: .*|%b))?\n)+" % cell, data)):
-        data = b"\n" * top[0].count(b"\n") + data[top.end() :]
-    return re.sub(rb"(?m)^[#%%]%b$" % cell, b"", data)
+    marks = re.escape(f",;|\t{STAND_IN}{(separator or '')[:1]}").encode()
+    data = re.sub(rb"(?m)^[#%%][^%b\n]*$" % marks, b"", data)
+    if not chunk.offset and (top := re.match(rb"(?:(?:[#%]+ .*)?\n)+", data)):
+        rest, cells = data[top.end() :], re.compile(rb"[^%b\n]+" % marks)
+        nodes = set(cells.findall(rest[: 2**20]))
+        lines = (it if nodes & set(cells.findall(it)[:2]) else b"" for it in top[0].split(b"\n"))
+        data = b"\n".join(lines) + rest
+    if doubtful := re.search(rb"(?m)^[#%]+ .*[,;] .*", data):
+        raise RayvecError(
+            f"In {chunk.label}, {shown(doubtful[0].decode())} may be a comment or an edge. Move a "
+            "comment to the top of the file, and put an edge's first node in double quotes."
+        )
+    return data
 
 
 def _doubled(match: re.Match[bytes]) -> bytes:

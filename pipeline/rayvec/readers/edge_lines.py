@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -18,7 +17,7 @@ from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array, list_offsets
 
 _MOST_FIELDS = 5  # longer lines are walks or lists of neighbours
-_LIKE_AN_EDGE = r"^[#%][\pL_][^\s:]*\s+\S+(\s+[\d.]+)?$"  # but #1 2 is an edge that was put aside
+_LIKE_AN_EDGE = r"^[#%][\pL\d_][^\s:]*\s+\S+(\s+[\d.]+)?$"
 _COMMENT = r"^[#%].*|^(\S+\s+\S+.*?)\s+#.*"
 
 
@@ -54,10 +53,10 @@ def _without_comments(chunk: Text) -> pa.Array:
         lines = pc.utf8_ltrim_whitespace(pc.utf8_ltrim(lines, "\ufeff"))
     if b"#" not in chunk.data and b"%" not in chunk.data:
         return lines
-    doubtful = lines.filter(pc.match_substring_regex(lines, _LIKE_AN_EDGE))[:2].to_pylist()
-    first_edge = pc.index(pc.match_substring_regex(lines, r"^[^#%]"), True).as_py()
-    is_header = not chunk.offset and doubtful[:1] == lines[: max(0, first_edge)][-1:].to_pylist()
-    for line in doubtful[is_header and not re.search(r"\s[#%]", "".join(doubtful[:1])) :]:
+    for line in lines.filter(pc.match_substring_regex(lines, _LIKE_AN_EDGE)).to_pylist():
+        names = line[1:].split()[:2]
+        if all(map(str.isdecimal, names)) or is_usual_header(names):  # these were put aside
+            continue
         raise RayvecError(
             f"In {chunk.label}, {shown(line)} may be a comment or an edge. If it is a comment, put "
             f"a space after its {line[0]}. If nodes begin with that sign, pass --separator ' ' "

@@ -54,6 +54,11 @@ class Account:
     warnings: list[str] = field(default_factory=list)
     graph: GraphAccount | None = None  # under --edges, where lines and tokens are the walks'
 
+    @property
+    def lacks_many_tokens(self) -> bool:
+        """Whether so many were dropped as rare that the encoded lines are not the input's."""
+        return self.tokens_dropped_rare > 0.02 * self.tokens_read
+
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Account:
         graph = content.get("graph")

@@ -8,7 +8,8 @@ from typing import Any
 
 from rayvec.options import (
     FEATURE_OPTIONS,
-    READING_RULES,
+    NO_OPTIONS,
+    WALK_OPTIONS,
     Config,
     InputOptions,
     ModelOptions,
@@ -19,8 +20,8 @@ from rayvec_workers.errors import shown
 from rayvec_workers.storage.location import Location
 
 _TUNED = ("lr", "min_lr")
-# What the shipped configs set before format version 4, and now leave to the data.
-_FIXED_BEFORE = {("epochs", 1), ("epochs", 50), ("lr", 0.05)}
+# Defaults from before format version 4, in the shipped configs too, that are others now.
+_FIXED_BEFORE = {("epochs", 1), ("epochs", 50), ("lr", 0.05), ("walks", 10)}
 
 
 @dataclass(frozen=True)
@@ -100,10 +101,11 @@ def earlier_defaults(settings: Mapping[str, Any]) -> set[str]:
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    unused = (*NO_OPTIONS, *(() if old.get("edges") else WALK_OPTIONS))
     return [
         f"{flag(name)} was {shown(old[name])} and is now {shown(value)}"
         for name, value in new.items()
-        if old[name] != value and name not in READING_RULES
+        if old[name] != value and name not in unused
     ]
 
 

@@ -85,7 +85,7 @@ def _session_epochs(extent: Extent) -> int:
 
 
 def _walk_epochs(extent: Extent) -> int:
-    """A directed walk from a user to an item ends there, and gives two pairs in place of 900."""
+    """Short walks give few pairs: a node has one neighbour in a walk from a user to an item."""
     steps = max(1, extent.tokens - extent.lines)
     pairs = steps * np.clip(2 * steps / extent.lines, 2, 11)  # as under a window of 10
     return round(np.clip(_PAIRS_FOR_A_NODE * len(extent.counts) / pairs, 1, _MOST_WALK_EPOCHS))

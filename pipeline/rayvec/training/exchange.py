@@ -22,7 +22,8 @@ from rayvec_workers.shard_client import sent_bytes
 from rayvec_workers.trainer import Trainer
 
 _DIVERGED = 20  # times the loss of a model that knows nothing
-_WORSE = 1.1  # the same for the finished model, whose loss is measured and has little noise
+_FAR_WORSE = 1.5  # the same for a whole epoch's loss
+_WORSE = 1.1  # and for the finished model, whose loss is measured and has little noise
 _TICKETS = itertools.count()  # so that a late push of a failed try is never taken for another
 
 
@@ -91,10 +92,22 @@ class Exchange(abc.ABC):
         yield
         self.holder = Holder.SHARDS
 
-    def _unless_diverged(self, tally: Tally) -> Tally:
+    @property
+    def _starting_loss(self) -> float:
+        """At most, of a model that knows nothing; or the old model's, if that is worse."""
         model = self.actors.model
         terms = model.negative + 1 if model.loss == "ns" else 1 + math.log2(model.vocabulary_size)
-        if not tally.mean_loss < _DIVERGED * terms * math.log(2):
+        return max(terms * math.log(2), self.state.inherited_loss)
+
+    def check_epoch(self) -> None:
+        """Refuses an epoch that was far worse than no training. The loss may still come down with
+        the rate, but the vectors do not recover."""
+        epoch = self.state.epochs[-1]
+        if (loss := epoch.summed_loss / max(1, epoch.pairs)) > _FAR_WORSE * self._starting_loss:
+            raise self._diverged(f" in epoch {len(self.state.epochs)}: the loss is {loss:.3g}")
+
+    def _unless_diverged(self, tally: Tally) -> Tally:
+        if not tally.mean_loss < _DIVERGED * self._starting_loss:
             raise self._diverged(
                 f" in round {self.state.round + 1}: the loss is {tally.mean_loss:.3g}"
             )

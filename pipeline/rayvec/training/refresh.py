@@ -130,7 +130,8 @@ class Refresh:
     def holdout(self, corpus: Corpus, progress: Progress) -> Holdout:
         """Only of sessions that are known to be new: the old model would remember the others."""
         count = self.config.model.holdout
-        holdout = Holdout.of(corpus, count, seen=self.seen) if self.seen else NO_HOLDOUT
+        seen = None if corpus.account.lacks_many_tokens else self.seen
+        holdout = Holdout.of(corpus, count, seen=seen) if seen else NO_HOLDOUT
         if count and not len(holdout):
             progress.note(
                 "No session is surely new to the old model, so none is held out, and the ranking "

@@ -104,6 +104,7 @@ class Training:
         state = exchange.state
         if not state.cursor or state.cursor % self.corpus.pieces:
             return
+        exchange.check_epoch()
         if state.cursor == self.actors.plan.schedule.end and not state.balanced:
             exchange.check_result(stream.sample(state.cursor, _SAMPLE_PIECES))
             if self.last_step:

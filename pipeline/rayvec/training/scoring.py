@@ -36,6 +36,10 @@ from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
 
 _DEPTH = 10
+_NO_RECALL = (
+    "The held-out sessions have lost their rare items, so a recall on them would be too high, and "
+    "none is given. To score this run, give `rayvec eval` some later sessions."
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def ranking_counts(corpus: Corpus, holdout: Holdout, model: ModelOptions) -> Arr
 def held_out_cases(corpus: Corpus, holdout: Holdout, model: ModelOptions) -> NextItems:
     """The holdout as questions. Their name says so if the corpus has lost its rare items."""
     name = "held-out baskets" if model.is_unordered else "held-out sessions"
-    name += ", without rare items" * bool(corpus.account.tokens_dropped_rare)
+    name += ", without rare items" * corpus.account.lacks_many_tokens
     items = corpus.tokens().take(holdout.items)
     return NextItems.of(name, items, holdout.starts, model.is_unordered)
 
@@ -190,7 +194,11 @@ class Scoring:
                 fits,
             )
             ((results, ranking),) = actors.run(_evaluate, [exam])
-            scores["eval"] = [dataclasses.asdict(result) for result in results]
+            if fits and self.corpus.account.lacks_many_tokens:
+                results.pop()
+                if is_last:
+                    actors.progress.note(_NO_RECALL)
+            scores |= {"eval": list(map(dataclasses.asdict, results))} if results else {}
             scores |= {"ranking": dataclasses.asdict(ranking)} if fits and ranking else {}
             for result in results:
                 is_long = is_last and result.recall

@@ -12,7 +12,7 @@ import numpy as np
 
 from rayvec.runtime import Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
-from rayvec.store.prepared import ENCODED, MANIFEST, VOCABULARY, Corpus
+from rayvec.store.prepared import ENCODED, MANIFEST, Corpus
 from rayvec.vectors.search import unit
 from rayvec.vectors.stored import Stored
 from rayvec_workers.method.generator import HOLDOUT, draw
@@ -48,7 +48,8 @@ class HeldEdges:
         (folder / MANIFEST).remove()
         shared = (corpus.folder / ENCODED, (folder / ENCODED).make_folder(), self)
         files = list(runtime.map(_cut, corpus.files, *shared))
-        (folder / VOCABULARY).write((corpus.folder / VOCABULARY).read())
+        for name in corpus.names[: -len(files)]:  # the vocabulary, and any phrases
+            (folder / name).write((corpus.folder / name).read())
         return replace(corpus, folder=folder, files=files, digest=f"{corpus.digest} cut").save()
 
     def scores(self, model: Stored) -> Array:

@@ -144,7 +144,7 @@ def read_questions(
             kind = "analogy"
         elif _mostly([bool(pair and _is_rated(*pair)) for pair in pairs]):
             kind = "similarity"
-        elif not model.is_for_sessions and _are_analogies(rows, path):
+        elif not model.holdout and _are_analogies(rows, path, model):
             kind = "analogy"
         else:
             return sessions(_GUESSED)
@@ -158,17 +158,20 @@ def _is_rated(first: str, second: str, rating: float) -> bool:
     return rating % 1 != 0 or (abs(rating) <= 100 and not (first + second).isdigit())
 
 
-def _are_analogies(rows: list[list[str]], path: Location) -> bool:
+def _are_analogies(rows: list[list[str]], path: Location, model: ModelOptions) -> bool:
     """Whether lines with no section above them are analogies, and not sessions of four items.
 
-    Analogies use the same pairs again and again, and a word keeps its partner.
+    Analogies use the same pairs again and again, and a word keeps its partner and its side.
     """
     if not all(len(row) == 4 and not any(map(_RATING.fullmatch, row)) for row in rows):
         return False
     pairs = {pair for a, b, c, d in rows for pair in ((a, b), (c, d))}
-    if len(pairs) <= min(len(rows), 1.2 * len(dict(pairs))):
+    firsts, seconds = map(set, zip(*pairs, strict=True))
+    if len(pairs) <= min(len(rows), 1.2 * len(firsts)) and len(firsts & seconds) < len(pairs) / 5:
         return True
-    if _mostly([bool(re.search(r"\d", word)) for row in rows for word in row]):
+    if model.is_for_sessions or _mostly(
+        [bool(re.search(r"\d", word)) for row in rows for word in row]
+    ):
         return False
     if len(rows) > _FEW_LINES:
         raise RayvecError(

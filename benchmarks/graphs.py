@@ -19,7 +19,7 @@ from common import RAYVEC, arguments, flags, fresh, measure, run_parts, show, tr
 
 # PecanPy's defaults, and those of gensim that it leaves.
 MATCHED = {"edges": True, "walks": 10, "walk_length": 80, "dim": 128, "window": 10, "epochs": 1}
-MATCHED_TRAINING = {"sample": 1e-3, "lr": 0.025, "threads": 2}
+MATCHED_TRAINING = {"sample": 1e-3, "lr": 0.025, "ns_exponent": 0.75, "threads": 2}
 
 
 def f1_scores(model: Path, given: argparse.Namespace) -> dict[str, float]:
@@ -85,7 +85,7 @@ def large(given: argparse.Namespace) -> None:
                 rows = pa.table([*ends, rng.integers(1, 10, 10**6)], list("abw"))
                 pyarrow.csv.write_csv(rows, file, style)
         for options in ({}, {"weight": 3, "return_p": 0.5, "explore_q": 2}):
-            settings = flags(edges=True, address="none", output=fresh(folder), **options)
+            settings = flags(edges=True, walks=10, address="none", output=fresh(folder), **options)
             measured = measure([*RAYVEC, "prepare", path, *settings])
             show(edges=edges, nodes=nodes, **options, seconds=measured.seconds, mb=measured.peak)
     path.unlink()

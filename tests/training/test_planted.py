@@ -60,6 +60,17 @@ def test_hot_rows_train_on_many_trainers_as_on_one(draw, mode):
     assert_as_good_as_plain(replace(draw, mode=mode), most_loss=1.03, epochs=3)
 
 
+@pytest.mark.parametrize(("mode", "trainers"), [("skipgram-hs", 7), ("cbow-hs", 12)])
+def test_a_hot_token_does_not_set_the_trees_upper_nodes_swinging(mode, trainers):
+    draw = Draw(mode=mode, words=1500, skew="one token", line=40, window=10, tokens=600_000)
+    assert_as_good_as_plain(replace(draw, trainers=trainers), most_loss=1.03)
+
+
+def test_attributes_that_nearly_all_share_do_not_slow_a_short_run():
+    draw = Draw(features="shared", columns=8, words=32, skew="one token", line=3, tokens=50_000)
+    assert assert_as_good_as_plain(draw) > 0.8
+
+
 @pytest.mark.parametrize("mode", ["cbow-hs", "cbow-ns"])
 @pytest.mark.parametrize("window", ["all", 100])
 def test_cbow_learns_from_baskets_of_200(mode, window):

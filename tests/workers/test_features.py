@@ -29,8 +29,15 @@ def random_rows(rng, words=WORDS, shared=SHARED):
     return [[word, *rng.integers(shared, size=word % 5) + words] for word in range(words)]
 
 
+def commonness(lists):
+    """For each row, the share of the words that have it; 0 for their own rows."""
+    rows = np.concatenate([it[1:] for it in lists]).astype(int)
+    return np.bincount(rows) / len(lists)
+
+
 def gradients(case, lists):
-    """Of the batch's whole loss. A row gets the whole gradient of each vector that it is in."""
+    """Of the batch's whole loss. A row gets the whole gradient of each vector that it is in,
+    and a word's own row more, by how common its other rows are."""
     tables = [torch.tensor(it, dtype=torch.float64, requires_grad=True) for it in case.tables]
 
     def mean(rows):
@@ -47,7 +54,11 @@ def gradients(case, lists):
             rows, signs = zip(*outputs, strict=True)
             scores = torch.tensor(signs) * (h @ u[list(rows)].T)
             total = total - float(case.rates[piece]) * logsigmoid(scores).sum()
-    return [it.numpy() for it in torch.autograd.grad(total, tables)]
+    found = [it.numpy() for it in torch.autograd.grad(total, tables)]
+    for gradient, own in zip(found, lists, strict=True):
+        for rows in own or ():
+            gradient[rows[0]] *= 1 + commonness(own)[rows].sum()
+    return found
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch", "triton"])
@@ -96,7 +107,9 @@ def test_a_shared_row_is_damped_by_direction(threads):
     feedback = 0.3 * (has @ loads)[:, None] ** 2 / loads.sum() * (has.sum(1, keepdims=True) > 2)
     factors = 2 / np.maximum(2, has @ np.minimum(1, x / (1 + x / 2)) + feedback)
     taken = factors[words:, -1] * ~frozen[words:]
-    factors[ids] = 1 + np.maximum(0, (1 - 2 * taken) @ has[words:])[:, None]
+    common = commonness(lists)[words:]
+    lacking = np.maximum(0, (1 - common) * (1 - 2 * taken) @ has[words:])
+    factors[ids] = (1 + common @ has[words:] + lacking)[:, None]
     expected = before + ((has @ changes @ directions) * factors) @ directions.T * ~frozen[:, None]
     np.testing.assert_allclose(table.rows[:, :dim], expected, atol=1e-4)
     assert factors[words:].min() < 0.3 and factors[:words].min() == 1 < factors[:words].max()

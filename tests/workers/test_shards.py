@@ -42,7 +42,7 @@ def test_merge_rule_matches_its_formula():
     x = total * (stiffness.values.astype(float) + 0.3 * total / 1e6)
     factors = np.expm1(-x) / (c * np.expm1(-x / c))
     expected = (changes @ stiffness.directions * factors) @ stiffness.directions.T
-    stiffness = dataclasses.replace(stiffness, table_load=1e6)
+    stiffness = dataclasses.replace(stiffness, feedback=0.3 / 1e6)
     merged = curvature_aware(Sums(changes.copy(), loads.sum(1), (loads**2).sum(1)), stiffness)
     np.testing.assert_allclose(merged, expected, atol=3e-3)
 

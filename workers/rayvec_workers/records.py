@@ -236,6 +236,7 @@ class Moment:
 
     mean: Array  # symmetric, so only its upper triangle
     load: float
+    top_share: float = 0.0  # of that load, on one row
     agreement: float = 0.0  # for CBOW: the variance of a window's mean, over that of its words
 
 

@@ -157,8 +157,7 @@ class Transfer:
         with np.errstate(all="ignore"):  # the driver reports divergence
             moments = [sample_moment(tables[it], tokens[it], model.dim, samples) for it in TABLES]
             if model.architecture == "cbow":
-                load = moments[INPUT].load
-                moments[INPUT] = window_moment(model, batch, tables[INPUT], load, samples)
+                moments[INPUT] = window_moment(model, batch, tables[INPUT], moments[INPUT], samples)
         return moments
 
     def _empty_tables(self, survey: Survey) -> list[LocalTable]:

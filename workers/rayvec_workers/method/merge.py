@@ -25,7 +25,7 @@ import numpy as np
 
 from rayvec_workers.compiled import array_at, compiled, inlined, readonly
 from rayvec_workers.method.packing import Coding, add_unpacked, code_room, dither_of, from_bfloat16
-from rayvec_workers.method.stiffness import FEEDBACK, Stiffness
+from rayvec_workers.method.stiffness import Stiffness
 from rayvec_workers.records import Array, Wanted, packed_bytes
 from rayvec_workers.threads import Threads
 
@@ -48,8 +48,8 @@ def curvature_aware(sums: Sums, stiffness: Stiffness) -> Array:
     trainers = sums.loads**2 / sums.squared_loads
     shared = slice(np.flatnonzero(trainers > _ALONE).max(initial=-1) + 1)
     rotated = sums.changes[shared] @ stiffness.directions
-    feedback = FEEDBACK / stiffness.table_load
-    _damp(rotated, sums.loads[shared], trainers[shared], readonly(stiffness.values), feedback)
+    values = readonly(stiffness.values)
+    _damp(rotated, sums.loads[shared], trainers[shared], values, stiffness.feedback)
     np.matmul(rotated, stiffness.directions.T, out=sums.changes[shared])
     return sums.changes
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,9 @@ from rayvec_workers.records import INPUT, TABLES, Array, Batch, LocalTable, Mode
 SAMPLES = 4096  # rows in one round's estimate, over all the trainers
 DIRECTIONS = 8  # that `stiffest` finds
 FEEDBACK = 0.3  # κ: a row with a share s of its table's load is stiffer by κ · s; see `merge`
+# κ is higher by this times the square of the largest share in the other table. A row that bears
+# most of a table's load turns within a round, towards whichever row pulls it most.
+_HOT_FEEDBACK = 10
 _WIDEST_WINDOW = 8  # a wider one has a steadier mean, so this errs on the stiff side
 
 # The sigmoid's mean slope, with a margin: taking rows for half as stiff as they are makes 64
@@ -65,17 +68,18 @@ def sample_moment(table: LocalTable, touched: Touched, dim: int, samples: int) -
     if not len(touched.ids):
         return Moment(triangle(np.zeros((dim, dim))), 0.0)
     drawn = table.rows[table.slots[drawn_by_load(touched, samples)], :dim]
-    return Moment(triangle(drawn.T @ drawn) / samples, float(touched.loads.sum(dtype=np.float64)))
+    load = float(touched.loads.sum(dtype=np.float64))
+    return Moment(triangle(drawn.T @ drawn) / samples, load, float(touched.loads.max()) / load)
 
 
 def window_moment(
-    model: Model, batch: Batch, inputs: LocalTable, load: float, samples: int
+    model: Model, batch: Batch, inputs: LocalTable, of_words: Moment, samples: int
 ) -> Moment:
     """The mean of h hᵀ for CBOW, where h is a window's mean.
 
     In prose that varies far less than its words do, and in sessions of one topic hardly less.
     """
-    if not load or not len(inputs.rows):
+    if not of_words.load or not len(inputs.rows):
         return Moment(triangle(np.zeros((model.dim,) * 2)), 0.0)
     widest, numbers = min(model.window, _WIDEST_WINDOW), np.arange(samples)
     at = (numbers * len(batch.tokens) // samples)[:, None]
@@ -88,9 +92,10 @@ def window_moment(
     weights = (real / np.maximum(1, real.sum(axis=1, keepdims=True))).astype(np.float32)
     means = np.einsum("sw,swd->sd", weights, rows)
     if not len(means := means[real.any(axis=1)]):
-        return Moment(triangle(np.zeros((model.dim,) * 2)), load)
+        return replace(of_words, mean=np.zeros_like(of_words.mean))
     agreement = means.var(axis=0).sum() / (rows[real].var(axis=0).sum() + 1e-30)
-    return Moment(triangle(means.T @ means) / len(means), load, min(1.0, float(agreement)))
+    mean = triangle(means.T @ means) / len(means)
+    return replace(of_words, mean=mean, agreement=min(1.0, float(agreement)))
 
 
 @dataclass(frozen=True)
@@ -99,23 +104,23 @@ class Stiffness:
 
     directions: Array  # Q
     values: Array  # λ
-    table_load: float = math.inf  # the round's load on all of the table's tokens
+    feedback: float = 0.0  # κ, over the round's load on the whole table
 
     @classmethod
-    def of(cls, matrix: Array, table_load: float = math.inf) -> Stiffness:
+    def of(cls, matrix: Array, feedback: float = 0.0) -> Stiffness:
         values, directions = np.linalg.eigh(matrix)
         values = np.maximum(values, 1e-9).astype(np.float32)
-        return cls(directions.astype(np.float32), values, table_load)
+        return cls(directions.astype(np.float32), values, feedback)
 
 
 class PackedStiffness(NamedTuple):
     """A table's stiffness as it travels to the shards."""
 
     triangle: Array
-    table_load: float = math.inf
+    feedback: float = 0.0
 
     def unpacked(self) -> Stiffness:
-        return Stiffness.of(square(self.triangle), self.table_load)
+        return Stiffness.of(square(self.triangle), self.feedback)
 
 
 def stiffest(model: Model, drawn: Array, last: Stiffness | None) -> Stiffness:
@@ -138,7 +143,7 @@ def stiffest(model: Model, drawn: Array, last: Stiffness | None) -> Stiffness:
 
 
 def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[PackedStiffness]:
-    """Each table's H and load, from each trainer's moments of both.
+    """Each table's H and κ, from each trainer's moments of both.
 
     The shards decompose it: in the driver, BLAS's threads would spin on long after they were done.
     """
@@ -153,5 +158,8 @@ def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> lis
     for table in TABLES:
         margin = max(_TOPIC_MARGINS[mode][table], _AGREEMENT_MARGIN * agreement**2)
         stiffness = (_SLOPES[mode] * margin * mean(1 - table)).astype(np.float32)
-        packed.append(PackedStiffness(stiffness, loads[table]))
+        other = [own[1 - table] for own in moments]
+        top_share = sum(it.top_share * it.load for it in other) / loads[1 - table]
+        feedback = FEEDBACK + _HOT_FEEDBACK * top_share**2
+        packed.append(PackedStiffness(stiffness, feedback / loads[table]))
     return packed

@@ -9,9 +9,9 @@ A few stiff directions have a λ of their own, and the others share one. As in t
 a share s of the whole load counts as stiffer by κ · s. An attribute's row counts as stiffer still:
 it may say nothing of its tokens, and the sum of their changes would then drown each one's own.
 
-A token whose shared rows are mostly crowded would learn slowly, as its own row is only one part of
-the mean. So if each takes a share w of its change, its own row takes 1 + Σ (1 − 2w) changes, and
-at least one. Then a token learns as fast with useless features as it does without.
+A token's own row is only one part of the mean, so it makes up for the rows that do little for it.
+A row that a share p of all tokens have does not set it apart from those, and a crowded one takes
+only a share w of its change. The own row takes 1 + Σ p + max(0, Σ (1 − p)(1 − 2w)) changes.
 """
 
 from __future__ import annotations
@@ -55,7 +55,10 @@ class Composer:
         self._slots, self._ids = np.zeros(words, np.int32), np.empty(0, np.int32)
         self._numbers = np.zeros(rows, np.uint32)
         self._loads = np.zeros(rows - words, np.float32)
-        self._shortfalls = np.zeros(rows, np.float32)  # how much of a change a row did not take
+        self._shares = np.zeros((rows, 2), np.float32)  # each shared row's p, and its last w
+        everyone = readonly(np.arange(words, dtype=np.int32))
+        _spread(everyone, readonly(np.ones(words, np.float32)), self.features, words, self._loads)
+        self._shares[words:, 0], self._loads[:] = self._loads / words, 0
         self._memory = aligned_rows(0, 0)
 
     def rows_of(self, tokens: Touched) -> Touched:
@@ -108,10 +111,10 @@ class Composer:
 
         def hand_back(part: int) -> None:
             listed = _by_row(part, len(parts), self._ids, self.features, self._numbers)
-            _hand_back(*listed, changes, target, self._shortfalls)
+            _hand_back(*listed, changes, target, self._shares)
 
         def to_own_rows(at: slice) -> None:
-            _to_own_rows(self._ids[at], self._before[at], self.features, target, self._shortfalls)
+            _to_own_rows(self._ids[at], self._before[at], self.features, target, self._shares)
 
         self.threads.map(measure, parts := self._parts())
         self.threads.map(hand_back, range(len(parts)))
@@ -225,7 +228,7 @@ def _by_row(
 
 @compiled
 def _hand_back(
-    rows: Array, edges: Array, owners: Array, changes: Changes, table: TableMap, shortfalls: Array
+    rows: Array, edges: Array, owners: Array, changes: Changes, table: TableMap, shares: Array
 ) -> None:
     stride, measures, limit = table.stride, changes.measures, np.float32(_LIMIT)
     targets = np.zeros(len(rows) + _AHEAD, np.int64)
@@ -238,7 +241,7 @@ def _hand_back(
         prefetch_row(targets[n + _AHEAD], stride)
         first, stop, target = np.int64(edges[n]), np.int64(edges[n + 1]), address(targets, n)
         if len(table.frozen) and table.frozen[rows[n]]:
-            shortfalls[rows[n]] = 1
+            shares[rows[n], 1] = 0
             continue
         weights[_REST] = 1
         if stop - first > limit:  # no token's a exceeds 1
@@ -255,7 +258,7 @@ def _hand_back(
                 for i in range(_REST):
                     weights[i] = (limit / max(limit, sums[DIRECTIONS + i] + added) - rest) * sums[i]
                 add_sums(target, 1, directions, _REST, factors, 0, 4, stride)
-        shortfalls[rows[n]] = 1 - weights[_REST]
+        shares[rows[n], 1] = weights[_REST]
         for at in range(first, stop, _AHEAD):
             size = min(int(stop) - at, _AHEAD)
             for coming in range(at + _AHEAD, at + _AHEAD + size):
@@ -266,7 +269,7 @@ def _hand_back(
 
 @compiled
 def _to_own_rows(
-    ids: Array, changes: Array, features: Features, table: TableMap, shortfalls: Array
+    ids: Array, changes: Array, features: Features, table: TableMap, shares: Array
 ) -> None:
     """Gives each token's own row its change, and more if its shared rows took little of that."""
     (starts, rows), stride = features, table.stride
@@ -277,10 +280,11 @@ def _to_own_rows(
         )
         if len(table.frozen) and table.frozen[ids[k]]:
             continue
-        lacking = np.float32(0)
+        common = lacking = np.float32(0)
         for at in range(starts[ids[k]] + 1, starts[ids[k] + 1]):
-            lacking += 2 * shortfalls[np.uint32(rows[at])] - 1
-        weight[0] = 1 + max(lacking, np.float32(0))
+            p, w = shares[np.uint32(rows[at]), 0], shares[np.uint32(rows[at]), 1]
+            common, lacking = common + p, lacking + (1 - p) * (1 - 2 * w)
+        weight[0] = 1 + common + max(lacking, np.float32(0))
         pair[0], pair[1] = table.origin + table.slots[ids[k]] * stride, address(changes[k], 0)
         add_sums(address(pair, 0), 1, address(pair, 1), 1, address(weight, 0), 0, 0, stride)
     _keep(pair, pair, weight)

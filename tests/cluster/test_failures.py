@@ -14,6 +14,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
+import rayvec
 from helpers import (
     SMALL,
     bytes_of,
@@ -200,6 +201,22 @@ def test_our_errors_come_back_from_a_task(cluster):
     with pytest.raises(UnschedulableError, match="Too few") as caught:
         OnRay().on_nodes(refuse, [OnRay().nodes()[0].id])
     assert caught.value.bundles == [{"GPU": 1.0}]
+
+
+def test_a_node_that_dies_as_a_run_starts_is_left_out_of_its_checks(
+    cluster, calm, corpus_file, tmp_path, monkeypatch
+):
+    doomed, on_nodes, asked = cluster.add_node(num_cpus=1), OnRay.on_nodes, []
+
+    def dying_first(runtime, task, nodes, *arguments):
+        if task.__name__ == "_missing" and not asked:
+            asked.extend(nodes)
+            cluster.remove_node(doomed, allow_graceful=False)
+        return on_nodes(runtime, task, nodes, *arguments)
+
+    monkeypatch.setattr(OnRay, "on_nodes", dying_first)
+    rayvec.train(corpus_file, tmp_path, **SMALL | TWO)
+    assert doomed.node_id in asked and bytes_of(tmp_path) == calm[2]
 
 
 def test_tasks_answer_in_order_and_one_that_dies_is_run_again(cluster, tmp_path):

@@ -97,4 +97,4 @@ def test_our_trials_run_side_by_side_and_outlive_a_worker(cluster, sessions, tmp
     said, trials = capsys.readouterr().err, vectors.report["tuning"]["trials"]
     assert at_once == [2] and "2 trials at a time" in said and "lost its worker" in said
     assert len(trials) == 4 and {it["state"] for it in trials} <= {"finished", "poor", "diverged"}
-    assert (vectors.report["runtime"], vectors.report["threads"]) == ("process", 2)
+    assert vectors.report["runtime"] == "ray"  # the winner has the whole cluster, and all the data

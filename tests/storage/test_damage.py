@@ -232,5 +232,5 @@ def test_nothing_tells_users_to_install_the_projects_name():
     files += [*ROOT.glob("workers/**/*.py"), *ROOT.glob("deploy/*.*"), ROOT / "deploy/Dockerfile"]
     texts = {it: it.read_text() for it in files if it.suffix != ".pyc"}
     assert [
-        it for it in texts if re.search(r"(?<![/\w])rayvec\[|install\W+rayvec", texts[it])
+        it for it in texts if re.search(r"(?<![/\w])rayvec\[|[Ii]nstall\W+rayvec", texts[it])
     ] == []

@@ -94,9 +94,9 @@ def test_what_cannot_run_is_refused(runtime, options, message, corpus_file, tmp_
     assert len(train_inline(corpus_file, tmp_path, dim=4)) == 200  # the cure needs no --overwrite
 
 
-def test_a_missing_torch_names_the_extra(corpus_file, tmp_path, monkeypatch):
+def test_a_missing_torch_names_the_package(corpus_file, tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None if name == "torch" else name)
-    with pytest.raises(RayvecError, match=r"needs torch.*rayvec\[torch\]"):
+    with pytest.raises(RayvecError, match=r"needs torch.*`pip install torch`"):
         train_inline(corpus_file, tmp_path, backend="torch")
 
 

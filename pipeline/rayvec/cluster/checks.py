@@ -87,10 +87,9 @@ def _unseen(files: Sequence[Location]) -> list[Location]:
 def _check_visible(files: Sequence[Location], runtime: Runtime, nodes: Sequence[Node]) -> None:
     if runtime.is_local:
         return
-    for node, unseen in zip(
-        nodes, runtime.on_nodes(_unseen, [n.id for n in nodes], files), strict=True
-    ):
-        if unseen:
+    found = runtime.on_nodes(_unseen, [node.id for node in nodes], files)
+    for node in nodes:
+        if unseen := found.get(node.id):
             raise RayvecError(
                 f"The node {node.name} cannot see {unseen[0]}. Put the input, --output and "
                 "--work-dir on storage that all nodes share: a mounted file system, s3:// or gs://."
@@ -105,13 +104,14 @@ def _check_trainers(places: Sequence[Placement], config: Config, runtime: Runtim
     options, nodes = config.cluster, [place.node for place in places]
     name, packages = options.backend_name, _PACKAGES[options.backend_name]
     found = (
-        [_missing(packages)] if runtime.is_local else runtime.on_nodes(_missing, nodes, packages)
+        [_missing(packages)]
+        if runtime.is_local
+        else list(runtime.on_nodes(_missing, nodes, packages).values())
     )
     for missing in filter(None, found):
-        extra = {"numba": "", "torch": "[torch]", "triton": "[gpu]"}[name]
         raise RayvecError(
             f"--backend {name} needs {' and '.join(missing)}, which a trainer's node lacks. "
-            f"Install rayvec{extra} on every node."
+            f"Run `pip install {' '.join(missing)}` on every node."
         )
     if options.device != "cpu" or name == "triton":
         _try_trainers(places, config, runtime)

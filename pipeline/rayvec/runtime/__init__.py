@@ -88,8 +88,8 @@ class Runtime(Protocol):
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
-    ) -> list[Result]:
-        """Runs task(*arguments) once on each of these nodes."""
+    ) -> dict[str, Result]:
+        """Runs task(*arguments) once on each of these nodes. One that has died is left out."""
 
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         """A Ray Dataset's blocks, in order, as items for `map`."""

@@ -40,8 +40,8 @@ class Inline:
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
-    ) -> list[Result]:
-        return [task(*arguments) for _ in nodes]
+    ) -> dict[str, Result]:
+        return {node: task(*arguments) for node in nodes}
 
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         return iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))

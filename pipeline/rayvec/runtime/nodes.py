@@ -18,7 +18,7 @@ from rayvec_workers.errors import RayvecError
 _KILLED_AT = 0.95  # of a node's memory: there Ray's monitor starts to end workers
 _FRESH_SECONDS = 1.0
 
-OnNodes = Callable[[Callable[[], int], Sequence[str]], list[int]]
+OnNodes = Callable[[Callable[[], int], Sequence[str]], dict[str, int]]
 
 
 def living() -> set[str]:
@@ -78,9 +78,9 @@ class Roster:
         self._fit |= {node.id: True for node in new}  # for now: `is_fit` may look at the nodes too
         self._fit |= {node.id: self.is_fit(node) for node in new}
         if self._on_nodes and (ids := [node.id for node in new if self._fit[node.id]]):
-            # A node that has just died, or that lacks our code, fails the next check by name.
+            # A node that lacks our code fails the next check by name.
             with contextlib.suppress(WorkerLostError, ray.exceptions.RayError):
-                self._limits.update(zip(ids, self._on_nodes(memory_limit, ids), strict=True))
+                self._limits |= self._on_nodes(memory_limit, ids)
         return [self._without_store(node) for node in nodes if self._fit[node.id]]
 
     def _without_store(self, node: Node) -> Node:

@@ -15,7 +15,7 @@ from ray import exceptions
 
 from rayvec.runtime import Flow, Future, Handle, Node, Placement, Result, WorkerLostError
 from rayvec.runtime.autoscaler import StandingRequest
-from rayvec.runtime.nodes import Roster
+from rayvec.runtime.nodes import Roster, living
 from rayvec.runtime.reservation import Reservation
 from rayvec.runtime.tasks import pinned, run_tasks
 from rayvec.runtime.watchdog import Watchdog
@@ -174,11 +174,19 @@ class OnRay:
 
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
-    ) -> list[Result]:
+    ) -> dict[str, Result]:
         remote: Any = ray.remote(num_cpus=0)(task)
-        return self.get(
-            [remote.options(scheduling_strategy=pinned(node)).remote(*arguments) for node in nodes]
-        )
+        calls = {
+            it: remote.options(scheduling_strategy=pinned(it)).remote(*arguments) for it in nodes
+        }
+        results = {}
+        for node, call in calls.items():
+            try:
+                [results[node]] = self.get([call])
+            except WorkerLostError:
+                if node in living():
+                    raise
+        return results
 
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         from rayvec.runtime import ray_data

@@ -154,9 +154,11 @@ def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> lis
         return np.sum([m.mean.astype(np.float64) * (m.load / loads[table]) for m in parts], axis=0)
 
     agreement = sum(own[INPUT].agreement * own[INPUT].load for own in moments) / loads[INPUT]
+    # Only a true pair has a topic. The margins are for 5 negatives, and more leave it less load.
+    topical = min(1, 6 / (model.negative + 1)) if model.loss == "ns" else 1
     mode, packed = (model.architecture, model.loss), []
     for table in TABLES:
-        margin = max(_TOPIC_MARGINS[mode][table], _AGREEMENT_MARGIN * agreement**2)
+        margin = max(1, topical * _TOPIC_MARGINS[mode][table], _AGREEMENT_MARGIN * agreement**2)
         stiffness = (_SLOPES[mode] * margin * mean(1 - table)).astype(np.float32)
         other = [own[1 - table] for own in moments]
         top_share = sum(it.top_share * it.load for it in other) / loads[1 - table]

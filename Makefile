@@ -6,13 +6,16 @@ UNDER ?=
 # The tests start hundreds of processes, and with this each would compile all our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint install stubs smoke smoke-lowest smoke-newest
+.PHONY: demo test test-slow lint install stubs smoke smoke-lowest smoke-newest
 
 demo: $(VENV)/.product
 	$(VENV)/bin/rayvec demo
 
 test: $(VENV)/.development
-	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup
+	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+
+test-slow: $(VENV)/.development
+	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup -m slow
 
 lint: $(VENV)/.development
 	$(VENV)/bin/ruff check .

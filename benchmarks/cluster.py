@@ -8,6 +8,7 @@ import json
 import numpy as np
 
 from common import (
+    ON_RAY,
     RAYVEC,
     arguments,
     corpus_of,
@@ -17,6 +18,7 @@ from common import (
     run_parts,
     scores,
     show,
+    sized,
     standard,
     train,
 )
@@ -25,22 +27,24 @@ from common import (
 def real_actors(given: argparse.Namespace) -> None:
     for trainers, shards in ((4, 2), (8, 2)):
         run = given.work / f"actors-{trainers}"
-        settings = standard("skipgram-ns", trainers=trainers, shards=shards, address="local")
+        settings = standard("skipgram-ns", trainers=trainers, shards=shards, address=ON_RAY)
         _, report = train(corpus_of(given), run, **settings)
         show(trainers=trainers, shards=shards, rounds=report["rounds"], **scores(run, given.data))
 
 
 def large_model(given: argparse.Namespace) -> None:
     """Five million tokens that occur once, among as many from a Zipf distribution."""
-    words, path, rng = 5_000_000, given.work / "large.txt", np.random.default_rng(0)
+    words, path, rng = sized(5_000_000, 5000), given.work / "large.txt", np.random.default_rng(0)
     tokens = rng.permutation(np.concatenate([np.arange(words), rng.zipf(1.3, words) % words]))
     with path.open("w") as file:
         file.writelines(
             "w" + " w".join(map(str, line.tolist())) + "\n" for line in tokens.reshape(-1, 50)
         )
-    options = flags(dim=128, min_count=1, epochs=1, shards=4, trainers=2, address="local")
+    options = flags(dim=128, min_count=1, epochs=1, shards=4, trainers=2, address=ON_RAY)
     prepared = fresh(given.work / "large-corpus")
-    measure([*RAYVEC, "prepare", path, "--output", prepared, "--min-count=1", "--address=local"])
+    measure(
+        [*RAYVEC, "prepare", path, "--output", prepared, "--min-count=1", f"--address={ON_RAY}"]
+    )
     plan = json.loads(measure([*RAYVEC, "plan", prepared, "--json", *options]).output)
     measured = measure([*RAYVEC, "train", path, "--output", fresh(given.work / "large"), *options])
     driver, *others = map(round, (measured.peaks or {}).values())

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 RAYVEC = [sys.executable, "-m", "rayvec"]
 MODES = ("skipgram-ns", "skipgram-hs", "cbow-ns", "cbow-hs")
@@ -26,6 +26,9 @@ SCORE_FILES = {
     "men": "EN-MEN-TR-3k.txt",
     "ws353": "wordsim353.tsv",
 }
+
+
+Value = TypeVar("Value")
 
 
 def standard(mode: str, **changes: Any) -> dict[str, Any]:
@@ -45,7 +48,16 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument(
         "--work", type=Path, default=Path(tempfile.gettempdir(), "rayvec-benchmarks")
     )
+    parser.add_argument("--toy", action="store_true", help="only show that it runs, at a tiny size")
     return parser
+
+
+def sized(full: Value, toy: Value) -> Value:
+    return toy if "--toy" in sys.argv else full
+
+
+# Where a run goes that is to be measured on Ray. A toy run spares itself Ray's start.
+ON_RAY = sized("local", "none")
 
 
 def run_parts(parser: argparse.ArgumentParser, *functions: Callable[..., None]) -> None:

@@ -20,7 +20,7 @@ from unittest import mock
 
 from common import MODES, arguments, corpus_of, scores, show, standard
 from in_process import prepared, train_here
-from rayvec.options import ClusterOptions
+from rayvec.options.sections import ClusterOptions
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.gpu import torch_engine
 

@@ -25,13 +25,13 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from common import arguments, fresh, run_parts, show, standard
+from common import arguments, fresh, run_parts, show, sized, standard
 from rayvec.cluster.actors import Actors
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.plan import Plan, make_plan
 from rayvec.corpus.stream import Stream
-from rayvec.options import ClusterOptions, ModelOptions
-from rayvec.progress import Quiet
+from rayvec.options.sections import ClusterOptions, ModelOptions
+from rayvec.progress import Progress
 from rayvec.runtime import Flow, Node
 from rayvec.runtime.connection import connect
 from rayvec.runtime.inline import Inline
@@ -51,7 +51,7 @@ from rayvec_workers.storage.location import Location
 from rayvec_workers.trainer import Trainer
 from steps import drawn_files
 
-CORES, TOKENS, WORDS = 8, 10**10, 2_000_000
+CORES, TOKENS, WORDS = 8, sized(10**10, 10**8), sized(2_000_000, 20_000)
 _FEW = 16
 OPTIONS = ModelOptions.of(standard("skipgram-ns", dim=128, epochs=1))
 
@@ -123,7 +123,7 @@ def lone(given: argparse.Namespace) -> None:
     load, marks = dataclasses.replace(whole, pieces=corpus.pieces), []
     flow = plan_for(whole, 1).flow
 
-    class Marking(Quiet):
+    class Marking(Progress):
         def advance(self, status: Any) -> None:
             """The first fifth of the words is left out, for the starts of processes."""
             cursor = recovery.state.cursor
@@ -181,7 +181,7 @@ def lone(given: argparse.Namespace) -> None:
 
 def several(given: argparse.Namespace) -> None:
     """With a shard on every node, each shard serves as many rows as one trainer pulls."""
-    corpus, load = drawn_corpus(given, 10**9)
+    corpus, load = drawn_corpus(given, TOKENS // 10)
     plan = plan_for(load, 8)
     seconds: dict[str, float] = defaultdict(float)
 
@@ -228,5 +228,7 @@ def several(given: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--words", type=int, default=15 * 10**8, help="that `lone` streams")
+    parser.add_argument(
+        "--words", type=int, default=sized(15 * 10**8, 10**8), help="that `lone` streams"
+    )
     run_parts(parser, lone, several)

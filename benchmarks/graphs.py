@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 import rayvec
-from common import RAYVEC, arguments, flags, fresh, measure, run_parts, show, train
+from common import RAYVEC, arguments, flags, fresh, measure, run_parts, show, sized, train
 
 # PecanPy's defaults, and those of gensim that it leaves.
 MATCHED = {"edges": True, "walks": 10, "walk_length": 80, "dim": 128, "window": 10, "epochs": 1}
@@ -80,9 +80,9 @@ def large(given: argparse.Namespace) -> None:
         nodes, rng = edges // given.edges_per_node, np.random.default_rng(0)
         style = pyarrow.csv.WriteOptions(include_header=False, delimiter=" ")
         with path.open("wb") as file:
-            for _ in range(edges // 10**6):
-                ends = (nodes * rng.random((2, 10**6)) ** 2).astype(np.int64)
-                rows = pa.table([*ends, rng.integers(1, 10, 10**6)], list("abw"))
+            for _ in range(edges // (block := min(edges, 10**6))):
+                ends = (nodes * rng.random((2, block)) ** 2).astype(np.int64)
+                rows = pa.table([*ends, rng.integers(1, 10, block)], list("abw"))
                 pyarrow.csv.write_csv(rows, file, style)
         for options in ({}, {"weight": 3, "return_p": 0.5, "explore_q": 2}):
             settings = flags(edges=True, walks=10, address="none", output=fresh(folder), **options)
@@ -95,7 +95,7 @@ def large(given: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--pecanpy", default="pecanpy")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--edges", type=int, default=50_000_000)
+    parser.add_argument("--seeds", nargs="+", type=int, default=sized([0, 1, 2], [0]))
+    parser.add_argument("--edges", type=int, default=sized(50_000_000, 10_000))
     parser.add_argument("--edges-per-node", type=int, default=50)
     run_parts(parser, config, peer, large)

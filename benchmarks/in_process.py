@@ -10,23 +10,23 @@ from typing import Any
 from rayvec.cluster.actors import Actors
 from rayvec.cluster.needs import Workload
 from rayvec.corpus.prepare import Preparer
-from rayvec.options import ClusterOptions, InputOptions, ModelOptions
+from rayvec.input.sources import source_of
+from rayvec.model.formats.word2vec import write_word2vec
+from rayvec.options.sections import ClusterOptions, InputOptions, ModelOptions
 from rayvec.progress import SILENT
-from rayvec.readers.sources import resolve
 from rayvec.runtime.inline import Inline
 from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.prepared import Corpus
 from rayvec.store.state import State
-from rayvec.training.balance import balance_tables
+from rayvec.training.last_step import balance_tables
 from rayvec.training.recovery import Recovery
 from rayvec.training.rounds import Training
-from rayvec.vectors.formats.word2vec import write_word2vec
 from rayvec_workers.records import INPUT, Vocabulary
 from rayvec_workers.storage.location import Location
 
 
 def prepared(corpus: Path, folder: Path) -> Corpus:
-    return Preparer(Location.of(folder), InputOptions(), Inline()).prepare(resolve(corpus))
+    return Preparer(Location.of(folder), InputOptions(), Inline()).prepare(source_of(corpus))
 
 
 def train_here(corpus: Corpus, settings: dict[str, Any], output: Path, **cluster: Any) -> State:

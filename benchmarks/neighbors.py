@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from common import RAYVEC, arguments, measure, show
+from common import RAYVEC, arguments, measure, show, sized
 
 
 def product_seconds(values: np.ndarray, rows: int, columns: int) -> float:
@@ -23,7 +23,7 @@ def product_seconds(values: np.ndarray, rows: int, columns: int) -> float:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--tokens", type=int, default=200_000)
+    parser.add_argument("--tokens", type=int, default=sized(200_000, 500))
     given = parser.parse_args()
     given.work.mkdir(parents=True, exist_ok=True)
     values = np.random.default_rng(0).normal(size=(given.tokens, 100)).astype(np.float32)

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from common import RAYVEC, arguments, corpus_of, flags, show
-from rayvec.vectors.formats.parquet import write_parquet
+from common import RAYVEC, arguments, corpus_of, flags, show, sized
+from rayvec.model.formats.parquet import write_parquet
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from stores import S3
@@ -74,9 +74,13 @@ def exports(s3: S3, work: Path, words: int, dim: int) -> None:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--seconds", type=float, default=120, help="of each outage; 0 skips them")
-    parser.add_argument("--words", type=int, default=200_000, help="to export; 0 skips that")
-    parser.add_argument("--dim", type=int, default=1000)
+    parser.add_argument(
+        "--seconds", type=float, default=sized(120, 1), help="of each outage; 0 skips them"
+    )
+    parser.add_argument(
+        "--words", type=int, default=sized(200_000, 1000), help="to export; 0 skips that"
+    )
+    parser.add_argument("--dim", type=int, default=sized(1000, 8))
     given = parser.parse_args()
     corpus = corpus_of(given)
     with S3() as s3:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numba import njit, types
 
-from common import MODES, arguments, corpus_of, show, standard, train
+from common import MODES, ON_RAY, arguments, corpus_of, show, sized, standard, train
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS, Address, Code, Variable, generated
 
 _CHAINS = 12
@@ -32,7 +32,7 @@ def _spin(steps: int, cell: np.ndarray) -> None:
 
 def peak_multiply_adds() -> float:
     """Of one core, a second."""
-    times, steps = [], 10**8
+    times, steps = [], sized(10**8, 10**5)
     for _ in range(4):
         began = time.perf_counter()
         _spin(steps, np.zeros(VECTOR_FLOATS, np.float32))
@@ -42,7 +42,7 @@ def peak_multiply_adds() -> float:
 
 def peak_bandwidth() -> float:
     """Bytes a second that one core can read, change and write back, in order, in main memory."""
-    values, times = np.ones(10**8, np.float32), []
+    values, times = np.ones(sized(10**8, 10**5), np.float32), []
     for _ in range(4):
         began = time.perf_counter()
         values += 1
@@ -94,7 +94,7 @@ def scaling(corpus: Path, work: Path) -> None:
         ("two trainers", corpus, 2, 1),
         ("lines of four tokens", short, 1, 2),
     ]:
-        where = {"trainers": trainers, "address": "local" if trainers > 1 else "none"}
+        where = {"trainers": trainers, "address": ON_RAY if trainers > 1 else "none"}
         _, report = train(source, work / "scaling", **settings, **where, threads=threads)
         shares = {key: value / report["train_seconds"] for key, value in report["seconds"].items()}
         show(case=name, words_per_second=round(report["words_per_second"]), **shares)

@@ -11,14 +11,14 @@ import json
 from typing import Any
 
 import rayvec
-from common import arguments, corpus_of, fresh, show
-from rayvec.runtime.connection import connect
+from common import arguments, corpus_of, fresh, show, sized
 
 METHODS: dict[str, dict[str, Any]] = {
     "NEG-5": {"negative": 5},
     "NEG-15": {"negative": 15},
     "HS": {"loss": "hs"},
 }
+SAMPLE = sized(1e-5, 1e-3)
 QUESTIONS = {"words": ("questions-words.txt", 30_000), "phrases": ("questions-phrases.txt", None)}
 
 
@@ -46,22 +46,19 @@ def main() -> None:
             covered=result["covered"],
         )
 
-    with connect("local"):
-        corpora = {
-            kind: rayvec.prepare(
-                text, fresh(given.work / f"paper-{kind}"), config=f"paper-{kind}", quiet=True
-            )
-            for kind in QUESTIONS
-        }
-        for kind, (name, options), sample in itertools.product(
-            QUESTIONS, METHODS.items(), (0, 1e-5)
-        ):
-            score(kind, name, **options, sample=sample)
-        for name, sample in itertools.product(("NEG-5", "HS"), (0, 1e-5)):
-            score("words", name, **METHODS[name], sample=sample, architecture="cbow", lr=0.05)
-        sweep = [{"loss": "hs"}, *({"negative": count} for count in (9, 11, 13, 15, 17, 20))]
-        for options in sweep:
-            show(**options, seconds=train("words", **options, epochs=2, sample=1e-5)[1])
+    corpora = {
+        kind: rayvec.prepare(
+            text, fresh(given.work / f"paper-{kind}"), config=f"paper-{kind}", quiet=True
+        )
+        for kind in QUESTIONS
+    }
+    for kind, (name, options), sample in itertools.product(QUESTIONS, METHODS.items(), (0, SAMPLE)):
+        score(kind, name, **options, sample=sample)
+    for name, sample in itertools.product(("NEG-5", "HS"), (0, SAMPLE)):
+        score("words", name, **METHODS[name], sample=sample, architecture="cbow", lr=0.05)
+    sweep = [{"loss": "hs"}, *({"negative": count} for count in (9, 11, 13, 15, 17, 20))]
+    for options in sweep:
+        show(**options, seconds=train("words", **options, epochs=2, sample=SAMPLE)[1])
 
 
 if __name__ == "__main__":

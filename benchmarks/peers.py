@@ -17,7 +17,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from common import MODES, Measured, arguments, corpus_of, measure, scores, show, standard, train
+from common import (
+    MODES,
+    ON_RAY,
+    Measured,
+    arguments,
+    corpus_of,
+    measure,
+    scores,
+    show,
+    standard,
+    train,
+)
 
 CASES: dict[str, dict[str, Any]] = {
     **{mode: standard(mode) for mode in MODES},
@@ -66,7 +77,7 @@ def run_fasttext(corpus: Path, output: Path, settings: dict[str, Any]) -> Outcom
 
 
 def run_on_ray(corpus: Path, output: Path, settings: dict[str, Any]) -> Outcome:
-    return run_rayvec(corpus, output, settings | {"address": "local"})
+    return run_rayvec(corpus, output, settings | {"address": ON_RAY})
 
 
 TOOLS = {

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from common import arguments, corpus_of, fresh, measure, show
+from common import arguments, corpus_of, fresh, measure, show, sized
 
 # Ray's start, with Ray Data's first execution and its workers' imports, is outside the clock.
 _PREPARE = """
@@ -33,7 +33,9 @@ print("RESULT", json.dumps({"seconds": seconds, "spilled_bytes": store.spilled_b
 
 def prepare(source: Path, work: Path, **options: Any) -> dict[str, Any]:
     (warm := work / "warm").mkdir(exist_ok=True)
-    for number in range(600):  # several tasks' worth of files, so that every worker starts
+    for number in range(
+        sized(600, 2)
+    ):  # several tasks' worth of files, so that every worker starts
         (warm / f"{number}.txt").write_text("a b\n")
     fresh(work / "prepared-warm")
     measured = measure(
@@ -111,7 +113,9 @@ def ten_times(corpus: Path, work: Path) -> None:
             show(case=form, times=times, **prepare(path, work, min_count=5 * times))
     with path.open("wb") as file:
         file.writelines([text] * 10)
-        file.writelines(b"once%d%c" % (n, 32 if n % 50 else 10) for n in range(20_000_000))
+        file.writelines(
+            b"once%d%c" % (n, 32 if n % 50 else 10) for n in range(sized(20_000_000, 2000))
+        )
     show(case="plain, with 20M one-off tokens", times=10, **prepare(path, work, min_count=50))
     path.unlink()
 
@@ -122,7 +126,7 @@ def sessions(_: Path, work: Path) -> None:
     from rayvec.store.prepared import ENCODED, Corpus
     from rayvec_workers.storage.location import Location
 
-    users, length, items, path = 2_000_000, 10, 100_003, work / "events.parquet"
+    users, length, items, path = sized(2_000_000, 2000), 10, 100_003, work / "events.parquet"
     user, step = np.divmod(np.random.default_rng(0).permutation(users * length), length)
     pq.write_table(pa.table({"user": user, "time": step, "item": (user + 7 * step) % items}), path)
     result = prepare(path, work, group_by="user", order_by="time")

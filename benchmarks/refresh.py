@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import rayvec
-from common import arguments, fresh, show
+from common import arguments, fresh, show, sized
 
-FIRST, DAY, DAYS, LATER = 60_000, 6000, 10, 10_000
+FIRST, DAY, DAYS, LATER = sized((60_000, 6000, 10, 10_000), (1500, 300, 2, 300))
 RECIPES = {
     "days": (DAY, {}),
     "windows": (5 * DAY, {}),

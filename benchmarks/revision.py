@@ -37,17 +37,21 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     for name, default in {"trainers": 1, "threads": 1, "epochs": 1, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--options", type=json.loads, default={}, help="more of `train`, as JSON")
     given = parser.parse_args()
     corpus, old = corpus_of(given), given.work / f"revision-{given.revision}"
     if not old.exists():
         old.mkdir()
         archive = subprocess.check_output(["git", "archive", given.revision], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-    shape = {"trainers": given.trainers, "threads": given.threads}
+    shape = {"trainers": given.trainers, "threads": given.threads, "address": "none"}
     for tree in (old, ROOT):  # compiles
         train(tree, ROOT / "README.md", given.work / "run", loss="hs", min_count=1, **shape)
     for mode in given.modes:
-        settings, runs = standard(mode, epochs=given.epochs, **shape), {old: [], ROOT: []}
+        settings, runs = (
+            standard(mode, epochs=given.epochs, **shape) | given.options,
+            {old: [], ROOT: []},
+        )
         for repeat in range(given.repeats):
             for tree in (old, ROOT)[:: (-1) ** repeat]:
                 runs[tree].append(train(tree, corpus, given.work / "run", **settings))

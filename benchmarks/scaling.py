@@ -22,6 +22,7 @@ import psutil
 import pyarrow as pa
 
 from common import (
+    ON_RAY,
     RAYVEC,
     arguments,
     corpus_of,
@@ -30,13 +31,14 @@ from common import (
     run_parts,
     scores,
     show,
+    sized,
     standard,
     train,
 )
 from rayvec.cluster.costs import MEASURED, Costs, project
 from rayvec.cluster.needs import Workload, model_of
 from rayvec.cluster.plan import make_plan
-from rayvec.options import ClusterOptions, ModelOptions
+from rayvec.options.sections import ClusterOptions, ModelOptions
 from rayvec.runtime import Node
 from rayvec.runtime.connection import connect
 from rayvec.runtime.inline import Inline
@@ -83,11 +85,14 @@ def loopback_held_to(megabits: int) -> Iterator[None]:
 def two_nodes(given: argparse.Namespace) -> None:
     """One trainer and two in turn, on each link. The model's costs are measured in the same run."""
     folder, run = fresh(given.work / "prepared"), given.work / "nodes"
-    measure([*RAYVEC, "prepare", corpus_of(given), "--output", folder, "--address=local"])
+    measure([*RAYVEC, "prepare", corpus_of(given), "--output", folder, f"--address={ON_RAY}"])
     corpus = Corpus.open(Location.of(folder))
     tokens, options = corpus.account.tokens_kept, ModelOptions.of(SETTINGS)
     load = Workload.of(options, corpus.counts, tokens, corpus.pieces)
-    text, rounds = (corpus.folder / ENCODED, corpus.files), {2: [100, 500, 2000, 4000] * 2}
+    text, rounds = (
+        (corpus.folder / ENCODED, corpus.files),
+        {2: sized([100, 500, 2000, 4000], [2, 5, 9, 14]) * 2},
+    )
     with local_cluster() as address:
         with connect(address) as runtime:
             rays = rays_costs(runtime)
@@ -120,12 +125,15 @@ def two_nodes(given: argparse.Namespace) -> None:
 
 def projection(given: argparse.Namespace) -> None:
     """5 epochs of 10 billion words, 2 million of them distinct, on nodes of 16 cores."""
-    tokens, zipf = 10**10, 1 / np.arange(1, 2_000_001)
+    tokens, zipf = 10**10, 1 / np.arange(1, 1 + sized(2_000_000, 20_000))
     counts = (tokens * zipf / zipf.sum()).astype(np.int64)
     load = Workload.of(ModelOptions.of(SETTINGS), counts, tokens, tokens // 2000)
     costs = MEASURED
     if not given.stored_costs:
-        shares, folder = [60, 400, 3000, 12_000, 40_000], Location.of(fresh(given.work / "drawn"))
+        shares, folder = (
+            sized([60, 400, 3000, 12_000, 40_000], [2, 5, 20]),
+            Location.of(fresh(given.work / "drawn")),
+        )
         text = folder.make_folder(), drawn_files(counts, max(shares), folder)
         ours = our_costs(load, counts, text, 16, {8: shares, 32: shares})
         folder.remove()
@@ -176,8 +184,10 @@ def _round_of(words: int, rows: int, loss: str) -> Any:
 def round_cost(given: argparse.Namespace) -> None:
     """The same round of two trainers and a shard, with 1 and with 10 million words."""
     for loss, tokens in (("ns", 2000), ("ns", 50_000), ("hs", 2000)):
-        runs = [_round_of(words, tokens, loss) for words in (10**6, 10**7)]
-        small, large = zip(*([run() for run in runs] for _ in range(22)), strict=True)
+        runs = [
+            _round_of(words, tokens, loss) for words in sized((10**6, 10**7), (10**5, 2 * 10**5))
+        ]
+        small, large = zip(*([run() for run in runs] for _ in range(sized(22, 3))), strict=True)
         seconds = [statistics.median(it[0] for it in its[2:]) for its in (small, large)]
         rows = [small[0][1], large[0][1]]
         show(

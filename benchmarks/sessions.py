@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import rayvec
-from common import RAYVEC, arguments, fresh, measure, run_parts, show, train
+from common import RAYVEC, arguments, fresh, measure, run_parts, show, sized, train
 
 
 def sets(given: argparse.Namespace) -> Iterator[tuple[str, Path, Path]]:
@@ -63,5 +63,5 @@ if __name__ == "__main__":
     parser.add_argument("--sets", nargs="+", default=["diginetica", "beauty", "retail"])
     parser.add_argument("--trainers", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--budget", type=float, default=300)
+    parser.add_argument("--budget", type=float, default=sized(300, 1))
     run_parts(parser, defaults, config, tune)

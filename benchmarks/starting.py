@@ -7,7 +7,18 @@ import gzip
 import statistics
 import time
 
-from common import RAYVEC, arguments, corpus_of, measure, run_parts, show, standard, train
+from common import (
+    ON_RAY,
+    RAYVEC,
+    arguments,
+    corpus_of,
+    measure,
+    run_parts,
+    show,
+    sized,
+    standard,
+    train,
+)
 from peers import run_gensim
 
 SETTINGS = standard("skipgram-ns", threads=2)
@@ -40,10 +51,10 @@ def ptb(given: argparse.Namespace) -> None:
     commands = {
         "rayvec": lambda: train(text, run, **SETTINGS, address="none")[0],
         "gensim": lambda: run_gensim(text, run, SETTINGS)[0],
-        "on_ray": lambda: train(text, run, **SETTINGS, address="local")[0],
+        "on_ray": lambda: train(text, run, **SETTINGS, address=ON_RAY)[0],
         "help": lambda: measure([*RAYVEC, "--help"]),
     }
-    rows = [[command().seconds for command in commands.values()] for _ in range(3)]
+    rows = [[command().seconds for command in commands.values()] for _ in range(sized(3, 1))]
     found = dict(zip(commands, map(statistics.median, zip(*rows, strict=True)), strict=True))
     show(**found, of_gensims=found["rayvec"] / found["gensim"])
 
@@ -55,7 +66,7 @@ def sizes(given: argparse.Namespace) -> None:
     for source, changes in ((text, {}), (large, {"min_count": 50})):
         found = {
             address: train(source, given.work / "sizes", **SETTINGS | changes, address=address)
-            for address in ("none", "local")
+            for address in ("none", ON_RAY)
         }
         show(
             megabytes=source.stat().st_size // 10**6,

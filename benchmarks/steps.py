@@ -25,7 +25,7 @@ import psutil
 import pyarrow as pa
 from scipy.optimize import nnls
 
-from common import show
+from common import show, sized
 from rayvec.cluster.costs import Cost, Costs
 from rayvec.cluster.needs import Workload
 from rayvec.corpus.stream import Visit, load_block, thresholds
@@ -43,8 +43,10 @@ from rayvec_workers.storage.location import Location
 from rayvec_workers.threads import Threads
 from rayvec_workers.trainer import Trainer
 
-_TRAINED_PIECES = 1500  # of a longer share, only so many are trained, on all the share's rows
-_FILE_PIECES, _LINE = 2000, 25
+_TRAINED_PIECES = sized(
+    1500, 5
+)  # of a longer share, only so many are trained, on all the share's rows
+_FILE_PIECES, _LINE = sized(2000, 20), 25
 
 
 def _job_seconds() -> float:
@@ -235,7 +237,7 @@ class _Peer:
     def work(self) -> float:
         """The time of a fixed piece of work, of about a second."""
         rows, began = np.ones((2**16, 100), np.float32), time.perf_counter()
-        for _ in range(60):
+        for _ in range(sized(60, 1)):
             rows @ rows[:100]
         return time.perf_counter() - began
 
@@ -259,20 +261,20 @@ def rays_costs(runtime: Runtime) -> dict[str, Any]:
         return 1e9 * own / times, 1e9 * whole / times
 
     idle = 0.0
-    sending(large := 2**22, 200)  # touches the stores' pages
+    sending(large := 2**22, few := sized(200, 8))  # touches the stores' pages
     idle = -_busy_seconds()
-    time.sleep(4)
-    idle = (idle + _busy_seconds()) / 4  # what Ray spends on nothing
-    _, call = sending(100, 1600)
+    time.sleep(pause := sized(4, 0.5))
+    idle = (idle + _busy_seconds()) / pause  # what Ray spends on nothing
+    _, call = sending(100, 8 * few)
     # Past 100 KB a message goes through the store.
-    (own_small, stored_call), (own, whole) = sending(small := 2**17, 800), sending(large, 200)
+    (own_small, stored_call), (own, whole) = sending(small := 2**17, 4 * few), sending(large, few)
     stored = (own - own_small) / (large - small)
     moved = ((whole - stored_call) / (large - small) - stored) / 2
     pairs = np.array([runtime.get([runtime.call(it, "work") for it in peers]) for _ in range(10)])
     spread = float(np.std((pairs[:, 0] - pairs[:, 1]) / pairs.mean(axis=1)) / 2**0.5)
     for peer in peers:
         runtime.stop(peer)
-    for count in (8, 200):
+    for count in (8, few):
         began = time.process_time()
         list(runtime.stream(lambda _: pa.table({"a": [0]}), range(count), flow=Flow(count)))
     return {

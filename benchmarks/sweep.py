@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import rayvec
-from common import MODES, arguments, show
+from common import MODES, arguments, show, sized
 from rayvec_workers.errors import DivergedError
 
 FEATURES = ("none", "shared", "random", "telling", "subwords")
@@ -135,7 +135,7 @@ class Draw:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first draw's seed")
-    parser.add_argument("--draws", type=int, default=400)
+    parser.add_argument("--draws", type=int, default=sized(400, 1))
     given, misses = parser.parse_args(), 0
     for draw in map(Draw.of, range(given.first, given.first + given.draws)):
         (found, loss), (plain, plain_loss) = draw.scores(), draw.plain.scores()

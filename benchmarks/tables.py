@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from common import RAYVEC, arguments, flags, fresh, measure, show
+from common import RAYVEC, arguments, flags, fresh, measure, show, sized
 
 ROOT = Path(__file__).parent.parent
-_BLOCK = 10**6
+_BLOCK = sized(10**6, 1000)
 
 
 def write_events(folder: Path, count: int) -> None:
@@ -49,7 +49,9 @@ def prepare(tree: Path, source: Path, output: Path) -> dict[str, object]:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--revision", help="a commit to compare with, at the first size")
-    parser.add_argument("--events", nargs="+", type=int, default=[8_000_000, 80_000_000])
+    parser.add_argument(
+        "--events", nargs="+", type=int, default=sized([8_000_000, 80_000_000], [2000])
+    )
     given = parser.parse_args()
     (folder := fresh(given.work / "tables")).mkdir(parents=True)
     for count in given.events:

@@ -8,8 +8,7 @@ import time
 from pathlib import Path
 
 import rayvec
-from common import RAYVEC, arguments, corpus_of, fresh, measure, scores, show, standard
-from rayvec.runtime.connection import connect
+from common import RAYVEC, arguments, corpus_of, fresh, measure, scores, show, sized, standard
 
 
 def refresh(given: argparse.Namespace) -> Path:
@@ -24,10 +23,9 @@ def refresh(given: argparse.Namespace) -> Path:
         "refreshed": (work / "second.txt", {"init_from": work / "half"}),
         "frozen": (work / "second.txt", {"init_from": work / "half", "freeze": True, "epochs": 1}),
     }
-    with connect("local"):
-        for name, (source, options) in runs.items():
-            vectors = rayvec.train(source, fresh(work / name), **settings | options)
-            show(model=name, words=len(vectors), **scores(work / name, given.data))
+    for name, (source, options) in runs.items():
+        vectors = rayvec.train(source, fresh(work / name), **settings | options)
+        show(model=name, words=len(vectors), **scores(work / name, given.data))
     half, frozen = rayvec.load(work / "half"), rayvec.load(work / "frozen")
     show(frozen_rows_unchanged=frozen[half.tokens].tobytes() == half.to_numpy().tobytes())
     return work / "whole"
@@ -66,7 +64,7 @@ def beside_gensim(run: Path, given: argparse.Namespace) -> None:
     }
     show(
         **{
-            f"{name}_seconds": min(measure(line).seconds for _ in range(3))
+            f"{name}_seconds": min(measure(line).seconds for _ in range(sized(3, 1)))
             for name, line in commands.items()
         }
     )

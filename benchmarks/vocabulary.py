@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from common import RAYVEC, arguments, flags, fresh, measure, run_parts, show
+from common import ON_RAY, RAYVEC, arguments, flags, fresh, measure, run_parts, show, sized
 
 ROLES = ("driver", "trainer", "shard")
 _LINE, _BYTES_AT_ONCE = 50, 2**26
@@ -104,7 +104,9 @@ def train_on(path: Path, run: Path, options: list[str]) -> tuple[float, dict[str
 def compare_with_plan(given: argparse.Namespace, path: Path, used: dict[str, list[int]]) -> None:
     """`plan` knows a prepared corpus's vocabulary, and estimates that of files from a sample."""
     prepared, options = fresh(given.work / "vocabulary-corpus"), options_of(given)
-    measure([*RAYVEC, "prepare", path, "--output", prepared, "--min-count=1", "--address=local"])
+    measure(
+        [*RAYVEC, "prepare", path, "--output", prepared, "--min-count=1", f"--address={ON_RAY}"]
+    )
     exact, sampled = (
         json.loads(measure([*RAYVEC, "plan", source, "--json", *options]).output)
         for source in (prepared, path)
@@ -136,7 +138,7 @@ def growth(given: argparse.Namespace) -> None:
 
 
 def long_tokens(given: argparse.Namespace) -> None:
-    ids, length, run = 2**31 // 1000 + 50_000, 1000, given.work / "vocabulary"
+    ids, length, run = sized(2**31 // 1000 + 50_000, 500), 1000, given.work / "vocabulary"
     train_on(corpus_of_ids(given.work, ids, length, 0.05), run, options_of(given))
     use_long_tokens(given, run, ids, length)
     fresh(run)
@@ -160,7 +162,9 @@ def use_long_tokens(given: argparse.Namespace, run: Path, ids: int, length: int)
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--ids", nargs="+", type=int, default=[3_000_000, 30_000_000])
+    parser.add_argument(
+        "--ids", nargs="+", type=int, default=sized([3_000_000, 30_000_000], [3000])
+    )
     parser.add_argument("--length", type=int, default=12, help="of an id, from 8; a UUID has 36")
     parser.add_argument("--dim", type=int, default=16)
     run_parts(parser, growth, long_tokens)

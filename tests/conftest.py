@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 
 import loopback  # noqa: F401
 
-# Small jobs would otherwise run without Ray. Tests of that say so.
-os.environ.update(RAY_ADDRESS="local", TRITON_INTERPRET="1")
+# Jobs run in the test's own process. Tests of Ray say so, or use the fixture `on_ray`.
+os.environ.update(RAY_ADDRESS="none", TRITON_INTERPRET="1")
 
 settings.register_profile(
     "quick",

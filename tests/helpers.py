@@ -12,15 +12,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rayvec.config import make_config
 from rayvec.corpus.prepare import Preparer
-from rayvec.options import InputOptions
-from rayvec.readers.files import PART_BYTES
-from rayvec.readers.sources import resolve
+from rayvec.input.reader import PART_BYTES
+from rayvec.input.sources import source_of
+from rayvec.jobs.train import run_training
+from rayvec.options.given import Given
+from rayvec.options.resolving import resolve
+from rayvec.options.sections import InputOptions
 from rayvec.runtime.inline import Inline
 from rayvec.store.pieces import Pieces
-from rayvec.training.job import run_training
-from rayvec.vectors.loading import load
+from rayvec.vectors.model import load
 from rayvec_workers.storage.location import Location
 
 MODES = [("skipgram", "ns"), ("skipgram", "hs"), ("cbow", "ns"), ("cbow", "hs")]
@@ -88,11 +89,15 @@ def flags(**options):
     ]
 
 
+def make_config(options, file=None):
+    return resolve(Given.of("train", options, file))
+
+
 def train_inline(source, output, runtime=None, **options):
     """The whole job, with its actors in this process."""
-    config = make_config({**SMALL, **options, "output": output})
+    given = Given.of("train", {**SMALL, **options, "output": output})
     opened = contextlib.closing if hasattr(runtime, "close") else contextlib.nullcontext
-    run_training(source, config, lambda *_: opened(runtime or Inline()))
+    run_training(source, given, lambda *_: opened(runtime or Inline()))
     return load(output)
 
 
@@ -118,7 +123,7 @@ def interrupted(source, folder, **options):
 def prepare(source, folder, part_bytes=PART_BYTES, runtime=None, **options):
     options = InputOptions(**{"min_count": 1, **options})
     preparer = Preparer(Location.of(folder), options, runtime or Inline(), part_bytes=part_bytes)
-    return preparer.prepare(resolve(source))
+    return preparer.prepare(source_of(source))
 
 
 def lines_of(corpus):

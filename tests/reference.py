@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from rayvec.cluster.needs import model_of
-from rayvec.options import ModelOptions
+from rayvec.options.sections import ModelOptions
 from rayvec_workers.compiled import readonly
-from rayvec_workers.kernels import make_kernel
+from rayvec_workers.kernels.choosing import make_kernel
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.method.generator import draw
 from rayvec_workers.method.packing import Coding, pack_changes

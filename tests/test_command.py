@@ -37,6 +37,11 @@ from rayvec.runtime.quietly import init_ray
 from rayvec.signals import handled_by, interrupt
 
 
+@pytest.fixture(autouse=True)
+def on_a_private_ray(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+
+
 @pytest.fixture
 def family(monkeypatch):
     """Lists the living processes that this test's commands started."""
@@ -168,6 +173,7 @@ def test_mistakes_are_told_in_one_line(arguments, message, tmp_path, monkeypatch
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow  # it compiles from cold
 def test_the_demo_runs_from_a_wheel(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

@@ -1,11 +1,12 @@
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, make_config
 from rayvec import RayvecError
-from rayvec.cli.parser import options_of, parse
+from rayvec.cli.parser import given_by, parse
 from rayvec.cli.submit import job_arguments
-from rayvec.config import OPTIONS, make_config, shipped_configs
-from rayvec.options import flag
+from rayvec.options.given import OPTIONS, shipped_configs
+from rayvec.options.resolving import resolve
+from rayvec.options.sections import flag
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_flags_win_over_the_file(tmp_path):
     parsed = parse(
         ["train", "a", "--dim", "7", "b", "--no-lowercase", "--config", str(tmp_path / "a.yaml")]
     )
-    config = make_config(options_of(parsed), parsed.config)
+    config = resolve(given_by(parsed))
     model = config.model
     assert (model.dim, model.sample, config.input.lowercase, model.window) == (
         7,
@@ -93,10 +94,10 @@ def test_a_jobs_command_means_the_same_anywhere(tmp_path, monkeypatch):
         "--column=-$(x)",
     ]
     sent = parse(job_arguments(given))
-    assert (sent.input, sent.config) == ([f"{tmp_path}/a b;*", "s3://x/y"], None)
+    assert (sent.input, sent.config) == ([f"{tmp_path}/a b;*", "s3://x/y"], "cluster")
     absolute = {"output": f"{tmp_path}/run", "eval": [f"{tmp_path}/e"]}
-    assert make_config(options_of(sent)) == make_config(
-        options_of(parse(given)) | absolute, "cluster"
+    assert resolve(given_by(sent)) == make_config(
+        given_by(parse(given)).flags | absolute, "cluster"
     )
 
 

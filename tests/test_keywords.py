@@ -12,9 +12,9 @@ import rayvec
 from helpers import ROOT, topic_lines
 from rayvec import RayvecError
 from rayvec.cli.main import main
-from rayvec.config import OPTIONS
-from rayvec.keywords import as_keywords
-from rayvec.signatures import stub_of
+from rayvec.options.given import OPTIONS
+from rayvec.options.keywords import as_keywords
+from rayvec.options.signatures import stub_of
 
 
 def test_help_lists_every_keyword():

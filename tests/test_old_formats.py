@@ -11,9 +11,9 @@ import pytest
 import rayvec
 from helpers import ROOT, counts_of, flags, lines_of, report_of, train_inline
 from rayvec.cli.main import main
-from rayvec.store.claims import claimants
 from rayvec.store.manifests import VERSIONS
 from rayvec.store.prepared import Corpus
+from rayvec.store.workspace import claimants
 from rayvec_workers.storage.location import Location
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -175,7 +175,7 @@ def test_a_run_and_a_pickle_of_version_4(v4):
     for vectors in (rayvec.load(v4 / "run"), pickled):
         items, scores = zip(*vectors.recommend([1001, 1002], 3), strict=True)
         assert items == (1004, 1005, 1003)
-        assert scores == pytest.approx([2.8528, 2.7757, 2.0524], abs=1e-4)
+        assert scores == pytest.approx([2.9833, 2.9223, 2.1920], abs=1e-4)
     assert main(["report", str(v4 / "run")]) == 0
 
 
@@ -207,7 +207,7 @@ def as_before_version_4(path, **changes):
     content = json.loads(path.read_text()) | changes
     content.pop("seals", None)
     if "recipe" in content:
-        del content["recipe"]["from_data"], content["recipe"]["also_read"]
+        del content["recipe"]["origins"], content["recipe"]["also_read"]
         content["recipe"]["defaulted"] = ["min_lr"]
     path.write_text(json.dumps(content))
 

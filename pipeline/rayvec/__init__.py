@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rayvec_workers.errors import RayvecError
-
-if TYPE_CHECKING:
-    from rayvec.api import prepare, train, tune
-    from rayvec.vectors.loading import load
-    from rayvec.vectors.model import Vectors
 
 __all__ = ["RayvecError", "Vectors", "load", "prepare", "train", "tune"]
 __version__ = "0.1.0"
@@ -20,7 +15,7 @@ _HOMES = {
     "train": "api",
     "tune": "api",
     "prepare": "api",
-    "load": "vectors.loading",
+    "load": "vectors.model",
     "Vectors": "vectors.model",
 }
 

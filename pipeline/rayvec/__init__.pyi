@@ -1,12 +1,11 @@
-# Written by `make stubs`, from options.py and api.py.
+# Written by `make stubs`, from the options and api.py.
 # fmt: off
 # ruff: noqa: E501
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from rayvec.vectors.loading import load
-from rayvec.vectors.model import Vectors
+from rayvec.vectors.model import Vectors, load
 from rayvec_workers.errors import RayvecError
 
 __all__ = ["RayvecError", "Vectors", "load", "prepare", "train", "tune"]
@@ -332,6 +331,7 @@ def prepare(
     explore_q: float = 1.0,
     seed: int = 0,
     address: str | None = None,
+    wait_seconds: float = 45.0,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> str:
@@ -367,6 +367,7 @@ def prepare(
         seed: seed of every random choice
         address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this
             process (default: RAY_ADDRESS, a running cluster, else by the job's size)
+        wait_seconds: how long to wait for resources that the cluster lacks
         overwrite: replace a result that is damaged, or was made otherwise
         quiet: show warnings only
     """

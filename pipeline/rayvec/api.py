@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from rayvec.config import make_config
-from rayvec.keywords import speaking_of_keywords
-from rayvec.options import PREPARE_OPTIONS, TRAIN_OPTIONS, TUNE_OPTIONS, Config, TuningOptions
-from rayvec.signatures import stub_of, taking_options
-from rayvec.training.job import run_training
-from rayvec.training.preparation import run_preparation
-from rayvec.tuning import run_tuning
-from rayvec.vectors.loading import open_model
+from rayvec.jobs.prepare import run_preparation
+from rayvec.jobs.run import Watcher
+from rayvec.jobs.train import run_training
+from rayvec.model.loading import open_model
+from rayvec.model.trained import TrainedModel
+from rayvec.options.given import Given
+from rayvec.options.keywords import speaking_of_keywords
+from rayvec.options.sections import COMMAND_OPTIONS, InputOptions
+from rayvec.options.signatures import stub_of, taking_options
+from rayvec.store.runs import Run
+from rayvec.tuning.job import run_tuning
 from rayvec.vectors.model import Vectors
-from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.errors import RayvecError, needed, shown
 from rayvec_workers.storage.location import Location
 
 PathLike = str | os.PathLike[str]
 _NO_INPUT: Any = object()  # so that a call with gensim's `sentences=` gets as far as its answer
 
 
-@taking_options(TRAIN_OPTIONS)
+@taking_options(COMMAND_OPTIONS["train"])
 @speaking_of_keywords()
 def train(
     input: Any = _NO_INPUT,
@@ -45,21 +49,21 @@ def train(
     The same call again resumes an unfinished run, and does nothing to a finished one. Without
     `output`, the run lies in a temporary folder for as long as the returned vectors live.
     """
-    settings = make_config(options | ({} if output is None else {"output": output}), config)
+    given = Given.of("train", options | ({} if output is None else {"output": output}), config)
     if input is _NO_INPUT:
         raise TypeError("train() missing 1 required positional argument: 'input'")
     if on_epoch is not None and not callable(on_epoch):
         raise RayvecError(f"on_epoch must be a function, not {shown(on_epoch)}.")
-    for name in sorted(options.keys() & TuningOptions.names()):
-        raise RayvecError(f"`{name}` is a keyword of rayvec.tune. Call that, or leave it out.")
 
-    def run(output: Mapping[str, Any]) -> Location:
-        return run_training(input, make_config({**settings.given, **output}), on_epoch=on_epoch)
+    def show(record: dict[str, Any], model: TrainedModel) -> None:
+        assert on_epoch is not None
+        on_epoch(record, _with_tokenizer(model, given))
 
-    return _vectors_from(run, settings)
+    watcher = Watcher(None if on_epoch is None else show)
+    return _vectors_from(functools.partial(run_training, input, watcher=watcher), given)
 
 
-@taking_options(TUNE_OPTIONS)
+@taking_options(COMMAND_OPTIONS["tune"])
 @speaking_of_keywords()
 def tune(
     input: Any, output: PathLike | None = None, *, config: PathLike | None = None, **options: Any
@@ -72,21 +76,25 @@ def tune(
 
     The same call again resumes, and with a higher limit goes on. It needs Optuna.
     """
-    options |= {} if output is None else {"output": output}
-    return _vectors_from(
-        lambda output: run_tuning(input, {**options, **output}, config),
-        make_config(options, config),
-    )
+    given = Given.of("tune", options | ({} if output is None else {"output": output}), config)
+    needed("optuna", "Tuning")
+
+    return _vectors_from(functools.partial(run_tuning, input), given)
 
 
-def _vectors_from(run: Callable[[Mapping[str, Any]], Location], settings: Config) -> Vectors:
-    """Calls `run` with the `output` option that the settings lack, if they do."""
-    folder = None if settings.run.output else _TemporaryRun()
-    stored = open_model(run({"output": folder.path} if folder else {}))
-    report, tokenizer = stored.report(), settings.input.own_tokenizer  # the folder may be replaced
-    vectors = Vectors(dataclasses.replace(stored, report=lambda: report, tokenizer=tokenizer))
+def _vectors_from(run: Callable[[Given], Location], given: Given) -> Vectors:
+    """Runs a job, in a temporary folder if it has no --output, and opens its result."""
+    folder = None if given.values.get("output") else _TemporaryRun()
+    result = run(replace(given, flags={**given.flags, "output": folder.path}) if folder else given)
+    report = Run.open(result).report()  # now, as the folder may be replaced
+    vectors = _with_tokenizer(open_model(result).with_details(report=lambda: report), given)
     vectors._temporary = folder
     return vectors
+
+
+def _with_tokenizer(model: TrainedModel, given: Given) -> Vectors:
+    """No run stores a user's tokenizer, so the call that has it hands it on."""
+    return Vectors(model.with_details(tokenizer=InputOptions.of(given.values).own_tokenizer))
 
 
 class _TemporaryRun:
@@ -102,11 +110,13 @@ def _remove_if_owner(path: str, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-@taking_options(PREPARE_OPTIONS)
+@taking_options(COMMAND_OPTIONS["prepare"])
 @speaking_of_keywords()
 def prepare(input: Any, output: PathLike, *, config: PathLike | None = None, **options: Any) -> str:
     """Counts, finds phrases and encodes once. Returns the folder, a valid input of `train`."""
-    return run_preparation(input, make_config(options | {"output": output}, config)).folder.uri
+    return run_preparation(
+        input, Given.of("prepare", options | {"output": output}, config)
+    ).folder.uri
 
 
 if __name__ == "__main__":  # `make stubs`

@@ -6,16 +6,13 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rayvec_workers.errors import printable
-from rayvec_workers.storage.retries import warnings_to
+from rayvec_workers.errors import printable, warning_with
 
 _SECONDS_BETWEEN_LINES = 10
-_wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)
 
 
 def duration(seconds: float) -> str:
@@ -71,8 +68,6 @@ class Meter:
 class Progress:
     """Takes news of a run, and shows none of it. Its subclasses do."""
 
-    worded: Callable[[str], str] = str  # a warning, for whoever called
-
     def stage(self, name: str) -> None:
         """Some work of unknown length begins."""
 
@@ -85,16 +80,8 @@ class Progress:
     def note(self, text: str) -> None:
         """Something worth keeping on the screen."""
 
-    def warn(self, text: str) -> None:
-        self.note(f"warning: {self.worded(text)}")
-
 
 SILENT = Progress()
-
-
-class Quiet(Progress):
-    def warn(self, text: str) -> None:
-        print(f"warning: {printable(self.worded(text))}", file=sys.stderr, flush=True)
 
 
 class Lines(Progress):
@@ -144,25 +131,17 @@ class Bar(Progress):
 
 @contextlib.contextmanager
 def showing_progress(quiet: bool = False) -> Iterator[Progress]:
-    with _display(quiet) as progress, warnings_to(progress.warn):
-        progress.worded = _wording.get()
-        yield progress
-
-
-@contextlib.contextmanager
-def worded_by(wording: Callable[[str], str]) -> Iterator[None]:
-    """Rewords the warnings of any progress that this thread starts to show meanwhile."""
-    token = _wording.set(wording)
-    try:
-        yield
-    finally:
-        _wording.reset(token)
+    """Shows progress unless `quiet`, and warnings in any case, for the length of a block."""
+    with _display(quiet) as progress:
+        shown_on = Lines() if quiet else progress
+        with warning_with(show=lambda text: shown_on.note(f"warning: {text}")):
+            yield progress
 
 
 @contextlib.contextmanager
 def _display(quiet: bool) -> Iterator[Progress]:
     if quiet or not sys.stderr.isatty():
-        yield Quiet() if quiet else Lines()
+        yield SILENT if quiet else Lines()
         return
     from rich import console, progress
 

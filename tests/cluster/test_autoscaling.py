@@ -13,13 +13,12 @@ from ray.cluster_utils import Cluster
 from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
 from ray.experimental.internal_kv import _internal_kv_get
 
-from helpers import SMALL, prepare, report_of, train_inline, wait_for
+from helpers import SMALL, make_config, prepare, report_of, train_inline, wait_for
 from rayvec.cluster.checks import admit_nodes
-from rayvec.config import make_config
-from rayvec.progress import Quiet
+from rayvec.jobs.plan import forecast
+from rayvec.options.given import Given
 from rayvec.runtime import Flow, WorkerLostError
 from rayvec.runtime.on_ray import OnRay
-from rayvec.training.forecast import forecast
 from rayvec_workers.storage.location import Location
 
 STORE = 80 * 2**20  # about the least that Ray takes
@@ -93,7 +92,7 @@ def test_the_request_for_trainers_outlasts_ray_data_and_ends_with_the_run(
                 join()
             return super().call(actor, method, *arguments)
 
-    monkeypatch.setattr("rayvec.cluster.actors._SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("rayvec.cluster.actors.SECONDS_BETWEEN_LOOKS", 0)
     train_inline(corpus_file, tmp_path, Watched(), trainers=2, threads=None, epochs=1, quiet=False)
     assert seen == [[2, 2]] and requested() == []
     plans = [it for it in capsys.readouterr().err.splitlines() if it.startswith("training with")]
@@ -120,9 +119,9 @@ def test_data_tasks_keep_off_the_head_and_off_an_unused_node(
     def unseen(files):
         return files if ray.get_runtime_context().get_node_labels().get("disk") == "none" else []
 
-    monkeypatch.setattr("rayvec.cluster.checks._unseen", unseen)
+    monkeypatch.setattr("rayvec.cluster.checks.unseen_files", unseen)
     runtime, task = OnRay(), make_whereabouts()
-    admit_nodes([Location.of(tmp_path)], make_config({}), runtime, Quiet(), trains=True)
+    admit_nodes([Location.of(tmp_path)], make_config({}), runtime, trains=True)
     good, _ = join(num_cpus=1), join(labels={"disk": "none"})
     used = {cluster.first.node_id, good.node_id}
     assert nodes_of(runtime.map(task, range(30))) == used
@@ -159,7 +158,7 @@ def test_a_run_that_the_plan_accepts_on_small_stores_does_not_spill(cluster, joi
     lines = pa.ListArray.from_arrays(np.arange(0, len(ids) + 1, 20, dtype=np.int32), ids)
     prepare(pa.table({"tokens": lines}), tmp_path / "corpus")
     options = {"trainers": 2, "dim": 200, "epochs": 1, "window": 1, "negative": 2}
-    found = forecast([str(tmp_path / "corpus")], make_config(SMALL | options))
+    found = forecast([str(tmp_path / "corpus")], Given.of("plan", SMALL | options))
     assert STORE / 2 < found.store_bytes < found.store_size_bytes == STORE
     assert "object store" in str(found)
     train_inline(tmp_path / "corpus", tmp_path / "run", OnRay(), **options)

@@ -141,7 +141,7 @@ def test_sigterm_gets_its_checkpoint_while_a_trainer_is_frozen(
         freeze(actor)
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr("rayvec.cluster.actors._STALL_SECONDS_WHEN_STOPPING", 2)
+    monkeypatch.setattr("rayvec.cluster.actors.STALL_SECONDS_WHEN_STOPPING", 2)
     runtime = Watched({("train", 5): freeze_and_stop})
     with pytest.raises(KeyboardInterrupt, match=r"Stopped after round [23]"):
         train_inline(corpus_file, tmp_path, runtime, stall_seconds=10_000, **TWO)
@@ -182,7 +182,7 @@ def test_a_frozen_task_of_the_stream_is_run_again(cluster, tmp_path, monkeypatch
             os.kill(os.getpid(), signal.SIGSTOP)
         return pa.table({"number": [number]})
 
-    monkeypatch.setattr("rayvec.runtime.ray_data._LEAST_STALL_SECONDS", 5)
+    monkeypatch.setattr("rayvec.runtime.ray_data.LEAST_STALL_SECONDS", 5)
     runtime, warnings = OnRay(), []
     runtime.watch(lambda: 1, warnings.append)
     try:
@@ -255,7 +255,7 @@ def test_a_node_with_a_trainer_and_a_shard_is_killed(cluster, calm, corpus_file,
 def test_a_run_takes_on_a_node_and_goes_on_without_it(
     cluster, corpus_file, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("rayvec.cluster.actors._SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("rayvec.cluster.actors.SECONDS_BETWEEN_LOOKS", 0)
     nodes = []
     runtime = Watched(
         {
@@ -263,7 +263,7 @@ def test_a_run_takes_on_a_node_and_goes_on_without_it(
             ("train", 4): lambda _: cluster.remove_node(nodes[0], allow_graceful=False),
         }
     )
-    monkeypatch.setattr("rayvec.cluster.plan._PIECES_FOR_A_TRAINER", 1)
+    monkeypatch.setattr("rayvec.cluster.plan.PIECES_FOR_A_TRAINER", 1)
     vectors = train_inline(corpus_file, tmp_path, runtime, epochs=6, quiet=False, **SAFE)
     sizes = [
         line.split()[2]
@@ -278,7 +278,7 @@ def test_a_run_takes_on_a_node_and_goes_on_without_it(
 def test_the_rows_move_to_more_shards_when_a_node_joins(
     cluster, calm, corpus_file, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("rayvec.cluster.actors._SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("rayvec.cluster.actors.SECONDS_BETWEEN_LOOKS", 0)
     nodes = []
     runtime = Watched({("train", 5): lambda _: nodes.append(cluster.add_node(num_cpus=1))})
     try:
@@ -340,7 +340,7 @@ def test_the_driver_is_killed_again_and_again(cluster, calm, corpus_file, tmp_pa
 @pytest.mark.parametrize(("trainers", "devices"), [(None, ["0", "1"]), (4, ["0", "0", "1", "1"])])
 def test_cuda_gives_each_trainer_its_gpu(cluster, trainers, devices):
     from rayvec.cluster.placement import place_trainers
-    from rayvec.options import ClusterOptions
+    from rayvec.options.sections import ClusterOptions
 
     runtime = OnRay()
     wait_for(lambda: not any(node.busy for node in runtime.nodes()))

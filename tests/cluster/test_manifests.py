@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from helpers import ROOT
-from rayvec.cli.parser import options_of, parse
-from rayvec.config import make_config
+from rayvec.cli.parser import given_by, parse
+from rayvec.options.resolving import resolve
 
 
 def strict(schema):
@@ -38,7 +38,7 @@ def test_manifests_validate(data, name):
     cluster = job["spec"]["rayClusterSpec"]
     assert cluster["authOptions"]["mode"] == "token"
     parsed = parse(shlex.split(job["spec"]["entrypoint"])[1:])
-    options = make_config(options_of(parsed), parsed.config).cluster
+    options = resolve(given_by(parsed)).cluster
     groups = cluster["workerGroupSpecs"]
     assert any(options.shard_labels.items() <= it.get("labels", {}).items() for it in groups)
     # It starts with its fewest pods, and the run asks for all the others.

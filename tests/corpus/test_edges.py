@@ -190,5 +190,5 @@ def test_a_first_row_may_look_like_a_comment_and_any_separator_parts_a_row(tmp_p
 
 def test_a_remark_among_a_tables_rows_that_could_be_an_edge_is_asked_about(tmp_path):
     (tmp_path / "a.csv").write_text("source,target\na,b\n# added Monday, by Bob\nb,c\n")
-    with pytest.raises(RayvecError, match="may be a comment or an edge"):
+    with pytest.raises(RayvecError, match="may be a comment or a row"):
         read(tmp_path / "a.csv", tmp_path / "out")

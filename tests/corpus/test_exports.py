@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import re
+import sys
 import tarfile
 import tempfile
 import uuid
@@ -16,16 +17,16 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from deltalake import DeltaTable, write_deltalake
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rayvec
-from helpers import command, counts_of, lines_of, prepare, train_inline
+from helpers import command, counts_of, lines_of, make_config, prepare, train_inline
 from rayvec import RayvecError
-from rayvec.config import make_config
-from rayvec.readers import json_lines
-from rayvec.readers.attributes import read_attributes
-from rayvec.readers.compression import zstd
+from rayvec.input.attributes import read_attributes
+from rayvec.input.bytes.compression import zstd
+from rayvec.input.tables.formats import json_lines
 
 E = {"group_by": "session", "order_by": "time", "column": "item"}
 BY_NUMBER = {"group_by": "1", "order_by": "2", "column": "3", "no_header": True}
@@ -65,15 +66,6 @@ def tarred(files, mode="w:gz"):
 def long_window(data):
     packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 30})
     return packer.compress(data) + packer.flush()
-
-
-def delta(*commits):
-    return {
-        f"_delta_log/{number:020}.json": "\n".join(
-            json.dumps({kind: {"path": it}}) for kind, it in actions
-        )
-        for number, actions in enumerate(commits)
-    }
 
 
 LIVE = {"session": [7, 7, 7, 8, 8], "time": [1, 2, 3, 1, 2], "item": [11, 12, 13, 12, 14]}
@@ -140,11 +132,6 @@ SAME_SESSIONS = {
             "b.parquet": {"session": [-1], "time": [2], "item": [6]},
         },
         E | {"null_values": ["-1", "?"]},
-    ),
-    "a Delta table": (
-        {"old.parquet": LIVE, "new 1.parquet": LIVE, "stray.parquet": LIVE}
-        | delta([("add", "old.parquet")], [("remove", "old.parquet"), ("add", "new%201.parquet")]),
-        E,
     ),
     "a tar of packed files": (
         {"a.tgz": tarred({"./x/a.csv.gz": gzip.compress(events().encode()), "x/._a": b"\0"})},
@@ -307,9 +294,21 @@ def test_errors_blame_the_right_value_and_row(files, options, message, size, tmp
     assert str(tmp_path / "in") in str(error.value)
 
 
+@pytest.mark.parametrize("pattern", ["", "/**/*.parquet"])
+def test_a_delta_table_gives_its_live_rows(pattern, tmp_path, monkeypatch):
+    table = pa.table(LIVE | {"day": ["a b"] * 5})
+    for _ in range(3):
+        write_deltalake(tmp_path / "in", table, mode="overwrite", partition_by="day")
+    DeltaTable(tmp_path / "in").create_checkpoint()
+    (tmp_path / "in/_delta_log" / f"{0:020}.json").unlink()
+    assert sorted(lines_of(prepare(f"{tmp_path}/in{pattern}", tmp_path / "out", **E))) == S
+    monkeypatch.setitem(sys.modules, "deltalake", None)
+    with pytest.raises(RayvecError, match=r"Delta table .*in needs deltalake"):
+        prepare(f"{tmp_path}/in{pattern}", tmp_path / "other", **E)
+
+
 def test_one_long_array_is_refused_before_its_end(tmp_path, monkeypatch):
-    short = json_lines.replace(json_lines._ARRAY_LINES, reach=1000)
-    monkeypatch.setattr(json_lines, "_ARRAY_LINES", short)
+    monkeypatch.setattr(json_lines, "MAX_ARRAY_BYTES", 1000)
     damaged = gzip.compress(json.dumps([str(n) for n in range(10**6)]).encode())[:-20]
     with pytest.raises(RayvecError, match=r"line of more than 1,000 bytes.*jq"):
         read(tmp_path, {"a.json.gz": damaged}, 500)
@@ -405,10 +404,12 @@ def test_a_run_stored_before_splits_as_it_was_trained(tmp_path):
     assert set(old) <= set(vectors)
 
 
-def test_vector_files_with_repeated_blank_and_spaced_tokens(tmp_path, caplog):
+def test_vector_files_with_repeated_blank_and_spaced_tokens(tmp_path, recwarn):
     (tmp_path / "a.vec").write_text("5 2\nRoute 66 1 0\n 0 1\nb 2 2\nOld Town 3 3\nb 4 4\n")
     vectors = rayvec.load(tmp_path / "a.vec")
-    assert vectors.tokens == ["Route 66", "", "b", "Old Town"] and "repeats tokens" in caplog.text
+    assert vectors.tokens == ["Route 66", "", "b", "Old Town"] and "repeats tokens" in str(
+        recwarn[0].message
+    )
     assert vectors.to_numpy().tolist() == [[1, 0], [0, 1], [2, 2], [3, 3]]
 
 

@@ -78,7 +78,7 @@ def test_pieces_do_not_depend_on_chunks_or_reducers(seed, tmp_path, monkeypatch)
     (tmp_path / "a.txt").write_text("\n".join(map(" ".join, lines)))
     whole = prepare(lines, tmp_path / "whole", min_count=2)
 
-    monkeypatch.setattr(spool, "_FLUSH_BYTES", 1)
+    monkeypatch.setattr(spool, "FLUSH_BYTES", 1)
     monkeypatch.setattr(buckets, "REDUCER_BYTES", 100_000)
     split = prepare(
         tmp_path / "a.txt", tmp_path / "split", int(rng.integers(2000, 9000)), min_count=2

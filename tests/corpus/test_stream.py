@@ -8,7 +8,7 @@ from helpers import prepare, topic_lines
 from rayvec.corpus import encode
 from rayvec.corpus.sample import estimate, scale_counts
 from rayvec.corpus.stream import Stream
-from rayvec.options import InputOptions, ModelOptions
+from rayvec.options.sections import InputOptions, ModelOptions
 from rayvec.runtime import Flow
 from rayvec.runtime.inline import Inline
 from rayvec_workers.method.sampling import Limits

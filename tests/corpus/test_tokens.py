@@ -12,7 +12,7 @@ import pytest
 from helpers import counts_of, lines_of, prepare, train_inline
 from rayvec import RayvecError
 from rayvec.corpus import buckets
-from rayvec.tokenizer_names import tokenizer_name
+from rayvec.options.tokenizer_names import tokenizer_name
 
 
 @pytest.mark.parametrize(

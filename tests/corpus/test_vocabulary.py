@@ -15,8 +15,8 @@ from rayvec import RayvecError
 from rayvec.corpus import buckets, driver_memory, encode, spool, vocabulary
 from rayvec.corpus.prepare import Preparer
 from rayvec.corpus.sample import estimate
-from rayvec.options import InputOptions
-from rayvec.readers.sources import resolve
+from rayvec.input.sources import source_of
+from rayvec.options.sections import InputOptions
 from rayvec.runtime import machine
 from rayvec.runtime.inline import Inline
 from rayvec.store import token_columns
@@ -32,7 +32,7 @@ SPELLINGS = {
 
 @pytest.fixture(autouse=True)
 def tiny_parts(monkeypatch):
-    monkeypatch.setattr(spool, "_FLUSH_BYTES", 1)
+    monkeypatch.setattr(spool, "FLUSH_BYTES", 1)
     monkeypatch.setattr(buckets, "REDUCER_BYTES", 30_000)
     monkeypatch.setattr(token_columns, "BLOCK_BYTES", 4000)
     monkeypatch.setattr(encode, "STRIPE_TOKENS", 4000)
@@ -89,21 +89,21 @@ class Weighing(Inline):
 
 
 def test_no_task_is_sent_the_vocabulary_or_merges_much_of_it(tmp_path, monkeypatch):
-    merged, merge = [], vocabulary._merge
+    merged, merge = [], vocabulary.merge_stretch
 
     def counting_merge(*arguments):
         part, places = merge(*arguments)
         merged.append(sum(map(len, places)))
         return part, places
 
-    monkeypatch.setattr(vocabulary, "_merge", counting_merge)
+    monkeypatch.setattr(vocabulary, "merge_stretch", counting_merge)
     lines, runtime = made_lines("uuids", words=10**6), Weighing()
     corpus = prepare(in_files(lines, tmp_path / "in"), tmp_path / "out", runtime=runtime)
     assert sum(merged) == corpus.words and max(merged) < corpus.words / 4
 
     words = pa.table({"token": corpus.tokens(), "count": corpus.counts})
     preparer = Preparer(Location.of(tmp_path / "again"), InputOptions(), runtime)
-    assert preparer.prepare_for(resolve(tmp_path / "in"), words, []).digest == corpus.digest
+    assert preparer.prepare_for(source_of(tmp_path / "in"), words, []).digest == corpus.digest
     assert corpus.text_bytes == 36 * corpus.words and max(runtime.sizes) < corpus.text_bytes / 4
 
 
@@ -114,14 +114,14 @@ def test_held_out_text_takes_the_ids_of_another_corpus(known, given, tmp_path):
     lines = made_lines("integers", seed=1)
     source = in_files([list(map(given, line)) for line in lines], tmp_path / "in")
     preparer = Preparer(Location.of(tmp_path / "out"), InputOptions(), Inline())
-    found, kept = lines_of(preparer.prepare_for(resolve(source), words, [])), set(tokens)
+    found, kept = lines_of(preparer.prepare_for(source_of(source), words, [])), set(tokens)
     assert [list(map(int, line)) for line in found] == [
         [token for token in line if token in kept] for line in lines
     ]
 
 
 def test_parts_of_the_result_take_their_tokens_from_any_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "_PART_BYTES", 20_000)
+    monkeypatch.setattr(results, "VECTOR_FILE_BYTES", 20_000)
     lines = made_lines("uuids")
     prepare(lines, tmp_path / "corpus")
     assert pq.read_metadata(tmp_path / "corpus/vocabulary.parquet").num_row_groups > 20
@@ -152,7 +152,7 @@ def test_a_damaged_vocabulary_is_found_before_training(tmp_path, capsys):
 
 @pytest.fixture
 def small_driver(monkeypatch):
-    monkeypatch.setattr(driver_memory, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(driver_memory, "ALWAYS_FITS_BYTES", 0)
     monkeypatch.setattr(driver_memory, "available_memory", lambda: 50_000)
 
 
@@ -166,7 +166,7 @@ def test_a_vocabulary_too_large_for_the_driver_is_refused(prepared, cure, tmp_pa
         source = prepare(lines, tmp_path / "corpus").folder if prepared else lines
     message = rf"{len(ranked(lines)):,} words with 132 kB of text need about 59 kB.* 50 kB av"
     with monkeypatch.context() as patch, pytest.raises(RayvecError, match=message):
-        patch.setattr(vocabulary, "_merge_runs", None)  # the refusal comes first
+        patch.setattr(vocabulary, "merge_runs", None)  # the refusal comes first
         train_inline(source, tmp_path / "run", epochs=1)
     train_inline(source, tmp_path / "run", epochs=1, **cure)  # with no --overwrite
 
@@ -182,7 +182,7 @@ def test_uses_that_hold_every_token_need_more(use, tmp_path):
 
 
 def test_a_containers_limit_counts(monkeypatch, tmp_path):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
     (tmp_path / "memory.stat").write_text("anon 1500000\nfile 2900000\nshmem 500000\n")
     (tmp_path / "memory.max").write_text("5000000\n")
     assert driver_memory.available_memory() == 3_000_000

@@ -142,7 +142,7 @@ def test_a_refresh_adds_nodes(tmp_path):
 def test_what_cannot_fit_is_refused_before_any_walk(tmp_path, monkeypatch):
     with pytest.raises(RayvecError, match=r"need up to .* of disk.* Lower --walks"):
         prepare(EDGES, tmp_path, edges=True, walks=2**30, walk_length=2000)
-    monkeypatch.setattr("rayvec.corpus.driver_memory._ALWAYS_FITS", 0)
+    monkeypatch.setattr("rayvec.corpus.driver_memory.ALWAYS_FITS_BYTES", 0)
     monkeypatch.setattr("rayvec.corpus.driver_memory.available_memory", lambda: 100)
     with pytest.raises(RayvecError, match="does not fit the driver: 8 nodes and 26 edges"):
         prepare(EDGES, tmp_path, edges=True)

@@ -11,7 +11,7 @@ import pytest
 from helpers import bytes_of, report_of, snapshot, train_inline
 from rayvec import RayvecError
 from rayvec.runtime.inline import Inline
-from rayvec_workers.errors import OutageError
+from rayvec_workers.errors import OutageError, warning_with
 from rayvec_workers.storage import retries
 from rayvec_workers.storage.location import Location
 
@@ -93,7 +93,7 @@ def test_pauses_grow_and_end_at_the_limit(clock, monkeypatch):
 
     monkeypatch.setenv("RAYVEC_STORAGE_SECONDS", "100")
     told = []
-    with retries.warnings_to(told.append), pytest.raises(RayvecError, match="Gave up after 100 s"):
+    with warning_with(show=told.append), pytest.raises(RayvecError, match="Gave up after 100 s"):
         retries.retry(OutageError, lambda: retries.retry(OutageError, failing))
     assert sum(clock.pauses) == pytest.approx(100) and len(told) == 1
     assert clock.pauses[0] < 1 and 7 < max(clock.pauses) <= 15

@@ -18,7 +18,7 @@ import pytest
 import rayvec
 from helpers import Interrupted, bytes_of, counts_of, prepare, train_inline, vectors_of
 from rayvec import RayvecError
-from rayvec.readers.sources import resolve
+from rayvec.input.sources import source_of
 from rayvec_workers.storage import object_stores
 from rayvec_workers.storage.location import Location
 from stores import GCS, S3
@@ -79,7 +79,7 @@ def test_a_stopped_run_resumes_and_leaves_only_its_result(store, calm, corpus_fi
 def test_patterns_find_the_files_in_folders_that_have_no_marker(store, pattern, names):
     for name in ("a.txt", "x/b.txt", "x/y/c.txt", "x/y/d.log", "x/_SUCCESS", ".old/e.txt"):
         store.put(f"in/{name}", b"a b")
-    found = resolve(f"{store.root}/{pattern}").entries
+    found = source_of(f"{store.root}/{pattern}").entries
     assert [entry.path.uri for entry in found] == [f"{store.root}/in/{name}" for name in names]
 
 

@@ -1,6 +1,5 @@
 """Only what rayvec wrote is skipped, replaced or removed, under whatever name it is reached."""
 
-import contextlib
 import errno
 import os
 import shutil
@@ -22,9 +21,6 @@ TEXT = "\n".join(map(" ".join, topic_lines(300)))
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "rayvec.training.preparation.open_runtime", lambda *_: contextlib.nullcontext(Inline())
-    )
 
 
 def put(*names, text="mine"):

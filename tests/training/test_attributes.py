@@ -139,4 +139,4 @@ def test_attributes_and_subwords_together_and_in_a_search(tmp_path):
     vectors = rayvec.tune(lines, trials=2, address="none", quiet=True, **options)
     for token in ("sku319", "sku3x"):
         assert vectors.most_similar(token)[0][0][:4] == "sku3"
-    assert vectors._stored.ranking().listed is not None
+    assert "listed" in vectors.__getstate__()["ranking"]

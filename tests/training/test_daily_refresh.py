@@ -89,7 +89,7 @@ def test_a_short_session_that_recurs_by_chance_on_a_new_day_still_counts(tmp_pat
 
 
 def test_a_large_history_is_sampled_and_still_never_scored(old, tmp_path, monkeypatch):
-    monkeypatch.setattr("rayvec.corpus.seen._KEPT", 4000)
+    monkeypatch.setattr("rayvec.corpus.seen.KEPT_PRINTS", 4000)
     options = {"config": "sessions", "dim": 8, "epochs": 1, **HERE}
     rayvec.train(FIRST, tmp_path / "a", **options)
     assert (tmp_path / "a/seen.u64").stat().st_size == 8 * 4000

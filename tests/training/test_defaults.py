@@ -10,7 +10,7 @@ import rayvec
 from helpers import bytes_of, click_sessions, purity, topic_lines, user_item_edges, write_lines
 from rayvec import RayvecError
 from rayvec.cli.main import main
-from rayvec.options import ModelOptions
+from rayvec.options.sections import ModelOptions
 from rayvec.training.defaults import Extent, fitted_to
 
 HERE = {"address": "none", "quiet": True, "threads": 1, "dim": 16}

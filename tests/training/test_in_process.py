@@ -16,12 +16,21 @@ import pyarrow as pa
 import pytest
 
 import rayvec
-from helpers import MODES, RAYVEC, SMALL, bytes_of, flags, report_of, topic_lines, train_inline
-from rayvec.config import make_config
-from rayvec.readers.sources import RayDataset, resolve
+from helpers import (
+    MODES,
+    RAYVEC,
+    SMALL,
+    bytes_of,
+    flags,
+    make_config,
+    report_of,
+    topic_lines,
+    train_inline,
+)
+from rayvec.input.sources import RayDataset, source_of
+from rayvec.jobs import connecting
 from rayvec.runtime import machine
 from rayvec.runtime.in_process import InProcess
-from rayvec.training import engine
 from rayvec_workers.errors import OutageError
 from rayvec_workers.storage.retries import retry
 
@@ -36,36 +45,36 @@ def no_cluster(monkeypatch, tmp_path):
 
 def test_where_a_job_runs(no_cluster, tmp_path, monkeypatch):
     def address(source, **options):
-        return engine.address_for(source, make_config(options))
+        return connecting.address_for(source, make_config(options))
 
     def file(name, size):
         with open(tmp_path / name, "wb") as sparse:
             sparse.truncate(size)
-        return resolve(tmp_path / name)
+        return source_of(tmp_path / name)
 
     small, large = file("a.txt", 2**30), file("b.txt", 2**30 + 1)
-    assert [address(it) for it in (small, large, resolve([["a"]]))] == ["none", "local", "none"]
+    assert [address(it) for it in (small, large, source_of([["a"]]))] == ["none", "local", "none"]
     assert [address(file("a.jsonl", n)) for n in (2**26, 2**26 + 1)] == ["none", "local"]
     assert address(file("a.csv", 2**30)) == "none"
     assert address(large, address="none", trainers=4) == "none"
     for options in ({"trainers": 2}, {"shards": 2}, {"device": "cuda"}, {"tokenizer": str.split}):
         assert address(small, **options) == "local"
     assert address(small, address="local") == address(RayDataset(None)) == "local"
-    monkeypatch.setattr(engine, "SMALL_BYTES", 10)
-    assert address(resolve(pa.table({"text": ["a b c d e f g"]}))) == "local"
+    monkeypatch.setattr(connecting, "SMALL_BYTES", 10)
+    assert address(source_of(pa.table({"text": ["a b c d e f g"]}))) == "local"
 
     with socket.create_server(("127.0.0.1", 0)) as head:
         (tmp_path / "ray").mkdir()
         at = f"127.0.0.1:{head.getsockname()[1]}"
         (tmp_path / "ray/ray_current_cluster").write_text(at)
-        assert address(resolve([["a"]])) == at
-    assert address(resolve([["a"]])) == "none"  # only its file is left
+        assert address(source_of([["a"]])) == at
+    assert address(source_of([["a"]])) == "none"  # only its file is left
     monkeypatch.setenv("RAY_ADDRESS", "auto")
-    assert address(resolve([["a"]])) == "auto"
+    assert address(source_of([["a"]])) == "auto"
 
 
 def test_a_containers_limit_bounds_the_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     for limit, cpus in [("max 100000", 64), ("350000 100000", 3), ("20000 100000", 1)]:
         (tmp_path / "cpu.max").write_text(limit)

@@ -7,15 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import Interrupted, prepare, report_of, topic_lines, train_inline
+from helpers import Interrupted, make_config, prepare, report_of, topic_lines, train_inline
 from rayvec import RayvecError
 from rayvec.cluster.advice import advise
 from rayvec.cluster.costs import MEASURED, Cost, Costs, project
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import place_trainers, trainer_bundles
 from rayvec.cluster.plan import make_plan
-from rayvec.config import make_config
-from rayvec.options import ClusterOptions, ModelOptions
+from rayvec.options.sections import ClusterOptions, ModelOptions
 from rayvec.runtime import Node, Placement
 from rayvec.runtime.inline import Inline
 

@@ -19,12 +19,12 @@ import pytest
 
 from helpers import SMALL, bytes_of, report_of, topic_lines
 from rayvec import RayvecError
-from rayvec.config import make_config
+from rayvec.jobs.train import run_training
+from rayvec.options.given import Given
 from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
 from rayvec.signals import handled_by, interrupt
 from rayvec.training import recovery
-from rayvec.training.job import run_training
 from rayvec_workers.shard import Shard
 from rayvec_workers.storage import retries
 from rayvec_workers.storage.location import Location
@@ -119,7 +119,7 @@ def finish(source, monkeypatch):
     for module in (recovery, retries):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    retried, current = Location._retried, []
+    retried, current = Location.retried, []
 
     def failing(location, verb, operation):
         def attempt(*arguments):
@@ -129,7 +129,7 @@ def finish(source, monkeypatch):
 
         return retried(location, verb, attempt)
 
-    monkeypatch.setattr(Location, "_retried", failing)
+    monkeypatch.setattr(Location, "retried", failing)
 
     def finish(folder, runtime, **options):
         saved = []
@@ -138,7 +138,9 @@ def finish(source, monkeypatch):
             current[:], before, error = [runtime], len(runtime.struck), None
             try:
                 with handled_by(interrupt):
-                    run_training(source, make_config(SMALL | options | {"output": folder}), connect)
+                    run_training(
+                        source, Given.of("train", SMALL | options | {"output": folder}), connect
+                    )
             except (KeyboardInterrupt, RayvecError) as caught:
                 error = caught
             current.clear()

@@ -10,9 +10,9 @@ import pytest
 import rayvec
 from helpers import bytes_of, prepare, purity, report_of, topic_lines, train_inline
 from rayvec import RayvecError
-from rayvec.config import make_config
+from rayvec.jobs.train import run_training
+from rayvec.options.given import Given
 from rayvec.runtime.inline import Inline
-from rayvec.training.job import run_training
 
 OLD = [*topic_lines(topics=6), *[["t0dead", "t0w0"]] * 8]
 NEW = [*topic_lines(seed=1, topics=8)[:3000], ["t1w0", "rare"]]
@@ -65,7 +65,7 @@ def test_a_row_ends_between_its_old_and_trained_values_by_their_counts(
 ):
     options = {"init_from": old, "count_decay": decay, "shards": 2}
     before, blended = rayvec.load(old), train_inline(NEW, tmp_path / "a", **options)
-    monkeypatch.setattr("rayvec.training.refresh.Inherited.blend", lambda *_: None)
+    monkeypatch.setattr("rayvec.training.inherited.Inherited.blend", lambda *_: None)
     trained = train_inline(NEW, tmp_path / "b", **options)
     for token, table in [("t2w3", "input"), ("t0w0", "output"), ("t0dead", "output")]:
         a, b, got = (
@@ -111,7 +111,7 @@ def test_a_refresh_that_got_the_usual_settings_still_matches_its_command(old, tm
     rayvec.train(NEW, tmp_path, **options, epochs=5, sample=1e-4)
     manifest = json.loads((tmp_path / "run.json").read_text())
     manifest["recipe"]["defaulted"] = ["lr", "min_lr"]  # as format version 1 first had it
-    del manifest["recipe"]["from_data"]
+    del manifest["recipe"]["origins"]
     (tmp_path / "run.json").write_text(json.dumps(manifest))
     rayvec.train(NEW, tmp_path, **options)
     assert "already finished" in capsys.readouterr().err
@@ -186,7 +186,7 @@ def test_a_prepared_corpus_may_have_a_lower_min_count_than_the_old_model(old, tm
     lines = [*NEW, ["t0dead", "t0w0"]]  # rare here, and kept since it is old
     corpus = prepare(lines, tmp_path / "c", min_count=1, lowercase=True).folder
     for name, source in {"prepared": corpus, "direct": lines}.items():
-        config = make_config({"init_from": old, "output": tmp_path / name, "threads": 1})
+        config = Given.of("train", {"init_from": old, "output": tmp_path / name, "threads": 1})
         run_training(source, config, lambda *_: contextlib.nullcontext(Inline()))
     assert bytes_of(tmp_path / "prepared") == bytes_of(tmp_path / "direct")
     vectors = rayvec.load(tmp_path / "prepared")
@@ -195,7 +195,7 @@ def test_a_prepared_corpus_may_have_a_lower_min_count_than_the_old_model(old, tm
 
 def test_a_prepared_corpus_may_have_a_higher_min_count_than_the_old_model(old, tmp_path):
     corpus = prepare(NEW, tmp_path / "c", min_count=9, lowercase=True).folder
-    config = make_config({"init_from": old, "output": tmp_path / "run", "epochs": 1})
+    config = Given.of("train", {"init_from": old, "output": tmp_path / "run", "epochs": 1})
     run_training(corpus, config, lambda *_: contextlib.nullcontext(Inline()))
     assert {"t0dead", "t7w0"} <= set(rayvec.load(tmp_path / "run"))
 

@@ -135,7 +135,7 @@ def test_a_lone_trainer_without_room_for_the_model_exchanges_rows(tmp_path):
 
 def test_balancing_changes_no_score(corpus_file, tmp_path, monkeypatch):
     balanced = train_inline(corpus_file, tmp_path / "a", trainers=8)
-    monkeypatch.setattr("rayvec.training.job.balance_tables", lambda actors: None)
+    monkeypatch.setattr("rayvec.training.start.balance_tables", lambda actors: None)
     plain = train_inline(corpus_file, tmp_path / "b", trainers=8)
     scores = [it.to_numpy() @ it.to_numpy("output").T for it in (balanced, plain)]
     np.testing.assert_allclose(*scores, atol=1e-4)
@@ -295,8 +295,8 @@ class Growing(Failing):
 def test_shards_grow_with_the_nodes_and_a_death_meanwhile_loses_nothing(
     trainers, corpus_file, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("rayvec.cluster.actors._SECONDS_BETWEEN_LOOKS", 0)
-    monkeypatch.setattr("rayvec.cluster.plan._PIECES_FOR_A_TRAINER", 1)
+    monkeypatch.setattr("rayvec.cluster.actors.SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("rayvec.cluster.plan.PIECES_FOR_A_TRAINER", 1)
     options = {"trainers": trainers, "epochs": 3}
     assert purity(train_inline(corpus_file, tmp_path / "a", Growing("none", 1), **options)) > 0.98
     train_inline(corpus_file, tmp_path / "b", Growing("take_over", 2), **options)

@@ -21,7 +21,7 @@ from helpers import (
 )
 from rayvec import RayvecError
 from rayvec.corpus.prepare import Preparer
-from rayvec.options import _TUNED_RATES
+from rayvec.options.sections import TUNED_RATES
 from rayvec.progress import SILENT
 from rayvec.runtime.inline import Inline
 from rayvec.store import lease
@@ -74,7 +74,7 @@ def test_resuming_neither_counts_again_nor_takes_a_new_default(corpus_file, tmp_
     with pytest.raises(RayvecError, match="not finished"):
         rayvec.load(tmp_path / "run")
     monkeypatch.delattr(Preparer, "prepare")
-    monkeypatch.setitem(_TUNED_RATES["skipgram"], "ns", 0.001)
+    monkeypatch.setitem(TUNED_RATES["skipgram"], "ns", 0.001)
     train_inline(corpus_file, tmp_path / "run", trainers=2)
     assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
     assert report_of(tmp_path / "run")["resumed_from_round"] == 3
@@ -105,7 +105,7 @@ def test_a_lost_work_dir_is_made_again(in_memory, corpus_file, tmp_path):
 def test_parts_that_the_driver_cannot_see_are_never_published(corpus_file, tmp_path, monkeypatch):
     train_inline(corpus_file, tmp_path)
     before = bytes_of(tmp_path)
-    monkeypatch.setattr("rayvec.training.results._write_part", lambda *_: None)
+    monkeypatch.setattr("rayvec.training.results.write_part", lambda *_: None)
     with pytest.raises(RayvecError, match="does not share"):
         train_inline(corpus_file, tmp_path, dim=8, overwrite=True)
     assert bytes_of(tmp_path) == before

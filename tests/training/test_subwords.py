@@ -10,11 +10,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rayvec
-from helpers import MODES, bytes_of, interrupted, purity, report_of, topic_lines, train_inline
+from helpers import (
+    MODES,
+    bytes_of,
+    interrupted,
+    make_config,
+    purity,
+    report_of,
+    topic_lines,
+    train_inline,
+)
 from rayvec import RayvecError
 from rayvec.cli.main import main
-from rayvec.config import make_config
-from rayvec.corpus.subwords import Subwords
+from rayvec.model.subwords import Subwords
 
 LINES = topic_lines(3000)
 OPTIONS = {"subwords": "2-4", "buckets": 50_000}

@@ -3,6 +3,8 @@
 import itertools
 import json
 import re
+import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,14 +24,11 @@ from rayvec import RayvecError
 from rayvec.cli.main import main
 from rayvec.cli.submit import job_arguments
 from rayvec.corpus.prepare import Preparer
-from rayvec.options import InputOptions
-from rayvec.store.prepared import Corpus
+from rayvec.evaluation.files import read_questions
 from rayvec.store.study import Study, Trial
-from rayvec.training.job import TrialRules
 from rayvec.tuning import search, trial
 from rayvec.tuning.judge import Judge
-from rayvec.tuning.links import HeldEdges
-from rayvec.vectors.questions import read_questions
+from rayvec.tuning.links import draw_edges
 from rayvec_workers.storage.location import Location
 
 QUICK = {"address": "none", "dim": 8, "threads": 1, "epochs": 3, "quiet": True}
@@ -74,7 +73,7 @@ def test_the_best_trial_becomes_an_ordinary_run(files, tmp_path, capsys, monkeyp
     assert json.loads((run / "run.json").read_text())["ranking"] == best["ranking"]
 
     # Its score is that of the published vectors, on cases apart from those that chose it.
-    judge = Judge.of([read_questions(Location.of(files[1]), InputOptions())])
+    judge = Judge.of([read_questions(Location.of(files[1]))])
     (unseen,), (score,) = judge.unseen, report["epochs"][-1]["eval"]
     assert (len(judge.choosing[0].last), score["questions"]) == (400, 200)
     cases = np.split(np.array(unseen.items.to_pylist()), unseen.starts[1:-1])
@@ -116,23 +115,22 @@ def test_an_interrupted_search_resumes_and_a_finished_one_goes_on(files, tmp_pat
 
 def test_the_budget_ends_the_search(files, monkeypatch):
     """On a clock that each epoch moves by ten seconds."""
-    now, run_training = [0.0], trial.run_training
+    now, train = [0.0], trial.train_as_requested
 
     class Clock:
         monotonic = staticmethod(lambda: now[0])
 
-    def slow(*arguments, trial, **options):
+    def slow(request, progress, connect, watcher):
         def ticking(epoch):
             now[0] += 10
-            return trial.wants_epoch(epoch)
+            return watcher.wants_epoch(epoch)
 
-        now[0] += 0 if trial.holds_out else 30  # the last run, on all the data
-        return run_training(*arguments, trial=TrialRules(ticking, trial.holds_out), **options)
+        now[0] += 0 if watcher.holds_out else 30  # the last run, on all the data
+        return train(request, progress, connect, replace(watcher, wants_epoch=ticking))
 
-    for module in ("search", "trial", "job"):
-        monkeypatch.setattr(f"rayvec.tuning.{module}.time", Clock)
-    for module in ("trial", "job"):
-        monkeypatch.setattr(f"rayvec.tuning.{module}.run_training", slow)
+    for module in ("tuning.search", "tuning.trial", "tuning.job", "jobs.request"):
+        monkeypatch.setattr(f"rayvec.{module}.time", Clock)
+    monkeypatch.setattr(trial, "train_as_requested", slow)
     study = rayvec.tune(files[0], budget_seconds=200, sample=0, negative=20, **QUICK).report[
         "tuning"
     ]
@@ -183,7 +181,7 @@ def test_mistakes_leave_the_output_as_it_was(files, tmp_path, monkeypatch):
     ):
         with pytest.raises(RayvecError, match=message):
             rayvec.tune(files[0], tmp_path / "run", **QUICK, **options)
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(RayvecError, match="pip install optuna"):
         rayvec.tune(files[0], tmp_path / "run")
     assert snapshot(tmp_path / "run") == before
@@ -223,11 +221,13 @@ def test_a_clearly_better_trial_wins_and_is_trained_on_all_the_data(files, tmp_p
 @pytest.mark.parametrize("directed", [False, True])
 def test_a_graph_is_judged_by_edges_that_no_trial_walks(directed, tmp_path, monkeypatch):
     edges, held, walked = user_item_edges(300, 100, 10), [], []
-    of, run_trial = HeldEdges.of, search.run_trial
-    monkeypatch.setattr(HeldEdges, "of", lambda *it: held.append(of(*it)) or held[-1])
+    of, run_trial = draw_edges, search.run_trial
+    monkeypatch.setattr(
+        "rayvec.tuning.job.draw_edges", lambda *it: held.append(of(*it)) or held[-1]
+    )
 
     def spying(task):
-        corpus = Corpus.open(task.corpus)
+        corpus = task.request.source.corpus
         walked.append((corpus.tokens().to_pylist(), lines_of(corpus)))
         return run_trial(task)
 

@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import arrays
 import rayvec
 from helpers import snapshot, train_inline, vectors_of
 from rayvec import RayvecError
-from rayvec.vectors.formats import parquet
+from rayvec.model.formats import parquet
 
 EXTENSIONS = [".bin", ".txt", ".vec", ".parquet", ".safetensors"]
 odd = st.text(min_size=1, max_size=5) | st.sampled_from(

@@ -9,10 +9,10 @@ import pytest
 
 import rayvec
 from helpers import bytes_of, topic_lines, train_inline
+from rayvec.model.loading import open_model
 from rayvec.store import token_columns
 from rayvec.training import refresh
 from rayvec.vectors import answer_tables
-from rayvec.vectors.loading import open_model
 from rayvec.vectors.model import Vectors
 from rayvec_workers.storage.location import Location
 
@@ -54,8 +54,8 @@ def test_blocks_are_bounded_by_their_text(monkeypatch):
 
 
 def test_all_neighbors_are_written_in_groups_bounded_by_their_text(far, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(answer_tables, "_TEXT_AT_ONCE", 500)
-    answer_tables.export_neighbors(far, far.tables[0], Location.of(tmp_path / "a.parquet"), 2)
+    monkeypatch.setattr(answer_tables, "TEXT_AT_ONCE", 500)
+    answer_tables.export_neighbors(far, Location.of(tmp_path / "a.parquet"), 2)
     file, near = pq.ParquetFile(tmp_path / "a.parquet"), rayvec.load(run)
     assert file.num_row_groups == 4 and file.schema_arrow.types[1] == pa.list_(pa.string())
     last = file.read().to_pylist()[-1]

@@ -20,8 +20,9 @@ from hypothesis import strategies as st
 import rayvec
 from helpers import ROOT, report_of, topic_lines, train_inline, vectors_of
 from rayvec import RayvecError
-from rayvec.vectors import embedding, search
-from rayvec.vectors.stored import HeldRows
+from rayvec.model import search
+from rayvec.model.rows import HeldRows
+from rayvec.vectors import embedding
 
 LINES = [*topic_lines(1500), *[["New", "York", "t0w0"], ["t1w1", "new", "york"]] * 30]
 
@@ -108,8 +109,8 @@ WORDS = st.lists(st.sampled_from(["new", "York", "t0w0", "t1w1", "unknown", "!"]
 def test_embed_is_the_mean_of_the_known_tokens(phrased, texts):
     vectors, texts = phrased[0], [*texts, "t0w0"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(embedding, "_TEXTS_AT_ONCE", 5)
-        patch.setattr(embedding, "_SUMMED_BYTES", 200)
+        patch.setattr(embedding, "TEXTS_AT_ONCE", 5)
+        patch.setattr(embedding, "SUMMED_BYTES", 200)
         found = vectors.embed(texts)
     assert found.dtype == np.float32 and found.shape == (len(texts), 16)
     for text, row in zip(texts, found, strict=True):
@@ -170,8 +171,8 @@ def test_the_search_agrees_with_a_full_sort(seed, count, rising):
     own = rng.integers(60, size=9)
     queries = search.Queries.barring(np.float32(rng.normal(size=(9, 4))), own)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "_ROWS", 25)
-        patch.setattr(search, "_SCORES", 100)
+        patch.setattr(search, "ROWS_AT_ONCE", 25)
+        patch.setattr(search, "SCORES_AT_ONCE", 100)
         ids, cosines = search.nearest(HeldRows(values), queries, count)
     scores = queries.vectors @ values.T
     scores[np.arange(9), own] = -np.inf
@@ -180,8 +181,8 @@ def test_the_search_agrees_with_a_full_sort(seed, count, rising):
 
 
 def test_overlapping_searches_agree_and_leave_blas_its_threads(monkeypatch):
-    monkeypatch.setattr(search, "_ROWS", 25)
-    monkeypatch.setattr(search, "_SCORES", 100)
+    monkeypatch.setattr(search, "ROWS_AT_ONCE", 25)
+    monkeypatch.setattr(search, "SCORES_AT_ONCE", 100)
     values = np.float32(np.random.default_rng(0).normal(size=(200, 4)))
     queries = search.Queries.barring(values, np.arange(200))
     scores = queries.vectors @ queries.vectors.T - 9 * np.eye(200)

@@ -12,8 +12,9 @@ import rayvec
 from helpers import command, topic_lines, train_inline, vectors_of
 from rayvec import RayvecError
 from rayvec.cli.main import main
-from rayvec.vectors import cached, search
-from rayvec.vectors.formats.parquet import write_parquet
+from rayvec.model import rows as model_rows
+from rayvec.model import search
+from rayvec.model.formats.parquet import write_parquet
 
 
 @pytest.fixture(params=["whole", "in pieces"])
@@ -21,9 +22,9 @@ def model(request, run, tmp_path, monkeypatch):
     whole = rayvec.load(run)
     if request.param == "in pieces":
         for module, name, value in [
-            (cached, "_ALWAYS_BYTES", 0),
-            (search, "_ROWS", 23),
-            (search, "_SCORES", 50),
+            (model_rows, "ALWAYS_CACHED_BYTES", 0),
+            (search, "ROWS_AT_ONCE", 23),
+            (search, "SCORES_AT_ONCE", 50),
         ]:
             monkeypatch.setattr(module, name, value)
     return vectors_of(tmp_path / "a.parquet", whole.tokens, whole.to_numpy()), whole.to_gensim()
@@ -130,7 +131,7 @@ def test_all_neighbours_are_limited_and_written_in_batches(tmp_path, monkeypatch
     for name, count in {"large": 4000, "tiny": 50}.items():
         vectors = vectors_of(tmp_path / f"{name}.parquet", np.arange(count), values[:count])
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rayvec.vectors.answer_tables._PAIRS_AT_ONCE", 1000)
+    monkeypatch.setattr("rayvec.vectors.answer_tables.PAIRS_AT_ONCE", 1000)
     everything = ["--all", "--topn", "1000000000", "--output", "n.parquet"]
     assert main(["neighbors", "large.parquet", *everything]) == 2
     assert "10,000 or fewer" in capsys.readouterr().err and not (tmp_path / "n.parquet").exists()
@@ -153,9 +154,9 @@ def test_a_query_is_spelled_as_the_corpus_was(subwords, tmp_path):
 
 FORKING = """
 import os, sys, numpy as np, rayvec
-from rayvec.vectors import cached, stored
-stored._IN_MEMORY = cached._ALWAYS_BYTES = 0  # as if the file were large
-cached._room = lambda: 0
+from rayvec.model import rows as model_rows
+model_rows.SCRATCH_MEMORY_BYTES = model_rows.ALWAYS_CACHED_BYTES = 0  # as if the file were large
+model_rows.room_for_rows = lambda: 0
 vectors = rayvec.load(sys.argv[1])
 trained = rayvec.train([["a", "b"]] * 9, address="none", quiet=True, dim=2, loss="hs")
 rows = np.random.default_rng(0).integers(3000, size=(4, 100, 200))

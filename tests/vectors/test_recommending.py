@@ -1,6 +1,5 @@
 """Recommendations and their baselines, against brute force."""
 
-import dataclasses
 import json
 import math
 import pickle
@@ -17,16 +16,20 @@ from rayvec import RayvecError
 from rayvec.cli.main import main
 from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.stream import Stream
-from rayvec.options import ModelOptions
-from rayvec.progress import SILENT
+from rayvec.evaluation import baselines
+from rayvec.evaluation.questions import NextItems
+from rayvec.model import rows as model_rows
+from rayvec.model import search
+from rayvec.model.formats import parquet
+from rayvec.model.loading import open_model
+from rayvec.options.sections import ModelOptions
+from rayvec.recommend import recommender, tree_search
+from rayvec.recommend.histories import Cases
+from rayvec.recommend.recall import Recall, verdict
 from rayvec.runtime import Flow
 from rayvec.runtime.inline import Inline
-from rayvec.vectors import baselines, cached, recommending, search, tree_search
-from rayvec.vectors.formats import parquet
-from rayvec.vectors.histories import Cases
-from rayvec.vectors.questions import NextItems
-from rayvec.vectors.recall import Recall, verdict
 from rayvec_workers.method.huffman import huffman_tree
+from rayvec_workers.storage.location import Location
 from reference import path_of
 
 SESSIONS, HELD_OUT = click_sessions(), click_sessions(300, seed=1, items=130)
@@ -77,12 +80,12 @@ def brute_force(run, history):
 @pytest.fixture
 def in_small_pieces(monkeypatch):
     """As if the model were far larger than memory."""
-    monkeypatch.setattr(cached, "_ALWAYS_BYTES", 0)
-    monkeypatch.setattr(cached, "_room", lambda: 0)
-    monkeypatch.setattr(parquet, "_GROUP_BYTES", 1500)
-    monkeypatch.setattr(search, "_ROWS", 7)
-    monkeypatch.setattr(tree_search, "_SCORES", 500)
-    monkeypatch.setattr(recommending, "_HISTORIES_AT_ONCE", 11)
+    monkeypatch.setattr(model_rows, "ALWAYS_CACHED_BYTES", 0)
+    monkeypatch.setattr(model_rows, "room_for_rows", lambda: 0)
+    monkeypatch.setattr(parquet, "GROUP_BYTES", 1500)
+    monkeypatch.setattr(search, "ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(tree_search, "SCORES_AT_ONCE", 500)
+    monkeypatch.setattr(recommender, "HISTORIES_AT_ONCE", 11)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -176,7 +179,7 @@ def counted_places(lines, tokens, cases, both_ways, fade):
 @pytest.mark.parametrize("held", [0, 40])
 def test_the_baselines_match_brute_force(tmp_path, monkeypatch, held):
     monkeypatch.setattr("rayvec.corpus.encode.file_tokens", lambda _: 2000)
-    monkeypatch.setattr(baselines, "_CELLS", 500)
+    monkeypatch.setattr(baselines, "CELLS_AT_ONCE", 500)
     rng = np.random.default_rng(0)
     sessions = [(rng.zipf(1.2, rng.integers(1, 9)) % 900).tolist() for _ in range(1500)]
     corpus = prepare(sessions, tmp_path)
@@ -188,7 +191,7 @@ def test_the_baselines_match_brute_force(tmp_path, monkeypatch, held):
     edges = np.cumsum([0, *map(len, asked)])
     cases = NextItems.of("", pa.array(np.concatenate(asked)), edges).cases(tokens)
     asked = [case for case in asked if case[1:]]
-    found = baselines.baseline_places(corpus, holdout, cases, Inline(), SILENT)
+    found = baselines.baseline_ranks(corpus, holdout, cases, Inline())
     ways = [(False, 0), (False, 0.7), (True, 0), (True, 0.7), (False, None)]
     for places, way in zip(found.values(), ways, strict=True):
         assert places.tolist() == list(counted_places(lines, tokens.to_pylist(), asked, *way))
@@ -271,7 +274,9 @@ def test_a_fitted_ranking_is_scored_reported_and_lent(runs, tmp_path):
 def test_fitting_finds_what_the_default_ranking_lacks(runs, tmp_path):
     """Only the last item matters in these sessions, and the default also heeds the others."""
     vectors = rayvec.load(runs / "blend")
-    unfitted = rayvec.Vectors(dataclasses.replace(vectors._stored, ranking=lambda: None))
+    unfitted = rayvec.Vectors(
+        open_model(Location.of(runs / "blend")).with_details(ranking=lambda: None)
+    )
     held_out = write_lines(tmp_path / "more", click_sessions(2000, seed=2))
     fitted, own = (it.evaluate(held_out, topn=2)["recall"][0] for it in (vectors, unfitted))
     assert fitted["low"] > own["high"]

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rayvec.cluster.needs import model_of
-from rayvec.options import ModelOptions
+from rayvec.options.sections import ModelOptions
 from rayvec_workers.kernels.gpu import triton_engine as engine
 from rayvec_workers.method.examples import Objective
 

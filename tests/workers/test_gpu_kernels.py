@@ -156,7 +156,7 @@ def factors_of_waves(kernel, *batches):
 @pytest.mark.parametrize(("architecture", "loss"), MODES)
 def test_damping_agrees_with_its_formula_for_every_row(architecture, loss, rarest, monkeypatch):
     """Every row is (3, 0, ...), so λ is 9 whichever are drawn."""
-    monkeypatch.setattr("rayvec_workers.kernels.gpu.damping._RAREST", rarest)
+    monkeypatch.setattr("rayvec_workers.kernels.gpu.damping.RAREST", rarest)
     case = zipf_case(architecture, loss)
     for table in case.tables:
         table[:] = 3 * np.eye(16)[0]

@@ -50,7 +50,7 @@ def found(case, threads=1, loads=None):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_the_rows_are_exactly_those_that_training_touches(name, threads, monkeypatch):
-    monkeypatch.setattr(sampling, "_SURE_DRAWS", np.inf)
+    monkeypatch.setattr(sampling, "SURE_DRAWS", np.inf)
     for got, wanted in zip(found(CASES[name], threads), counted(CASES[name]), strict=True):
         assert ((got > 0) == (wanted > 0)).all()
 

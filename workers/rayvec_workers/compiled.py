@@ -23,7 +23,7 @@ def sources() -> list[Path]:
 
 
 @functools.cache
-def _fingerprint() -> str:
+def fingerprint() -> str:
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources()))
     return digest.hexdigest()[:12]
 
@@ -31,7 +31,7 @@ def _fingerprint() -> str:
 def compiled(function: Function) -> Function:
     """Compiles on first use, releases the GIL, and caches the result for the next process."""
     # Numba names a cache entry after the function, and watches only the function's own file.
-    function.__qualname__ += "_" + _fingerprint()
+    function.__qualname__ += "_" + fingerprint()
     dispatcher = numba.njit(**_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no folder to write to: compile each time
         dispatcher.enable_caching()

@@ -1,6 +1,17 @@
-"""The errors that users can mend."""
+"""The errors that users can mend, and the one channel for warnings."""
 
 from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import itertools
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 
 class RayvecError(Exception):
@@ -76,3 +87,52 @@ def shown(text: object, limit: int = 60) -> str:
     if isinstance(text, str | bytes) and len(text) > limit:
         return f"{text[:limit]!r}..."
     return repr(text)
+
+
+def _warn_in_python(text: str) -> None:
+    """Raises a Python warning, at the line of the user's program that called rayvec."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    ours = itertools.takewhile(lambda name: name.startswith(("rayvec", "contextlib")), modules)
+    warnings.warn(text, stacklevel=1 + sum(1 for _ in ours))
+
+
+@dataclass(frozen=True)
+class Warner:
+    """Words a warning for whoever called, and shows it."""
+
+    show: Callable[[str], None] = _warn_in_python
+    reword: Callable[[str], str] = str
+
+    def __call__(self, text: str) -> None:
+        self.show(printable(self.reword(text)))
+
+
+# A new thread starts with the default. One that warns is handed its starter's `WARNER.get()`.
+WARNER = ContextVar("warner", default=Warner())  # noqa: B039 (it is frozen)
+
+
+def warn(text: str) -> None:
+    """Tells the user of something that may be wrong, and goes on."""
+    WARNER.get()(text)
+
+
+@contextlib.contextmanager
+def warning_with(**changes: Any) -> Iterator[None]:
+    """Changes fields of this thread's `Warner` for the length of a `with` block."""
+    token = WARNER.set(replace(WARNER.get(), **changes))
+    try:
+        yield
+    finally:
+        WARNER.reset(token)
+
+
+def needed(module: str, purpose: str = "This") -> Any:
+    """Imports a module of an optional package, or tells the user to install that."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise RayvecError(
+            f"{purpose} needs {package}. Install it with `pip install {package}`."
+        ) from error

@@ -1,5 +1,7 @@
 """Memory for rows of floats."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,3 +23,10 @@ def blocks(count: int, dim: int, size: int = BLOCK_BYTES) -> Iterator[slice]:
     """Cuts `count` rows into ranges of about `size` bytes."""
     step = max(1, size // (4 * dim))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def running_total(values: Array) -> Array:
+    """Entry i is the sum of the values before i, and there is one for the end."""
+    totals = np.zeros(len(values) + 1, np.int64)
+    np.cumsum(values, out=totals[1:])
+    return totals

@@ -6,7 +6,7 @@ It loads Numba only to pack and merge, which the shard of a lone trainer never d
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -21,7 +21,12 @@ from rayvec_workers.threads import Threads
 
 if TYPE_CHECKING:
     from rayvec_workers.method.packing import Coding
-    from rayvec_workers.shard_client import ShardClient
+
+
+class RowSource(Protocol):
+    """Reads a model's rows by id, as a `ShardClient` does."""
+
+    def read(self, table: int, ids: Array) -> Array: ...
 
 
 class Shard:
@@ -143,7 +148,7 @@ class Shard:
             merge(self.tables[table], self.places, own, self._coding(), its_stiffness, self.threads)
         self.seal(round_number, round_number + 1)
 
-    def take_over(self, old: ShardClient, round_number: int) -> None:
+    def take_over(self, old: RowSource, round_number: int) -> None:
         """Copies this shard's rows from the shards of another layout."""
         for table, rows in enumerate(self.tables):
             for block in blocks(*rows.shape):

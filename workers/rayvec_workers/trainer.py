@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from rayvec_workers.kernels import Backend, make_kernel
+from rayvec_workers.kernels import Backend
+from rayvec_workers.kernels.choosing import make_kernel
 from rayvec_workers.records import (
     TABLES,
     Batch,

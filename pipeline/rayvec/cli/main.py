@@ -8,10 +8,9 @@ import os
 import sys
 
 from rayvec.cli.parser import parse
-from rayvec.progress import Quiet
+from rayvec.progress import showing_progress
 from rayvec.signals import handled_by, interrupt
 from rayvec_workers.errors import RayvecError, printable
-from rayvec_workers.storage.retries import warnings_to
 
 _MODULES = {
     "train": "training",
@@ -27,7 +26,7 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with handled_by(interrupt), warnings_to(Quiet().warn):
+        with handled_by(interrupt), showing_progress(quiet=True):
             parsed = parse(sys.argv[1:] if arguments is None else arguments)
             if parsed.verb == "export" and sys.platform == "linux":  # it holds 30 MB less
                 os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")

@@ -9,16 +9,20 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from rayvec import __version__
-from rayvec.config import OPTIONS, SECTIONS, shipped_configs
-from rayvec.keywords import GENSIM
-from rayvec.options import PREPARE_OPTIONS, TRAIN_OPTIONS, TUNE_OPTIONS, flag
+from rayvec.options.given import OPTIONS, Given, shipped_configs
+from rayvec.options.keywords import GENSIM
+from rayvec.options.sections import COMMAND_OPTIONS, SECTIONS, InputOptions, ModelOptions, flag
 from rayvec_workers.errors import RayvecError, shown
 
 MODEL_HELP = "a run's folder, or a word2vec, fastText, Parquet or safetensors file"
-SESSION_OPTIONS = (
-    *("input_format", "column", "group_by", "order_by", "encoding", "no_header"),
-    *("separator", "token_separator", "null_values", "time_format"),
-)
+
+
+# On the command line, `none` takes back what a config or an old model gives one of these.
+UNSETTABLE = [
+    name
+    for name in (*InputOptions.names(), *ModelOptions.names())
+    if OPTIONS[name].default is None and name != "null_values"
+]
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,7 +41,7 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def _add_options(parser: Any, names: Iterable[str]) -> None:
-    """Adds a flag for each option. Values stay text, for `make_config` to validate."""
+    """Adds a flag for each option. Values stay text, for `Given` to validate."""
     for name in names:
         field = OPTIONS[name]
         described = (field.description or "").replace("%", "%%")
@@ -55,6 +59,9 @@ def _add_options(parser: Any, names: Iterable[str]) -> None:
         else:
             settings["metavar"] = name.rpartition("_")[2].upper()
         parser.add_argument(flag(name), **settings)
+        if settings.get("action") == "store_true":  # argparse would spell its opposite --no-no-
+            opposite: dict[str, Any] = {"action": "store_false", "help": f"undo {flag(name)}"}
+            parser.add_argument(flag(name[3:]), dest=name, **settings | opposite)
 
 
 def _count(text: str) -> int:
@@ -96,18 +103,19 @@ def make_parser() -> Parser:
         "demo", "train on the documentation of this Python, and show neighbours", json=False
     )
     demo.add_argument("--output", metavar="RUN", help="keep the run in this folder")
-    for name, summary, names in (
-        ("train", "train vectors; the same command again resumes", TRAIN_OPTIONS),
-        ("tune", "search for the settings that score best, and keep their run", TUNE_OPTIONS),
-        ("plan", "say what a run would need", TRAIN_OPTIONS),
+    for name, summary in (
+        ("train", "train vectors; the same command again resumes"),
+        ("tune", "search for the settings that score best, and keep their run"),
+        ("plan", "say what a run would need"),
     ):
         command = with_input(verb(name, summary))
         for title, section in SECTIONS.items():
             _add_options(
-                command.add_argument_group(title), filter(names.__contains__, section.names())
+                command.add_argument_group(title),
+                filter(COMMAND_OPTIONS[name].__contains__, section.names()),
             )
     prepare = with_input(verb("prepare", "count, find phrases and encode once, for many runs"))
-    _add_options(prepare, PREPARE_OPTIONS)
+    _add_options(prepare, COMMAND_OPTIONS["prepare"])
 
     submit = verb("submit", "run a rayvec command as a job on a Ray cluster", json=False)
     submit.add_argument(
@@ -177,7 +185,7 @@ def make_parser() -> Parser:
         action="append",
         help="the training input, to score popularity and co-occurrence counts too; repeatable",
     )
-    _add_options(evaluate, SESSION_OPTIONS)
+    _add_options(evaluate, COMMAND_OPTIONS["eval"])
 
     export = verb("export", "write the vectors in another format", model=True, json=False)
     export.add_argument(
@@ -208,7 +216,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parsed, rest = parser.parse_known_args(arguments)
     more = next((name for name in ("input", "tokens", "files") if hasattr(parsed, name)), None)
     marker = rest.index("--") if "--" in rest else len(rest)
-    flags = [word for word in rest[:marker] if word.startswith("--")]
+    flags = [word.partition("=")[0] for word in rest[:marker] if word.startswith("--")]
     if flags or (rest and not more):
         close = difflib.get_close_matches((flags or rest)[0], list(map(flag, OPTIONS)), 1)
         cure = (
@@ -217,12 +225,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             else f"See `rayvec {parsed.verb} --help`."
         )
         if parsed.verb in ("train", "tune", "plan") and flags:
-            cure = GENSIM.get(flags[0][2:].partition("=")[0].replace("-", "_"), cure)
+            cure = GENSIM.get(flags[0][2:].replace("-", "_"), cure)
         raise RayvecError(f"`rayvec {parsed.verb}` takes no {shown((flags or rest)[0])}. {cure}")
     if more:
         getattr(parsed, more).extend(rest[:marker] + rest[marker + 1 :])
     return parsed
 
 
-def options_of(parsed: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(parsed).items() if name in OPTIONS}
+def given_by(parsed: argparse.Namespace) -> Given:
+    flags = {name: value for name, value in vars(parsed).items() if name in OPTIONS}
+    flags |= {name: None for name in UNSETTABLE if flags.get(name) == "none"}
+    return Given.of(parsed.verb, flags, getattr(parsed, "config", None))

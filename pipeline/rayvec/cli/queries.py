@@ -7,12 +7,14 @@ import dataclasses
 import json
 from typing import Any
 
-from rayvec.cli.parser import SESSION_OPTIONS
-from rayvec.progress import Quiet, showing_progress
+from rayvec.cli.parser import given_by
+from rayvec.model.loading import open_model
+from rayvec.model.tokens import TokenIndex
+from rayvec.progress import showing_progress
+from rayvec.vectors.answer_tables import export_neighbors, export_recommendations
 from rayvec.vectors.export import export
-from rayvec.vectors.loading import load, open_model
-from rayvec.vectors.model import Neighbors
-from rayvec_workers.errors import RayvecError, printable, shown
+from rayvec.vectors.model import Neighbors, Vectors, load
+from rayvec_workers.errors import RayvecError, printable, shown, warn
 from rayvec_workers.storage.location import Location
 
 
@@ -33,20 +35,16 @@ def _check_tokens_or_all(parsed: argparse.Namespace) -> None:
 
 def run_recommend(parsed: argparse.Namespace) -> None:
     _check_tokens_or_all(parsed)
-    vectors = load(parsed.model)
+    model = open_model(Location.of(parsed.model))
     if parsed.all:
-        from rayvec.vectors.answer_tables import export_recommendations
-
         with showing_progress() as progress:
-            path = Location.of(parsed.output)
-            export_recommendations(vectors._stored, path, parsed.topn, progress)
-        return
-    rows = vectors._index.find(parsed.tokens)
+            return export_recommendations(model, Location.of(parsed.output), parsed.topn, progress)
+    rows = (index := TokenIndex(model.tokens, model.input_options)).find(parsed.tokens)
     if rows.max() < 0:
-        vectors._index.rows(parsed.tokens)  # which says so, and suggests close spellings
-    if unknown := [shown(it) for it, row in zip(parsed.tokens, rows, strict=True) if row < 0]:
-        Quiet().warn(f"Passed over what is not in the vocabulary: {', '.join(unknown)}.")
-    answers = vectors.recommend(parsed.tokens, parsed.topn)
+        raise index.unknown(parsed.tokens[0])
+    if unknown := [shown(token) for token, row in zip(parsed.tokens, rows, strict=True) if row < 0]:
+        warn(f"Passed over what is not in the vocabulary: {', '.join(unknown)}.")
+    answers = Vectors(model).recommend(parsed.tokens, parsed.topn)
     if parsed.json:
         print(json.dumps(_as_json(answers, "score")))
     else:
@@ -55,14 +53,10 @@ def run_recommend(parsed: argparse.Namespace) -> None:
 
 def run_neighbors(parsed: argparse.Namespace) -> None:
     _check_tokens_or_all(parsed)
-    vectors = load(parsed.model)
+    vectors = Vectors(model := open_model(Location.of(parsed.model)))
     if parsed.all:
-        from rayvec.vectors.answer_tables import export_neighbors
-
         with showing_progress() as progress:
-            path = Location.of(parsed.output)
-            export_neighbors(vectors._stored, vectors._rows, path, parsed.topn, progress)
-        return
+            return export_neighbors(model, Location.of(parsed.output), parsed.topn, progress)
     queries = [parsed.tokens] if parsed.sum else [[token] for token in parsed.tokens]
     titles = [" + ".join(query) for query in queries]
     answers = dict(zip(titles, vectors.most_similar_batch(queries, topn=parsed.topn), strict=True))
@@ -82,10 +76,11 @@ def run_analogy(parsed: argparse.Namespace) -> None:
 
 
 def run_eval(parsed: argparse.Namespace) -> None:
-    vectors = load(parsed.model)
-    options = {name: getattr(parsed, name) for name in SESSION_OPTIONS if hasattr(parsed, name)}
+    from rayvec.evaluation.evaluator import score_files
+
+    model, given = open_model(Location.of(parsed.model)), given_by(parsed)
     limit, depths = parsed.restrict_vocab, parsed.topn or [10]
-    scores = vectors._scores(parsed.files, limit, parsed.kind, depths, parsed.train, options)
+    scores = score_files(model, parsed.files, parsed.kind, limit, depths, parsed.train, given)
     if parsed.json:
         print(json.dumps([dataclasses.asdict(score) for score in scores]))
         return

@@ -19,9 +19,10 @@ from typing import Any
 
 import rayvec
 import rayvec_workers
-from rayvec.cli.parser import options_of, parse
-from rayvec.config import PATH_OPTIONS, is_shipped, make_config, shipped_configs
-from rayvec.options import PREPARE_OPTIONS, flag
+from rayvec.cli.parser import UNSETTABLE, given_by, parse
+from rayvec.options.given import PATH_OPTIONS, shipped_configs
+from rayvec.options.resolving import resolve
+from rayvec.options.sections import flag
 from rayvec_workers.errors import RayvecError, printable, shown
 from rayvec_workers.storage.location import Location
 
@@ -31,7 +32,7 @@ _ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120", "PYTHONUNBUFFERED": "1"}
 
 
 def job_arguments(arguments: list[str]) -> list[str]:
-    """The same command, fit to run elsewhere: the config is spelled out, and paths are absolute.
+    """The same command, fit to run elsewhere: a config file is spelled out, and paths are absolute.
 
     A job starts in a folder of Ray's, where a relative output would be lost. Mistakes in the
     command show here, before anything is sent.
@@ -50,28 +51,27 @@ def job_arguments(arguments: list[str]) -> list[str]:
         return arguments
     if "-" in parsed.input:
         raise RayvecError("A job has no standard input. Save it to a file that the cluster sees.")
-    options = make_config(options_of(parsed), parsed.config).given
-    # For `tune`, a shipped config is where the search starts, while flags are fixed.
-    starts = parsed.verb == "tune" and parsed.config and is_shipped(parsed.config)
-    if starts:
-        options = {k: v for k, v in options.items() if k in options_of(parsed)}
-    if parsed.verb == "prepare":  # a shared config file also holds the options of training
-        options = {k: v for k, v in options.items() if k in PREPARE_OPTIONS}
+    given = given_by(parsed)
+    if not given.values.get("init_from"):  # whose options are known only where the job runs
+        resolve(given)
     words = [parsed.verb, *(Location.of(path).uri for path in parsed.input)]
-    words += [f"--config={Path(parsed.config).stem}"] if starts else []
-    for name, value in sorted(options.items()):
-        if isinstance(value, bool):
-            if value or not name.startswith("no_"):
-                words.append(flag(name if value else f"no_{name}"))
-        elif isinstance(value, dict):
-            words += (
-                [f"{flag(name)}={','.join(f'{k}={v}' for k, v in value.items())}"] if value else []
-            )
-        elif value is not None:
-            for one in value if isinstance(value, tuple) else [value]:
-                text = Location.of(one).uri if name in PATH_OPTIONS else one
-                words.append(f"{flag(name)}={text}")
+    words += [f"--config={given.shipped}"] if given.shipped else []
+    for name, value in sorted((given.flags if given.shipped else given.values).items()):
+        words += _as_flags(name, value)
     return words + ["--json"] * parsed.json
+
+
+def _as_flags(name: str, value: Any) -> list[str]:
+    if value is None:
+        return [f"{flag(name)}=none"] if name in UNSETTABLE else []
+    if isinstance(value, bool):
+        return [flag(name if value else name[3:] if name.startswith("no_") else f"no_{name}")]
+    if isinstance(value, dict):
+        return [f"{flag(name)}={','.join(f'{k}={v}' for k, v in value.items())}"] if value else []
+    values = value if isinstance(value, tuple) else [value]
+    return [
+        f"{flag(name)}={Location.of(one).uri if name in PATH_OPTIONS else one}" for one in values
+    ]
 
 
 def _variables(pairs: list[str]) -> dict[str, str]:
@@ -83,7 +83,7 @@ def _variables(pairs: list[str]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _explained(address: str) -> Iterator[None]:
-    from rayvec.runtime.on_ray import REFUSALS
+    from rayvec.runtime.errors import REFUSALS
 
     try:
         yield

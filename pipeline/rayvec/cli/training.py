@@ -6,19 +6,18 @@ import argparse
 import dataclasses
 import json
 
-from rayvec.cli.parser import options_of
-from rayvec.config import make_config
-from rayvec.options import flag
+from rayvec.cli.parser import given_by
+from rayvec.options.sections import flag
 from rayvec.progress import counted
 from rayvec.store.runs import REPORT
-from rayvec_workers.errors import printable
+from rayvec_workers.errors import needed, printable
 
 
 def run_train(parsed: argparse.Namespace) -> None:
+    from rayvec.jobs.train import run_training
     from rayvec.report.record import Report
-    from rayvec.training.job import run_training
 
-    folder = run_training(parsed.input, make_config(options_of(parsed), parsed.config))
+    folder = run_training(parsed.input, given_by(parsed))
     report = Report.model_validate(content := (folder / REPORT).read_json())
     summary = (
         f"{folder}: {report.vocabulary_size:,} vectors of "
@@ -30,10 +29,11 @@ def run_train(parsed: argparse.Namespace) -> None:
 
 
 def run_tune(parsed: argparse.Namespace) -> None:
+    needed("optuna", "Tuning")
     from rayvec.report.record import Report
-    from rayvec.tuning import run_tuning
+    from rayvec.tuning.job import run_tuning
 
-    folder = run_tuning(parsed.input, options_of(parsed), parsed.config)
+    folder = run_tuning(parsed.input, given_by(parsed))
     report = Report.model_validate(content := (folder / REPORT).read_json())
     if parsed.json:
         print(json.dumps(content))
@@ -48,9 +48,9 @@ def run_tune(parsed: argparse.Namespace) -> None:
 
 
 def run_prepare(parsed: argparse.Namespace) -> None:
-    from rayvec.training.preparation import run_preparation
+    from rayvec.jobs.prepare import run_preparation
 
-    corpus = run_preparation(parsed.input, make_config(options_of(parsed), parsed.config))
+    corpus = run_preparation(parsed.input, given_by(parsed))
     account = corpus.account
     summary = (
         f"{corpus.folder}: {account.tokens_read:,} tokens in {counted(account.lines, 'line')} of "
@@ -62,7 +62,7 @@ def run_prepare(parsed: argparse.Namespace) -> None:
 
 
 def run_plan(parsed: argparse.Namespace) -> None:
-    from rayvec.training.forecast import forecast
+    from rayvec.jobs.plan import forecast
 
-    found = forecast(parsed.input, make_config(options_of(parsed), parsed.config))
+    found = forecast(parsed.input, given_by(parsed))
     print(json.dumps(dataclasses.asdict(found)) if parsed.json else found)

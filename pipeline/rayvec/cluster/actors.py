@@ -10,10 +10,11 @@ from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError
 from rayvec.cluster.plan import Plan, make_plan
 from rayvec.cluster.waiting import ask_for_trainers, when_schedulable
-from rayvec.corpus.features import FeatureTable
-from rayvec.options import ClusterOptions
+from rayvec.model.features import FeatureTable
+from rayvec.options.sections import ClusterOptions
 from rayvec.progress import Progress
 from rayvec.runtime import Actor, Held, Node, Placement, Result, Runtime, WorkerLostError
+from rayvec_workers.errors import WARNER
 from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
 from rayvec_workers.records import Vocabulary
@@ -21,9 +22,9 @@ from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import Arguments, ShardClient
 from rayvec_workers.trainer import Item, Trainer
 
-_SECONDS_BETWEEN_LOOKS = 2.0
+SECONDS_BETWEEN_LOOKS = 2.0
 START_SECONDS = 60.0  # the least that a process is given to start
-_STALL_SECONDS_WHEN_STOPPING = 10.0  # a scheduler gives a stopped job half a minute or so
+STALL_SECONDS_WHEN_STOPPING = 10.0  # a scheduler gives a stopped job half a minute or so
 
 
 class Actors:
@@ -50,8 +51,8 @@ class Actors:
     def watch(self, is_stopping: Callable[[], bool]) -> None:
         """From now on, an actor that freezes is ended, and so counts as lost."""
         usual = self.options.stall_seconds
-        hurried = min(usual, _STALL_SECONDS_WHEN_STOPPING)
-        self.runtime.watch(lambda: hurried if is_stopping() else usual, self.progress.warn)
+        hurried = min(usual, STALL_SECONDS_WHEN_STOPPING)
+        self.runtime.watch(lambda: hurried if is_stopping() else usual, WARNER.get())
 
     def _nodes(self) -> list[Node]:
         nodes = self.runtime.nodes()
@@ -71,9 +72,7 @@ class Actors:
 
     def make_plan(self) -> None:
         """Plans for the cluster as it is now."""
-        self.plan = when_schedulable(
-            self._plan, self.runtime, self.options.wait_seconds, self.progress
-        )
+        self.plan = when_schedulable(self._plan, self.runtime, self.options.wait_seconds)
         ask_for_trainers(self.options, self.runtime.nodes(), self.runtime)
 
     def start(self) -> None:
@@ -149,7 +148,7 @@ class Actors:
 
     def could_grow(self) -> bool:
         """Whether nodes have joined that would change the trainers or the shards."""
-        if time.monotonic() - self._looked < _SECONDS_BETWEEN_LOOKS:
+        if time.monotonic() - self._looked < SECONDS_BETWEEN_LOOKS:
             return False
         self._looked = time.monotonic()
         if {node.id for node in self.runtime.nodes()} <= self._planned_on:

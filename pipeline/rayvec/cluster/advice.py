@@ -6,7 +6,7 @@ from dataclasses import replace
 from rayvec.cluster.costs import project
 from rayvec.cluster.placement import UnschedulableError
 from rayvec.cluster.plan import Plan, make_plan
-from rayvec.options import ClusterOptions
+from rayvec.options.sections import ClusterOptions
 from rayvec.progress import counted
 from rayvec.runtime import Node
 

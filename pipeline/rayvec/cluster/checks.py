@@ -14,10 +14,9 @@ from rayvec.cluster.actors import START_SECONDS
 from rayvec.cluster.needs import model_of
 from rayvec.cluster.placement import UnschedulableError, place_trainers, shard_nodes
 from rayvec.cluster.waiting import ask_for_trainers, when_schedulable
-from rayvec.options import Config
-from rayvec.progress import Progress
+from rayvec.options.sections import Config
 from rayvec.runtime import Node, Placement, Runtime, WorkerLostError
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, warn
 from rayvec_workers.kernels import Backend
 from rayvec_workers.records import Vocabulary
 from rayvec_workers.storage.location import Location
@@ -32,7 +31,7 @@ _FREEING_SECONDS = 10.0  # Ray frees an actor's GPU a moment after it ends
 _PROBE_WORDS = 10**5  # as deep a tree as most, so that the kernel compiled now serves the run
 
 
-def check_cluster(config: Config, runtime: Runtime, progress: Progress) -> None:
+def check_cluster(config: Config, runtime: Runtime) -> None:
     """Checks the CPUs, GPUs, labels, packages and kernels, which takes no vocabulary."""
     options = config.cluster
 
@@ -41,14 +40,12 @@ def check_cluster(config: Config, runtime: Runtime, progress: Progress) -> None:
         shard_nodes(nodes, options.shard_labels)
         return place_trainers(nodes, options, len(nodes))
 
-    places = when_schedulable(attempt, runtime, options.wait_seconds, progress)
+    places = when_schedulable(attempt, runtime, options.wait_seconds)
     runtime.request([], {})
     _check_trainers(list({place.node: place for place in places}.values()), config, runtime)
 
 
-def admit_nodes(
-    files: Sequence[Location], config: Config, runtime: Runtime, progress: Progress, trains: bool
-) -> None:
+def admit_nodes(files: Sequence[Location], config: Config, runtime: Runtime, trains: bool) -> None:
     """Refuses files that a node cannot see. From now on, a node that joins is checked once, and
     left unused if it cannot see them, or cannot run the trainers of a command that `trains`."""
 
@@ -60,7 +57,7 @@ def admit_nodes(
                     places = place_trainers([node], replace(config.cluster, trainers=1), 1)
                     _check_trainers(places, config, runtime)
         except (RayvecError, WorkerLostError) as error:
-            progress.warn(f"A new node is left unused. {error}")
+            warn(f"A new node is left unused. {error}")
             return False
         return True
 
@@ -73,21 +70,21 @@ def admit_nodes(
                     [{"CPU": 1.0}],
                 )
 
-        when_schedulable(attempt, runtime, config.cluster.wait_seconds, progress)
+        when_schedulable(attempt, runtime, config.cluster.wait_seconds)
         ask_for_trainers(config.cluster, runtime.nodes(), runtime)
 
     _check_visible(files, runtime, runtime.nodes())
     runtime.admit(is_fit, wait)
 
 
-def _unseen(files: Sequence[Location]) -> list[Location]:
+def unseen_files(files: Sequence[Location]) -> list[Location]:
     return [file for file in files if not file.exists()]
 
 
 def _check_visible(files: Sequence[Location], runtime: Runtime, nodes: Sequence[Node]) -> None:
     if runtime.is_local:
         return
-    found = runtime.on_nodes(_unseen, [node.id for node in nodes], files)
+    found = runtime.on_nodes(unseen_files, [node.id for node in nodes], files)
     for node in nodes:
         if unseen := found.get(node.id):
             raise RayvecError(

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields, replace
 import numpy as np
 
 from rayvec.corpus.driver_memory import token_copies, vocabulary_memory
-from rayvec.corpus.features import FeatureTable
-from rayvec.options import Config, ModelOptions
+from rayvec.model.features import FeatureTable
+from rayvec.options.sections import Config, ModelOptions
 from rayvec.store.pieces import PIECE_TOKENS, file_tokens
 from rayvec.store.prepared import Corpus
 from rayvec_workers.method.sampling import (

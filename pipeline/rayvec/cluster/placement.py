@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from rayvec.options import ClusterOptions
+from rayvec.options.sections import ClusterOptions
 from rayvec.progress import counted
 from rayvec.runtime import Node, Placement
 from rayvec_workers.errors import RayvecError

@@ -16,7 +16,7 @@ from rayvec.cluster.placement import (
     shard_nodes,
 )
 from rayvec.cluster.schedule import Schedule
-from rayvec.options import ClusterOptions
+from rayvec.options.sections import ClusterOptions
 from rayvec.progress import counted, size
 from rayvec.runtime import Flow, Node, Placement
 from rayvec_workers.records import Bits
@@ -35,7 +35,7 @@ _STREAMING_CORES, _STREAMING_CORES_OF_A_GPU = 1 / 4, 3 / 4
 _SPILLS_AT = 0.8  # of an object store
 _UNEVEN = 1.5  # a node may make so many times its part of the stream's blocks
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
-_PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
+PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
 _EARLY = 1 / 32  # of a run
 _RESHARD_AT = 1.25  # times the nodes that the shards are on: moving all the rows takes a while
 
@@ -174,7 +174,7 @@ class Plan:
 
 def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions) -> Plan:
     """The first plan that fits: shards spread further, and rounds get shorter, as needed."""
-    trainers = place_trainers(nodes, options, -(-workload.pieces // _PIECES_FOR_A_TRAINER))
+    trainers = place_trainers(nodes, options, -(-workload.pieces // PIECES_FOR_A_TRAINER))
     homes = shard_nodes(nodes, options.shard_labels)
     roomy = sum(node.memory >= max(home.memory for home in homes) / 2 for node in homes)
     usual = min(roomy, len(trainers))

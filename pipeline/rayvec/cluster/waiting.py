@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from rayvec.cluster.placement import UnschedulableError, trainer_bundles
-from rayvec.options import ClusterOptions
-from rayvec.progress import Progress
+from rayvec.options.sections import ClusterOptions
 from rayvec.runtime import Node, Runtime
+from rayvec_workers.errors import warn
 
 Result = TypeVar("Result")
 
@@ -21,9 +21,7 @@ def ask_for_trainers(options: ClusterOptions, nodes: Sequence[Node], runtime: Ru
     runtime.request(trainer_bundles(options, nodes) if options.trainers else [], {})
 
 
-def when_schedulable(
-    attempt: Callable[[], Result], runtime: Runtime, seconds: float, progress: Progress
-) -> Result:
+def when_schedulable(attempt: Callable[[], Result], runtime: Runtime, seconds: float) -> Result:
     """Repeats `attempt` while the cluster lacks something, for at most `seconds`."""
     began, told = time.monotonic(), False
     deadline, silent_until = began + seconds, began + (_GRACE if seconds > 2 * _GRACE else 0)
@@ -35,7 +33,7 @@ def when_schedulable(
                 raise
             if time.monotonic() >= silent_until:
                 if not told:
-                    progress.warn(f"{error} Waiting up to {seconds:g} s (--wait-seconds).")
+                    warn(f"{error} Waiting up to {seconds:g} s (--wait-seconds).")
                 runtime.request(error.bundles, error.labels)
                 told = True
             time.sleep(0.5)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from rayvec.corpus.subwords import Subwords
-from rayvec.options import Config, InputOptions
+from rayvec.options.sections import Config, InputOptions
 from rayvec.progress import size
 from rayvec.runtime.machine import available_memory
 from rayvec.store.token_columns import BLOCK_BYTES
@@ -16,13 +15,12 @@ _NUMBER_BYTES = 13
 SCORING_COPIES, PHRASE_COPIES, REFRESH_COPIES = 1.8, 2.0, 5.0
 _NGRAM_COPIES = 6.0  # more, for each length of n-grams, while their rows are listed
 _NODE_BYTES = 80  # of a graph: its first edge, count and id, and their sorting
-_ALWAYS_FITS = 64 * 2**20
+ALWAYS_FITS_BYTES = 64 * 2**20
 
 
 def token_copies(config: Config) -> float:
     """How many copies of the vocabulary's tokens the driver holds at its peak, in such a run."""
-    scoring, subwords = config.scoring, Subwords.of(config.model)
-    lengths = subwords.longest - subwords.shortest + 1 if subwords else 0
+    scoring, lengths = config.scoring, len(config.model.ngram_lengths)
     return _NGRAM_COPIES * lengths + max(
         SCORING_COPIES * config.model.has_features,
         SCORING_COPIES * bool(scoring.eval or scoring.validation or config.model.holdout),
@@ -40,7 +38,7 @@ def vocabulary_memory(words: int, text_bytes: int, copies: float) -> float:
 
 def check_driver_memory(words: int, text_bytes: int, copies: float) -> None:
     needed = vocabulary_memory(words, text_bytes, copies)
-    if needed > _ALWAYS_FITS and needed > (available := available_memory()):
+    if needed > ALWAYS_FITS_BYTES and needed > (available := available_memory()):
         why = (
             " With --phrases or --init-from (before --max-vocab applies), --eval, --validation, "
             "--holdout, --subwords or --attributes, it holds every token."
@@ -64,7 +62,7 @@ def check_graph_memory(
 ) -> None:
     """`shared` says that Ray's object store will hold a copy."""
     needed = graph_memory(nodes, text_bytes, edges, options) * (1 + shared)
-    if needed > _ALWAYS_FITS and needed > (available := available_memory()):
+    if needed > ALWAYS_FITS_BYTES and needed > (available := available_memory()):
         raise RayvecError(
             f"The graph does not fit the driver: {nodes:,} nodes and {edges:,} edges need about "
             f"{size(needed)} of memory, and its node has {size(available)} available. "

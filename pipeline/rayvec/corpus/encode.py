@@ -18,11 +18,11 @@ import numpy as np
 
 from rayvec.corpus.spool import Chunk
 from rayvec.corpus.word_ids import RARE, ChunkNumbers
-from rayvec.readers.tokens import running_total
 from rayvec.runtime import Runtime
 from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces, file_tokens
 from rayvec_workers.method.generator import SCATTER, derive, permutation
 from rayvec_workers.records import Array
+from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
 
 STRIPE_TOKENS = 128 * PIECE_TOKENS

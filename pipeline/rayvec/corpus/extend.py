@@ -12,7 +12,7 @@ from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, join_phrases, wri
 from rayvec.corpus.prepare import Preparer, check_size
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
 from rayvec.corpus.word_ids import RARE, ids_in
-from rayvec.readers.sources import Source
+from rayvec.input.sources import Source
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec.store.runs import PHRASES
@@ -24,7 +24,7 @@ from rayvec_workers.storage.location import Location
 
 def extend(
     preparer: Preparer,
-    source: Source | Corpus,
+    source: Source,
     old: pa.Table,
     phrases: Sequence[Phrase],
     retire: bool,
@@ -40,17 +40,17 @@ def extend(
         check_driver_memory(words, text, REFRESH_COPIES)
 
     with preparer.scratch() as scratch:
-        if isinstance(source, Corpus):
-            if phrases or source.options.phrases:
+        if source.corpus:
+            if phrases or source.corpus.options.phrases:
                 raise RayvecError(
-                    f"{source.folder} was prepared without the old model's phrase table. "
+                    f"{source.corpus.folder} was prepared without the old model's phrase table. "
                     "With phrases, give --init-from the input as it is."
                 )
             # Not narrowed: an old token counts however rare it is in the new input.
-            source = Corpus.open(source.folder)
-            check(source.words, source.text_bytes)
-            account, folder, files = source.account, source.folder / ENCODED, source.files
-            names, counts = source.tokens(), source.counts
+            whole = Corpus.open(source.corpus.folder)
+            check(whole.words, whole.text_bytes)
+            account, folder, files = whole.account, whole.folder / ENCODED, whole.files
+            names, counts = whole.tokens(), whole.counts
         elif options.edges:
             placed, account = preparer.spool(source, scratch)
             walked = preparer.walk(placed, account, scratch)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rayvec.corpus.seen import SeenSessions, token_hashes
-from rayvec.readers.tokens import running_total
 from rayvec.store.pieces import Pieces
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec_workers.method.generator import HOLDOUT, derive, permutation
 from rayvec_workers.records import Array
+from rayvec_workers.rows import running_total
 
 _FILES = 16  # each is a sample of the whole corpus, so a few will do
 _MOST = 0.1  # of their sessions

@@ -11,11 +11,11 @@ import pyarrow as pa
 from rayvec.corpus.encode import cut_long_lines
 from rayvec.corpus.phrase_table import Phrase, Phraser, join_phrases
 from rayvec.corpus.word_ids import RARE
-from rayvec.options import InputOptions
-from rayvec.readers.decoding import Text, lines_of
-from rayvec.readers.memory import lists_to_arrow
-from rayvec.readers.places import Place
-from rayvec.readers.tokens import Tokens, list_items, split_text, tokenize
+from rayvec.input.bytes.decoding import Text, lines_of
+from rayvec.input.meaning.tokens import Tokens, list_items, split_text, tokenize
+from rayvec.input.tables.labels import ColumnLabel
+from rayvec.input.tables.memory import lists_to_arrow
+from rayvec.options.sections import InputOptions
 from rayvec.store.account import Account
 from rayvec.store.pieces import Pieces
 from rayvec_workers.errors import RayvecError
@@ -34,13 +34,13 @@ class Splitter:
 
     def of_texts(self, texts: Sequence[str]) -> Tokens:
         """Their tokens, with a break after each text."""
-        return self._of_lines(lists_to_arrow(texts, Place(None, "the texts")))
+        return self._of_lines(lists_to_arrow(texts, ColumnLabel(None, "the texts")))
 
     def of_lists(self, lists: Sequence[Iterable[Any]]) -> Tokens:
         """The same for texts that are split already."""
         rows = [row.tolist() if hasattr(row, "tolist") else list(row) for row in lists]
         words = list_items(
-            lists_to_arrow(rows, place := Place(None, "the tokens")), place, Account()
+            lists_to_arrow(rows, place := ColumnLabel(None, "the tokens")), place, Account()
         )
         return self._joined(tokenize([words], self.options))
 

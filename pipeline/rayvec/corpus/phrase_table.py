@@ -42,6 +42,9 @@ def write_phrases(path: Location, phrases: Sequence[Phrase]) -> None:
 
 
 def read_phrases(path: Location) -> list[Phrase]:
+    """Returns the table's phrases; none if there is no such file."""
+    if not path.exists():
+        return []
     try:
         rows = map(json.loads, path.read().to_pybytes().splitlines())
         return [Phrase(step=row.pop("pass"), **row) for row in rows]

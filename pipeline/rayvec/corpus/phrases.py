@@ -19,7 +19,7 @@ from rayvec.corpus.buckets import (
 )
 from rayvec.corpus.phrase_table import Joins, Phrase, join_phrases, pair_keys
 from rayvec.corpus.word_ids import RARE
-from rayvec.options import InputOptions
+from rayvec.options.sections import InputOptions
 from rayvec.runtime import Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.token_columns import TEXT

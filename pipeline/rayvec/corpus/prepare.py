@@ -14,13 +14,13 @@ from rayvec.corpus.driver_memory import PHRASE_COPIES, check_driver_memory
 from rayvec.corpus.encode import Placed, encode, place_chunks
 from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, write_phrases
 from rayvec.corpus.phrases import Phrased, learn_phrases, renumber
-from rayvec.corpus.spool import spool_source
+from rayvec.corpus.spool import Spool
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
 from rayvec.corpus.word_ids import RARE, ids_in, look_up
-from rayvec.options import InputOptions
+from rayvec.input.reader import PART_BYTES
+from rayvec.input.sources import Source, StandardInput
+from rayvec.options.sections import InputOptions
 from rayvec.progress import SILENT, Progress, counted
-from rayvec.readers.files import PART_BYTES
-from rayvec.readers.sources import Files, Source, StandardInput
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account
 from rayvec.store.pieces import EncodedFile
@@ -116,9 +116,8 @@ class Preparer:
 
     def spool(self, source: Source, scratch: Location) -> tuple[list[Placed], Account]:
         self.progress.stage("reading and counting")
-        spooled = spool_source(
-            source, scratch / "spool", self.options, self.runtime, self.part_bytes
-        )
+        spool = Spool(scratch / "spool", self.options, self.part_bytes)
+        spooled = spool.read(source, self.runtime)
         if spooled.findings.tells_decimals_apart and not self.options.keeps_decimals:
             if isinstance(source, StandardInput):
                 raise RayvecError(
@@ -128,33 +127,21 @@ class Preparer:
             self.options = replace(self.options, keeps_decimals=True)
             (scratch / "spool").remove()
             return self.spool(source, scratch)
-        account = spooled.account
+        findings, account = spooled.findings, spooled.findings.account
         placed, account.lines = place_chunks(spooled.chunks)
         account.empty_lines -= account.lines
         if not placed:
-            entries = source.entries if isinstance(source, Files) else []
-            what = entries[0].path if len(entries) == 1 else "The input"
+            what = source.entries[0].path if len(source.entries) == 1 else "The input"
             kind = "edges" if self.options.edges else "tokens"
             nulls = f" Each of its {account.null_rows:,} rows lacks a value." * bool(
                 account.null_rows
             )
             raise RayvecError(f"{what} is empty: it holds no {kind}.{nulls} Check the input.")
-        if len({it.chunk.holds_integers for it in placed}) > 1:
-            account.warn("Some tokens are integers and some are text, so all are taken as text.")
-        if account.tokens_unsegmented > account.tokens_read / 10:
-            account.warn(
-                "The text looks unsegmented (Chinese, Japanese or Thai without spaces), so whole "
-                "clauses are taken as tokens. Put spaces between its words, or pass a tokenizer."
-            )
-        if account.decoding_errors:
-            done = "replaced" if self.options.encoding_errors == "replace" else "ignored"
-            account.warn(
-                f"{account.decoding_errors:,} byte sequences did not decode and were {done}."
-            )
+        if len({chunk.holds_integers for chunk in spooled.chunks if chunk.tokens}) > 1:
+            findings.warn("Some tokens are integers and some are text, so all are taken as text.")
         if account.null_rows:
             self.progress.note(f"skipped {counted(account.null_rows, 'row')} with a missing value")
-        for warning in account.warnings:
-            self.progress.warn(warning)
+        findings.tell(self.options, source.from_folders)
         return placed, account
 
     def _with_phrases(
@@ -206,7 +193,7 @@ class Preparer:
 
     def save(
         self,
-        source: Source | Corpus,
+        source: Source,
         account: Account,
         files: list[EncodedFile],
         vocabulary: Callable[[], Iterable[pa.Table]],
@@ -217,7 +204,8 @@ class Preparer:
         )
         words, digest = save_vocabulary(self.folder, vocabulary, files)
         options = self.options.stored()
-        identity = source.identity() if isinstance(source, Files) else {"digest": digest}
+        identity = source.identity() or {"digest": digest}
+        identity |= {"content": digest} if self.options.own_tokenizer else {}
         identity |= {"seed": self.seed} if options.edges else {}
         return Corpus(self.folder, options, identity, digest, account, files, words).save()
 

@@ -12,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.buckets import partitions
-from rayvec.corpus.spool import spool
+from rayvec.corpus.spool import Spool
 from rayvec.corpus.vocabulary import sum_tokens
-from rayvec.options import InputOptions
-from rayvec.readers.files import Part, is_read_by_range, read_part
-from rayvec.readers.reading import InputBatch, Reading
-from rayvec.readers.tokens import Words
+from rayvec.input.meaning.base import InputBatch
+from rayvec.input.meaning.tokens import Words
+from rayvec.input.reader import Part, Reader
+from rayvec.options.sections import InputOptions
 from rayvec.runtime.inline import Inline
+from rayvec.store.prepared import Corpus
 from rayvec.store.token_columns import TEXT, text_bytes
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Entry, Location
@@ -38,6 +39,13 @@ class Estimate:
     seen: pa.Array | None = None  # the first tokens of the vocabulary, if they were asked for
     lines: int = 0
 
+    @classmethod
+    def of_corpus(cls, corpus: Corpus, with_tokens: bool) -> Estimate:
+        """Gives the exact figures of a corpus that is prepared."""
+        account, seen = corpus.account, corpus.tokens() if with_tokens else None
+        sizes = account.tokens_read, corpus.counts, corpus.text_bytes
+        return cls(*sizes, fraction=1.0, seen=seen, lines=account.lines)
+
 
 def estimate(
     entries: Sequence[Entry], options: InputOptions, with_tokens: bool = False
@@ -45,9 +53,9 @@ def estimate(
     """Estimates the input's tokens and counts, without phrases."""
     covered: list[int] = []
     with tempfile.TemporaryDirectory(prefix="rayvec-") as name:
-        folder = Location.of(name)
-        spooled = spool(entries, functools.partial(_read_sample, covered), folder, options)
-        spooled.group_events(folder, options, Inline())
+        spool = Spool(Location.of(name), options, _PART_BYTES)
+        spooled = spool.task(entries, functools.partial(_read_sample, covered))
+        spool.group_events(spooled, Inline())
         sums, names, text = [], list[pa.Array](), 0
         for segments in partitions([chunk.dictionary for chunk in spooled.chunks]):
             table, _ = sum_tokens(segments, TEXT)
@@ -72,9 +80,7 @@ def estimate(
     return Estimate(tokens, counts, text, fraction, edges, first, lines)
 
 
-def _read_sample(
-    covered: list[int], entries: list[Entry], reading: Reading
-) -> Iterator[InputBatch]:
+def _read_sample(covered: list[int], reader: Reader, entries: list[Entry]) -> Iterator[InputBatch]:
     """Reads parts from all over the input, and lists in `covered` the bytes that they took up."""
     ends = np.cumsum([-(-entry.size // _PART_BYTES) for entry in entries])
     order = np.random.default_rng(0).choice(ends[-1], min(ends[-1], _MOST_PARTS), replace=False)
@@ -86,13 +92,14 @@ def _read_sample(
             continue
         with entry.path.open() as file:
             span = range(start, min(entry.size, start + _PART_BYTES))
-            if not is_read_by_range(file, entry.path.name, reading.options):
+            if not reader.splits_at_any_line(file, entry.path.name):
                 whole.add(at)
                 span = range(entry.size)
-            for batch in read_part(file, Part(entry, span), reading, _PART_BYTES):
+            for batch in reader.read_part(file, Part(entry, span)):
                 yield batch
                 if (left := left - len(batch.values if isinstance(batch, Words) else batch)) < 0:
-                    covered.append(reading.bytes_done() if at in whole else len(span))
+                    assert reader.open_file
+                    covered.append(reader.open_file.bytes_done() if at in whole else len(span))
                     return
         covered.append(len(span))
 

@@ -15,17 +15,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayvec.options import ModelOptions
-from rayvec.readers.tokens import running_total
+from rayvec.options.sections import ModelOptions
 from rayvec.runtime import Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec_workers.method.generator import draw
 from rayvec_workers.records import Array
-from rayvec_workers.rows import blocks
+from rayvec_workers.rows import blocks, running_total
 from rayvec_workers.storage.location import Location
 
-_KEPT = 2**20
+KEPT_PRINTS = 2**20
 _ITEMS = 4  # in a fingerprint
 _LEAST_STEPS, _BY_CHANCE = 200, 0.02  # long steps that show an overlap, and their share without one
 
@@ -48,7 +47,7 @@ class SeenSessions:
         overlap: in a piece, or a file, of whose long steps hardly any were seen.
         """
         starts, prints = pieces.line_starts, fingerprints(pieces.tokens, pieces.line_starts, hashes)
-        is_settled = prints <= (self.prints[-1] if len(self.prints) == _KEPT else 2**64 - 1)
+        is_settled = prints <= (self.prints[-1] if len(self.prints) == KEPT_PRINTS else 2**64 - 1)
         is_seen, lengths = np.isin(prints, self.prints), np.diff(starts)
         is_long = is_settled & (_tokens_before(starts) >= _ITEMS - 1)
         edges = starts[pieces.piece_lines]
@@ -66,7 +65,9 @@ class SeenSessions:
         prints, hashes = self.prints, token_hashes(corpus.tokens())
         shared = (corpus.folder / ENCODED, hashes)
         for found in runtime.map(_prints_of_file, corpus.files, *shared):
-            prints = _smallest(prints, found[found < prints[-1]] if len(prints) == _KEPT else found)
+            prints = _smallest(
+                prints, found[found < prints[-1]] if len(prints) == KEPT_PRINTS else found
+            )
         return SeenSessions(prints)
 
 
@@ -111,4 +112,4 @@ def _prints_of_file(file: EncodedFile, folder: Location, hashes: Array) -> Array
 
 def _smallest(*prints: Array) -> Array:
     ordered = np.sort(np.concatenate(prints))
-    return ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]][:_KEPT]
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]][:KEPT_PRINTS]

@@ -6,43 +6,37 @@ any edges' weights (float64), and the dictionary with its counts, in hash bucket
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayvec.corpus.buckets import (
     Bucketed,
+    Segment,
     bucket_of_tokens,
     new_path,
     partitions,
     save_buckets,
     write_buckets,
 )
-from rayvec.corpus.sessions import read_sessions
-from rayvec.options import InputOptions
-from rayvec.readers.files import (
-    Part,
-    UnsplittableError,
-    plan_parts,
-    read_parts,
-    read_standard_input,
-)
-from rayvec.readers.findings import Findings
-from rayvec.readers.memory import read_block, read_memory
-from rayvec.readers.reading import ColumnChoices, InputBatch, Reading
-from rayvec.readers.sources import Files, RayDataset, Source, StandardInput
-from rayvec.readers.tokens import Words, count_unsegmented, tokenize
+from rayvec.input.findings import Findings
+from rayvec.input.meaning.base import InputBatch, Meaning
+from rayvec.input.meaning.tokens import Words, count_unsegmented, tokenize
+from rayvec.input.reader import PART_BYTES, Part, Reader, UnsplittableError, meaning_of, plan_parts
+from rayvec.input.sources import MemoryTable, PythonLists, RayDataset, Source, StandardInput
+from rayvec.options.sections import InputOptions
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account
+from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Entry, Location
 
-_FLUSH_BYTES = 12 * 2**20
+FLUSH_BYTES = 12 * 2**20
 
 
 @dataclass(frozen=True)
@@ -78,94 +72,95 @@ class Chunk:
 class Spooled:
     """What reading leaves: chunks in the input's order, or event rows yet to be grouped."""
 
-    account: Account = field(default_factory=Account)
-    columns: ColumnChoices = field(default_factory=ColumnChoices)
     findings: Findings = field(default_factory=Findings)
     chunks: list[Chunk] = field(default_factory=list)
     events: list[Bucketed] = field(default_factory=list)
 
     def add(self, others: Iterable[Spooled]) -> None:
         for other in others:
-            self.account.add(other.account)
-            self.columns.add(other.columns)
             self.findings.add(other.findings)
             self.chunks += other.chunks
             self.events += other.events
 
-    def group_events(self, folder: Location, options: InputOptions, runtime: Runtime) -> None:
-        if self.events:
-            self.add(runtime.map(spool, partitions(self.events), read_sessions, folder, options))
+
+@dataclass(frozen=True)
+class Spool:
+    """Reads input into a folder, in parts of `part_bytes`."""
+
+    folder: Location
+    options: InputOptions
+    part_bytes: int = PART_BYTES
+
+    def read(self, source: Source, runtime: Runtime) -> Spooled:
+        """Reads the whole input. The driver reads what is in its memory, and tasks the rest."""
+        spooled = Spooled()
+        self.folder.make_folder()
+        match source:
+            case MemoryTable(batches):
+                spooled = self.task(batches, Reader.read_batches)
+            case PythonLists(rows):
+                spooled = self.task(rows, Reader.read_lists)
+            case StandardInput():
+                spooled = self.task(None, Reader.read_standard_input)
+            case RayDataset(dataset):
+                blocks = runtime.blocks_of(dataset)
+                spooled.add(runtime.map(_spool, blocks, self, Reader.read_block))
+            case _:
+                spooled.add(self._read_files(source.entries, runtime))
+        replace(meaning_of(self.options), findings=spooled.findings).check_columns_agree()
+        self.group_events(spooled, runtime)
+        return spooled
+
+    def group_events(self, spooled: Spooled, runtime: Runtime) -> None:
+        """Turns events into sessions. Each task sorts those of some hash buckets."""
+        if spooled.events:
+            spooled.add(runtime.map(_spool, partitions(spooled.events), self, _read_sessions))
+
+    def _read_files(self, entries: Sequence[Entry], runtime: Runtime) -> list[Spooled]:
+        """Tables are split at line ends too. Where that fails, one is read again whole."""
+        tasks = dict(enumerate(plan_parts(entries, self.part_bytes, splits_tables=True)))
+        waiting, done = list(tasks), dict[int, Spooled]()
+        while waiting:
+            results = runtime.map(_spool, [tasks[n] for n in waiting], self, Reader.read_parts)
+            ended = dict(zip(waiting, results, strict=True))
+            done |= {
+                number: result for number, result in ended.items() if isinstance(result, Spooled)
+            }
+            whole = {result for result in ended.values() if isinstance(result, Entry)}
+            waiting = [n for n, parts in tasks.items() if any(part.file in whole for part in parts)]
+            for number in waiting:
+                tasks[number] = [
+                    Part(part.file, part.span) if part.file in whole else part
+                    for part in tasks[number]
+                ]
+        return [done[number] for number in tasks]
+
+    def task(self, item: Any, read: Callable[[Reader, Any], Iterable[InputBatch]]) -> Spooled:
+        """Spools what read(reader, item) yields. Many small files make one chunk."""
+        reader, folder = Reader(meaning_of(self.options), self.part_bytes), self.folder
+        spooled, account = Spooled(reader.findings), reader.findings.account
+        for batches in _alike(read(reader, item)):
+            if isinstance(batches[0], Words):
+                spooled.chunks.append(_write_chunk(batches, folder, self.options, account))
+            else:
+                events = pa.concat_batches(batches)
+                spooled.events.append(
+                    save_buckets(folder, events, bucket_of_tokens(events["session"]))
+                )
+            batches.clear()
+        return spooled
 
 
-def spool_source(
-    source: Source, folder: Location, options: InputOptions, runtime: Runtime, size: int
-) -> Spooled:
-    """Reads the whole input, in parts of `size` bytes. Input in memory is read by the driver."""
-    spooled, folder = Spooled(), folder.make_folder()
-    if isinstance(source, Files):
-        spooled.add(_spool_files(source, folder, options, runtime, size))
-    elif isinstance(source, StandardInput):
-        spooled = spool(source, functools.partial(read_standard_input, size=size), folder, options)
-    elif isinstance(source, RayDataset):
-        spooled.add(
-            runtime.map(spool, runtime.blocks_of(source.dataset), read_block, folder, options)
-        )
-    else:
-        spooled = spool(source, read_memory, folder, options)
-    spooled.columns.check(spooled.account, options)
-    spooled.group_events(folder, options, runtime)
-    spooled.findings.warn(spooled.account, isinstance(source, Files) and source.from_folders)
-    return spooled
-
-
-def _spool_files(
-    source: Files, folder: Location, options: InputOptions, runtime: Runtime, size: int
-) -> list[Spooled]:
-    """Tables are split at line ends too. One that this fails for is read again, in one piece."""
-    tasks, done = dict(enumerate(plan_parts(source.entries, size, True))), dict[int, Spooled]()
-    waiting = list(tasks)
-    while waiting:
-        results = runtime.map(_spool_parts, [tasks[it] for it in waiting], folder, options, size)
-        ended = dict(zip(waiting, results, strict=True))
-        done |= {number: it for number, it in ended.items() if isinstance(it, Spooled)}
-        whole = {it for it in ended.values() if isinstance(it, Entry)}
-        waiting = [
-            number for number, parts in tasks.items() if any(it.file in whole for it in parts)
-        ]
-        for number in waiting:
-            tasks[number] = [
-                Part(it.file, it.span) if it.file in whole else it for it in tasks[number]
-            ]
-    return [done[number] for number in tasks]
-
-
-def _spool_parts(
-    parts: list[Part], folder: Location, options: InputOptions, size: int
-) -> Spooled | Entry:
+def _spool(item: Any, spool: Spool, read: Callable[..., Iterable[InputBatch]]) -> Any:
+    """Runs as a task. In place of a result, it returns a table's file that could not be split."""
     try:
-        return spool(parts, functools.partial(read_parts, size=size), folder, options)
+        return spool.task(item, read)
     except UnsplittableError as error:
         return error.args[0]
 
 
-def spool(
-    item: Any, read: Callable[..., Iterable[InputBatch]], folder: Location, options: InputOptions
-) -> Spooled:
-    """One task: spools what read(item, reading) yields, so that many small files make one chunk."""
-    reading = Reading(options)
-    spooled, account = Spooled(reading.account, reading.columns, reading.findings), reading.account
-    for batches in _alike(read(item, reading)):
-        if isinstance(batches[0], Words):
-            spooled.chunks.append(_write_chunk(batches, folder, options, account))
-        else:
-            events = pa.concat_batches(batches)
-            spooled.events.append(save_buckets(folder, events, bucket_of_tokens(events["session"])))
-        batches.clear()
-    return spooled
-
-
 def _alike(batches: Iterable[InputBatch]) -> Iterator[list[InputBatch]]:
-    """Gathers consecutive batches of one kind, up to about `_FLUSH_BYTES`."""
+    """Gathers consecutive batches of one kind, up to about `FLUSH_BYTES`."""
 
     def kind(batch: InputBatch) -> object:
         return (batch.from_text, batch.values.type) if isinstance(batch, Words) else batch.schema
@@ -174,7 +169,7 @@ def _alike(batches: Iterable[InputBatch]) -> Iterator[list[InputBatch]]:
         held, size = [], 0
         for batch in group:
             held.append(batch)
-            if (size := size + batch.nbytes) >= _FLUSH_BYTES:
+            if (size := size + batch.nbytes) >= FLUSH_BYTES:
                 yield held
                 held, size = [], 0
         if held:
@@ -209,3 +204,38 @@ def _write_chunk(
     dictionary = path.write_with(fill, durable=False)
     first, last = (int(breaks[0]), int(breaks[-1])) if len(breaks) else (0, 0)
     return Chunk(dictionary, len(tokens.ids), len(breaks), first, last, len(weights))
+
+
+def _read_sessions(reader: Reader, segments: Sequence[Segment]) -> Iterator[Words]:
+    return group_sessions([segment.read() for segment in segments], reader.meaning)
+
+
+def group_sessions(tables: list[pa.Table], meaning: Meaning) -> Iterator[Words]:
+    """Groups events into sessions, in the order of (bucket, key). Ties keep their order."""
+    options = meaning.options
+    if not tables or not len(events := _joined(tables, options)):
+        return
+    keys = pc.dictionary_encode(events["session"].combine_chunks())
+    sessions = pa.table({"bucket": bucket_of_tokens(keys.dictionary), "key": keys.dictionary})
+    rank = np.empty(len(sessions), np.int64)
+    by_key = pc.sort_indices(sessions, [("bucket", "ascending"), ("key", "ascending")])
+    rank[by_key.to_numpy()] = np.arange(len(sessions))
+    session = rank.take(keys.indices.to_numpy())
+    order = np.lexsort([events["order"].to_numpy(), session] if options.order_by else [session])
+    items = events["item"].combine_chunks().take(order)
+    sizes = np.bincount(session)
+    largest = (int(sizes.max()), keys.dictionary[by_key[sizes.argmax()].as_py()].as_py())
+    meaning.findings.add(Findings(sessions=len(sizes), events=len(items), largest=largest))
+    yield Words(items, np.cumsum(sizes), from_text=False)
+
+
+def _joined(tables: list[pa.Table], options: InputOptions) -> pa.Table:
+    if len({table["item"].type for table in tables}) > 1:
+        tables = [t.set_column(0, "item", t["item"].cast(pa.string())) for t in tables]
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise RayvecError(
+            f"Column {shown(options.order_by)} is not of one kind throughout the input. "
+            "Write it as whole numbers everywhere, as fractions everywhere, or as times everywhere."
+        ) from error

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
-from rayvec.options import ModelOptions
-from rayvec.runtime import Flow, Future, Runtime
+from rayvec.options.sections import ModelOptions
+from rayvec.runtime import Flow, Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec_workers.method.generator import (
@@ -30,6 +30,7 @@ from rayvec_workers.method.generator import (
 )
 from rayvec_workers.method.sampling import Limits, equal_counts, keep_probability
 from rayvec_workers.records import Array
+from rayvec_workers.shard_client import Future
 from rayvec_workers.storage.location import Location
 
 

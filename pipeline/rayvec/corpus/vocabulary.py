@@ -121,7 +121,7 @@ def count_vocabulary(
     words = min(found, cap or found)
     check(words, sum(run.text_bytes for run in runs) * words // max(1, found))
 
-    merged, ids = _merge_runs(runs, words, folder, runtime)
+    merged, ids = merge_runs(runs, words, folder, runtime)
     return Counted(words, merged, by_chunk([run.entries for run in runs], ids, folder, runtime))
 
 
@@ -151,14 +151,14 @@ def _reduce(segments: Sequence[Segment], counting: _Counting, splitters: list[_K
     return _SortedRun(file, len(run), text_bytes(run["token"]), entries)
 
 
-def _merge_runs(
+def merge_runs(
     runs: Sequence[_SortedRun], words: int, folder: Location, runtime: Runtime
 ) -> tuple[list[Segment], list[Array]]:
     """The first `words` of all the runs, and for each run the ids of its rows, then RARE."""
     parts, start = list[Segment](), 0
     ids = [np.empty(run.words + 1, np.int32) for run in runs]  # untouched past those that are kept
     filled = [0] * len(runs)
-    for part, places in runtime.map(_merge, partitions([run.file for run in runs]), folder):
+    for part, places in runtime.map(merge_stretch, partitions([run.file for run in runs]), folder):
         if start < words or not parts:  # an empty vocabulary still has its columns
             parts.append(part)
         for number, own in enumerate(places):
@@ -171,7 +171,7 @@ def _merge_runs(
     return parts, [array[: count + 1] for array, count in zip(ids, filled, strict=True)]
 
 
-def _merge(segments: Sequence[Segment], folder: Location) -> tuple[Segment, list[Array]]:
+def merge_stretch(segments: Sequence[Segment], folder: Location) -> tuple[Segment, list[Array]]:
     """Merges a stretch of each run. Also returns where each run's rows went."""
     tables = [segment.read() for segment in segments]
     counts = pa.concat_tables(tables).combine_chunks()

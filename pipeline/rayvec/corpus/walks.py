@@ -11,17 +11,17 @@ import pyarrow as pa
 from rayvec.corpus.driver_memory import check_graph_memory
 from rayvec.corpus.spool import Chunk
 from rayvec.corpus.vocabulary import Counted, count_vocabulary
-from rayvec.options import InputOptions
+from rayvec.options.sections import InputOptions
 from rayvec.progress import Progress, counted, size
-from rayvec.readers.tokens import running_total
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account, GraphAccount
 from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces, file_tokens
 from rayvec_workers.compiled import readonly
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, warn
 from rayvec_workers.method.generator import WALKS, derive, draw, permutation
 from rayvec_workers.method.walks import Graph, count_edges, draw_walks, merge_edges, place_edges
 from rayvec_workers.records import Array
+from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
 
 _TRY_SHIFT = 48  # a walk's number, plus its try's shifted by this, names it
@@ -59,7 +59,7 @@ def walk_edges(
 
     def check(nodes: int, text_bytes: int) -> None:
         check_graph_memory(nodes, text_bytes, edges, options, shared=runtime.name == "ray")
-        _check_room(folder, nodes, options, progress)
+        _check_room(folder, nodes, options)
 
     nodes = count_vocabulary(chunks, 1, None, scratch / "nodes", runtime, check)
     progress.stage("building the graph")
@@ -85,7 +85,7 @@ def walk_edges(
     return Walked(folder, files, pa.table({"token": nodes.table()["token"], "count": counts}))
 
 
-def _check_room(folder: Location, nodes: int, options: InputOptions, progress: Progress) -> None:
+def _check_room(folder: Location, nodes: int, options: InputOptions) -> None:
     needed = 8 * nodes * options.walks * options.walk_length  # they are written twice
     if (free := folder.free_bytes()) is not None and free < needed:
         problem = (
@@ -94,7 +94,7 @@ def _check_room(folder: Location, nodes: int, options: InputOptions, progress: P
         )
         if not options.directed:  # otherwise, dead ends may keep them far shorter
             raise RayvecError(problem)
-        progress.warn(problem)
+        warn(problem)
 
 
 def _build(chunks: Sequence[Chunk], nodes: Counted, directed: bool) -> tuple[Graph, GraphAccount]:

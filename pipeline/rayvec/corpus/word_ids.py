@@ -17,10 +17,10 @@ import pyarrow.compute as pc
 from rayvec.corpus import buckets
 from rayvec.corpus.buckets import Bucketed, Segment, bucket_of_tokens, new_path, save_buckets
 from rayvec.corpus.spool import Chunk
-from rayvec.readers.tokens import running_total
 from rayvec.runtime import Runtime
 from rayvec.store.token_columns import TEXT, stored_blocks
 from rayvec_workers.records import Array
+from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
 
 RARE = -1  # stands for a token outside the vocabulary, where it must still part its neighbours

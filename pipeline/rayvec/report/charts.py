@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from rayvec.report.markup import Html, tag
+from markupsafe import Markup
+
+from rayvec.report.markup import tag
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 360, 200, 52, 14, 10, 38
 
@@ -27,7 +29,7 @@ def short(value: float) -> str:
 
 def line_chart(
     title: str, points: Sequence[tuple[float, float]], from_zero: bool, unit: str = "seconds"
-) -> Html:
+) -> Markup:
     """Draws points of (seconds or epochs, value) as an SVG line."""
     xs, ys = zip(*points, strict=True)
     across, up = _ticks(0, max(xs)), _ticks(0 if from_zero else min(ys), max(ys))
@@ -62,7 +64,7 @@ def line_chart(
     return tag("figure", tag("figcaption", title), picture)
 
 
-def bar(fraction: float) -> Html:
+def bar(fraction: float) -> Markup:
     return tag(
         "div", tag("div", style=f"width:{100 * max(0.0, min(1.0, fraction)):.1f}%"), class_="bar"
     )

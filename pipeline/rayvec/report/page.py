@@ -11,20 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
-from rayvec.options import ModelOptions, flag
+from rayvec.evaluation.score import Score, shown_metric
+from rayvec.model.loading import open_model
+from rayvec.model.search import Queries, nearest, unit
+from rayvec.model.trained import TrainedModel
+from rayvec.options.sections import ModelOptions, flag
 from rayvec.progress import duration, size
 from rayvec.report.charts import bar, line_chart, short
-from rayvec.report.markup import Html, join, table, tag
+from rayvec.report.markup import join, table, tag
 from rayvec.report.projection import project
 from rayvec.report.record import HistoryPoint, Report
 from rayvec.store.manifests import fields_of
 from rayvec.store.runs import PAGE, REPORT, Run
 from rayvec.store.written import is_page
-from rayvec.vectors.evaluation import Score, shown_metric
-from rayvec.vectors.loading import open_model
-from rayvec.vectors.search import Queries, nearest, unit
-from rayvec.vectors.stored import Stored
 from rayvec_workers.errors import RayvecError, printable
 from rayvec_workers.records import INPUT
 from rayvec_workers.storage.location import Location
@@ -39,31 +40,31 @@ def write_report(folder: Location) -> Location:
         raise RayvecError(f"{folder / PAGE} exists and was not written by rayvec. Move it away.")
     model = open_model(folder)
     with fields_of(folder / REPORT):
-        report = Report.model_validate((folder / REPORT).read_json())
+        report = Report.of_run(folder)
         sections = [_summary(report, options), _training(report, options), *_scores(report), _map()]
         sections += _details(report, model)
     style, script = (Path(__file__).with_name(name).read_text() for name in ("page.css", "map.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # Inside a script element only < can end the data early, and JSON can spell it as an escape.
     data = json.dumps(_map_data(model), separators=(",", ":")).replace("<", "\\u003c")
-    head = Html(
+    head = Markup(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
         f"style-src 'unsafe-inline'; script-src 'sha256-{digest}'\">"
     )
     title = tag("title", f"{folder.name} · rayvec")
-    sections.append(tag("script", Html(data), type="application/json", id="data"))
-    body = tag("body", tag("h1", folder.name), *sections, tag("script", Html(script)))
-    page = tag("html", tag("head", head, title, tag("style", Html(style))), body, lang="en")
+    sections.append(tag("script", Markup(data), type="application/json", id="data"))
+    body = tag("body", tag("h1", folder.name), *sections, tag("script", Markup(script)))
+    page = tag("html", tag("head", head, title, tag("style", Markup(style))), body, lang="en")
     (folder / PAGE).write(f"<!doctype html>\n{page}\n".encode())
     return folder / PAGE
 
 
-def _section(title: str, *content: object) -> Html:
+def _section(title: str, *content: object) -> Markup:
     return tag("section", tag("h2", title), *content)
 
 
-def _summary(report: Report, options: ModelOptions) -> Html:
+def _summary(report: Report, options: ModelOptions) -> Markup:
     architecture = {"skipgram": "Skip-gram", "cbow": "CBOW"}[options.architecture]
     loss = {"ns": "negative sampling", "hs": "hierarchical softmax"}[options.loss]
     figures = {
@@ -78,7 +79,7 @@ def _summary(report: Report, options: ModelOptions) -> Html:
     return join([tag("p", text), tag("div", *tiles, class_="figures")])
 
 
-def _training(report: Report, options: ModelOptions) -> Html:
+def _training(report: Report, options: ModelOptions) -> Markup:
     history, start = report.history, HistoryPoint(words=0, seconds=0, loss=0, lr=options.rates[0])
     speeds = [
         (after.seconds, (after.words - before.words) / max(1e-3, after.seconds - before.seconds))
@@ -93,7 +94,7 @@ def _training(report: Report, options: ModelOptions) -> Html:
     return _section("Training", tag("div", *charts, class_="columns"))
 
 
-def _epoch_charts(report: Report) -> Iterator[Html]:
+def _epoch_charts(report: Report) -> Iterator[Markup]:
     lines: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for number, epoch in enumerate(report.epochs, 1):
         values = {("", "Held-out loss"): epoch.validation_loss}
@@ -116,7 +117,7 @@ def _is_thin(score: Score) -> bool:
     return score.covered < _LOW_COVERAGE * score.questions
 
 
-def _scores(report: Report) -> Iterator[Html]:
+def _scores(report: Report) -> Iterator[Markup]:
     epochs = report.epochs
     held_out, files = any(e.validation_loss is not None for e in epochs), epochs[-1].eval or []
     header = ["epoch", "tokens trained", "loss", *["held-out loss"] * held_out]
@@ -148,7 +149,7 @@ def _scores(report: Report) -> Iterator[Html]:
     yield from (_recall(score) for score in files if score.recall)
 
 
-def _recall(score: Score) -> Html:
+def _recall(score: Score) -> Markup:
     rows = [
         [it.method, it.k, f"{it.recall:.1%}", bar(it.recall), f"{it.low:.1%} to {it.high:.1%}"]
         for it in score.recall
@@ -162,8 +163,8 @@ def _recall(score: Score) -> Html:
     )
 
 
-def _map() -> Html:
-    search = Html(
+def _map() -> Markup:
+    search = Markup(
         '<input id="search" type="search" placeholder="Find a token" aria-label="Find a token">'
     )
     side = tag("div", search, tag("p", id="status"), tag("ol", id="neighbors"))
@@ -172,7 +173,7 @@ def _map() -> Html:
     return _section("Map of the most frequent tokens", tag("p", hint), view)
 
 
-def _map_data(model: Stored) -> list[Any]:
+def _map_data(model: TrainedModel) -> list[Any]:
     """For each token: its text, its place, and its neighbours.
 
     Ids are text, as JavaScript's numbers lose digits.
@@ -192,7 +193,7 @@ def _map_data(model: Stored) -> list[Any]:
     ]
 
 
-def _details(report: Report, model: Stored) -> Iterator[Html]:
+def _details(report: Report, model: TrainedModel) -> Iterator[Markup]:
     account, seconds = report.input.to_json(), report.seconds
     account = account.pop("graph", {}) | account
     account |= (
@@ -217,7 +218,11 @@ def _details(report: Report, model: Stored) -> Iterator[Html]:
     cluster = [(name.replace("_", " "), getattr(report, name)) for name in names]
     cluster.insert(0, ("runtime", report.runtime))
     cluster.append(("traffic", size(report.pulled_bytes + report.pushed_bytes)))
-    settings = [(flag(name), value) for name, value in report.settings.items() if value is not None]
+    settings = [
+        (flag(name), value, report.origins.get(name, ""))
+        for name, value in report.settings.items()
+        if value is not None
+    ]
     timing = _section("Where the time went", table(times)), _section("Cluster", table(cluster))
     parts = [_section("Input", *warnings, table(counts)), tag("div", *timing)]
     parts.append(_section("Settings", table(settings)))

@@ -1,14 +1,20 @@
 """The content of report.json."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from pydantic import BaseModel, field_serializer
 
+from rayvec.evaluation.score import Score
 from rayvec.store.account import Account, FeatureAccount
+from rayvec.store.manifests import fields_of
 from rayvec.store.ranking import Ranking
+from rayvec.store.runs import REPORT
 from rayvec.store.study import Study
-from rayvec.vectors.evaluation import Score
+from rayvec_workers.storage.location import Location
 
 
 class EpochReport(BaseModel, frozen=True):
@@ -69,9 +75,15 @@ class Report(BaseModel, frozen=True):
     pushed_bytes: int
     seconds: dict[str, float]  # by step
     settings: dict[str, Any]  # by option
+    origins: Mapping[str, str] = {}  # where each setting came from, unless it has its default
     input: Account
     epochs: list[EpochReport]
     history: list[HistoryPoint]
     features: FeatureAccount | None = None
     refresh: Drift | None = None
     tuning: Study | None = None
+
+    @classmethod
+    def of_run(cls, folder: Location) -> Report:
+        with fields_of(folder / REPORT):
+            return cls.model_validate((folder / REPORT).read_json())

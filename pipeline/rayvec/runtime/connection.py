@@ -123,7 +123,7 @@ def connect(address: str | None = None) -> Iterator[OnRay]:
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
-    from rayvec.runtime.on_ray import REFUSALS
+    from rayvec.runtime.errors import REFUSALS
 
     if "://" in address:
         raise RayvecError(f"{address} is a URL, and {_SUBMIT}")

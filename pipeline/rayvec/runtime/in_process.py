@@ -12,10 +12,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from rayvec.runtime import Flow, Future, Node, Result
+from rayvec.runtime import Flow, Node, Result
 from rayvec.runtime.inline import Inline
 from rayvec.runtime.machine import available_memory, usable_cpus
 from rayvec.runtime.reservation import reservation
+from rayvec_workers.shard_client import Future
 from rayvec_workers.storage.retries import cancelled_by
 
 

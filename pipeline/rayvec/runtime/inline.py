@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rayvec.runtime import Flow, Future, Handle, Node, Placement, Result
-from rayvec_workers.shard_client import Caller
+from rayvec.runtime import Flow, Handle, Node, Placement, Result
+from rayvec_workers.shard_client import Caller, Future
 
 
 class Inline:

@@ -12,7 +12,7 @@ import psutil
 
 from rayvec.runtime import Node
 
-_CGROUP = Path("/sys/fs/cgroup")
+CGROUP = Path("/sys/fs/cgroup")
 _RAYS_PART = 0.3  # of the memory, for its object store
 
 
@@ -21,7 +21,7 @@ def usable_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # version 2, 1
         with contextlib.suppress(OSError, ValueError):  # there is none, or its limit is "max"
-            quota, period = (int(it) for n in names for it in (_CGROUP / n).read_text().split())
+            quota, period = (int(it) for n in names for it in (CGROUP / n).read_text().split())
             if quota > 0:
                 cpus = min(cpus or 1, quota // period)
     return max(1, cpus or 1)
@@ -31,8 +31,8 @@ def available_memory() -> int:
     """What this node, or the container that this process is in, has free."""
     available = int(psutil.virtual_memory().available)
     with contextlib.suppress(OSError, ValueError):
-        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
-        left = int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
+        used = dict(map(str.split, (CGROUP / "memory.stat").read_text().splitlines()))
+        left = int((CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
         available = min(available, max(0, left))
     return available
 
@@ -42,7 +42,7 @@ def memory_limit() -> int:
     limit = int(psutil.virtual_memory().total)
     for name in ("memory.max", "memory/memory.limit_in_bytes"):  # version 2, 1
         with contextlib.suppress(OSError, ValueError):
-            limit = min(limit, int((_CGROUP / name).read_text()))
+            limit = min(limit, int((CGROUP / name).read_text()))
     return limit
 
 

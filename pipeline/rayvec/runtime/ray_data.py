@@ -17,13 +17,14 @@ import ray.data.exceptions
 from ray.data import DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from rayvec.runtime import Flow, Future, WorkerLostError
+from rayvec.runtime import Flow, WorkerLostError
+from rayvec.runtime.errors import errors_named
 from rayvec.runtime.nodes import living
-from rayvec.runtime.on_ray import errors_named
 from rayvec.runtime.watchdog import Watchdog
+from rayvec_workers.shard_client import Future
 
 _TASKS_IN_AN_EXECUTION = 2000  # an execution's start grows with its tasks: 27 s for 20,000
-_LEAST_STALL_SECONDS = 30.0  # a task's process may have to start first
+LEAST_STALL_SECONDS = 30.0  # a task's process may have to start first
 
 
 class Rayvec(Datasource):
@@ -116,7 +117,7 @@ def stream(
     def execute(left: Sequence[Any]) -> None:
         """Makes these blocks. Tasks change nothing, so if none comes in time they are run again,
         with twice the time: a frozen task cannot be told from a slow one."""
-        limit = max(watchdog.limit(), _LEAST_STALL_SECONDS)
+        limit = max(watchdog.limit(), LEAST_STALL_SECONDS)
         while left and not closed.is_set():
             try:
                 with contextlib.closing(_execute(left, common, flow, limit)) as refs:

@@ -12,9 +12,9 @@ import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rayvec.runtime import Future
 from rayvec.runtime.nodes import Roster
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.shard_client import Future
 
 _RETRIES = 5
 _LOST_WITH_A_NODE = (

@@ -20,7 +20,7 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
-from rayvec.runtime import Future
+from rayvec_workers.shard_client import Future
 
 # Time is counted in ticks, which stop when the driver itself stands still.
 _TICK = 0.25

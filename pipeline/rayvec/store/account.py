@@ -70,9 +70,3 @@ class Account:
     def add(self, other: Account) -> None:
         for name in (f.name for f in fields(self) if f.type == "int"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        for warning in other.warnings:
-            self.warn(warning)
-
-    def warn(self, warning: str) -> None:
-        if warning not in self.warnings and len(self.warnings) < 20:
-            self.warnings.append(warning)

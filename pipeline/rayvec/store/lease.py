@@ -22,7 +22,14 @@ import psutil
 
 from rayvec.progress import Progress
 from rayvec.store.runs import LEASE
-from rayvec_workers.errors import DamagedFileError, MissingFileError, OutageError, RayvecError
+from rayvec_workers.errors import (
+    WARNER,
+    DamagedFileError,
+    MissingFileError,
+    OutageError,
+    RayvecError,
+    Warner,
+)
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
@@ -130,7 +137,7 @@ class Lease:
         if holder.get("id") != self.id:
             raise self._refusal(holder)
 
-    def renew_until_released(self, progress: Progress) -> None:
+    def renew_until_released(self, warn: Warner) -> None:
         """Renews the lease, and warns of an outage, since workers wait for storage in silence."""
         told = False
         while not self._ended.wait(RENEWAL):
@@ -144,7 +151,7 @@ class Lease:
                     told = False
                 except OutageError as error:
                     if not told:
-                        progress.warn(f"{error} Work that needs it waits.")
+                        warn(f"{error} Work that needs it waits.")
                     told = True
 
     def release(self, renewer: threading.Thread) -> None:
@@ -164,7 +171,7 @@ def leased(folder: Location, progress: Progress) -> Iterator[Lease]:
     if (folder / LEASE).is_link:
         raise RayvecError(f"{folder / LEASE} is a link, which no lease is. Remove it.")
     is_new, lease = not folder.exists(), Lease(folder)
-    renewer = threading.Thread(target=lease.renew_until_released, args=[progress], daemon=True)
+    renewer = threading.Thread(target=lease.renew_until_released, args=[WARNER.get()], daemon=True)
     try:
         lease.acquire(progress)
         renewer.start()

@@ -12,17 +12,22 @@ from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rayvec.options import Config, InputOptions
+from rayvec.options.sections import InputOptions
 from rayvec.store.account import Account
-from rayvec.store.manifests import checked_name, fields_of, read_manifest, write_manifest
+from rayvec.store.manifests import (
+    check_files,
+    checked_name,
+    fields_of,
+    read_manifest,
+    seals_of,
+    write_manifest,
+)
 from rayvec.store.pieces import EncodedFile
 from rayvec.store.runs import PHRASES
-from rayvec.store.seals import check_files, seals_of
 from rayvec.store.specs import changed_settings
-from rayvec.store.token_columns import TEXT, memory_type, stored_blocks, text_bytes
+from rayvec.store.token_columns import joined_text, memory_type, stored_blocks, text_bytes
 from rayvec_workers.errors import DamagedFileError, OutageError, RayvecError
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
@@ -108,21 +113,19 @@ class Corpus:
 
         return read_vocabulary(self.folder, "token", slice(0, self.words), gather)
 
-    def narrowed(self, config: Config) -> Corpus:
-        """The corpus as a run sees it. The run may cut the vocabulary short, and change no more."""
-        have = self.options
-        given = {k: v for k, v in vars(config.input.stored()).items() if k in config.given}
-        min_count, max_vocab = given.pop("min_count", have.min_count), given.pop("max_vocab", None)
-        if min_count < have.min_count:
-            given["min_count"] = min_count
-        if max_vocab and max_vocab > self.words == have.max_vocab:
-            given["max_vocab"] = max_vocab
-        if changes := changed_settings(vars(have), given):
+    def narrowed(self, options: InputOptions) -> Corpus:
+        """Returns the corpus as a run sees it, which may cut the vocabulary short and no more."""
+        have, wanted = self.options, vars(options.stored())
+        min_count, max_vocab = options.min_count, options.max_vocab
+        if min_count >= have.min_count:
+            del wanted["min_count"]
+        if self.words != have.max_vocab or (max_vocab and max_vocab <= self.words):
+            del wanted["max_vocab"]
+        if changes := changed_settings(vars(have), wanted):
             raise RayvecError(
                 f"{self.folder} was prepared with other settings: {'; '.join(changes)}. "
                 "Leave these out, or prepare the corpus again."
             )
-        max_vocab = max_vocab or have.max_vocab
         words = min(int((self.counts >= min_count).sum()), max_vocab or self.words)
         lost = int(self.counts[words:].sum())
         account = dataclasses.replace(
@@ -147,9 +150,8 @@ def save_vocabulary(
         with pq.ParquetWriter(file, first.schema, **options) as writer:
             for block in itertools.chain([first], blocks):
                 writer.write_batch(block)
-                tokens = pa.LargeListArray.from_arrays([0, len(block)], block["token"].cast(TEXT))
                 digest.update(b"\0" if words else b"")
-                digest.update(pc.binary_join(tokens, pa.scalar("\0", TEXT))[0].as_buffer())
+                digest.update(joined_text(block["token"]))
                 words += len(block)
         return words, digest.hexdigest()
 

@@ -24,6 +24,10 @@ def is_staged(staged: Location, manifest: str) -> bool:
     return (staged / manifest).exists()
 
 
+def is_half_published(staged: Location, manifest: str) -> bool:
+    return is_staged(staged, manifest) and (staged / _OLD_NAMES).exists()
+
+
 def old_names(staged: Location) -> list[str]:
     """The files of the result that an interrupted `publish` was removing."""
     if (staged / _CLEARED).exists() or not (staged / _OLD_NAMES).exists():

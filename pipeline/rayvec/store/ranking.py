@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from rayvec.options import ModelOptions
+from rayvec.options.sections import ModelOptions
 
 FADE = 0.7  # an item of a history weighs so much of the one after it
 

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from rayvec.store.manifests import checked_name, fields_of, read_manifest, write_manifest
+from rayvec.store.manifests import (
+    check_files,
+    checked_name,
+    fields_of,
+    read_manifest,
+    seals_of,
+    write_manifest,
+)
 from rayvec.store.ranking import Ranking
-from rayvec.store.seals import check_files, seals_of
 from rayvec.store.specs import RunSpec
 from rayvec_workers.errors import DamagedFileError, RayvecError
 from rayvec_workers.storage.location import Location
@@ -87,3 +94,20 @@ class Run:
     def files(self, table: int) -> list[Location]:
         names = self.parts[table] if table < len(self.parts) else []
         return [self.folder / TABLE_FOLDERS[table] / name for name in names]
+
+    def extra(self, name: str) -> Location | None:
+        """Returns the path of one of `EXTRAS`, if the run has that file."""
+        if name not in self.extras:
+            return None
+        self.check_unchanged()
+        return self.folder / name
+
+    def report(self) -> dict[str, Any] | None:
+        content = file.read_json() if (file := self.folder / REPORT).exists() else None
+        self.check_unchanged()
+        return content
+
+    def check_unchanged(self) -> None:
+        """Refuses to go on reading if another run has since taken this one's folder."""
+        if Run.open(self.folder).id != self.id:
+            raise RayvecError(f"{self.folder} has changed since it was loaded. Load it again.")

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rayvec.options import (
+from rayvec.options.sections import (
     FEATURE_OPTIONS,
     NO_OPTIONS,
     WALK_OPTIONS,
     Config,
     InputOptions,
     ModelOptions,
+    Origin,
     RefreshOptions,
     flag,
 )
 from rayvec_workers.errors import shown
 from rayvec_workers.storage.location import Location
 
-_TUNED = ("lr", "min_lr")
 # Defaults from before format version 4, in the shipped configs too, that are others now.
 _FIXED_BEFORE = {("epochs", 1), ("epochs", 50), ("lr", 0.05), ("walks", 10)}
+
+
+# A value that rayvec chose may be another in a later release, and the command is still the same.
+_CHOSEN: tuple[Origin, ...] = ("implied config", "old model", "data", "earlier release")
 
 
 @dataclass(frozen=True)
@@ -29,44 +33,42 @@ class RunSpec:
     model: ModelOptions  # with the defaults that were used
     input: InputOptions
     refresh: RefreshOptions
-    defaulted: list[str]  # the options that were left to rayvec, or to the old run
+    origins: dict[str, Origin]
     source: dict[str, Any]  # the identity of the input
-    from_data: list[str] | None = None  # see `Config.from_data`; None before format version 4
     also_read: list[dict[str, Any]] = field(default_factory=list)  # identities of other inputs
 
     @classmethod
-    def of(
-        cls, config: Config, input: InputOptions, source: dict[str, Any], kept: Sequence[str] = ()
-    ) -> RunSpec:
-        (lr, min_lr), old = config.model.rates, config.refresh.init_from
-        table, unset = (
+    def of(cls, config: Config, source: dict[str, Any], also_read: list[dict[str, Any]]) -> RunSpec:
+        (lr, min_lr), old, table = (
+            config.model.rates,
+            config.refresh.init_from,
             config.model.attributes,
-            [it for it in _TUNED if config.given.get(it) is None],
         )
-        return cls(
-            replace(
-                config.model, lr=lr, min_lr=min_lr, attributes=table and Location.of(table).uri
-            ),
-            input.stored(),
-            replace(config.refresh, init_from=old and Location.of(old).uri),
-            list(dict.fromkeys([*kept, *unset, *config.implied, *config.from_data])),
-            source,
-            config.from_data,
+        model = replace(
+            config.model, lr=lr, min_lr=min_lr, attributes=table and Location.of(table).uri
         )
+        refresh = replace(config.refresh, init_from=old and Location.of(old).uri)
+        names = vars(model) | vars(config.input) | vars(refresh)
+        origins = {name: config.origins[name] for name in names if name in config.origins}
+        return cls(model, config.input.stored(), refresh, origins, source, also_read)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> RunSpec:
         flat = content["settings"]
         sections = ModelOptions.of(flat), InputOptions.from_json(flat), RefreshOptions.of(flat)
-        newer = content.get("from_data"), content.get("also_read", [])
-        return cls(*sections, content["defaulted"], content["source"], *newer)
+        spec = cls(
+            *sections, content.get("origins", {}), content["source"], content.get("also_read", [])
+        )
+        if "origins" not in content:  # before format version 4
+            for name in sorted({*content["defaulted"], *earlier_defaults(spec.settings)}):
+                spec.origins[name] = "earlier release"
+        return spec
 
     def to_json(self) -> dict[str, Any]:
         return {
             "settings": self.stored_settings,
-            "defaulted": self.defaulted,
+            "origins": self.origins,
             "source": self.source,
-            "from_data": self.from_data,
             "also_read": self.also_read,
         }
 
@@ -81,17 +83,19 @@ class RunSpec:
         return {name: value for name, value in self.settings.items() if name not in unused}
 
     def differences(self, new: RunSpec) -> list[str]:
-        """Says what `new` changes. Defaults do not count, as releases may improve them."""
-        left_alone = set(self.defaulted) & set(new.defaulted)
-        if self.from_data is None:
-            left_alone |= earlier_defaults(self.settings) & set(new.defaulted)
+        """Says what `new` changes. A value that rayvec chose both times does not count."""
+        settings = {
+            name: value
+            for name, value in new.settings.items()
+            if not (self.origins.get(name) in _CHOSEN and new.origins.get(name) in _CHOSEN)
+        }
+        if "epochs" in settings and new.origins.get("epochs") == "data":
+            settings["epochs"] = "auto"
         if self.model.attributes and new.model.attributes:  # the table is known by its content
-            left_alone.add("attributes")
+            settings.pop("attributes", None)
         if not new.model.subwords:
-            left_alone.add("buckets")
-        settings = new.settings | ({"epochs": "auto"} if "epochs" in (new.from_data or ()) else {})
-        settings = {name: value for name, value in settings.items() if name not in left_alone}
-        return changed_settings(self.settings, settings) + changed_input(self.source, new.source)
+            settings.pop("buckets", None)
+        return changes_between(self.settings, self.source, settings, new.source)
 
 
 def earlier_defaults(settings: Mapping[str, Any]) -> set[str]:
@@ -109,15 +113,31 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str
     ]
 
 
-def changed_input(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    if old.get("model") != new.get("model"):
+def changes_between(
+    old_settings: Mapping[str, Any],
+    old_input: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    input: Mapping[str, Any],
+) -> list[str]:
+    """Says how settings and an input's identity differ from the old, as far as both are known."""
+    changes = changed_settings(old_settings, settings) + _changed_input(old_input, input)
+    if not changes and _differ(old_input, input, "content"):
+        return ["your tokenizer splits the input otherwise"]
+    return changes
+
+
+def _differ(old: Mapping[str, Any], new: Mapping[str, Any], key: str) -> bool:
+    return len({old.get(key), new.get(key)} - {None, ""}) > 1
+
+
+def _changed_input(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    if _differ(old, new, "model"):
         return ["the model of --init-from has changed"]
-    if len({side["attributes"] for side in (old, new) if "attributes" in side}) > 1:
+    if _differ(old, new, "attributes"):
         return ["the table of --attributes has changed"]
-    if old["digest"] == new["digest"]:
-        seeds = old.get("seed"), new.get("seed")  # a corpus of walks has one
-        is_other = None not in seeds and seeds[0] != seeds[1]
-        return [f"--seed was {seeds[0]} and is now {seeds[1]}"] if is_other else []
+    if not _differ(old, new, "digest"):
+        is_other = _differ(old, new, "seed")  # a corpus of walks has one
+        return [f"--seed was {old['seed']} and is now {new['seed']}"] if is_other else []
     before, after = (
         {uri: rest for uri, *rest in side.get("first_files", [])} for side in (old, new)
     )

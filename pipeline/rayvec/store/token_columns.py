@@ -62,3 +62,9 @@ def positions(tokens: pa.Array, among: pa.Array) -> Array:
     rows = pc.indices_nonzero(pc.is_in(among, value_set=tokens))
     found = pc.index_in(tokens, value_set=among.take(rows))
     return rows.cast(pa.int32()).take(found).fill_null(-1).to_numpy()
+
+
+def joined_text(tokens: pa.Array) -> pa.Buffer:
+    """Returns the tokens' text with a zero byte between them, to be hashed."""
+    as_one_list = pa.LargeListArray.from_arrays([0, len(tokens)], tokens.cast(TEXT))
+    return pc.binary_join(as_one_list, pa.scalar("\0", TEXT))[0].as_buffer()

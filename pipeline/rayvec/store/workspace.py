@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import re
 import uuid
 from dataclasses import dataclass
 
-from rayvec.options import ModelOptions
-from rayvec.progress import SILENT, Progress, size
-from rayvec.store import claims, prepared, runs, study, written
+from rayvec.options.sections import ModelOptions
+from rayvec.progress import size
+from rayvec.store import prepared, runs, study, written
 from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.manifests import checked_name, fields_of, read_manifest, write_manifest
 from rayvec.store.publishing import check_free, in_the_way, is_staged, publish, refuse_links
 from rayvec.store.runs import Run
 from rayvec.store.specs import RunSpec
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, warn
 from rayvec_workers.storage.local_files import is_partial
 from rayvec_workers.storage.location import Location
 
@@ -34,7 +35,6 @@ class Job:
 @dataclass(frozen=True)
 class Workspace:
     folder: Location  # the run's
-    progress: Progress = SILENT
 
     @property
     def work(self) -> Location:
@@ -59,7 +59,7 @@ class Workspace:
             if self.work.entry() or not all(is_partial(e.path.name) for e in self.work.files()):
                 raise in_the_way(self.work)
             return
-        others = claims.claimants(self.work)
+        others = claimants(self.work)
         if self.work.is_link and not others and self.work.real.name == runs.WORK:
             others = [self.work.real.parent]  # a run leaves no claim in its own work folder
         for other in others:
@@ -80,7 +80,7 @@ class Workspace:
         for table in itertools.compress(runs.TABLE_FOLDERS, used):
             children = (self.folder / table).children() if (self.folder / table).is_folder() else []
             # A user may keep notes among a run's vectors, but a folder of theirs is not moved into.
-            taken = [it.name for it in children if not ours or re.match(r"part-\d+\.", it.name)]
+            taken = [c.name for c in children if not ours or re.match(r"part-\d+\.", c.name)]
             names += [f"{table}/{name}" for name in ["part-00000.parquet", *taken]]
         check_free(self.folder, names, ours)
 
@@ -97,7 +97,7 @@ class Workspace:
             problem = f"{folder} has {size(free)} free, and the vectors take {size(result)}"
             if free < result:
                 raise RayvecError(f"{problem}. Make room there, or choose another --output.")
-            self.progress.warn(f"{problem}. A checkpoint takes as much again: make room there.")
+            warn(f"{problem}. A checkpoint takes as much again: make room there.")
 
     def finished(self) -> Run | None:
         return Run.open(self.folder) if (self.folder / runs.MANIFEST).exists() else None
@@ -133,9 +133,9 @@ class Workspace:
 
     def _claim(self, corpus: str | None) -> None:
         if self.work.real != self.folder.real / runs.WORK:
-            claims.claim(self.work, self.folder)
+            _claim_folder(self.work, self.folder)
         if corpus and "/" in corpus:
-            claims.claim(self.locate(corpus), self.folder)
+            _claim_folder(self.locate(corpus), self.folder)
 
     def begin(self, job: Job) -> None:
         """Makes this the folder's job, in place of any other."""
@@ -151,7 +151,9 @@ class Workspace:
         write_manifest(self.work / _JOB, "job", content)
 
     def take_up(self, job: Job) -> None:
-        """Claims the folders of a job that may have been copied or moved here, and tidies up."""
+        """Goes on with a job that may have been copied or moved here, and claims its folders."""
+        if job != self.job():
+            self.record(job)
         self._claim(job.corpus if self.has_corpus(job) else None)
         self.tidy()
 
@@ -183,15 +185,15 @@ class Workspace:
         """Removes a corpus that this run is done with, unless a copy of the run still needs it."""
         folder = self.locate(corpus)
         if "/" in corpus and folder.exists() and folder.children():
-            if not (users := claims.claimants(folder)):
-                self.progress.warn(
+            if not (users := claimants(folder)):
+                warn(
                     f"{folder} does not say which runs use it, and so is kept. "
                     f"Remove it, unless a copy of {self.folder} is still unfinished."
                 )
                 return
             others = (Workspace(user) for user in users if not user.is_same(self.folder))
             if any(other._uses(corpus) for other in others):
-                claims.withdraw(folder, self.folder)
+                _claim_file(folder, self.folder).remove()
                 return
             (folder / prepared.MANIFEST).remove()
         folder.remove()
@@ -217,3 +219,27 @@ class Workspace:
         (self.work / _JOB).remove()
         publish(self.staged, self.folder, runs.MANIFEST, written.run_names)
         self.tidy()
+
+
+def _claim_file(folder: Location, run: Location) -> Location:
+    return folder / f"used-by-{hashlib.sha256(run.real.uri.encode()).hexdigest()[:16]}.json"
+
+
+def _claim_folder(folder: Location, run: Location) -> None:
+    """Leaves a run's name in a folder outside it that it uses.
+
+    A copy of an unfinished run names the same folders as the original, so a run's own files cannot
+    say whether it may remove them.
+    """
+    if not _claim_file(folder, run).exists():
+        write_manifest(_claim_file(folder, run), "claim", {"run": run.real.uri})
+
+
+def claimants(folder: Location) -> list[Location]:
+    """Returns the runs that have claimed a folder. Some may have moved or finished since."""
+    found = []
+    for path in folder.children():
+        if path.name.startswith("used-by-"):
+            with fields_of(path):
+                found.append(Location(read_manifest(path, "claim")["run"]))
+    return found

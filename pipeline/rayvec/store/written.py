@@ -9,6 +9,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 
+from rayvec.options.sections import RunOptions
 from rayvec.store import prepared, runs, study
 from rayvec.store.manifests import is_manifest
 from rayvec.store.publishing import is_staged, old_names
@@ -104,3 +105,9 @@ def among(places: Iterable[Location]) -> Callable[[Location], bool]:
         return inside or folder / path.name in real
 
     return holds if real else lambda _: False
+
+
+def written_by(options: RunOptions) -> list[Location]:
+    """Lists what rayvec has written to a command's --output and --work-dir."""
+    output = in_output(Location.of(options.output)) if options.output else []
+    return output + (in_work_dir(Location.of(options.work_dir)) if options.work_dir else [])

@@ -1,4 +1,4 @@
-"""The defaults that follow the data. They are settled once the corpus is counted."""
+"""The defaults that follow the data, which are settled once the corpus is counted."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayvec.cluster.needs import model_of
-from rayvec.options import ModelOptions
-from rayvec.store.prepared import Corpus
+from rayvec.options.sections import Config, ModelOptions
+from rayvec.store.prepared import Corpus, read_vocabulary
 from rayvec_workers.method.sampling import keep_probability, noise_distribution
 from rayvec_workers.records import STEP_INPUTS, Array
 
@@ -26,6 +28,8 @@ _REFRESH_EPOCHS = 3
 
 # Walks get as many epochs as give a node so many pairs: those of 10 full walks.
 _PAIRS_FOR_A_NODE, _MOST_WALK_EPOCHS = 8800, 200
+_ID = r"^\D{0,12}\d+$|\d.*\d.*\d"
+_FOR_WORDS = ("sample", "ns_exponent", "negative", "context")
 
 
 @dataclass(frozen=True)
@@ -95,3 +99,20 @@ def _mean_window(model: ModelOptions, words: int) -> float:
     shape = model_of(model, words)
     one_side = shape.window if shape.fixed_window else (shape.window + 1) / 2
     return one_side * (2 if shape.context == "both" else 1)
+
+
+def settings_hint(corpus: Corpus, config: Config) -> str | None:
+    """Returns a hint for those who train on ids with the settings for words."""
+    chosen = config.origins.keys() - config.from_data
+    if not chosen.isdisjoint(_FOR_WORDS) or not _holds_ids(corpus):
+        return None
+    return (
+        "The tokens look like ids, and these settings are made for words. "
+        "--config sessions recommends far better; for walks, see --config graph."
+    )
+
+
+def _holds_ids(corpus: Corpus) -> bool:
+    frequent = slice(0, min(corpus.words, 200))
+    tokens = pa.chunked_array(read_vocabulary(corpus.folder, "token", frequent, list))
+    return bool(pc.mean(pc.match_substring_regex(tokens.cast(pa.string()), _ID)).as_py() > 0.8)

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rayvec.cluster.actors import Actors
 from rayvec.corpus.stream import Share
-from rayvec.runtime import Actor, Future
+from rayvec.runtime import Actor
 from rayvec.store.state import State
 from rayvec_workers.errors import DivergedError
 from rayvec_workers.method.stiffness import SAMPLES, stiffness_by_table
 from rayvec_workers.records import RoundReport, Tally
 from rayvec_workers.shard import Shard
-from rayvec_workers.shard_client import sent_bytes
+from rayvec_workers.shard_client import Future, sent_bytes
 from rayvec_workers.trainer import Trainer
 
 _DIVERGED = 20  # times the loss of a model that knows nothing

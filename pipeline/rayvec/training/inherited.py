@@ -2,82 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from rayvec.cluster.actors import Actors
-from rayvec.corpus.features import FeatureTable
-from rayvec.options import ModelOptions
-from rayvec.progress import counted
+from rayvec.model.features import FeatureTable
+from rayvec.model.rows import ChosenRows, Rows, ScratchRows
+from rayvec.model.search import unit
+from rayvec.model.trained import TrainedModel
 from rayvec.report.record import Drift, TokenDrift
-from rayvec.store.specs import RunSpec
+from rayvec.store.runs import REMAINDERS
 from rayvec.store.token_columns import positions
+from rayvec.training.last_step import fit_attributes
+from rayvec.training.start import StartingRows
 from rayvec.training.tables import Tables
-from rayvec.vectors.search import unit
-from rayvec.vectors.stored import ChosenRows, Rows, ScratchRows, Stored
-from rayvec_workers.records import INPUT, OUTPUT, TABLES, Array, Features, Model
+from rayvec_workers.records import INPUT, TABLES, Array, Features, Model, Vocabulary
 from rayvec_workers.rows import blocks
+from rayvec_workers.storage.location import Location
 
 
 @dataclass(frozen=True)
-class Inherited:
-    old: Stored
+class Inherited(StartingRows):
+    old: TrainedModel
+    old_attributes: pa.Array  # their names
+    attribute_rows: Sequence[Rows]  # the old ones, by table
     ids: Array  # each old word's new id, or −1 if it has retired
     shares: Array  # for each new id, the weight of its old value in the blend
     counts: Array
     remainders: Array  # what rounding took off each count, which the next refresh adds back
-    features: FeatureTable  # the new model's
+    freezes: bool
 
-    def summary(self, spec: RunSpec) -> str:
-        """What is taken over: tokens, and the training settings that are not the usual ones."""
-        kept, usual = int((self.ids >= 0).sum()), vars(ModelOptions())
-        usual["lr"], usual["min_lr"] = replace(spec.model, lr=None, min_lr=None).rates
-        settings = [
-            f"{name} {value}"
-            for name, value in vars(spec.model).items()
-            if name in spec.defaulted and value != usual[name]
-        ]
-        return (
-            f"continuing {self.old.path}: {counted(kept, 'token')} kept, "
-            f"{len(self.shares) - kept:,} added, {len(self.ids) - kept:,} retired"
-            + (f"; with its {', '.join(settings)}" if settings else "")
-        )
-
-    def frozen(self, model: Model) -> tuple[Array, Array]:
-        masks = [np.zeros(model.rows(table), bool) for table in TABLES]
+    def vocabulary(self, counts: Array, model: Model) -> tuple[Vocabulary, FeatureTable]:
+        if not self.freezes:
+            return super().vocabulary(counts, model)
+        inputs, outputs = frozen = [np.zeros(model.rows(table), bool) for table in TABLES]
         for table in TABLES[: len(self.old.tables)]:
             for ids in (self.ids, *(ids for ids, _ in self._feature_rows(table))):
-                masks[table][ids[ids >= 0]] = True
-        return masks[INPUT], masks[OUTPUT]
+                frozen[table][ids[ids >= 0]] = True
+        # Old words do without their features, so that their vectors stay as they are, to the bit.
+        cut = self.features.without(self.ids[self.ids >= 0])
+        return Vocabulary(counts, (inputs, outputs), cut.of_tokens, len(cut.attributes)), cut
+
+    def last_step(self, actors: Actors) -> None:
+        """The tables are not balanced, as their vectors must stay comparable with the old."""
+        if not self.freezes:
+            self.blend(actors)
+            fit_attributes(actors, positions(self.features.attributes, self.old_attributes) < 0)
+
+    def save(self, actors: Actors, folder: Location) -> Drift:
+        if self.remainders.any():
+            (folder / REMAINDERS).write(self.remainders.astype("<f4").data)
+        return self._drift(actors)
 
     def _feature_rows(self, table: int) -> Iterator[tuple[Array, Rows]]:
         """The old model's rows of features, and each one's new id or −1."""
         new = self.features
-        if len(new.attributes) and (held := self.old.attributes()) and held.tables[table:]:
-            places = positions(held.names, new.attributes)
-            yield np.where(places < 0, -1, places + new.words), held.tables[table]
-        if table == INPUT and new.buckets is not None and (grams := self.old.subwords()):
-            places = positions(
+        if len(new.attributes) and self.attribute_rows[table:]:
+            found = positions(self.old_attributes, new.attributes)
+            yield np.where(found < 0, -1, found + new.words), self.attribute_rows[table]
+        if table == INPUT and new.buckets is not None and (grams := self.old.subwords):
+            found = positions(
                 pa.array(grams.buckets, pa.int64()), pa.array(new.buckets, pa.int64())
             )
-            yield np.where(places < 0, -1, places + new.first_bucket), grams.rows
-
-    @property
-    def new_attributes(self) -> Array:
-        """For each attribute, whether the old model lacked it."""
-        held, names = self.old.attributes(), self.features.attributes
-        return positions(names, held.names) < 0 if held else np.ones(len(names), bool)
+            yield np.where(found < 0, -1, found + new.first_bucket), grams.rows
 
     def _blocks(self, table: int) -> Iterator[tuple[Array, Array]]:
         return _kept(self.ids, self.old.tables[table])
 
     def _feature_blocks(self, table: int) -> Iterator[tuple[Array, Array]]:
-        return (block for its in self._feature_rows(table) for block in _kept(*its))
+        return (block for pair in self._feature_rows(table) for block in _kept(*pair))
 
-    def write_rows(self, actors: Actors) -> None:
+    def write(self, actors: Actors) -> None:
         """Each old word starts at its old vector, whatever features it had and now has."""
         for table in TABLES[: len(self.old.tables)]:
             for ids, values in self._feature_blocks(table):
@@ -113,7 +111,7 @@ class Inherited:
         for ids, vectors in _kept(np.arange(words), trained):
             tables.write(table, ids, vectors)
 
-    def drift(self, actors: Actors) -> Drift:
+    def _drift(self, actors: Actors) -> Drift:
         """Measures drift: one minus the cosine between a kept token's old and new vector."""
         cosines = [
             (unit(old) * unit(Tables.of(actors).vectors(INPUT).take(ids))).sum(axis=1)

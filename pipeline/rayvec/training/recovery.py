@@ -12,7 +12,7 @@ from rayvec.signals import StopRequest
 from rayvec.store.checkpoints import Checkpoint, Checkpoints
 from rayvec.store.state import State
 from rayvec.training.exchange import Exchange, Holder, make_exchange
-from rayvec_workers.errors import DivergedError, RayvecError, StorageTimeoutError
+from rayvec_workers.errors import DivergedError, RayvecError, StorageTimeoutError, warn
 from rayvec_workers.shard import Shard
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
@@ -93,7 +93,7 @@ class Recovery:
                 "The same command resumes."
             ) from error
         step = "doing the round again" if self._exchange else "going back to the last checkpoint"
-        self.actors.progress.warn(f"A worker was lost in round {self.state.round + 1}; {step}.")
+        warn(f"A worker was lost in round {self.state.round + 1}; {step}.")
         time.sleep(2 ** (self._in_a_row - 1) - 1)  # Ray takes a while to learn that a node is gone
 
     def checkpoint_if_due(self) -> None:

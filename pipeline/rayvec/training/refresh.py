@@ -1,33 +1,38 @@
-"""--init-from: continuing a model on new data."""
+"""--init-from: what an old model lends to a run, and how its vocabulary and rows carry over."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rayvec.config import make_config
 from rayvec.corpus.extend import extend
-from rayvec.corpus.features import FeatureTable
 from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
 from rayvec.corpus.prepare import Preparer
 from rayvec.corpus.seen import SeenSessions
-from rayvec.options import FEATURE_OPTIONS, READING_RULES, Config, flag
-from rayvec.progress import Progress
-from rayvec.readers.sources import Source
+from rayvec.input.later import lent_reading
+from rayvec.input.sources import Source
+from rayvec.model.features import FeatureTable
+from rayvec.model.formats.parquet import ParquetRows, read_parquet
+from rayvec.model.loading import open_model
+from rayvec.model.rows import Rows
+from rayvec.model.trained import TrainedModel
+from rayvec.options.given import Given
+from rayvec.options.sections import READING_RULES, Config, InputOptions, ModelOptions, flag
+from rayvec.options.tokenizer_names import tokenizer_name
+from rayvec.progress import Progress, counted
 from rayvec.store import runs
 from rayvec.store.prepared import Corpus
 from rayvec.store.ranking import Ranking
-from rayvec.store.token_columns import positions
+from rayvec.store.runs import Run
+from rayvec.store.token_columns import TEXT, positions
 from rayvec.store.written import among
-from rayvec.tokenizer_names import tokenizer_name
 from rayvec.training.inherited import Inherited
-from rayvec.vectors.loading import open_model
-from rayvec.vectors.stored import Stored
+from rayvec.training.start import Start
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
@@ -39,100 +44,119 @@ _MEANING = ("context", "ns_exponent", "is_unordered")  # of the tables, to a ran
 _MOST_OLD_FOR_SESSIONS = 0.5
 
 
+def open_old_model(given: Given, ours: Sequence[Location]) -> TrainedModel:
+    """Opens the model of --init-from, which must not be among `ours`: those may be replaced."""
+    path, output = Location.of(given.values["init_from"]), given.values.get("output")
+    if output and path.is_same(Location.of(output)):
+        raise RayvecError("--init-from and --output name the same folder. Choose a new --output.")
+    old, is_ours = open_model(path), among(ours)
+    if any(is_ours(file.real) for file in old.files):
+        raise RayvecError(
+            f"--init-from {path} is part of the run in --output. Choose a new --output."
+        )
+    return old
+
+
+def lent_options(old: TrainedModel, given: Given, source: Source) -> dict[str, Any]:
+    """Returns the options that a refresh takes from the old model, unless others are given."""
+    asked, spec, lent = given.values, old.spec, dict[str, Any](dim=old.dim)
+    if spec:
+        lent |= vars(spec.model) | lent_reading(spec, source, given)
+        if spec.origins.get("epochs") == "data":
+            lent["epochs"] = "auto"
+        if asked.get("lr"):
+            lent["min_lr"] = min(lent["min_lr"], asked["lr"])
+        if asked.get("window") == "all":
+            lent["context"] = "both"
+    if old.subwords:
+        lent |= old.subwords.subwords.options
+    if spec and source.corpus:  # it was read already, and its rarer tokens are gone
+        read = source.corpus.options
+        lent = {
+            k: v for k, v in lent.items() if k not in vars(read) or k in (*_FIXED, *READING_RULES)
+        }
+        lent["min_count"] = max(spec.input.min_count, read.min_count)
+        lent["max_vocab"] = min(filter(None, (spec.input.max_vocab, read.max_vocab)), default=None)
+    _check_against(old, lent, asked)
+    return lent
+
+
+def _check_against(old: TrainedModel, lent: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
+    if "hs" in (lent.get("loss"), asked.get("loss")):
+        raise RayvecError(
+            "--init-from does not work with hierarchical softmax: new counts give another "
+            "Huffman tree, and the old output weights belong to the nodes of the old one. "
+            "Train afresh; or export the vectors, and continue from that file with --loss ns."
+        )
+    if asked.get("phrases", 0) not in (0, old.input_options.phrases):
+        raise RayvecError(
+            "--init-from uses the old model's phrases and learns none. Drop --phrases."
+        )
+    fixed = [*_FIXED, *["subwords", "buckets"] * bool(old.subwords and asked.get("subwords", True))]
+    if old.input_options.lacks_tokenizer:
+        if not callable(asked.get("tokenizer")):
+            raise RayvecError(
+                f"{old.path} was trained with your own tokenizer ({lent['tokenizer']}). "
+                "Pass it again, as rayvec.train(..., tokenizer=...)."
+            )
+        fixed.remove("tokenizer")
+    for name in filter(asked.__contains__, fixed):
+        value = tokenizer_name(asked[name]) if name == "tokenizer" else asked[name]
+        if lent.get(name, value) != value:
+            raise RayvecError(
+                f"{old.path} has {flag(name)} {shown(lent[name])}, not {shown(value)}. "
+                "Leave the option out: --init-from lends it."
+            )
+    table = None if "attributes" in asked else lent.get("attributes")
+    if table and not Location.of(table).exists():
+        raise RayvecError(
+            f"{old.path} was trained with the attributes in {table}, which is gone. "
+            "Give today's table with --attributes."
+        )
+
+
 @dataclass(frozen=True)
-class Refresh:
-    old: Stored
-    config: Config  # with what the old model lends
-    identity: str
-    kept: list[str]  # the training settings that were not given, and so are the old run's
+class Refresh(Start):
+    """A run that starts from an old model, and whose vocabulary includes that model's."""
+
+    old: TrainedModel
+    run: Run | None  # the old model's, unless that is a file of vectors
+    config: Config
+
+    continues = True
 
     @classmethod
-    def of(cls, config: Config, source: Source | Corpus, ours: Sequence[Location]) -> Refresh:
-        """Checks the old model against the options. `ours` is what the run may replace."""
-        path = Location.of(config.refresh.init_from or "")
-        if config.run.output and path.is_same(Location.of(config.run.output)):
-            raise RayvecError(
-                "--init-from and --output name the same folder. Choose a new --output."
-            )
-        old, given, is_ours = open_model(path), config.given, among(ours)
-        if any(is_ours(file.real) for file in old.files):
-            raise RayvecError(
-                f"--init-from {path} is part of the run in --output. Choose a new --output."
-            )
-        trained = old.input_options
-        if "hs" in (old.spec and old.spec.model.loss, config.model.loss):
-            raise RayvecError(
-                "--init-from does not work with hierarchical softmax: new counts give another "
-                "Huffman tree, and the old output weights belong to the nodes of the old one. "
-                "Train afresh; or export the vectors, and continue from that file with --loss ns."
-            )
-        if config.input.phrases not in (0, trained.phrases):
-            raise RayvecError(
-                "--init-from uses the old model's phrases and learns none. Drop --phrases."
-            )
-        lent: dict[str, Any] = {"dim": old.dim}
-        if old.spec:
-            lent |= {name: old.spec.settings[name] for name in (*_FIXED, "min_count")}
-        if (held := old.subwords()) and given.get("subwords", True):
-            lent |= held.subwords.options
-        if isinstance(source, Corpus) and "min_count" in lent:  # its rarer tokens are gone
-            lent["min_count"] = max(lent["min_count"], source.options.min_count)
-        if trained.lacks_tokenizer:
-            if not callable(config.input.tokenizer):
-                raise RayvecError(
-                    f"{path} was trained with your own tokenizer ({trained.tokenizer}). "
-                    "Pass it again, as rayvec.train(..., tokenizer=...)."
-                )
-            del lent["tokenizer"]
-        for name in (*_FIXED, "subwords", "buckets"):
-            value = (
-                tokenizer_name(config.input.tokenizer) if name == "tokenizer" else given.get(name)
-            )
-            if name in given and lent.get(name, value) != value:
-                raise RayvecError(
-                    f"{path} has {flag(name)} {shown(lent[name])}, not {shown(value)}. "
-                    "Leave the option out: --init-from lends it."
-                )
-        settings = vars(old.spec.model) if old.spec else {}
-        kept = {name: value for name, value in settings.items() if name not in (*_FIXED, *given)}
-        if not (table := kept.get("attributes")):
-            kept = {name: it for name, it in kept.items() if name not in FEATURE_OPTIONS}
-        elif not Location.of(table).exists():
-            raise RayvecError(
-                f"{path} was trained with the attributes in {table}, which is gone. "
-                "Give today's table with --attributes."
-            )
-        if "min_lr" in kept and "lr" in given:
-            kept["min_lr"] = min(kept["min_lr"], config.model.rates[0])
-        if "epochs" in kept and old.spec and "epochs" in (old.spec.from_data or ()):
-            kept["epochs"] = "auto"
-        if given.get("window") == "all" and "context" in kept:
-            kept["context"] = "both"
-        prepared = source.options if isinstance(source, Corpus) else None
-        config = make_config({**lent, **kept, **given}, prepared=prepared)
-        input = replace(config.input, **{name: getattr(trained, name) for name in READING_RULES})
-        return cls(old, replace(config, input=input), old.identity, list(kept))
+    def of(cls, old: TrainedModel, config: Config) -> Refresh:
+        return cls(old, Run.open(Location.of(str(old.path))) if old.run else None, config)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        entries = () if self.run else filter(None, (file.entry() for file in self.old.files))
+        of_files = " ".join(f"{entry.size} {entry.modified_ns}" for entry in entries)
+        return {"model": self.run.id if self.run else of_files}
 
     @property
     def ranking(self) -> Ranking | None:
         """The old model's, which holds for as long as the tables mean what they did."""
-        old, new = self.old.spec and self.old.spec.model, self.config.model
-        is_alike = old and all(getattr(old, it) == getattr(new, it) for it in _MEANING)
-        ranking = self.old.ranking() if is_alike else None
-        return ranking and replace(ranking, listed=None)
+        if not (self.run and self.run.ranking):
+            return None
+        old, new = self.run.spec.model, self.config.model
+        is_alike = all(getattr(old, name) == getattr(new, name) for name in _MEANING)
+        return replace(self.run.ranking, listed=None) if is_alike else None
 
-    @functools.cached_property
-    def seen(self) -> SeenSessions | None:
-        """The sessions that the old model and its ancestors were trained on, if it says."""
-        stored = None if self.config.model.is_unordered else self.old.extra(runs.SEEN)
-        return None if stored is None else SeenSessions(np.frombuffer(stored, "<u8"))
+    def _stored(self, name: str, dtype: str) -> Array | None:
+        file = self.run.extra(name) if self.run else None
+        return np.frombuffer(file.read(), dtype) if file else None
 
-    def holdout(self, corpus: Corpus, progress: Progress) -> Holdout:
-        """Only of sessions that are known to be new: the old model would remember the others."""
-        count = self.config.model.holdout
-        seen = None if corpus.account.lacks_many_tokens else self.seen
-        holdout = Holdout.of(corpus, count, seen=seen) if seen else NO_HOLDOUT
-        if count and not len(holdout):
+    def seen_before(self, model: ModelOptions) -> SeenSessions | None:
+        prints = None if model.is_unordered else self._stored(runs.SEEN, "<u8")
+        return None if prints is None else SeenSessions(prints)
+
+    def holdout(self, corpus: Corpus, model: ModelOptions, progress: Progress) -> Holdout:
+        """Holds out only sessions that are known to be new: the old model remembers the others."""
+        seen = None if corpus.account.lacks_many_tokens else self.seen_before(model)
+        holdout = Holdout.of(corpus, model.holdout, seen=seen) if seen else NO_HOLDOUT
+        if model.holdout and not len(holdout):
             progress.note(
                 "No session is surely new to the old model, so none is held out, and the ranking "
                 "stays. To score this run, give `rayvec eval` some later sessions."
@@ -145,32 +169,60 @@ class Refresh:
         counts = self.old.counts
         if counts is None:  # a word2vec file has none: each token starts as just worth keeping
             counts = np.full(len(self.old.tokens), self.config.input.min_count)
-        stored = self.old.extra(runs.REMAINDERS)
-        remainders = 0.0 if stored is None else np.frombuffer(stored, "<f4")
-        counts = np.maximum(counts[: self.old.words], 1).astype(np.float64) + remainders
+        counts = np.maximum(counts[: self.old.words], 1).astype(np.float64)
+        if (remainders := self._stored(runs.REMAINDERS, "<f4")) is not None:
+            counts += remainders
         return counts * self.config.refresh.count_decay
 
     @functools.cached_property
-    def old_counts(self) -> Array:
+    def _old_counts(self) -> Array:
         """The decayed counts, to the nearest whole number."""
         return np.floor(self._decayed + 0.5).astype(np.int64)
 
-    def prepare(self, preparer: Preparer, source: Source | Corpus) -> Corpus:
-        old = pa.table({"token": self.old.tokens[: self.old.words], "count": self.old_counts})
+    def corpus(self, preparer: Preparer, source: Source) -> Corpus:
+        old = pa.table({"token": self.old.tokens[: self.old.words], "count": self._old_counts})
         retire = self.config.refresh.count_decay < 1
         corpus = extend(preparer, source, old, self.old.phrases(), retire)
-        if corpus.options.keeps_decimals and not self.config.input.keeps_decimals and self.old.spec:
+        if corpus.options.keeps_decimals and not self.config.input.keeps_decimals and self.run:
             raise RayvecError(
                 f"The input has ids such as 38.0 beside others such as 39, and {self.old.path} "
                 "took 38.0 for 38. Write all of a column's ids in one way, or train afresh."
             )
         return corpus
 
-    def inherited(self, corpus: Corpus, features: FeatureTable) -> Inherited:
+    def rows(self, corpus: Corpus, features: FeatureTable, progress: Progress) -> Inherited:
         ids = positions(self.old.tokens[: self.old.words], corpus.tokens())
         (shares, remainders), kept = np.zeros((2, corpus.words), np.float32), ids >= 0
-        shares[ids[kept]] = self.old_counts[kept] / corpus.counts[ids[kept]].clip(1)
-        remainders[ids[kept]] = (self._decayed - self.old_counts)[kept]
+        shares[ids[kept]] = self._old_counts[kept] / corpus.counts[ids[kept]].clip(1)
+        remainders[ids[kept]] = (self._decayed - self._old_counts)[kept]
         if self.config.model.is_for_sessions:
             shares *= _MOST_OLD_FOR_SESSIONS
-        return Inherited(self.old, ids, shares, corpus.counts, remainders, features)
+        progress.note(
+            f"continuing {self.old.path}: {counted(int(kept.sum()), 'token')} kept, "
+            f"{corpus.words - kept.sum():,} added, {(~kept).sum():,} retired"
+            f"{self._unusual_settings()}"
+        )
+        old, freezes = (self.old, *self._attributes()), self.config.refresh.freeze
+        return Inherited(features, *old, ids, shares, corpus.counts, remainders, freezes)
+
+    def _attributes(self) -> tuple[pa.Array, Sequence[Rows]]:
+        """Returns the names of the old model's attributes, and their rows by table."""
+        if not (self.run and self.run.spec.model.attributes):
+            return pa.nulls(0, TEXT), []
+        self.run.check_unchanged()
+        held = read_parquet(self.run.folder, self.run.files(runs.ATTRIBUTES), self.old.dim)
+        outputs = ParquetRows(self.run.files(runs.OUTPUT_ATTRIBUTES), self.old.dim)
+        return held.tokens, [*held.tables, outputs]
+
+    def _unusual_settings(self) -> str:
+        """Lists what the old model has lent that a fresh run would not have."""
+        config, usual = self.config, vars(ModelOptions()) | vars(InputOptions())
+        usual["lr"], usual["min_lr"] = replace(config.model, lr=None, min_lr=None).rates
+        settings = [
+            f"{name} {value}"
+            for name, value in (vars(config.model) | vars(config.input)).items()
+            if config.origins.get(name) == "old model"
+            and name not in _FIXED
+            and value != usual[name]
+        ]
+        return f"; with its {', '.join(settings)}" if settings else ""

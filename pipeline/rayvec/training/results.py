@@ -1,28 +1,35 @@
-"""Writing a run's vectors. The trainers do it, a range of ids each."""
+"""Writing a run's result: its vectors, a range of ids on each trainer, and its report."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
+from rayvec import __version__
 from rayvec.cluster.actors import Actors
+from rayvec.model.composed import ComposedRows
+from rayvec.model.formats.parquet import write_parquet
+from rayvec.model.loading import open_run
+from rayvec.model.rows import Rows
+from rayvec.recommend.recommender import with_listed_offset
+from rayvec.report.record import Drift, EpochReport, HistoryPoint, Report
 from rayvec.store.prepared import Corpus, read_vocabulary
 from rayvec.store.runs import ATTRIBUTES, OUTPUT_ATTRIBUTES, SUBWORDS, TABLE_FOLDERS, Run
+from rayvec.store.specs import RunSpec
+from rayvec.store.state import Epoch
+from rayvec.training.recovery import Recovery
 from rayvec.training.tables import ShardRows
-from rayvec.vectors.composed import ComposedRows
-from rayvec.vectors.formats.parquet import write_parquet
-from rayvec.vectors.loading import open_run
-from rayvec.vectors.recommending import with_listed_offset
-from rayvec.vectors.stored import Rows
 from rayvec_workers.errors import DivergedError
 from rayvec_workers.records import INPUT, OUTPUT, TABLES, Array, Features
 from rayvec_workers.rows import blocks
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
 
-_PART_BYTES = 128 * 2**20
+VECTOR_FILE_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class _VectorFile:
     names: pa.Table | None = None  # for any other rows: the columns before the vectors
 
 
-def _write_part(shards: ShardClient, part: _VectorFile) -> None:
+def write_part(shards: ShardClient, part: _VectorFile) -> None:
     rows: Rows = ShardRows(shards, part.table)
     if part.features:
         rows = ComposedRows(part.features, rows)
@@ -52,7 +59,7 @@ def _write_part(shards: ShardClient, part: _VectorFile) -> None:
     dim, names, first = shards.model.dim, part.names, part.ids.start
     if part.corpus:
         columns = {
-            it: read_vocabulary(part.corpus, it, part.ids, list) for it in ("token", "count")
+            name: read_vocabulary(part.corpus, name, part.ids, list) for name in ("token", "count")
         }
         names = pa.table({name: pa.chunked_array(chunks) for name, chunks in columns.items()})
     ranges = list(blocks(part.ids.stop - first, dim))
@@ -68,7 +75,7 @@ def write_tables(corpus: Corpus, actors: Actors, folder: Location) -> list[list[
 
     def add(to: int, table: int, rows: range, names: pa.Table | None = None) -> None:
         composed = features.of_tokens[table] if to == table else None
-        for part in list(blocks(len(rows), width, _PART_BYTES)) or [slice(0, 0)]:
+        for part in list(blocks(len(rows), width, VECTOR_FILE_BYTES)) or [slice(0, 0)]:
             ids = slice(rows.start + part.start, rows.start + part.stop)
             file = _VectorFile(
                 (folder / TABLE_FOLDERS[to]).make_folder() / f"part-{len(parts[to]):05}.parquet",
@@ -93,12 +100,71 @@ def write_tables(corpus: Corpus, actors: Actors, folder: Location) -> list[list[
         add(ATTRIBUTES, INPUT, named, pa.table({"token": features.attributes}))
     if features.of_tokens[OUTPUT]:
         add(OUTPUT_ATTRIBUTES, OUTPUT, named)
-    actors.run(_write_part, files := [part for its in parts for part in its])
+    actors.run(write_part, files := [part for table in parts for part in table])
     for part in files:
         part.path.confirm()
-    return [[part.path.name for part in its] for its in parts]
+    return [[part.path.name for part in table] for table in parts]
 
 
 def save_run(run: Run) -> None:
     """Writes the manifest, once the tables are there."""
-    replace(run, ranking=with_listed_offset(open_run(run)) if run.listed else run.ranking).save()
+    if run.listed and run.spec.model.loss == "ns":
+        run = replace(run, ranking=with_listed_offset(open_run(run)))
+    run.save()
+
+
+def epoch_report(epoch: Epoch, corpus: Corpus, held_out: int) -> EpochReport:
+    return EpochReport(
+        tokens_trained=epoch.tokens_trained,
+        tokens_subsampled=corpus.account.tokens_kept - held_out - epoch.tokens_trained,
+        tokens_held_out=held_out or None,
+        pairs=epoch.pairs,
+        loss=epoch.summed_loss / max(1, epoch.pairs),
+        **epoch.scores,
+    )
+
+
+def report_of(
+    corpus: Corpus, held_out: int, recovery: Recovery, spec: RunSpec, drift: Drift | None
+) -> Report:
+    state, plan, cluster = recovery.state, recovery.actors.plan, recovery.actors.options
+    account, words = corpus.account, corpus.account.tokens_read * spec.model.epochs
+    seconds = dataclasses.asdict(state.seconds)
+    seconds["other"] = max(0.0, state.train_seconds - math.fsum(seconds.values()))
+    history = [
+        HistoryPoint(
+            words=round(words * point.cursor / plan.schedule.end),
+            seconds=round(point.seconds, 3),
+            loss=point.loss,
+            lr=spec.model.learning_rate(point.cursor / plan.schedule.end),
+        )
+        for point in state.history
+    ]
+    return Report(
+        rayvec_version=__version__,
+        tokens_read=account.tokens_read,
+        vocabulary_size=corpus.words,
+        words_per_second=words / state.train_seconds,
+        train_seconds=state.train_seconds,
+        total_seconds=recovery.total_seconds,
+        resumed_from_round=recovery.found.round,
+        rounds=state.round,
+        failures=recovery.failures,
+        runtime=recovery.actors.runtime.name,
+        trainers=len(plan.trainers),
+        threads=max(place.threads for place in plan.trainers),
+        shards=len(plan.shards),
+        backend=cluster.backend_name,
+        device=cluster.device,
+        bytes_per_word=(state.pulled_bytes + state.pushed_bytes) / words,
+        pulled_bytes=state.pulled_bytes,
+        pushed_bytes=state.pushed_bytes,
+        seconds=seconds,
+        settings=spec.stored_settings,
+        origins=spec.origins,
+        input=account,
+        epochs=[epoch_report(epoch, corpus, held_out) for epoch in state.epochs],
+        history=history,
+        features=recovery.actors.features.account,
+        refresh=drift,
+    )

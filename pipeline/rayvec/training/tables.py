@@ -9,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.cluster.actors import Actors
-from rayvec.corpus.features import FeatureTable
-from rayvec.vectors.composed import ComposedRows, SubwordRows, own_rows
-from rayvec.vectors.stored import ChosenRows, Rows, Stored
+from rayvec.model.composed import ComposedRows, SubwordRows, own_rows
+from rayvec.model.features import FeatureTable
+from rayvec.model.rows import ChosenRows, Rows
+from rayvec.model.trained import RunDetails, TrainedModel
+from rayvec.store.specs import RunSpec
 from rayvec_workers.records import INPUT, TABLES, Array
 from rayvec_workers.rows import blocks
 from rayvec_workers.shard_client import ShardClient
@@ -57,27 +59,18 @@ class Tables:
             vectors = own_rows(features.taken(ids), ShardRows(self.shards, table), vectors)
         self.shards.write(table, ids, vectors)
 
-    def subwords(self) -> SubwordRows | None:
-        features, rows = self.features, ShardRows(self.shards, INPUT)
-        if features.subwords is None or features.buckets is None:
-            return None
-        order = np.argsort(features.buckets)
-        held = ChosenRows(rows, order + features.first_bucket)
-        return SubwordRows(features.subwords, features.buckets[order], held)
-
-    def model(self, tokens: pa.Array, counts: Array) -> Stored:
-        """All of it, for a vocabulary of these words."""
-        if listed := len(self.features.listed):
-            tokens = pa.concat_arrays([tokens, self.features.listed])
-            counts = np.pad(counts, (0, listed))
-        inputs, outputs = map(self.vectors, TABLES)
-        is_tree = self.shards.model.loss == "hs"
-        return Stored(
-            "this epoch's model",
-            tokens,
-            counts,
-            [inputs] if is_tree else [inputs, outputs],
-            nodes=lambda: outputs if is_tree else None,
-            listed=listed,
-            subwords=self.subwords,
-        )
+    def model(self, tokens: pa.Array, counts: Array, spec: RunSpec) -> TrainedModel:
+        """Returns all of it as a model, for a vocabulary of these words."""
+        features, subwords = self.features, None
+        if listed := len(features.listed):
+            tokens, counts = (
+                pa.concat_arrays([tokens, features.listed]),
+                np.pad(counts, (0, listed)),
+            )
+        if features.subwords and (buckets := features.buckets) is not None:
+            ids = np.arange(len(buckets)) + features.first_bucket
+            rows = ChosenRows(ShardRows(self.shards, INPUT), ids)
+            subwords = SubwordRows(features.subwords, lambda: (buckets, rows))
+        tables = list(map(self.vectors, TABLES))
+        run = RunDetails(spec, nodes=tables.pop() if spec.model.loss == "hs" else None)
+        return TrainedModel("this epoch's model", tokens, counts, tables, (), listed, subwords, run)

@@ -1,4 +1,4 @@
-"""Judging a graph's vectors by held-out edges.
+"""Holding edges out of a graph, to judge trials by.
 
 The edges are taken out of the walks, which are cut wherever they cross one. So this works on a
 prepared corpus too, and the graph is built only once.
@@ -6,66 +6,41 @@ prepared corpus too, and the graph is built only once.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from rayvec.evaluation.questions import HeldEdges
 from rayvec.runtime import Runtime
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, MANIFEST, Corpus
-from rayvec.vectors.search import unit
-from rayvec.vectors.stored import Stored
 from rayvec_workers.method.generator import HOLDOUT, draw
-from rayvec_workers.records import INPUT, Array
+from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
 _FILES, _MOST = 2, 0.05  # edges are drawn from so many files of walks, and are so much of theirs
-_DECOYS = 1000
 
 
-@dataclass(frozen=True)
-class HeldEdges:
-    """Edges that the trials do not see, as ids of the corpus."""
+def draw_edges(corpus: Corpus, count: int) -> HeldEdges:
+    directed = corpus.options.directed
+    files = (Pieces.read(corpus.folder / ENCODED, file) for file in corpus.files[:_FILES])
+    edges = np.unique(np.concatenate([_steps(pieces, directed) for pieces in files]))
+    sources, targets = np.divmod(edges, 2**32)
+    edges = edges[
+        (edges >= 0) & (sources != targets) & (np.maximum(sources, targets) < corpus.words)
+    ]
+    chosen = np.argsort(draw(HOLDOUT, edges))[: min(count, int(_MOST * len(edges)))]
+    return HeldEdges("held-out edges", edges[chosen], directed)
 
-    file: str  # what to call them
-    edges: Array  # source · 2^32 + target
-    directed: bool
 
-    @classmethod
-    def of(cls, corpus: Corpus, count: int) -> HeldEdges:
-        directed = corpus.options.directed
-        files = (Pieces.read(corpus.folder / ENCODED, it) for it in corpus.files[:_FILES])
-        edges = np.unique(np.concatenate([_steps(pieces, directed) for pieces in files]))
-        sources, targets = np.divmod(edges, 2**32)
-        edges = edges[
-            (edges >= 0) & (sources != targets) & (np.maximum(sources, targets) < corpus.words)
-        ]
-        chosen = np.argsort(draw(HOLDOUT, edges))[: min(count, int(_MOST * len(edges)))]
-        return cls("held-out edges", edges[chosen], directed)
-
-    def cut_from(self, corpus: Corpus, folder: Location, runtime: Runtime) -> Corpus:
-        """Writes a copy of the corpus whose walks never take one of these edges."""
-        (folder / MANIFEST).remove()
-        shared = (corpus.folder / ENCODED, (folder / ENCODED).make_folder(), self)
-        files = list(runtime.map(_cut, corpus.files, *shared))
-        for name in corpus.names[: -len(files)]:  # the vocabulary, and any phrases
-            (folder / name).write((corpus.folder / name).read())
-        return replace(corpus, folder=folder, files=files, digest=f"{corpus.digest} cut").save()
-
-    def scores(self, model: Stored) -> Array:
-        """For each edge, the share of decoys that its source is less like than its target.
-
-        Their mean is the AUC. The decoys are other edges' targets, so degree alone scores a half.
-        A directed edge's target is taken by its output vector, as a user is not like its items.
-        """
-        sources, targets = np.divmod(self.edges, 2**32)
-        if not self.directed:  # either end may be the source
-            turned = draw(0, self.edges) % 2 == 0
-            sources, targets = np.where(turned, [targets, sources], [sources, targets])
-        firsts = unit(model.tables[INPUT].take(sources))
-        seconds = unit(model.tables[-1 if self.directed else INPUT].take(targets))
-        own = (firsts * seconds).sum(axis=1, keepdims=True)
-        return (firsts @ seconds[:_DECOYS].T < own).mean(axis=1)
+def without_edges(corpus: Corpus, held: HeldEdges, folder: Location, runtime: Runtime) -> Corpus:
+    """Writes a copy of the corpus whose walks never take one of these edges."""
+    (folder / MANIFEST).remove()
+    shared = (corpus.folder / ENCODED, (folder / ENCODED).make_folder(), held)
+    files = list(runtime.map(_cut, corpus.files, *shared))
+    for name in corpus.names[: -len(files)]:  # the vocabulary, and any phrases
+        (folder / name).write((corpus.folder / name).read())
+    return replace(corpus, folder=folder, files=files, digest=f"{corpus.digest} cut").save()
 
 
 def _steps(pieces: Pieces, directed: bool) -> Array:

@@ -11,16 +11,17 @@ from typing import Any
 
 from rayvec.cluster.costs import relative_compute
 from rayvec.cluster.needs import Workload
-from rayvec.options import Config
+from rayvec.jobs.request import Request
+from rayvec.options.sections import Config
 from rayvec.progress import Progress, counted
-from rayvec.runtime import Future, Runtime, WorkerLostError
+from rayvec.runtime import Runtime, WorkerLostError
 from rayvec.runtime.connection import PROCESS
-from rayvec.store.prepared import Corpus
 from rayvec.store.study import Study, Trial
 from rayvec.tuning.judge import Judge
 from rayvec.tuning.space import Space
 from rayvec.tuning.trial import TrialTask, run_trial
-from rayvec_workers.records import Array
+from rayvec_workers.errors import warn
+from rayvec_workers.shard_client import Future
 from rayvec_workers.storage.location import Location
 
 _USUAL_TRIALS = 20
@@ -46,11 +47,12 @@ def trial_folder(folder: Location, trial: Trial) -> Location:
     return folder / f"trial-{trial.number}"
 
 
-def run_options(config: Config, corpus: Corpus, trial: Trial, output: Location) -> dict[str, Any]:
-    """The options of a run with a trial's settings, on the prepared corpus."""
-    options = {k: v for k, v in config.given.items() if k not in vars(config.input)}
-    cuts = {name: vars(corpus.options)[name] for name in ("min_count", "max_vocab")}
-    return options | cuts | {"eval": (), "output": output.uri, **trial.settings}
+def request_for(search: Request, trial: Trial, output: Location, address: str | None) -> Request:
+    """Returns the request for a run with a trial's settings."""
+    config = search.config.changed(
+        "search", **trial.settings, output=output.uri, address=address, eval=()
+    )
+    return replace(search, config=config, questions=())
 
 
 def described(settings: dict[str, Any]) -> str:
@@ -62,9 +64,7 @@ class Search:
     study: Study
     space: Space
     judge: Judge
-    config: Config
-    corpus: Corpus
-    counts: Array
+    request: Request  # whose source is the corpus that the trials train on
     folder: Location
     address: str | None  # of `runtime`
     runtime: Runtime
@@ -87,7 +87,7 @@ class Search:
                 self.running.append((self._start(trial), trial))
             if not self.running:
                 return
-            done = self.runtime.first_done([it for it, _ in self.running]) if self.claim else 0
+            done = self.runtime.first_done([call for call, _ in self.running]) if self.claim else 0
             future, trial = self.running.pop(done)
             try:
                 self._record(self.runtime.get([future])[0] if self.claim else future)
@@ -95,13 +95,13 @@ class Search:
                 losses[trial.number] += 1
                 if losses[trial.number] > _MOST_LOSSES:
                     raise
-                self.progress.warn(f"Trial {trial.number} lost its worker, and is run again.")
+                warn(f"Trial {trial.number} lost its worker, and is run again.")
                 waiting.append(trial)
 
     def _slots(self) -> tuple[int, dict[str, float] | None]:
         """How many trials run at once, and what each claims. One that claims nothing runs from
         this process, as `train` would."""
-        options, nodes = self.config.cluster, self.runtime.nodes()
+        options, nodes = self.request.config.cluster, self.runtime.nodes()
         if self.runtime.name != "ray" or self.runtime.is_reserved or options.needs_actors:
             return 1, None
         if options.uses_gpus:
@@ -109,17 +109,19 @@ class Search:
         else:
             cpus = [int(node.cpus) for node in nodes]
             threads = options.threads or max(1, min(_MOST_THREADS, max(cpus), sum(cpus) // 2))
-            slots, claim = sum(it // threads for it in cpus), {"CPU": float(threads)}
+            slots, claim = sum(count // threads for count in cpus), {"CPU": float(threads)}
         return (slots, claim) if slots > 1 else (1, None)
 
     def _seconds_left(self) -> float | None:
-        _, budget = limits_of(self.config)
+        _, budget = limits_of(self.request.config)
         best, spent = self.study.best, time.monotonic() - self.began
         last_run = best.seconds if best and self.retrains else 0.0
         return budget and budget * (1 - _KEPT_FOR_THE_END) - spent - last_run
 
     def _cost(self, settings: dict[str, Any]) -> float:
-        corpus, options = self.corpus, replace(self.config.model, **settings)
+        corpus = self.request.source.corpus
+        assert corpus
+        options = replace(self.request.config.model, **settings)
         load = Workload.of(options, corpus.counts, corpus.account.tokens_kept, corpus.pieces)
         return options.epochs * load.kept_per_piece * relative_compute(load.model)
 
@@ -127,14 +129,14 @@ class Search:
         """The first proposal that there is time for."""
         trials, (most, budget), left = (
             self.study.trials,
-            limits_of(self.config),
+            limits_of(self.request.config),
             self._seconds_left(),
         )
         is_needed = self.study.best is None and not self.running  # whatever time it takes
         if len(trials) >= (most or len(trials) + 1) or (left and left < 0 and not is_needed):
             return None
         affordable = _MOST_COST * self._cost(self.space.start)
-        rates = [it.seconds / self._cost(it.settings) for it in trials if it.state == "finished"]
+        rates = [t.seconds / self._cost(t.settings) for t in trials if t.state == "finished"]
         if budget and left and rates:
             seconds = left
             if self.retrains and (best := self.study.best):  # if it wins, it is trained twice
@@ -149,15 +151,15 @@ class Search:
 
     def _start(self, trial: Trial) -> Future:
         self.progress.stage(f"trial {trial.number}: {described(trial.settings)}")
-        early = [it.early_score for it in self.study.trials if it.early_score is not None]
+        early = [t.early_score for t in self.study.trials if t.early_score is not None]
         may_stop = self.study.best is not None or bool(self.running)
-        options = run_options(self.config, self.corpus, trial, trial_folder(self.folder, trial))
-        options["address"] = PROCESS if self.claim else self.address
+        address = PROCESS if self.claim else self.address
+        request = request_for(self.request, trial, trial_folder(self.folder, trial), address)
         bar = (
             statistics.median(early) if early[_TRIALS_BEFORE_STOPPING - 1 :] and may_stop else None
         )
         seconds = self._seconds_left() if may_stop else None
-        task = TrialTask(trial, self.corpus.folder, options, self.judge, self.counts, bar, seconds)
+        task = TrialTask(trial, request, self.judge, bar, seconds)
         return self.runtime.submit(run_trial, task, self.claim) if self.claim else run_trial(task)
 
     def _record(self, trial: Trial) -> None:

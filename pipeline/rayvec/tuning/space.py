@@ -16,7 +16,7 @@ from optuna.distributions import (
 )
 from optuna.trial import TrialState, create_trial
 
-from rayvec.options import ModelOptions
+from rayvec.options.sections import ModelOptions
 from rayvec.store.study import Trial
 from rayvec_workers.method.generator import derive
 

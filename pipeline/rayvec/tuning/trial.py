@@ -4,28 +4,35 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, replace
-from typing import Any
 
-from rayvec.config import make_config
+from rayvec.jobs.request import Request
+from rayvec.jobs.run import Watcher
+from rayvec.jobs.train import train_as_requested
+from rayvec.model.loading import open_model
+from rayvec.model.trained import TrainedModel
+from rayvec.progress import SILENT
+from rayvec.runtime.connection import open_runtime
 from rayvec.store.study import Trial
-from rayvec.training.job import TrialRules, run_training
 from rayvec.tuning.judge import Judge
-from rayvec.vectors.loading import open_model
-from rayvec.vectors.model import Vectors
-from rayvec_workers.errors import DivergedError
-from rayvec_workers.records import Array
+from rayvec_workers.errors import DivergedError, warning_with
 from rayvec_workers.storage.location import Location
 
 
 @dataclass(frozen=True)
 class TrialTask:
     trial: Trial
-    corpus: Location
-    options: dict[str, Any]  # all of the run's, with its output
+    request: Request  # with the trial's settings and folder
     judge: Judge
-    counts: Array  # to rank by
     bar: float | None  # the early score that it must reach
     seconds: float | None  # after which it gives up
+
+
+def train_quietly(request: Request, watcher: Watcher) -> Location:
+    """Runs a part of a search, which has given the input's warnings once for all."""
+    with warning_with(show=lambda _: None):
+        return train_as_requested(
+            replace(request, began=time.monotonic()), SILENT, open_runtime, watcher
+        )
 
 
 class _CutShort(BaseException):
@@ -33,8 +40,7 @@ class _CutShort(BaseException):
 
 
 def run_trial(task: TrialTask) -> Trial:
-    began, trial, config = time.monotonic(), task.trial, make_config(task.options)
-    epochs = config.model.epochs
+    began, trial, epochs = time.monotonic(), task.trial, task.request.config.model.epochs
 
     def is_judged(epoch: int) -> bool:
         nonlocal trial
@@ -43,19 +49,17 @@ def run_trial(task: TrialTask) -> Trial:
             raise _CutShort
         return epoch == -(-epochs // 3) < epochs
 
-    def judge_early(_: object, vectors: Vectors) -> None:
+    def judge_early(_: object, model: TrainedModel) -> None:
         nonlocal trial
-        score = task.judge.score(vectors._stored, task.counts, early=True).score
+        score = task.judge.score(model, early=True).score
         trial = replace(trial, early_score=score)
         if task.bar is not None and score < task.bar:
             trial = replace(trial, state="poor")
             raise _CutShort
 
     try:
-        folder = run_training(
-            task.corpus, config, on_epoch=judge_early, trial=TrialRules(is_judged)
-        )
-        verdict = task.judge.score(open_model(folder), task.counts, early=False)
+        folder = train_quietly(task.request, Watcher(judge_early, is_judged, scores_itself=True))
+        verdict = task.judge.score(open_model(folder), early=False)
         trial = replace(trial, state="finished", **verdict._asdict())
     except DivergedError:
         trial = replace(trial, state="diverged")

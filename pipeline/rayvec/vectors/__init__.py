@@ -1,1 +1,1 @@
-"""Trained vectors: queries, evaluation and file formats. Nothing here starts Ray."""
+"""`rayvec.Vectors`: the front over a model, its evaluation and its exports. It starts no Ray."""

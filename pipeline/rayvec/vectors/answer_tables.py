@@ -10,20 +10,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rayvec.model.rows import CachedRows
+from rayvec.model.search import Queries, nearest
+from rayvec.model.trained import TrainedModel
 from rayvec.progress import SILENT, Progress
-from rayvec.readers.tokens import running_total
+from rayvec.recommend.histories import Histories
+from rayvec.recommend.recommender import Recommender
 from rayvec.store.token_columns import stored_type
-from rayvec.vectors.histories import Histories
-from rayvec.vectors.recommending import Recommender
-from rayvec.vectors.search import Queries, nearest
-from rayvec.vectors.stored import Rows, Stored
 from rayvec.vectors.targets import write_target
 from rayvec_workers.errors import RayvecError
-from rayvec_workers.records import Array
+from rayvec_workers.records import INPUT, Array
+from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
 
 _MOST_ANSWERS, _FEW_PAIRS = 10_000, 10**7  # a tiny model may list all its pairs
-_PAIRS_AT_ONCE, _TEXT_AT_ONCE = 2**21, 2**28
+PAIRS_AT_ONCE, TEXT_AT_ONCE = 2**21, 2**28
 _QUERIES_AT_ONCE = 2**13  # enough to repay a scan of the rows, and few enough to show progress
 
 # From the answers wanted for each token, and the tokens to take at once: (ids, scores) in order.
@@ -31,9 +32,10 @@ Answers = Callable[[int, int], Iterable[tuple[Array, Array]]]
 
 
 def export_neighbors(
-    model: Stored, rows: Rows, path: Location, count: int, progress: Progress = SILENT
+    model: TrainedModel, path: Location, count: int, progress: Progress = SILENT
 ) -> None:
     """The columns are `token`, and the lists `neighbors` and `cosines`."""
+    rows = CachedRows(model.tables[INPUT])
 
     def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
         start = 0
@@ -47,7 +49,7 @@ def export_neighbors(
 
 
 def export_recommendations(
-    model: Stored, path: Location, count: int, progress: Progress = SILENT
+    model: TrainedModel, path: Location, count: int, progress: Progress = SILENT
 ) -> None:
     """The columns are `token`, and the lists `recommendations` and `scores`."""
     recommender, words = Recommender.of(model), len(model.tokens)
@@ -61,7 +63,7 @@ def export_recommendations(
 
 
 def _write(
-    model: Stored,
+    model: TrainedModel,
     path: Location,
     names: tuple[str, str],
     count: int,
@@ -80,7 +82,7 @@ def _write(
     count, kind = min(count, len(tokens) - 1), stored_type(tokens.type)
     schema = pa.schema({"token": kind, names[0]: pa.list_(kind), names[1]: pa.list_(pa.float32())})
     longest = 8 if kind == pa.int64() else max(1, pc.max(pc.binary_length(tokens)).as_py())
-    step = max(1, min(_PAIRS_AT_ONCE, _TEXT_AT_ONCE // longest) // max(1, count))
+    step = max(1, min(PAIRS_AT_ONCE, TEXT_AT_ONCE // longest) // max(1, count))
 
     def fill(file: BinaryIO) -> None:
         with pq.ParquetWriter(file, schema) as writer:

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rayvec.corpus.new_text import Splitter
-from rayvec.readers.tokens import Tokens
-from rayvec.vectors.lookup import Lookup
-from rayvec_workers.errors import RayvecError, shown
+from rayvec.input.meaning.tokens import Tokens
+from rayvec.model.tokens import Lookup
+from rayvec_workers.errors import RayvecError, shown, warn
 from rayvec_workers.records import Array
 from rayvec_workers.rows import blocks
 
-_TEXTS_AT_ONCE = 4096
-_SUMMED_BYTES = 2**21  # of rows at once: few enough to stay in the cache
+TEXTS_AT_ONCE = 4096
+SUMMED_BYTES = 2**21  # of rows at once: few enough to stay in the cache
 
 
 def embed(texts: Iterable[Any], splitter: Splitter, lookup: Lookup) -> Array:
     dim = lookup.rows.dim
     entries, parts, known = iter(_column(texts)), [np.zeros((0, dim), np.float32)], 0
-    while some := list(itertools.islice(entries, _TEXTS_AT_ONCE)):
+    while some := list(itertools.islice(entries, TEXTS_AT_ONCE)):
         parts.append(means := np.zeros((len(some), dim), np.float32))
         kinds = np.array([_kind(entry) for entry in some])
         for kind, split in (("text", splitter.of_texts), ("list", splitter.of_lists)):
@@ -32,10 +31,9 @@ def embed(texts: Iterable[Any], splitter: Splitter, lookup: Lookup) -> Array:
                 known += count
     whole = np.concatenate(parts)
     if len(whole) > 1 and not known:
-        warnings.warn(
+        warn(
             "None of these texts has a known token, so all their vectors are zero. Give each as "
-            "one string, or as a list of single tokens.",
-            stacklevel=4,
+            "one string, or as a list of single tokens."
         )
     return whole
 
@@ -47,7 +45,7 @@ def _column(texts: Any) -> Iterable[Any]:
         (name,) = getattr(texts, "column_names", texts.columns)
         texts = texts[name]
     if isinstance(texts, np.ndarray) and texts.shape[1:] == (1,):  # a column, in scikit-learn
-        return [[it] if isinstance(it, int) else it for it in texts[:, 0].tolist()]
+        return [[cell] if isinstance(cell, int) else cell for cell in texts[:, 0].tolist()]
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise RayvecError(f"embed takes a list of texts, not {shown(texts)}. Put it in a list.")
     for method in ("to_pylist", "to_list"):  # Arrow's own iterator gives scalars
@@ -72,7 +70,7 @@ def _means(tokens: Tokens, lookup: Lookup) -> tuple[Array, int]:
     known = is_known[tokens.ids]
     lines = np.repeat(np.arange(len(tokens.breaks)), np.diff(tokens.breaks, prepend=0))[known]
     places, sums = tokens.ids[known], np.zeros((len(tokens.breaks), values.shape[1]))
-    for part in blocks(len(lines), values.shape[1], _SUMMED_BYTES):
+    for part in blocks(len(lines), values.shape[1], SUMMED_BYTES):
         firsts = np.flatnonzero(np.diff(lines[part], prepend=-1))
         sums[lines[part][firsts]] += np.add.reduceat(values[places[part]], firsts)
     return sums / np.bincount(lines, minlength=len(sums)).clip(1)[:, None], len(lines)

@@ -9,11 +9,13 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from rayvec.vectors.formats.fasttext import fasttext_tokens, write_fasttext
-from rayvec.vectors.formats.parquet import write_parquet
-from rayvec.vectors.formats.safetensors import write_safetensors
-from rayvec.vectors.formats.word2vec import writable_tokens, write_word2vec
-from rayvec.vectors.stored import Rows, Stored
+from rayvec.model.formats.fasttext import fasttext_tokens, write_fasttext
+from rayvec.model.formats.parquet import write_parquet
+from rayvec.model.formats.safetensors import write_safetensors
+from rayvec.model.formats.word2vec import writable_tokens, write_word2vec
+from rayvec.model.rows import Rows
+from rayvec.model.trained import TrainedModel
+from rayvec.recommend.recommender import Recommender
 from rayvec.vectors.targets import write_target
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, OUTPUT, Array
@@ -41,12 +43,10 @@ class _MeanRows:
         return (self.inputs.take(ids) + self.outputs.take(ids)) / 2
 
 
-def chosen_rows(model: Stored, which: str) -> Rows:
+def chosen_rows(model: TrainedModel, which: str) -> Rows:
     if which not in ("input", "output", "mean", "items"):
         raise RayvecError(f"--vectors must be input, output, mean or items, not {shown(which)}.")
     if which == "items":
-        from rayvec.vectors.recommending import Recommender
-
         return Recommender.of(model).items
     if which == "input":
         return model.tables[INPUT]
@@ -63,7 +63,11 @@ def chosen_rows(model: Stored, which: str) -> Rows:
 
 
 def export(
-    model: Stored, path: Location, which: str = "input", escape: bool = False, format: str = "auto"
+    model: TrainedModel,
+    path: Location,
+    which: str = "input",
+    escape: bool = False,
+    format: str = "auto",
 ) -> None:
     if format not in FORMATS:
         raise RayvecError(f"--format must be one of {', '.join(FORMATS)}, not {shown(format)}.")

@@ -1,37 +1,35 @@
-"""`rayvec.Vectors`."""
+"""`rayvec.Vectors` and `rayvec.load`. Users' pickles name this module, so the class must stay in
+it."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import importlib
 import itertools
 import math
 import numbers
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from rayvec.keywords import speaking_of_keywords
-from rayvec.vectors.cached import CachedRows, gathered
+from rayvec.corpus.new_text import Splitter
+from rayvec.model.loading import open_model
+from rayvec.model.rows import CachedRows, gathered
+from rayvec.model.search import Queries, nearest, unit
+from rayvec.model.tokens import Lookup, Token, TokenIndex
+from rayvec.model.trained import TrainedModel
+from rayvec.options.given import Given
+from rayvec.options.keywords import speaking_of_keywords
+from rayvec.recommend.histories import Histories
+from rayvec.recommend.recommender import Recommender
+from rayvec.vectors.embedding import embed
 from rayvec.vectors.export import chosen_rows, export
-from rayvec.vectors.lookup import Lookup
 from rayvec.vectors.pickling import model_of_state, state_of
-from rayvec.vectors.search import Queries, nearest, unit
-from rayvec.vectors.stored import Stored
-from rayvec.vectors.tokens import Token, TokenIndex
-from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.errors import RayvecError, needed, shown, warn
 from rayvec_workers.records import INPUT, Array
 from rayvec_workers.storage.location import Location
-
-if TYPE_CHECKING:
-    from rayvec.vectors.evaluation import Score
-    from rayvec.vectors.histories import Histories
-    from rayvec.vectors.recommending import Recommender
 
 Term: TypeAlias = Token | Array | tuple[Token | Array, float]
 Terms: TypeAlias = Term | Iterable[Term]
@@ -58,7 +56,10 @@ def _weighted(terms: Any) -> list[tuple[Any, float]]:
         )
 
     alone = is_pair(terms) and not isinstance(terms[1], numbers.Integral)
-    pairs = [tuple(it) if is_pair(it) else (it, 1) for it in ([terms] if alone else _listed(terms))]
+    pairs = [
+        tuple(term) if is_pair(term) else (term, 1)
+        for term in ([terms] if alone else _listed(terms))
+    ]
     for term, weight in pairs:
         if not math.isfinite(weight):
             raise RayvecError(f"The weight of {shown(term)} must be a finite number, not {weight}.")
@@ -71,15 +72,6 @@ def _check_counts(**values: Any) -> None:
             raise RayvecError(f"{name} must be a whole number from 1, not {shown(value)}.")
 
 
-def _needed(module: str, package: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise RayvecError(
-            f"This needs {package}. Install it with `pip install {package}`."
-        ) from error
-
-
 class Vectors:
     """Trained vectors, from `rayvec.train` or `rayvec.load`. Rows are read as they are needed.
 
@@ -89,14 +81,14 @@ class Vectors:
 
     _temporary: object = None  # a folder that must live as long as these vectors
 
-    def __init__(self, stored: Stored) -> None:
-        self._stored, self._index = stored, TokenIndex(stored.tokens, stored.input_options)
-        self._rows = CachedRows(stored.tables[INPUT])
-        self._lookup = Lookup(self._index, self._rows, stored.subwords)
+    def __init__(self, model: TrainedModel) -> None:
+        self._model, self._index = model, TokenIndex(model.tokens, model.input_options)
+        self._rows = CachedRows(model.tables[INPUT])
+        self._lookup = Lookup(self._index, self._rows, model.subwords)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the vectors themselves, and needs no file."""
-        return state_of(self._stored)
+        return state_of(self._model)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Vectors.__init__(self, model_of_state(state))
@@ -115,32 +107,32 @@ class Vectors:
 
     @property
     def dim(self) -> int:
-        return self._stored.dim
+        return self._model.dim
 
     @functools.cached_property
     def tokens(self) -> list[Token]:
         """In the order of the rows: for a run by falling count, and then any only listed."""
-        return self._stored.tokens.to_pylist()
+        return self._model.tokens.to_pylist()
 
     @property
     def counts(self) -> Array | None:
         """Each token's count, unless the file had none."""
-        return self._stored.counts
+        return self._model.counts
 
     @functools.cached_property
     def report(self) -> dict[str, Any] | None:
         """The content of the run's report.json. A vector file has none."""
-        return self._stored.report()
+        return self._model.run.report() if self._model.run else None
 
     def __len__(self) -> int:
-        return len(self._stored.tokens)
+        return len(self._model.tokens)
 
     def __iter__(self) -> Iterator[Token]:
         return iter(self.tokens)
 
     def __contains__(self, token: object) -> bool:
         """Whether the token was seen in training. Others may have a vector too."""
-        return bool(0 <= self._index.find([token])[0] < self._stored.words)
+        return bool(0 <= self._index.find([token])[0] < self._model.words)
 
     def __getitem__(self, tokens: Token | Iterable[Token]) -> Array:
         """A token's vector; for several tokens, a matrix."""
@@ -185,7 +177,7 @@ class Vectors:
     def _named(self, ids: Array, scores: Array) -> list[Neighbors]:
         real = scores > -np.inf
         pairs = zip(
-            self._stored.tokens.take(ids[real]).to_pylist(), scores[real].tolist(), strict=True
+            self._model.tokens.take(ids[real]).to_pylist(), scores[real].tolist(), strict=True
         )
         return [list(itertools.islice(pairs, count)) for count in real.sum(axis=1).tolist()]
 
@@ -199,10 +191,7 @@ class Vectors:
         histories = self._histories([tokens := _listed(history)])
         answers = self._named(*self._recommender.best(histories, topn))[0]
         if tokens and not len(histories.items):
-            warnings.warn(
-                f"No token of {shown(tokens)} is known, so these are the most frequent tokens.",
-                stacklevel=3,
-            )
+            warn(f"No token of {shown(tokens)} is known, so these are the most frequent tokens.")
         return answers
 
     @speaking_of_keywords()
@@ -222,8 +211,6 @@ class Vectors:
         return self._recommender.queries(self._histories(histories))
 
     def _histories(self, histories: Iterable[Any]) -> Histories:
-        from rayvec.vectors.histories import Histories
-
         lists = [_listed(history) for history in _listed(histories)]
         tokens = list(itertools.chain(*lists))
         for token in tokens:
@@ -233,9 +220,7 @@ class Vectors:
 
     @functools.cached_property
     def _recommender(self) -> Recommender:
-        from rayvec.vectors.recommending import Recommender
-
-        return Recommender.of(self._stored)
+        return Recommender.of(self._model)
 
     def analogy(self, a: Token, b: Token, c: Token, topn: int = 10) -> Neighbors:
         """a is to b as c is to what."""
@@ -277,15 +262,11 @@ class Vectors:
 
         Texts are split as `tokenize` splits them.
         """
-        from rayvec.vectors.embedding import embed
-
         return embed(texts, self._splitter, self._lookup)
 
     @functools.cached_property
-    def _splitter(self) -> Any:
-        from rayvec.corpus.new_text import Splitter
-
-        return Splitter(self._stored.input_options, self._stored.phrases())
+    def _splitter(self) -> Splitter:
+        return Splitter(self._model.input_options, self._model.phrases())
 
     @speaking_of_keywords()
     def evaluate(
@@ -303,41 +284,13 @@ class Vectors:
         For sessions, recall is at each `topn`. Given the training input as `train`, it also
         scores popularity and co-occurrence counts.
         """
-        (score,) = self._scores([file], restrict_vocab, kind, _listed(topn), train, options)
-        return dataclasses.asdict(score)
-
-    def _scores(
-        self,
-        files: Sequence[str | os.PathLike[str]],
-        limit: int | None,
-        kind: str,
-        depths: Sequence[int],
-        train: Any,
-        options: dict[str, Any],
-    ) -> list[Score]:
-        from rayvec.vectors.evaluation import evaluate
-        from rayvec.vectors.questions import NextItems, read_questions, session_options
-
-        for depth in depths or [0]:
+        for depth in (depths := _listed(topn)) or [0]:
             _check_counts(topn=depth)
-        model, scores = self._stored, []
-        settings = model.spec.model if model.spec else None
-        reading = session_options(model.input_options, options)
-        with contextlib.ExitStack() as stack:
-            if train is not None:
-                from rayvec.vectors.training_input import baselines_from
+        from rayvec.evaluation.evaluator import score_files  # it is slow to load
 
-                trained = model.input_options if model.spec else reading
-                baselines = stack.enter_context(baselines_from(train, trained))
-            for file in files:
-                questions, others = read_questions(Location.of(file), reading, kind, settings), {}
-                if isinstance(questions, NextItems):
-                    if model.predicting_rows and limit is None:
-                        cases = questions.cases(model.tokens)
-                        others["recommend"] = self._recommender.places(cases, max(depths))
-                    others |= {} if train is None else baselines(questions)
-                scores.append(evaluate(model, self._rows, questions, limit, others, depths))
-        return scores
+        given = Given.of("eval", options)
+        (score,) = score_files(self._model, [file], kind, restrict_vocab, depths, train, given)
+        return dataclasses.asdict(score)
 
     @speaking_of_keywords()
     def export(
@@ -353,16 +306,16 @@ class Vectors:
         `escape` percent-encodes the tokens that a word2vec file cannot hold. `format="fasttext"`
         writes fastText's own .bin, with the subwords.
         """
-        export(self._stored, Location.of(path), vectors, escape, format)
+        export(self._model, Location.of(path), vectors, escape, format)
 
     @speaking_of_keywords()
     def to_numpy(self, vectors: str = "input") -> Array:
         """All the rows, in the order of `tokens`."""
-        return gathered(chosen_rows(self._stored, vectors))
+        return gathered(chosen_rows(self._model, vectors))
 
     def to_gensim(self, vectors: str = "input") -> Any:
         """A `KeyedVectors`. Integer ids become strings, as gensim takes integers for rows."""
-        keyed = _needed("gensim.models", "gensim").KeyedVectors(self.dim)
+        keyed = needed("gensim.models").KeyedVectors(self.dim)
         keyed.add_vectors(list(map(str, self.tokens)), self.to_numpy(vectors))
         if self.counts is not None:
             keyed.expandos["count"] = self.counts.copy()
@@ -370,5 +323,11 @@ class Vectors:
 
     def to_torch(self, vectors: str = "input", freeze: bool = True) -> Any:
         """An `nn.Embedding` whose row i is the vector of `tokens[i]`."""
-        torch = _needed("torch", "torch")
+        torch = needed("torch")
         return torch.nn.Embedding.from_pretrained(torch.from_numpy(self.to_numpy(vectors)), freeze)
+
+
+@speaking_of_keywords()
+def load(path: str | os.PathLike[str]) -> Vectors:
+    """Loads a run's folder, or a word2vec, fastText, Parquet or safetensors file."""
+    return Vectors(open_model(Location.of(path)))

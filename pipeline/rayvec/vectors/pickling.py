@@ -10,20 +10,22 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from rayvec.corpus.subwords import Subwords
+from rayvec.corpus.phrase_table import Phrase
+from rayvec.model.composed import SubwordRows
+from rayvec.model.rows import HeldRows, gathered
+from rayvec.model.subwords import Subwords
+from rayvec.model.trained import RunDetails, TrainedModel
+from rayvec.options.tokenizer_names import tokenizer_name
 from rayvec.store.ranking import Ranking
 from rayvec.store.specs import RunSpec
-from rayvec.tokenizer_names import tokenizer_name
-from rayvec.vectors.cached import gathered
-from rayvec.vectors.composed import SubwordRows
-from rayvec.vectors.stored import HeldRows, Stored
 from rayvec_workers.errors import RayvecError
 
 _VERSION = 4
 
 
-def state_of(model: Stored) -> dict[str, Any]:
-    nodes, ranking, held = model.nodes(), model.ranking(), model.subwords()
+def state_of(model: TrainedModel) -> dict[str, Any]:
+    run, held = model.run, model.subwords
+    ranking = run and run.ranking()
     return {
         "version": _VERSION,
         "path": str(model.path),
@@ -32,9 +34,9 @@ def state_of(model: Stored) -> dict[str, Any]:
         "tables": [gathered(rows) for rows in model.tables],
         "spec": model.spec.to_json() if model.spec else None,
         "phrases": [dataclasses.asdict(phrase) for phrase in model.phrases()],
-        "report": model.report(),
-        "tokenizer": _or_none(pickle.dumps, model.tokenizer),
-        "nodes": gathered(nodes) if nodes else None,
+        "report": run and run.report(),
+        "tokenizer": _or_none(pickle.dumps, run and run.tokenizer),
+        "nodes": gathered(run.nodes) if run and run.nodes else None,
         "ranking": ranking.to_json() if ranking else None,
         "listed": model.listed,
         "subwords": held and (vars(held.subwords), held.buckets, gathered(held.rows)),
@@ -49,31 +51,33 @@ def _or_none(convert: Callable[[Any], Any], tokenizer: Any) -> Any:
     return None
 
 
-def model_of_state(state: dict[str, Any]) -> Stored:
-    from rayvec.corpus.phrase_table import Phrase
-
+def model_of_state(state: dict[str, Any]) -> TrainedModel:
     if state["version"] > _VERSION:
         raise RayvecError("These vectors were pickled by a newer rayvec. Upgrade this one.")
-    spec = state["spec"] and RunSpec.from_json(state["spec"])
-    tokenizer = _or_none(pickle.loads, state["tokenizer"])
-    if tokenizer and tokenizer_name(tokenizer) != spec.input.tokenizer:  # another of that name
-        tokenizer = None
-    nodes, ranking = state.get("nodes"), Ranking.from_json(state.get("ranking"))
     held = None
     if state.get("subwords"):
         lengths, buckets, values = state["subwords"]
-        held = SubwordRows(Subwords(**lengths), buckets, HeldRows(values))
-    return Stored(
+        held = SubwordRows(Subwords(**lengths), lambda: (buckets, HeldRows(values)))
+    return TrainedModel(
         state["path"],
         state["tokens"],
         state["counts"],
         [HeldRows(values) for values in state["tables"]],
-        spec=spec,
-        phrases=[Phrase(**phrase) for phrase in state["phrases"]].copy,
-        report=functools.partial(copy.deepcopy, state["report"]),
-        tokenizer=tokenizer,
-        nodes=lambda: None if nodes is None else HeldRows(nodes),
-        ranking=lambda: ranking,
         listed=state.get("listed", 0),
-        subwords=lambda: held,
+        subwords=held,
+        run=state["spec"] and _details_of(state),
+    )
+
+
+def _details_of(state: dict[str, Any]) -> RunDetails:
+    spec, tokenizer = RunSpec.from_json(state["spec"]), _or_none(pickle.loads, state["tokenizer"])
+    if tokenizer and tokenizer_name(tokenizer) != spec.input.tokenizer:  # another of that name
+        tokenizer = None
+    return RunDetails(
+        spec,
+        None if state.get("nodes") is None else HeldRows(state["nodes"]),
+        functools.partial(Ranking.from_json, state.get("ranking")),
+        [Phrase(**phrase) for phrase in state["phrases"]].copy,
+        functools.partial(copy.deepcopy, state["report"]),
+        tokenizer,
     )

@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from rayvec.model.trained import TrainedModel
 from rayvec.store import runs
 from rayvec.store.manifests import is_manifest
 from rayvec.store.runs import Run
 from rayvec.store.written import is_in_result
-from rayvec.vectors.stored import Stored
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.local_files import remove_abandoned
 from rayvec_workers.storage.location import Location
@@ -21,7 +21,7 @@ from rayvec_workers.storage.retries import best_effort
 _MOST_COPIED_BYTES = 5 * 10**9  # S3 moves an object by a copy, which may be no larger
 
 
-def write_target(path: Location, model: Stored, fill: Callable[[BinaryIO], None]) -> None:
+def write_target(path: Location, model: TrainedModel, fill: Callable[[BinaryIO], None]) -> None:
     _check(path, model)
     pa.default_memory_pool().release_unused()  # what loading the tokens left
     if path.is_local:
@@ -49,7 +49,7 @@ def write_target(path: Location, model: Stored, fill: Callable[[BinaryIO], None]
             detour.remove()
 
 
-def _check(path: Location, model: Stored) -> None:
+def _check(path: Location, model: TrainedModel) -> None:
     if path.is_folder():
         raise RayvecError(f"{path} is a folder. Name a file.")
     # Any Parquet file in a folder of parts would be read as one of them.
@@ -73,16 +73,16 @@ def _check(path: Location, model: Stored) -> None:
         raise RayvecError(f"{path} is the input of {whose}. Name another file.")
 
 
-def _scored_files(model: Stored) -> list[dict[str, Any]]:
-    """The files of --eval. Before format version 4, only the report names them."""
-    is_older = model.spec and model.spec.from_data is None
-    epochs = ((is_older and model.report()) or {}).get("epochs", [{}])
-    return [{"files": 1, "first_files": [[it["name"]]]} for it in epochs[-1].get("eval", [])]
+def _scored_files(model: TrainedModel) -> list[dict[str, Any]]:
+    """Returns the files of --eval. Before format version 4, only the report names them."""
+    report = model.run.report() if model.run and not model.run.spec.also_read else None
+    scores = (report or {}).get("epochs", [{}])[-1].get("eval", [])
+    return [{"files": 1, "first_files": [[score["name"]]]} for score in scores]
 
 
-def _run_of(model: Stored) -> Run | None:
+def _run_of(model: TrainedModel) -> Run | None:
     """The run that a model is from, also if only one of its folders or parts was loaded."""
-    for table in (it.parent for file in model.files[:1] for it in (file, file.real)):
+    for table in (name.parent for file in model.files[:1] for name in (file, file.real)):
         if table.name in runs.TABLE_FOLDERS and is_manifest(table.parent / runs.MANIFEST, "run"):
             return Run.open(table.parent)
     return None

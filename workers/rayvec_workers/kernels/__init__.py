@@ -8,10 +8,6 @@ from typing import TYPE_CHECKING, Protocol
 
 from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Model, Tally
 
-if TYPE_CHECKING:
-    from rayvec_workers.method.examples import Objective
-    from rayvec_workers.threads import Threads
-
 
 @dataclass(frozen=True)
 class Backend:
@@ -38,26 +34,3 @@ class Kernel(Protocol):
 
     def read(self, table: int, ids: Array) -> Array:
         """Some of the model's rows as they are now."""
-
-
-def make_kernel(
-    backend: Backend, model: Model, counts: Array, objective: Objective, threads: Threads
-) -> Kernel:
-    """Makes a backend's kernel. It imports no other, as torch alone costs seconds."""
-    if backend.name == "numba":
-        from rayvec_workers.kernels.cpu.train import CpuKernel
-
-        return CpuKernel(objective, threads)
-    import torch
-
-    from rayvec_workers.kernels.gpu.device import DeviceKernel, open_device
-
-    torch.set_num_threads(threads.count)
-    device = open_device(backend, model)
-    if backend.name == "triton":
-        from rayvec_workers.kernels.gpu.triton_engine import engine_for
-
-        return DeviceKernel(engine_for(device), device, model, counts, objective)
-    from rayvec_workers.kernels.gpu.torch_engine import TORCH
-
-    return DeviceKernel(TORCH, device, model, counts, objective)

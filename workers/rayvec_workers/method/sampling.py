@@ -6,7 +6,7 @@ import numpy as np
 
 from rayvec_workers.records import SHARING_BITS, Array
 
-_SURE_DRAWS = 3  # a word that is expected so often is missed one time in twenty
+SURE_DRAWS = 3  # a word that is expected so often is missed one time in twenty
 
 
 class Limits(NamedTuple):
@@ -37,7 +37,7 @@ def draws_per_token(negative: int) -> float:
 
 def draws_every_word(tokens: float, negative: int, least_chance: float) -> bool:
     """Whether nearly every word will be a negative of one of so many tokens."""
-    return tokens * draws_per_token(negative) * least_chance >= _SURE_DRAWS
+    return tokens * draws_per_token(negative) * least_chance >= SURE_DRAWS
 
 
 def keep_probability(counts: Array, threshold: float, rule: str, total: int | None = None) -> Array:

@@ -139,7 +139,7 @@ class Location:
         if store:
             store.has_answered = True
 
-    def _retried(self, verb: str, operation: Callable[[pafs.FileSystem, str], Result]) -> Result:
+    def retried(self, verb: str, operation: Callable[[pafs.FileSystem, str], Result]) -> Result:
         def attempt() -> Result:
             with self._explained(verb):
                 return operation(*self._resolve())
@@ -147,7 +147,7 @@ class Location:
         return retry(OutageError, attempt)
 
     def _info(self) -> pafs.FileInfo:
-        return self._retried("read", lambda filesystem, path: filesystem.get_file_info(path))
+        return self.retried("read", lambda filesystem, path: filesystem.get_file_info(path))
 
     def exists(self) -> bool:
         return bool(self._info().type != pafs.FileType.NotFound)
@@ -169,7 +169,7 @@ class Location:
             return [(info.path[len(path) :].strip("/"), info) for info in infos]
 
         try:
-            return [(name, info) for name, info in self._retried("read", listing) if name]
+            return [(name, info) for name, info in self.retried("read", listing) if name]
         except UnicodeDecodeError as error:
             raise RayvecError(
                 f"The name {error.object!r} is not UTF-8. Rename that file."
@@ -213,7 +213,7 @@ class Location:
         return None
 
     def _open(self) -> pa.NativeFile:
-        return self._retried("read", self._opened)
+        return self.retried("read", self._opened)
 
     def _opened(self, filesystem: pafs.FileSystem, path: str) -> pa.NativeFile:
         file = filesystem.open_input_file(path)
@@ -222,7 +222,7 @@ class Location:
         return file
 
     def _read_at(self, file: pa.NativeFile, count: int, offset: int) -> bytes:
-        return self._retried("read", lambda *_: file.read_at(count, offset))
+        return self.retried("read", lambda *_: file.read_at(count, offset))
 
     @contextlib.contextmanager
     def open(self) -> Iterator[pa.NativeFile]:
@@ -239,7 +239,7 @@ class Location:
             with self._opened(filesystem, path) as file:
                 return file.read_buffer()
 
-        return self._retried("read", whole)
+        return self.retried("read", whole)
 
     def read_range(self, start: int, stop: int) -> bytes:
         """Part of a file whose name is never used for other content."""
@@ -278,7 +278,7 @@ class Location:
         """Makes this folder. The driver does so before a worker writes there, as NFS remembers a
         failed look-up for up to a minute, and so would hide a folder that a worker made."""
         if self.is_local:
-            self._retried("write", lambda _, path: os.makedirs(path, exist_ok=True))
+            self.retried("write", lambda _, path: os.makedirs(path, exist_ok=True))
         return self
 
     def write_with(
@@ -303,7 +303,7 @@ class Location:
                 raise
 
         self.parent.make_folder()
-        return self._retried("write", attempt)
+        return self.retried("write", attempt)
 
     def write(self, data: Any, durable: bool = True) -> None:
         """Writes bytes. If that fails, an older file stays as it was."""
@@ -315,7 +315,7 @@ class Location:
         if self.is_local:
             self.write_with(lambda file: file.write(data), durable)
         else:
-            self._retried("write", attempt)
+            self.retried("write", attempt)
 
     def write_json(self, value: Any, durable: bool = True) -> None:
         self.write(json.dumps(value, indent=1, allow_nan=False).encode() + b"\n", durable)
@@ -335,7 +335,7 @@ class Location:
             filesystem.delete_file(source)
 
         target.parent.make_folder()
-        target._retried("write", attempt)
+        target.retried("write", attempt)
 
     def remove(self) -> None:
         """Removes this file, link or folder, if it is there."""
@@ -349,7 +349,7 @@ class Location:
                 elif info.type == pafs.FileType.Directory:
                     filesystem.delete_dir(path)
 
-        self._retried("write", attempt)
+        self.retried("write", attempt)
 
     def remove_if_empty(self) -> None:
         """Removes a folder that holds nothing. A link to one, or a mount point, stays."""

@@ -7,13 +7,18 @@ import os
 import random
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from typing import TypeVar
 
-from rayvec_workers.errors import RayvecError, StorageTimeoutError, printable, shown
+from rayvec_workers.errors import (
+    RayvecError,
+    StorageTimeoutError,
+    shown,
+    warn,
+    warning_with,
+)
 
 Result = TypeVar("Result")
 
@@ -22,13 +27,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0
 
 _waits = ContextVar("waits", default=True)
 _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
-
-
-def _warn_in_python(text: str) -> None:
-    warnings.warn(printable(text), stacklevel=2)
-
-
-_warn: ContextVar[Callable[[str], None]] = ContextVar("warn", default=_warn_in_python)
 
 
 def limit_seconds() -> float:
@@ -56,7 +54,7 @@ def retry(kind: type[RayvecError], operation: Callable[[], Result]) -> Result:
                 raise
             if deadline is None:
                 deadline = time.monotonic() + limit
-                _warn.get()(f"{error} Trying again for up to {limit:g} s.")
+                warn(f"{error} Trying again for up to {limit:g} s.")
             if (left := deadline - time.monotonic()) <= 0:
                 raise StorageTimeoutError(
                     f"{error} Gave up after {limit:g} s ({VARIABLE}). "
@@ -84,7 +82,7 @@ def cancelled_by(event: threading.Event) -> Iterator[None]:
     storage raises. Like a task on Ray, it waits for storage in silence."""
     token = _cancelled.set(event)
     try:
-        with warnings_to(lambda _: None):
+        with warning_with(show=lambda _: None):
             yield
     finally:
         _cancelled.reset(token)
@@ -94,13 +92,3 @@ def raise_if_cancelled() -> None:
     """For a task that may go long without using storage. A clean-up is never cancelled."""
     if (event := _cancelled.get()) and event.is_set() and _waits.get():
         raise CancelledError
-
-
-@contextlib.contextmanager
-def warnings_to(warn: Callable[[str], None]) -> Iterator[None]:
-    """Who is told, in this thread, that a wait begins."""
-    token = _warn.set(warn)
-    try:
-        yield
-    finally:
-        _warn.reset(token)

@@ -29,7 +29,7 @@ _LEAST_STIFFNESS = 1.0  # fresh rows are tiny, but grow within a wave
 # at once. Rows far past x = 1 lose nothing by taking only a part of their step.
 _HOT, _MOST_MARGIN = 4.0, 8.0
 _SAMPLES = 1024  # of rows, for λ
-_RAREST = 2**15  # a row with less than one in so many of a wave's tokens keeps its whole step
+RAREST = 2**15  # a row with less than one in so many of a wave's tokens keeps its whole step
 
 
 class _Shares(NamedTuple):
@@ -63,7 +63,7 @@ class Damping:
             noise *= model.negative
             self.noise = torch.tensor(noise, dtype=torch.float32, device=device)
             self.drawn_noise = torch.tensor(drawn, device=device)
-            self.hot_noise = torch.tensor(np.flatnonzero(noise * _RAREST >= 1), device=device)
+            self.hot_noise = torch.tensor(np.flatnonzero(noise * RAREST >= 1), device=device)
         sizes = (len(counts), len(counts) - self.hierarchical)
         self._factors = [torch.ones(size, device=device) for size in sizes]
         self._free = [torch.ones(size, dtype=torch.bool, device=device) for size in sizes]
@@ -97,7 +97,7 @@ class Damping:
 
     def _of_negatives(self, wave: Wave) -> list[_Shares]:
         ordered = wave.tokens.sort().values
-        words = _evenly(ordered, min(len(ordered), _RAREST))
+        words = _evenly(ordered, min(len(ordered), RAREST))
         ids = torch.cat([words, self.hot_noise])
         shares = _share_within(ordered, ids, ids + 1)
         drawn = torch.cat([_evenly(words, _SAMPLES - len(self.drawn_noise)), self.drawn_noise])
@@ -110,7 +110,7 @@ class Damping:
         """In the order of the tree's leaves, the tokens below any node lie together."""
         (first, stop), inner = self.ranges, self.model.vocabulary_size - 1
         ordered, order = first[wave.tokens + inner].sort()
-        words = wave.tokens[_evenly(order, min(len(order), _RAREST))]
+        words = wave.tokens[_evenly(order, min(len(order), RAREST))]
         path = [words + inner]
         for _ in range(self.objective.host.most_outputs):  # the root's link leads to itself
             path.append(self.objective.tree[path[-1]] >> 1)

@@ -1,0 +1,1 @@
+"""Scoring a model on analogies, rated pairs, sessions or edges. Start at `evaluator.py`."""

@@ -1,0 +1,205 @@
+"""What sentences, events, edges and attributes share as they are taken from tables."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import operator
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec.input.bytes import OpenFile
+from rayvec.input.findings import Findings
+from rayvec.input.meaning.ids import endings_in, ids_from_text
+from rayvec.input.meaning.tokens import Words
+from rayvec.input.tables import Format, TableRows
+from rayvec.input.tables.arrow_types import characters_of, unwrapped
+from rayvec.input.tables.cells import MARKERS, OF_DATABASES
+from rayvec.input.tables.dialect import Dialect
+from rayvec.input.tables.formats import format_of, table_formats
+from rayvec.input.tables.labels import ColumnLabel, find_column
+from rayvec.options.sections import InputOptions
+from rayvec_workers.errors import RayvecError, shown
+
+# Words; or events, with the columns `item`, `session` and perhaps `order`; or rows of attributes.
+InputBatch: TypeAlias = Words | pa.RecordBatch
+
+NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
+INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")  # as pandas and R save their row numbers
+_GROUPED = r"^\d{1,3}([,\x{a0}]\d{3})+$"
+_SLICE_BYTES = 8 * 2**20
+
+
+class Column(NamedTuple):
+    values: pa.Array
+    label: ColumnLabel
+    looks_like: pa.DataType | None = None  # only a CSV's column has this; its values are text
+
+
+@dataclass
+class Meaning(abc.ABC):
+    """Reads one file's lines or rows as one kind of thing. It is a table reader's `TableUser`."""
+
+    options: InputOptions
+    findings: Findings = field(default_factory=Findings)
+    partition: Mapping[str, str] = field(default_factory=dict)  # the file's key=value folders
+
+    skips_comments = tries_any_separator = False
+    disagreement = ("the tokens", "Choose one with --column")  # for `check_columns_agree`
+
+    @abc.abstractmethod
+    def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
+        """Returns the names of the columns to read. The first holds tokens."""
+
+    @abc.abstractmethod
+    def has_header(self, dialect: Dialect, label: str) -> bool: ...
+
+    def read_columns(self, columns: list[Column]) -> Iterator[InputBatch]:
+        """Reads some rows of the columns that were picked."""
+        raise NotImplementedError
+
+    def read_text(self, file: OpenFile) -> Iterator[InputBatch]:
+        """Reads a file that is no table."""
+        raise NotImplementedError
+
+    def read_lists(self, rows: Iterator[Any]) -> Iterator[InputBatch]:
+        """Reads Python's lists or tuples. It walks them once, so a generator will do."""
+        raise NotImplementedError
+
+    @property
+    def takes_any_file_for_a_table(self) -> bool:
+        return bool(self.options.separator)
+
+    def format_of(self, name: str, head: bytes = b"") -> Format | None:
+        """Returns the format to read a file in, or None for plain text."""
+        if self.options.input_format != "auto":
+            return table_formats().get(self.options.input_format)
+        unknown = table_formats()["csv"] if self.takes_any_file_for_a_table else None
+        return format_of(name, head) or unknown
+
+    @property
+    def named(self) -> list[str]:
+        return [name for name in self.options.columns if not find_column([*self.partition], name)]
+
+    def fields_of(self, value: Any, where: str) -> dict[str, Any]:
+        return {self.options.column or "tokens": value}
+
+    def choose(self, schema: pa.Schema, where: str) -> list[int]:
+        names = schema.names
+        for name in self.options.columns:
+            if find_column(names, name) is None and (key := find_column([*self.partition], name)):
+                schema = schema.append(pa.field(key, pa.string()))
+        self._picked = first, *_ = self.pick_columns(schema, where)
+        self.findings.token_columns[first] = where
+        self.findings.other_columns.update((name, where) for name in names[:1000] if name != first)
+        return [names.index(name) for name in self._picked if name in names]
+
+    def check_columns_agree(self) -> None:
+        """Refuses an input whose parts have the same columns, and picked different ones."""
+        picked, others = self.findings.token_columns, self.findings.other_columns
+        if self.findings.lacking and not picked:
+            raise RayvecError(self.findings.lacking)
+        what, cure = self.disagreement
+        for name in sorted(picked.keys() & others.keys()):
+            raise RayvecError(
+                f"Column {shown(name)} holds {what} in {picked[name]}, but another does "
+                f"in {others[name]}. {cure}."
+            )
+
+    def read_table(self, rows: TableRows) -> Iterator[InputBatch]:
+        """Reads rows of the table whose columns were chosen last, a few megabytes at a time."""
+        by_name = {column.label.column: column for column in self.columns_of(rows)}
+        columns = [by_name.get(name) or self.folder_column(name, rows) for name in self._picked]
+        count, size = len(rows.batch), sum(column.values.nbytes for column in columns)
+        for start in range(0, count, step := max(1, count * _SLICE_BYTES // max(1, size))):
+            later = functools.partial(operator.add, start)
+            yield from self.read_columns(
+                [
+                    Column(values[start : start + step], label.by(later), kind)
+                    for values, label, kind in columns
+                ]
+            )
+
+    def columns_of(self, rows: TableRows) -> Iterator[Column]:
+        for at, name in enumerate(rows.batch.schema.names):
+            label = ColumnLabel(name, rows.source, rows.row_name)
+            yield Column(unwrapped(rows.batch[at]), label, rows.looks_like and rows.looks_like[at])
+
+    def folder_column(self, name: str, rows: TableRows) -> Column:
+        """Makes a column of a value that only a folder's name holds, as in `session=7/`."""
+        label = ColumnLabel(name, rows.source, rows.row_name)
+        value = self.without_markers(Column(pa.array([self.partition[name]]), label, pa.string()))
+        (value,) = ids_from_text(value, label, as_integers=True)
+        return Column(pa.repeat(value, len(rows.batch)), label)
+
+    def without_markers(self, column: Column) -> pa.Array:
+        """Makes null the cells that mean missing, such as NA.
+
+        A column with a type has nulls of its own, so there only --null-values counts.
+        """
+        values, given, is_csv = (
+            column.values,
+            self.options.null_values,
+            column.looks_like is not None,
+        )
+        markers = MARKERS * is_csv if given is None else tuple(filter(None, given.split(",")))
+        if is_csv:
+            if not characters_of(values).translate(None, b"0123456789") and given is None:
+                is_empty = pc.equal(pc.binary_length(values), 0)
+                return pc.if_else(is_empty, None, values) if is_empty.true_count else values
+            values, markers = pc.utf8_trim_whitespace(values), ("", *markers)
+        if not markers:
+            return values
+        try:
+            texts = values.cast(pa.string())
+        except pa.ArrowException:  # such values have no spelling to match
+            return values
+        is_marker = pc.is_in(texts, pa.array(markers))
+        if not is_marker.true_count:
+            return values
+        for marker in texts.filter(is_marker).unique().to_pylist() if given is None else ():
+            if marker and marker not in OF_DATABASES:
+                self.findings.warn(
+                    f"{shown(marker)} in column {shown(column.label.column)} was taken for a "
+                    "missing value. If it is a real one, list the true markers in --null-values, "
+                    "or give it ''."
+                )
+        return pc.if_else(is_marker, None, values)
+
+    def ids_in(self, column: Column, as_integers: bool = True) -> pa.Array:
+        """Returns a column's ids, with null for those that are missing."""
+        cells, label = self.without_markers(column), column.label
+        if column.looks_like is None:
+            return cells
+        if b"," in (text := characters_of(cells)) or "\xa0".encode() in text:
+            for grouped in cells.filter(pc.match_substring_regex(cells, _GROUPED))[:1].to_pylist():
+                self.findings.warn(
+                    f"The {label} has ids with thousands separators, such as {shown(grouped)}. "
+                    "They are other tokens than the plain numbers: export the column without "
+                    "formatting."
+                )
+        ids = self.ids_from_text(cells, label, label.column, as_integers)
+        return self.without_markers(Column(ids, label))  # 0 in --null-values stands for 0.0 too
+
+    def ids_from_text(
+        self, cells: pa.Array, label: ColumnLabel, column: object, as_integers: bool
+    ) -> pa.Array:
+        """Reads ids that are written as text, and notes how this column spells whole numbers."""
+        self.findings.endings.setdefault((label.source, column), set()).update(endings_in(cells))
+        return ids_from_text(cells, label, as_integers, self.options.keeps_decimals)
+
+
+def is_numbered(names: Sequence[str]) -> bool:
+    """Whether a header is 0, 1, 2 and so on, as pandas names columns that have no names."""
+    return len(names) > 1 and list(names) == [str(number) for number in range(len(names))]
+
+
+def is_repeated_below(dialect: Dialect, width: int) -> bool:
+    """Whether one of the header's first names is a value in the first columns of other rows."""
+    values = {cell for row in dialect.rows for cell in row[:width] if cell}
+    return not values.isdisjoint(dialect.names[:width])

@@ -1,0 +1,60 @@
+"""The middle layer of input: tables of any format, as Arrow batches.
+
+A format's reader gets an open file and a `TableUser`, and yields `TableRows`. It does not know what
+the rows stand for. Each module in `formats/` lists the formats that it reads in `FORMATS`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from rayvec.input.bytes import OpenFile
+from rayvec.input.findings import Findings
+from rayvec.input.tables.dialect import Dialect
+from rayvec.input.tables.labels import RowName
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """Consecutive rows of a table, with the columns that were wanted, in that order."""
+
+    batch: pa.RecordBatch
+    source: str  # what messages call the table
+    row_name: RowName
+    # A CSV has no types, so all its cells are text. These are the types that they look like.
+    looks_like: Sequence[pa.DataType] | None = None
+
+
+class TableUser(Protocol):
+    """What a reader may ask of whoever wants the table."""
+
+    findings: Findings
+    skips_comments: bool  # whether lines that start with # or % may be comments
+    tries_any_separator: bool  # whether --separator is only the first to try
+
+    @property
+    def named(self) -> list[str]:
+        """The columns that the user named, and that the file must have."""
+
+    def choose(self, schema: pa.Schema, where: str) -> list[int]:
+        """Returns the numbers of the columns to read, or raises if the table has none that fit."""
+
+    def has_header(self, dialect: Dialect, label: str) -> bool:
+        """Says whether a CSV has the header that the dialect found, if it found one."""
+
+    def fields_of(self, value: Any, where: str) -> dict[str, Any]:
+        """Makes columns of a row that has none, such as a bare list in JSON Lines."""
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str  # as --input-format takes it
+    title: str
+    read: Callable[[OpenFile, TableUser], Iterator[TableRows]]
+    suffixes: tuple[str, ...] = ()
+    magic: bytes | None = None  # the first bytes of a binary format
+    rows_span_lines: bool = False  # if so, a file may prove not to be divisible at line ends

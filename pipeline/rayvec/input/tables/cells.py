@@ -1,0 +1,92 @@
+"""What the text of a CSV's cells stands for: a missing value, an id, or a list."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from rayvec.input.tables.labels import ColumnLabel
+from rayvec.input.tables.memory import lists_to_arrow
+from rayvec_workers.errors import RayvecError, shown
+
+OF_DATABASES = ("NULL", "null", "\\N")  # no id is spelled so
+MARKERS: tuple[str, ...] = (
+    *OF_DATABASES,
+    "NA",
+    "N/A",
+    "n/a",
+    "#N/A",
+    "<NA>",
+    "nan",
+    "NaN",
+    "NaT",
+    "None",
+)
+MARKERS += ("#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!")  # a spreadsheet's errors
+LISTS = pa.list_(pa.string())
+_LIST = re.compile(r"""\[\s*((['"\d-]|null|None|nan|np\.|.*,).*)?\]""", re.DOTALL)
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+_VALUE = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+\.?\d*(?:[eE][-+]?\d+)?|None|nan|<NA>"""
+_ITEM = re.compile(rf"\s*(?:np\.\w+\(({_VALUE})\)|({_VALUE}))(?:\s*,|\s|$)")
+
+
+def column_type(cells: Sequence[str]) -> pa.DataType:
+    """Guesses a column's type from some cells, to choose among columns and to know one of lists."""
+    filled = [cell for cell in cells if cell and cell not in OF_DATABASES]
+    if not (cells := [cell for cell in filled if cell not in MARKERS]):
+        return pa.string() if filled else pa.null()
+    if all(_NUMBER.fullmatch(cell) for cell in cells):
+        return pa.int64()
+    return (
+        LISTS if sum(bool(_LIST.fullmatch(it)) for it in cells) >= len(cells) / 2 else pa.string()
+    )
+
+
+def parse_lists(cells: pa.Array, label: ColumnLabel) -> pa.Array:
+    """Turns a column of printed lists into one of lists."""
+    lists = [_list(cell.strip(), label, at) for at, cell in enumerate(cells.to_pylist())]
+    return lists_to_arrow(lists, label)
+
+
+def _list(cell: str, label: ColumnLabel, at: int) -> list[Any] | None:
+    """Parses a list as JSON, Python or NumPy prints it."""
+    if not cell or cell in MARKERS:
+        return None
+    if cell.startswith("[") and cell.endswith("]"):
+        try:
+            return json.loads(cell)
+        except (ValueError, RecursionError):
+            items, start, inside = [], 0, cell[1:-1].rstrip()
+        while match := _ITEM.match(inside, start):
+            items.append(match[1] or match[2])
+            start = match.end()
+        if start == len(inside):
+            return [_item(item, cell, label, at) for item in items]
+    shortened = "NumPy shortened it with ..., so items are lost. " * bool(
+        re.search(r"\s\.\.\.", cell)
+    )
+    raise RayvecError(
+        f"{label.cell(at)} holds {shown(cell)} among lists. {shortened}"
+        'Write it as JSON: ["a", "b"].'
+    )
+
+
+def _item(text: str, cell: str, label: ColumnLabel, at: int) -> Any:
+    if text in ("None", "nan", "<NA>"):
+        return None
+    try:
+        if text[0] in "'\"":
+            return ast.literal_eval(text) if "\\" in text else text[1:-1]
+        if "e" in text.lower() and abs(float(text)) >= 1e9:  # NumPy prints nine digits
+            raise ValueError
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
+    except (ValueError, SyntaxError) as error:
+        raise RayvecError(
+            f"{label.cell(at)} holds {shown(cell)}, where {shown(text)} is rounded or misspelled. "
+            'Write the list as JSON: ["a", "b"].'
+        ) from error

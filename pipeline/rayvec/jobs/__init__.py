@@ -1,0 +1,1 @@
+"""The commands that read a corpus. Each resolves a `Request`, holds its `Output`, and works."""

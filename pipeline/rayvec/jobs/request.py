@@ -1,0 +1,97 @@
+"""A command as it is understood: its options resolved, its input found, its small files read.
+
+All of that happens before any work, so that a mistake shows at once.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rayvec.corpus.prepare import check_size
+from rayvec.evaluation.files import read_questions
+from rayvec.evaluation.questions import Questions
+from rayvec.input.attributes import Attributes, read_attributes
+from rayvec.input.sources import MemoryTable, Prepared, Source, source_of
+from rayvec.options.given import Given
+from rayvec.options.resolving import resolve
+from rayvec.options.sections import Config, RunOptions
+from rayvec.store.prepared import Corpus
+from rayvec.store.specs import RunSpec
+from rayvec.store.written import written_by
+from rayvec.training.refresh import Refresh, lent_options, open_old_model
+from rayvec.training.start import Start
+from rayvec_workers.errors import RayvecError
+from rayvec_workers.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    source: Source
+    start: Start
+    attributes: Attributes | None
+    validation: Source | None
+    also_read: list[dict[str, Any]]  # identities of the other files that a run rests on
+    questions: Sequence[Questions] = ()
+    began: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def of(cls, input: object, given: Given) -> Request:
+        began, ours = time.monotonic(), written_by(RunOptions.of(given.values))
+        source = source_of(input, ours)
+        old = open_old_model(given, ours) if given.values.get("init_from") else None
+        lent = lent_options(old, given, source) if old else {}
+        config = resolve(given, source.corpus.options if source.corpus else None, lent)
+        if isinstance(source, MemoryTable):
+            source.check_columns(config.input)
+        if source.corpus:
+            source = Prepared(corpus := source.corpus.narrowed(config.input))
+            if not old:
+                check_size(corpus.words, corpus.account, corpus.options.min_count)
+        table, held_out = config.model.attributes, config.scoring.validation
+        validation = source_of(list(held_out), ours) if held_out else None
+        if validation and validation.corpus:
+            raise RayvecError(
+                f"--validation takes files as they are, and {held_out[0]} is a prepared corpus."
+            )
+        attributes = read_attributes(table, config.input, ours) if table else None
+        start = Refresh.of(old, config) if old else Start()
+        request = cls(config, source, start, attributes, validation, _also_read(source, config))
+        return replace(request, questions=request.read_questions(request.spec()), began=began)
+
+    def read_questions(self, spec: RunSpec) -> list[Questions]:
+        """Reads the files of --eval, as `rayvec eval` would for a run of this spec."""
+        tokenizer, files = self.config.input.own_tokenizer, self.config.scoring.eval
+        return [read_questions(Location.of(file), spec, tokenizer=tokenizer) for file in files]
+
+    @property
+    def knows_its_input(self) -> bool:
+        """Whether the input can be told from another before it is read.
+
+        Data in memory cannot. Nor can what a user's tokenizer makes of files, as that may depend
+        on anything, such as a list of stop words.
+        """
+        return bool(
+            self.source.corpus or (self.source.entries and not self.config.input.own_tokenizer)
+        )
+
+    def identity(self, corpus: Corpus | None = None) -> dict[str, Any]:
+        """Returns all that is known of the inputs: before reading, or once there is a `corpus`."""
+        input = corpus.source if corpus and not self.knows_its_input else self.source.identity()
+        attributes = {"attributes": self.attributes.digest} if self.attributes else {}
+        return input | self.start.identity | attributes
+
+    def spec(self, corpus: Corpus | None = None) -> RunSpec:
+        return RunSpec.of(self.config, self.identity(corpus), self.also_read)
+
+
+def _also_read(source: Source, config: Config) -> list[dict[str, Any]]:
+    """Lists the files that an export of the run must not replace, besides the input itself."""
+    paths = [*config.scoring.eval, *config.scoring.validation, config.model.attributes]
+    if (old := config.refresh.init_from) and Location.of(old).entry():  # a run guards itself
+        paths.append(old)
+    first = [source.corpus.source] if source.corpus else []
+    return first + [source_of(path).identity() for path in paths if path]

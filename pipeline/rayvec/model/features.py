@@ -1,0 +1,176 @@
+"""A vocabulary's features, and the rows that they have in the model.
+
+The input table holds each word's own row, then a row for each attribute that some word has, then
+one for each bucket that some word's n-grams fall into. Under negative sampling the output table has
+the attributes too, so that an item which was never seen can be predicted.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec.input.attributes import Attributes
+from rayvec.input.meaning.ids import without_zero_decimals
+from rayvec.model.subwords import Subwords
+from rayvec.options.sections import ModelOptions
+from rayvec.progress import Progress, counted
+from rayvec.store.account import FeatureAccount
+from rayvec.store.token_columns import TEXT, positions
+from rayvec_workers.errors import RayvecError, shown, warn
+from rayvec_workers.records import INPUT, OUTPUT, Array, Features
+
+_AT_ONCE = 2**18
+_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
+
+
+class UnmatchedError(RayvecError):
+    """The table of --attributes is of other tokens."""
+
+
+@dataclass(frozen=True)
+class FeatureTable:
+    """The tokens of `of_tokens` are the vocabulary's, and then `listed`."""
+
+    words: int
+    listed: pa.Array  # tokens that are known by their attributes alone
+    attributes: pa.Array
+    subwords: Subwords | None = None
+    buckets: Array | None = None  # those in use, in the order of their rows
+    of_tokens: tuple[Features | None, Features | None] = (None, None)  # by table
+    account: FeatureAccount | None = None
+
+    @classmethod
+    def none(cls, words: int) -> FeatureTable:
+        return cls(words, pa.nulls(0, TEXT), pa.nulls(0, TEXT))
+
+    @property
+    def first_bucket(self) -> int:
+        """Its row in the input table."""
+        return self.words + len(self.attributes)
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """How many each table has beyond the words' own."""
+        buckets = 0 if self.buckets is None else len(self.buckets)
+        return len(self.attributes) + buckets, len(self.attributes) * bool(self.of_tokens[OUTPUT])
+
+    def start_scales(self, architecture: str) -> Array | None:
+        """By how much each word's own row starts larger, as it is only one part of a mean.
+
+        From a vector that is too small, training takes most of a run to use all the dimensions.
+        Skip-gram makes up for a word's n-grams by itself, and scores lower if they are counted.
+        """
+        if (features := self.of_tokens[INPUT]) is None:
+            return None
+        if architecture == "skipgram" and self.subwords:
+            features = features.filtered((features.rows >= 0) & (features.rows < self.first_bucket))
+        return features.sizes.astype(np.float32)
+
+    def without(self, tokens: Array) -> FeatureTable:
+        """The same rows, where these tokens have their own row alone."""
+
+        def cut(features: Features | None) -> Features | None:
+            if features is None:
+                return None
+            is_cut = np.zeros(len(features.sizes), bool)
+            is_cut[tokens] = True
+            kept = ~is_cut.repeat(features.sizes)
+            kept[features.starts[: self.words]] = True
+            return features.filtered(kept)
+
+        return replace(self, of_tokens=(cut(self.of_tokens[INPUT]), cut(self.of_tokens[OUTPUT])))
+
+
+def find_features(
+    tokens: pa.Array, model: ModelOptions, attributes: Attributes | None
+) -> FeatureTable:
+    words, subwords, account = len(tokens), Subwords.of(model), FeatureAccount()
+    table, parts = FeatureTable(words, tokens[:0], pa.nulls(0, TEXT), subwords), list[Features]()
+    if attributes:
+        listed, names, of_tokens = _matched(tokens, attributes, account)
+        table = replace(table, listed=listed, attributes=names)
+        parts.append(of_tokens._replace(rows=of_tokens.rows + np.int32(words)))
+    starts = np.arange(words + len(table.listed) + 1).clip(max=words)  # a listed token has none
+    parts.insert(0, Features(starts, np.arange(words, dtype=np.int32)))
+    outputs = Features.joined(parts) if attributes and model.loss == "ns" else None
+    if subwords:
+        grams = subwords.buckets_of(pa.concat_arrays([tokens, table.listed]))
+        used, grams = _by_first_use(grams, words, table.first_bucket, subwords.buckets)
+        table = replace(table, buckets=used)
+        parts.append(grams)
+        account.buckets = len(used)
+    if words + table.rows[INPUT] >= 2**31:
+        raise RayvecError("With its features the model has over 2^31 rows. Lower --max-vocab.")
+    return replace(table, of_tokens=(Features.joined(parts), outputs), account=account)
+
+
+def _by_first_use(grams: Features, words: int, first: int, buckets: int) -> tuple[Array, Features]:
+    """The buckets that the words use, and the n-grams as their rows from `first` on.
+
+    In this order the hot rows lie together, and so do a rare word's, which spares the caches.
+    """
+    row_of, used, end = np.zeros(buckets, np.int32), list[Array](), first
+    for start in range(0, grams.starts[words], _AT_ONCE):
+        own = grams.rows[start : min(start + _AT_ONCE, grams.starts[words])]
+        used.append(pa.array(own[row_of[own] == 0]).unique().to_numpy())
+        row_of[used[-1]] = 1 + np.arange(end, end := end + len(used[-1]))
+    return np.concatenate([grams.rows[:0], *used]), grams._replace(rows=row_of[grams.rows] - 1)
+
+
+def _matched(
+    tokens: pa.Array, attributes: Attributes, account: FeatureAccount
+) -> tuple[pa.Array, pa.Array, Features]:
+    """The listed tokens that are no words, the words' attributes, and those of both kinds."""
+    places = positions(tokens, attributes.tokens)
+    if tokens.type == TEXT and (places < 0).any():  # the table's 38.0 was read as 38
+        places = np.where(
+            places < 0, positions(without_zero_decimals(tokens), attributes.tokens), places
+        )
+    of_words = attributes.of_tokens.taken(places)
+    if not len(of_words.rows):
+        raise UnmatchedError(
+            f"No token of the vocabulary has attributes in {attributes.path}: its first column, "
+            f"{shown(attributes.column)}, holds {shown(attributes.tokens[0].as_py())} and the "
+            f"like, and the input {shown(tokens[0].as_py())}. Put the tokens in the first column, "
+            "spelled as the input has them."
+        )
+    used, is_other = np.unique(of_words.rows), np.ones(len(attributes.tokens), bool)
+    is_other[places[places >= 0]] = False
+    known = attributes.of_tokens.among(used, 0)
+    known = known.filtered(known.rows >= 0)
+    is_usable = known.sizes > 0
+    if tokens.type != TEXT:
+        fits = pc.match_substring_regex(attributes.tokens, _INTEGER)
+        is_usable &= fits.to_numpy(zero_copy_only=False)
+    others = np.flatnonzero(is_other & is_usable)
+    account.attributes, account.tokens_listed_only = len(used), len(others)
+    account.tokens_with_attributes = int(np.count_nonzero(of_words.sizes))
+    account.tokens_without_vectors = int(np.count_nonzero(is_other & ~is_usable))
+    listed = attributes.tokens.take(others).cast(tokens.type)
+    return listed, attributes.names.take(used), known.taken(np.append(places, others))
+
+
+def tell_of_features(
+    table: FeatureTable, attributes: Attributes | None, progress: Progress
+) -> None:
+    """Says how many tokens have features, and warns of listed tokens that get no vector."""
+    account, parts = table.account or FeatureAccount(), []
+    if table.subwords:
+        parts.append(f"subwords use {account.buckets:,} of {table.subwords.buckets:,} buckets")
+    if account.attributes:
+        parts.append(
+            f"{account.tokens_with_attributes:,} of {counted(table.words, 'token')} have "
+            f"attributes ({account.attributes:,} different ones), and "
+            f"{account.tokens_listed_only:,} more get a vector from theirs alone"
+        )
+    progress.note("; ".join(parts))
+    if attributes and (lacking := account.tokens_without_vectors):
+        ids = "" if table.listed.type == TEXT else ", or are no integers as the input's tokens are"
+        warn(
+            f"{attributes.path} lists tokens that get no vector ({lacking:,}): they are not in the "
+            f"vocabulary, and share no attribute with it{ids}."
+        )

@@ -1,0 +1,148 @@
+"""Exact nearest neighbours by cosine or by inner product, in one scan for any number of queries."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from rayvec.model.rows import Rows
+from rayvec_workers.records import Array
+from rayvec_workers.threads import Threads
+
+SCORES_AT_ONCE = 2**21  # that a thread computes at once: few enough to stay in the cache
+ROWS_AT_ONCE = 2**13
+_blas_lock = threading.Lock()  # its number of threads is the whole process's
+
+
+def unit(vectors: Array) -> Array:
+    """Scaled to length 1; a zero vector stays zero."""
+    lengths = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))[..., None]
+    return (vectors * (1 / np.where(lengths > 1e-30, lengths, 1)).astype(np.float32)).astype(
+        np.float32, copy=False
+    )
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Vectors, and the pairs (query, row) that must not be an answer."""
+
+    vectors: Array
+    barred_queries: Array
+    barred_rows: Array
+    by_cosine: bool = True  # they are then unit vectors; otherwise, rows score as they are
+
+    @classmethod
+    def barring(cls, vectors: Array, rows: Array) -> Queries:
+        """Query i is barred from rows[i], one row or several."""
+        rows = rows.reshape(len(vectors), -1)
+        return cls(unit(vectors), np.repeat(np.arange(len(rows)), rows.shape[1]), rows.reshape(-1))
+
+
+@contextlib.contextmanager
+def _threads(queries: Queries) -> Iterator[Threads]:
+    """For many queries, threads in place of BLAS's own, which would share only the product."""
+    if len(queries.vectors) * ROWS_AT_ONCE <= SCORES_AT_ONCE:
+        yield Threads(1)
+        return
+    with _blas_lock:
+        blas = ThreadpoolController().select(user_api="blas")
+        count = max((library["num_threads"] for library in blas.info()), default=1)
+        with blas.limit(limits=1):
+            yield Threads(count)
+
+
+def _candidates(rows: Rows, limit: int | None, by_cosine: bool) -> Iterator[tuple[int, Array]]:
+    """The first `limit` rows, in parts: (the first row's number, the part)."""
+    start, stop = 0, min(rows.count, limit or rows.count)
+    for block in rows.blocks():
+        for at in range(0, min(len(block), stop - start), ROWS_AT_ONCE):
+            part = block[at : min(at + ROWS_AT_ONCE, stop - start)]
+            yield start + at, unit(part) if by_cosine else part
+        start += len(block)
+        if start >= stop:
+            return
+
+
+def _scan(
+    rows: Rows, queries: Queries, limit: int | None, visit: Callable[[slice, int, Array], None]
+) -> None:
+    """Calls visit(some queries, the first of some rows, their cosines).
+
+    A query meets the rows in order, and is never in two calls at once.
+    """
+
+    def tile(first: int, candidates: Array, who: Array, what: Array, some: slice) -> None:
+        scores = queries.vectors[some] @ candidates.T
+        own = (who >= some.start) & (who < some.stop)
+        scores[who[own] - some.start, what[own]] = -np.inf
+        visit(some, first, scores)
+
+    with _threads(queries) as threads:
+        for first, candidates in _candidates(rows, limit, queries.by_cosine):
+            here = (queries.barred_rows >= first) & (queries.barred_rows < first + len(candidates))
+            who, what = queries.barred_queries[here], queries.barred_rows[here] - first
+            step = SCORES_AT_ONCE // len(candidates)
+            parts = (slice(low, low + step) for low in range(0, len(queries.vectors), step))
+            threads.map(functools.partial(tile, first, candidates, who, what), parts)
+
+
+def nearest(
+    rows: Rows, queries: Queries, count: int, limit: int | None = None
+) -> tuple[Array, Array]:
+    """Each query's best rows among the first `limit`, and their cosines; −inf pads a short list."""
+    count = min(count, rows.count)
+    ids = np.zeros((len(queries.vectors), count), np.int64)
+    cosines = np.full(ids.shape, -np.inf, np.float32)
+
+    def keep_best(some: slice, first: int, scores: Array) -> None:
+        # Soon nearly no score beats a query's worst answer so far, and only those few are sorted.
+        who, columns, values = _better(scores, cosines[some, -1], count)
+        who += some.start
+        both_ids, both = np.hstack([ids[who], columns + first]), np.hstack([cosines[who], values])
+        order = np.argsort(-both, axis=1, kind="stable")[:, :count]
+        ids[who] = np.take_along_axis(both_ids, order, axis=1)
+        cosines[who] = np.take_along_axis(both, order, axis=1)
+
+    _scan(rows, queries, limit, keep_best)
+    return ids, cosines
+
+
+def _better(scores: Array, floors: Array, count: int) -> tuple[Array, Array, Array]:
+    """The queries with a score above their floor; and for each, a line of the columns of such
+    scores and one of their values, padded with −inf. The lines hold its best `count` at least."""
+    width = scores.shape[1]
+    above = scores > floors[:, None]
+    if count < width and np.count_nonzero(above) > 4 * count * len(scores):
+        best = scores.max(axis=1) if count == 1 else np.partition(scores, -count)[:, -count]
+        above &= scores >= best[:, None]
+    queries, columns = np.divmod(np.flatnonzero(above), width)
+    firsts = np.flatnonzero(np.diff(queries, prepend=-1))
+    lines = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(queries)))
+    places = np.arange(len(queries)) - firsts[lines]
+    shape = (len(firsts), places.max(initial=0) + 1)
+    listed, values = np.zeros(shape, np.int64), np.full(shape, -np.inf, np.float32)
+    listed[lines, places], values[lines, places] = columns, scores[queries, columns]
+    return queries[firsts], listed, values
+
+
+def ranks_among(rows: Rows, queries: Queries, targets: Array, limit: int | None = None) -> Array:
+    """Returns the rank, from 1, of row targets[i] among query i's neighbours. It loses ties."""
+    wanted = np.einsum("ij,ij->i", queries.vectors, unit(rows.take(targets)))
+    others = Queries(
+        queries.vectors,
+        np.concatenate([queries.barred_queries, np.arange(len(targets))]),
+        np.concatenate([queries.barred_rows, targets]),
+    )
+    places = np.ones(len(targets), np.int64)
+
+    def count_better(some: slice, _: int, scores: Array) -> None:
+        places[some] += np.count_nonzero(scores >= wanted[some, None], axis=1)
+
+    _scan(rows, others, limit, count_better)
+    return places

@@ -1,0 +1,140 @@
+"""Finding a token's row and vector. An integer is a token like any other, never a row number."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayvec.input.bytes.decoding import MAX_TOKEN_BYTES
+from rayvec.input.meaning.words import lower_case
+from rayvec.model.composed import SubwordRows
+from rayvec.model.rows import Rows
+from rayvec.options.sections import InputOptions
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import Array
+
+Token: TypeAlias = str | int
+
+_SCANS_BEFORE_INDEXING = 16
+_SPELLING_CANDIDATES = 100_000  # the most frequent tokens
+
+
+class UnknownTokenError(RayvecError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def token_text(token: object) -> str | None:
+    """An id and its digits are the same token. What can be no token gives None."""
+    if isinstance(token, numbers.Integral) and not isinstance(token, bool):
+        return str(int(token))
+    is_text = isinstance(token, str) and not re.search("[\ud800-\udfff]", token)
+    return str(token) if is_text else None
+
+
+class TokenIndex:
+    """Finds a token as it is written, or else as training would have spelled it."""
+
+    def __init__(self, tokens: pa.Array, options: InputOptions | None = None) -> None:
+        self.options = options or InputOptions()
+        self.tokens, self.holds_integers = tokens, tokens.type == pa.int64()
+        self._scans = 0
+        self._rows: dict[Token, int] | None = None
+
+    def _key(self, given: object) -> Token | None:
+        """A token in the vocabulary's type."""
+        if (token := token_text(given)) is None or not self.holds_integers:
+            return token
+        is_id = re.fullmatch(r"0|-?[1-9][0-9]{0,18}", token) and -(2**63) <= int(token) < 2**63
+        return int(token) if is_id else None
+
+    def spelled(self, texts: Sequence[str]) -> list[str]:
+        """With accents composed, and in lower case if the run was."""
+        texts = [unicodedata.normalize("NFC", text) for text in texts]
+        if not self.options.lowercase or all(text == text.lower() for text in texts):
+            return texts
+        return list(lower_case(pa.array(texts), self.options.tokenizer_version).to_pylist())
+
+    def find(self, wanted: Sequence[object]) -> Array:
+        """Each token's row, or −1."""
+        rows = self._find(wanted)
+        texts = {
+            at: text for at in np.flatnonzero(rows < 0).tolist() if (text := token_text(wanted[at]))
+        }
+        if (spelled := self.spelled(written := [*texts.values()])) != written:
+            rows[list(texts)] = self._find(spelled)
+        return rows
+
+    def _find(self, wanted: Sequence[object]) -> Array:
+        keys = list(map(self._key, wanted))
+        self._scans += 1
+        if self._rows is None and self._scans > _SCANS_BEFORE_INDEXING:
+            self._rows = {token: row for row, token in enumerate(self.tokens.to_pylist())}
+        rows = self._rows
+        if rows is None:  # one pass over the vocabulary, with no index of it in memory
+            found = pc.indices_nonzero(
+                pc.is_in(self.tokens, value_set=pa.array(keys, self.tokens.type))
+            )
+            rows = dict(zip(self.tokens.take(found).to_pylist(), found.to_pylist(), strict=True))
+        return np.array([-1 if key is None else rows.get(key, -1) for key in keys], np.int64)
+
+    def unknown(self, token: object) -> UnknownTokenError:
+        close = ", ".join(map(shown, self._close_to(token)))
+        cure = f"Did you mean {close}?" if close else "It was absent from the input, or too rare."
+        return UnknownTokenError(f"{shown(token)} is not in the vocabulary. {cure}")
+
+    def _close_to(self, token: object) -> list[str]:
+        if self.holds_integers or not isinstance(token, str):
+            return []
+        forms = [token.lower(), token.title(), token.upper(), unicodedata.normalize("NFC", token)]
+        forms = list(dict.fromkeys([*forms, *(form.replace(" ", "_") for form in forms)]))
+        known = [form for form, row in zip(forms, self._find(forms), strict=True) if row >= 0]
+        frequent = self.tokens[:_SPELLING_CANDIDATES]
+        alike = pc.less_equal(pc.abs(pc.subtract(pc.utf8_length(frequent), len(token))), 2)
+        spelled = difflib.get_close_matches(token, frequent.filter(alike).to_pylist(), 3, 0.7)
+        return list(dict.fromkeys(known + spelled))[:3]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Finds tokens' vectors: a row of the table, or for an unseen word the mean of its subwords."""
+
+    index: TokenIndex
+    rows: Rows
+    subwords: SubwordRows | None
+
+    def of(self, tokens: Sequence[object]) -> tuple[Array, Array]:
+        """Each token's vector, and whether the model knows anything of it. If not, it is zeros."""
+        ids, values, _ = self._found(tokens)
+        return values, (ids >= 0) | values.any(axis=1)
+
+    def required(self, tokens: Sequence[object], may_be_zero: bool) -> tuple[Array, Array]:
+        """Each token's row or −1, and its vector. An unknown token is an error.
+
+        An unseen word that shares no subword with the vocabulary has zeros, as in fastText.
+        """
+        ids, values, composed = self._found(tokens)
+        lacking = (ids < 0) & ~(composed if may_be_zero else values.any(axis=1))
+        for at in np.flatnonzero(lacking)[:1]:
+            raise self.index.unknown(tokens[at])
+        return ids, values
+
+    def _found(self, tokens: Sequence[object]) -> tuple[Array, Array, Array]:
+        ids = self.index.find(tokens)
+        values, composed = np.zeros((len(ids), self.rows.dim), np.float32), np.zeros(len(ids), bool)
+        values[ids >= 0] = self.rows.take(ids[ids >= 0])
+        texts = {at: token_text(tokens[at]) for at in np.flatnonzero(ids < 0).tolist()}
+        words = {at: text for at, text in texts.items() if text and len(text) <= MAX_TOKEN_BYTES}
+        if words and self.subwords:
+            values[list(words)] = self.subwords.vectors_of(self.index.spelled([*words.values()]))
+            composed[list(words)] = True
+        return ids, values, composed

@@ -1,0 +1,79 @@
+"""A trained model, from a run, a vector file, a pickle, or the shards in the middle of training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from rayvec.corpus.phrase_table import Phrase
+from rayvec.model.composed import SubwordRows
+from rayvec.model.rows import Rows
+from rayvec.options.sections import InputOptions
+from rayvec.store.ranking import Ranking
+from rayvec.store.specs import RunSpec
+from rayvec_workers.records import Array
+from rayvec_workers.storage.location import Location
+
+
+@dataclass(frozen=True)
+class RunDetails:
+    """What a model knows only if rayvec trained it. Functions stand for what is costly to get."""
+
+    spec: RunSpec
+    nodes: Rows | None = None  # the output rows of hierarchical softmax
+    ranking: Callable[[], Ranking | None] = lambda: None  # if one was fitted
+    phrases: Callable[[], list[Phrase]] = list
+    report: Callable[[], dict[str, Any] | None] = lambda: None
+    tokenizer: Callable[[str], Iterable[str]] | None = None  # the user's own, which no run stores
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """Tokens in memory, and rows that are read when they are needed."""
+
+    path: Location | str  # for a model in memory, what to call it
+    tokens: pa.Array  # strings or int64
+    counts: Array | None
+    tables: Sequence[Rows]  # the input vectors, and the output vectors if they belong to the words
+    files: Sequence[Location] = ()  # those that hold the tables
+    listed: int = 0  # the last so many tokens were never seen, and only --attributes knows them
+    subwords: SubwordRows | None = None
+    run: RunDetails | None = None
+
+    @property
+    def words(self) -> int:
+        """The number of tokens that were seen."""
+        return len(self.tokens) - self.listed
+
+    @property
+    def dim(self) -> int:
+        return self.tables[0].dim
+
+    @property
+    def spec(self) -> RunSpec | None:
+        return self.run.spec if self.run else None
+
+    @property
+    def predicting_rows(self) -> Rows | None:
+        """The output table, whether its rows belong to words or to nodes."""
+        return self.tables[1] if self.tables[1:] else self.run.nodes if self.run else None
+
+    @property
+    def input_options(self) -> InputOptions:
+        """How the model's corpus was read."""
+        if self.run is None:
+            return InputOptions()
+        return replace(
+            self.run.spec.input, tokenizer=self.run.tokenizer or self.run.spec.input.tokenizer
+        )
+
+    def phrases(self) -> list[Phrase]:
+        return self.run.phrases() if self.run else []
+
+    def with_details(self, **changes: Any) -> TrainedModel:
+        """Returns this model of a run, with some of its `RunDetails` changed."""
+        assert self.run
+        return replace(self, run=replace(self.run, **changes))

@@ -1,1 +1,0 @@
-"""Reading users' input. Each format has a module, whose reader yields batches."""

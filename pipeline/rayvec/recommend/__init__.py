@@ -1,0 +1,1 @@
+"""Recommending the next item of a history: the ranking, its fitting, and its recall."""

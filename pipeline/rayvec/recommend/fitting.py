@@ -1,0 +1,100 @@
+"""Fitting a ranking's weights on cases that the model was not trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rayvec.recommend.histories import Cases
+from rayvec.recommend.recall import DEPTHS, clearly_better, steady_hits
+from rayvec.recommend.recommender import ItemRows, Recommender, fading_mean
+from rayvec.store.ranking import Ranking
+from rayvec_workers.records import Array
+from rayvec_workers.rows import blocks
+
+_POOL = 100  # candidates for a case: the model's own best. Only the top of a ranking matters.
+_LEAST_CASES, _MOST_CASES = 50, 5000
+_PRIOR = 2.0  # times the squared distance from the model's own weights, beside the summed loss
+_LAST_SHARES = (0.5, 1.0, 0.0)  # tried under hierarchical softmax
+
+
+def fit_ranking(
+    recommender: Recommender, cases: Cases, inherited: Ranking | None = None
+) -> tuple[Ranking, Array]:
+    """Returns the ranking to use, and each case's rank under weights that were fitted without it.
+
+    Each half of the cases is ranked by the other half's weights, and the fit is their mean. It
+    replaces an `inherited` ranking if it is clearly better, and the model's own unless it is
+    clearly worse.
+    """
+    own, standing, depth = (
+        recommender.ranked_by(None),
+        recommender.ranked_by(inherited),
+        max(DEPTHS),
+    )
+    before = standing.ranks(cases, depth)
+    if len(cases) < _LEAST_CASES:
+        return standing.ranking, before
+    fit = (_tree_fitter if own.model.loss == "hs" else _blend_fitter)(own, cases[:_MOST_CASES])
+    rankings, ranks = [fit(half) for half in (0, 1)], np.empty(len(cases))
+    for half, ranking in enumerate(reversed(rankings)):
+        ranks[half::2] = own.ranked_by(ranking).ranks(cases[half::2], depth)
+    if not clearly_better(ranks, before) if inherited else clearly_better(before, ranks):
+        return standing.ranking, before
+    return own.ranking.with_weights(np.mean([it.weights for it in rankings], axis=0)), ranks
+
+
+def _tree_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
+    shares = (0.0,) if own.model.is_unordered else _LAST_SHARES
+    rankings = [own.ranking.with_weights([last, 0, 0, 0, 1 - last, 0, 0, 0, 0]) for last in shares]
+    ranks = {it: own.ranked_by(it).ranks(cases, max(DEPTHS)) for it in rankings}
+    return lambda half: max(rankings, key=lambda it: steady_hits(ranks[it][half::2]).sum())
+
+
+def _blend_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
+    """A softmax over each case's candidates, whose features are the terms of the score."""
+    pool, scores = own.without_listed().best(cases.histories, min(_POOL, len(own.counts)))
+    ranks = cases.ranks(pool, scores)
+    usable = np.flatnonzero(np.isfinite(ranks) & (cases.histories.lengths > 0))
+    features, barred = _features(own, cases[usable], pool[usable]), scores[usable] == -np.inf
+    answers, prior = ranks[usable].astype(np.int64) - 1, np.array(own.ranking.weights)
+
+    def fit(half: int) -> Ranking:
+        mine = usable % 2 == half
+        weights = _softmax_weights(features[mine], barred[mine], answers[mine], prior)
+        return own.ranking.with_weights(weights)
+
+    return fit
+
+
+def _features(own: Recommender, cases: Cases, pool: Array) -> Array:
+    """By case, candidate and weight."""
+    items, dim = ItemRows(own.tables[::-1], own.counts), own.tables[0].dim
+    distinct = np.unique(pool)
+    rows, features = items.take(distinct), np.empty((*pool.shape, 9))
+    means = np.stack([fading_mean(cases.histories, items, it) for it in (0.0, own.ranking.fade)], 2)
+    means[..., 0] *= not own.model.is_unordered  # a set has no last item, so its weights stay zero
+    for some in blocks(len(pool), pool.shape[1] * items.dim):
+        candidates = rows[distinct.searchsorted(pool[some])]
+        its_u, its_v = candidates[..., :dim], candidates[..., dim : 2 * dim]
+        u, v = means[some, :dim], means[some, dim : 2 * dim]
+        for term, products in enumerate((its_u @ v, its_v @ u, its_v @ v, its_u @ u)):
+            features[some, :, term:8:4] = products
+        features[some, :, 8] = candidates[..., 2 * dim]
+    return features
+
+
+def _softmax_weights(features: Array, barred: Array, answers: Array, prior: Array) -> Array:
+    from scipy.optimize import minimize
+    from scipy.special import log_softmax
+
+    right = np.arange(len(answers)), answers
+    wanted = features[right].sum(axis=0)
+
+    def loss(weights: Array) -> tuple[float, Array]:
+        logs, away = log_softmax(np.where(barred, -np.inf, features @ weights), 1), weights - prior
+        expected = np.tensordot(np.exp(logs), features)
+        return _PRIOR * away @ away - logs[right].sum(), 2 * _PRIOR * away + expected - wanted
+
+    return minimize(loss, prior, jac=True, method="BFGS", tol=1e-3).x if len(answers) else prior

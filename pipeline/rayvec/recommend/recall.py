@@ -1,0 +1,75 @@
+"""Recall at k: the share of all cases whose next item is among a method's first k answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayvec_workers.records import Array
+
+DEPTHS = (5, 10, 20)
+_Z = 1.96  # for 95%
+_BASELINES = {"counts": "Co-occurrence counts beat", "popularity": "Popularity beats"}
+
+
+@dataclass(frozen=True)
+class Recall:
+    method: str  # recommend, cosine, counts or popularity
+    k: int
+    recall: float
+    low: float  # Wilson's 95% interval
+    high: float
+
+    @classmethod
+    def of(cls, method: str, k: int, ranks: Array) -> Recall:
+        share, spread = float(np.mean(ranks <= k)), _Z**2 / len(ranks)
+        middle = (share + spread / 2) / (1 + spread)
+        half = math.sqrt(spread * (share * (1 - share) + spread / 4)) / (1 + spread)
+        return cls(method, k, share, max(0.0, middle - half), min(1.0, middle + half))
+
+    def __str__(self) -> str:
+        return (
+            f"recall@{self.k} of {self.method:10} {self.recall:6.1%} "
+            f"({self.low:.1%} to {self.high:.1%})"
+        )
+
+
+def steady_hits(ranks: Array) -> Array:
+    """Each case's share of `DEPTHS` at which it is a hit. That varies less by chance than a hit at
+    one depth, so choices go by it."""
+    return np.mean([ranks <= k for k in DEPTHS], axis=0)
+
+
+def recalls(ranks: Mapping[str, Array], depths: Sequence[int]) -> list[Recall]:
+    """From each method's ranks of the targets. Of several ways to count, the best stands."""
+    found = [Recall.of(name.split(":")[0], k, it) for k in depths for name, it in ranks.items()]
+    groups = dict.fromkeys((it.method, it.k) for it in found)
+    return [
+        max((it for it in found if (it.method, it.k) == group), key=lambda it: it.recall)
+        for group in groups
+    ]
+
+
+def verdict(ranks: Mapping[str, Array], k: int) -> str | None:
+    """Says so if a baseline does better than the model, and whether chance could explain that."""
+    own = "recommend" if "recommend" in ranks else "cosine"
+    rivals = [name for name in ranks if name.split(":")[0] in _BASELINES]
+    hits = {name: it <= k for name, it in ranks.items()}
+    best = max(rivals, key=lambda name: hits[name].sum(), default=own)
+    if (lead := int(hits[best].sum() - hits[own].sum())) <= 0:
+        return None
+    is_clear = lead > _Z * math.sqrt(np.count_nonzero(hits[best] != hits[own]))  # McNemar's test
+    return (
+        f"{_BASELINES[best.split(':')[0]]} {'`recommend`' if own == 'recommend' else 'the cosine'} "
+        f"here: recall@{k} is {hits[best].mean():.1%} against {hits[own].mean():.1%}"
+        + ("." if is_clear else ", which chance could explain.")
+    )
+
+
+def clearly_better(ranks: Array, other: Array) -> bool:
+    """Whether a method beats another on the same cases, by more than chance could explain."""
+    leads = steady_hits(ranks) - steady_hits(other)
+    return bool(leads.sum() > _Z * math.sqrt(leads @ leads))

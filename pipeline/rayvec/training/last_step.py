@@ -1,0 +1,95 @@
+"""What is done to the rows once the last round is over."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rayvec.cluster.actors import Actors
+from rayvec.model.composed import means
+from rayvec.training.tables import ShardRows, Tables
+from rayvec_workers.records import TABLES, Array, Features
+from rayvec_workers.rows import blocks
+from rayvec_workers.shard import Shard
+
+_SAMPLE_BYTES = 2**27  # of vectors that the fit goes by: those of the most frequent tokens
+_RIDGE, _STEPS = 2.0, 50
+_RATIO = 3.0  # the output offset over the input offset; one skip-gram trainer reaches about 2
+_FREQUENT, _SAMPLES = 2**15, 4096
+
+
+def fit_attributes(actors: Actors, free: Array) -> None:
+    """Makes the attributes' rows say all that they can of their tokens, where `free` allows.
+
+    Training leaves it open how a token's vector is split between its own row and its attributes'
+    rows. An item that is only listed has no own row, so it needs the attributes to hold whatever
+    their tokens have in common. They are therefore fitted to the tokens' vectors, by ridge
+    regression, and the own rows make up for the change. No seen token's vector moves.
+    """
+    tables, words = Tables.of(actors), actors.features.words
+    for table in TABLES if free.any() else ():
+        if (features := actors.features.of_tokens[table]) is None:
+            continue
+        rows, ids = ShardRows(tables.shards, table), words + np.flatnonzero(free)
+        sample = np.arange(min(words, _SAMPLE_BYTES // (4 * rows.dim)))
+        shared = features.taken(sample)
+        shared = shared.filtered(shared.rows >= words)
+        missed = tables.vectors(table).take(sample) - means(shared, rows)
+        # Each token's equation is in sums, or those with few attributes would count the most.
+        changes = _ridge(_incidence(shared, ids), missed * shared.sizes[:, None])
+        tables.shards.write(table, ids, rows.take(ids) + changes)
+        for part in blocks(words, rows.dim):
+            own = _incidence(features.taken(np.arange(part.start, part.stop)), ids) @ changes
+            tables.shards.write(table, part, rows.take(part) - own)
+
+
+def _incidence(features: Features, ids: Array) -> Any:
+    """A sparse matrix: for each token, which of these rows it has."""
+    from scipy import sparse
+
+    starts, rows = (among := features.among(ids, 0)).filtered(among.rows >= 0)
+    shape = (len(starts) - 1, len(ids))
+    return sparse.csr_array((np.ones(len(rows), np.float32), rows, starts), shape)
+
+
+def _ridge(matrix: Any, targets: Array) -> Array:
+    """The X that minimises |matrix · X − targets|² + ridge · |X|², by conjugate gradients."""
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    shape, diagonal = (matrix.shape[1], targets.shape[1]), matrix.power(2).sum(axis=0) + _RIDGE
+    size = (shape[0] * shape[1],) * 2
+
+    def normal(flat: Array) -> Array:
+        return (matrix.T @ (matrix @ flat.reshape(shape))).ravel() + _RIDGE * flat
+
+    scaled = LinearOperator(size, lambda flat: (flat.reshape(shape) / diagonal[:, None]).ravel())
+    wanted = (matrix.T @ targets).ravel()
+    solution, _ = cg(LinearOperator(size, normal), wanted, rtol=1e-4, maxiter=_STEPS, M=scaled)
+    return solution.reshape(shape).astype(np.float32)
+
+
+def balance_tables(actors: Actors) -> None:
+    """Shares negative sampling's common direction out between the two tables.
+
+    Negative sampling learns a bias, as an offset that all input vectors share, against an opposite
+    one in the output vectors. Shrinking one table along that direction and stretching the other
+    changes no u·v, so the objective leaves the split open. Yet an offset in the input vectors blurs
+    their cosines. One trainer's noise happens to push it into the output table, and merging
+    averages that noise away. So every run sets the split, whatever its number of trainers.
+    """
+    model = actors.model
+    if model.loss != "ns":
+        return
+    words = min(model.vocabulary_size, _FREQUENT)
+    ids = np.arange(0, words, -(-words // _SAMPLES))
+    inputs, outputs = (
+        Tables.of(actors).vectors(table).take(ids).mean(axis=0, dtype=np.float64)
+        for table in TABLES
+    )
+    offset = float(np.linalg.norm(inputs))
+    opposite = -float(outputs @ inputs) / offset if offset else 0.0
+    # Without an opposite offset, too little has been learned for there to be a bias.
+    if offset / 10 < opposite < _RATIO * offset:
+        factor = (opposite / offset / _RATIO) ** 0.5
+        actors.on_shards(Shard.stretch, (inputs / offset).astype(np.float32), (factor, 1 / factor))

@@ -1,0 +1,75 @@
+"""What a run starts from. Here that is nothing; `refresh.py` starts from an old model instead."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayvec.cluster.actors import Actors
+from rayvec.corpus.holdout import Holdout
+from rayvec.corpus.prepare import Preparer
+from rayvec.corpus.seen import SeenSessions
+from rayvec.input.sources import Source
+from rayvec.model.features import FeatureTable
+from rayvec.options.sections import ModelOptions
+from rayvec.progress import Progress
+from rayvec.report.record import Drift
+from rayvec.store.prepared import Corpus
+from rayvec.store.ranking import Ranking
+from rayvec.training.last_step import balance_tables, fit_attributes
+from rayvec_workers.records import Array, Model, Vocabulary
+from rayvec_workers.storage.location import Location
+
+
+@dataclass(frozen=True)
+class StartingRows:
+    """The rows that training begins with, which are random, and what is done to them at its end."""
+
+    features: FeatureTable
+
+    def write(self, actors: Actors) -> None:
+        """Writes over the shards' random rows, if the run continues a model."""
+
+    def vocabulary(self, counts: Array, model: Model) -> tuple[Vocabulary, FeatureTable]:
+        """Returns the words and the features as the trainers are to see them."""
+        features = self.features
+        return Vocabulary(
+            counts, (None, None), features.of_tokens, len(features.attributes)
+        ), features
+
+    def last_step(self, actors: Actors) -> None:
+        balance_tables(actors)
+        fit_attributes(actors, np.ones(len(self.features.attributes), bool))
+
+    def save(self, actors: Actors, folder: Location) -> Drift | None:
+        """Writes what a later refresh needs, and returns how far the vectors have moved."""
+        return None
+
+
+@dataclass(frozen=True)
+class Start:
+    """A fresh run, whose vocabulary is its input's."""
+
+    continues = False  # whether the model knows more than this run's corpus
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {}
+
+    @property
+    def ranking(self) -> Ranking | None:
+        return None
+
+    def seen_before(self, model: ModelOptions) -> SeenSessions | None:
+        """Returns the sessions that earlier runs trained on, or None if no record is kept."""
+        return SeenSessions.before_any(model)
+
+    def corpus(self, preparer: Preparer, source: Source) -> Corpus:
+        return preparer.prepare(source)
+
+    def holdout(self, corpus: Corpus, model: ModelOptions, progress: Progress) -> Holdout:
+        return Holdout.of(corpus, model.holdout, model.is_unordered)
+
+    def rows(self, corpus: Corpus, features: FeatureTable, progress: Progress) -> StartingRows:
+        return StartingRows(features)

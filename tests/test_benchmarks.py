@@ -26,7 +26,7 @@ QUICK = [
     "peers --cases defaults --fasttext",
     "preparing --parts sessions",
     "refresh --recipes decay",
-    "scaling --parts projection",
+    "scaling --parts round_cost projection --stored-costs",
     "sessions --sets beauty --parts config --trainers 1",
     "starting --parts second_call",
     "sweep",
@@ -47,7 +47,7 @@ SLOW = [
     "peers --cases skipgram-ns --fasttext skipgram-ns --plot a.png",
     "preparing --parts beside_gensim ten_times",
     "revision HEAD --modes cbow-ns --repeats 1",  # the other commit compiles from cold
-    "scaling --parts two_nodes round_cost",
+    "scaling --parts two_nodes projection",
     "sessions --sets beauty --parts defaults tune",
     "starting --parts ptb sizes",
     "vocabulary --parts growth",

@@ -95,7 +95,7 @@ CASES = {
     "device": Case("nowhere"),
     "backend": Case("torch"),
     "shard_labels": Case("market=on-demand"),
-    "trainer_memory": Case("1MiB", "wide.txt", {"dim": 128, "trainers": 2, "epochs": 1}),
+    "trainer_memory": Case("1MiB", "wide.txt", {"dim": 512, "epochs": 1}),
     "wait_seconds": Case(7),
     "stall_seconds": Case(77),
     "work_dir": Case("scratch"),

@@ -93,7 +93,7 @@ def _vectors_from(run: Callable[[Given], Location], given: Given) -> Vectors:
 
 
 def _with_tokenizer(model: TrainedModel, given: Given) -> Vectors:
-    """No run stores a user's tokenizer, so the call that has it hands it on."""
+    """Wraps a model for users, with the call's own tokenizer, which no run stores."""
     return Vectors(model.with_details(tokenizer=InputOptions.of(given.values).own_tokenizer))
 
 

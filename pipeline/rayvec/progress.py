@@ -69,16 +69,16 @@ class Progress:
     """Takes news of a run, and shows none of it. Its subclasses do."""
 
     def stage(self, name: str) -> None:
-        """Some work of unknown length begins."""
+        """Tells that some work of unknown length begins."""
 
     def advance(self, status: Status) -> None:
-        """A round has ended."""
+        """Tells that a round has ended."""
 
     def count(self, done: int, total: int, noun: str) -> None:
-        """Some work of known length has come so far."""
+        """Tells how far some work of known length has come."""
 
     def note(self, text: str) -> None:
-        """Something worth keeping on the screen."""
+        """Tells something that is worth keeping on the screen."""
 
 
 SILENT = Progress()

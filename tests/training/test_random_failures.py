@@ -175,7 +175,9 @@ def plan_of(seed, steps):
     return plan
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(BATCH, SEEDS, BATCH))]
+)
 def test_the_same_command_always_ends_on_the_undisturbed_bytes(first, finish, tmp_path):
     calm, struck = [], Counter()
     for number, shape in enumerate(SHAPES):

@@ -71,8 +71,8 @@ def brute_force(run, history):
     else:
         scores = ranking["popularity"] * np.log(counts)
         for name, mean in means.items():
-            its_v, its_u = mean @ v[rows], mean @ u[rows]
-            scores += np.dot(ranking[name], [u @ its_v, v @ its_u, v @ its_v, u @ its_u])
+            item_v, item_u = mean @ v[rows], mean @ u[rows]
+            scores += np.dot(ranking[name], [u @ item_v, v @ item_u, v @ item_v, u @ item_u])
     others = [(tokens[row], scores[row]) for row in range(len(v)) if row not in rows]
     return sorted(others, key=lambda pair: -pair[1])
 

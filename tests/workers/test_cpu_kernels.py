@@ -104,6 +104,7 @@ def test_tiles_are_vector_code_on_other_processors(triple, cpu, features, instru
     assert len(re.findall(instruction, done.stdout)) >= in_scores + in_updates
 
 
+@pytest.mark.slow  # it compiles from cold
 def test_vectors_of_sixteen_floats_agree_with_autograd(tmp_path):
     """AVX-512's vectors, which LLVM splits to fit this processor."""
     script = """

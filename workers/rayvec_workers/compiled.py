@@ -39,12 +39,13 @@ def compiled(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """A helper that exists only inside compiled functions."""
+    """Marks a helper that exists only inside compiled functions."""
     return numba.njit(inline="always", **_OPTIONS)(function)
 
 
 def readonly(array: Any) -> Any:
-    """A read-only view. Inputs all pass as such, or Numba would compile again for Arrow's."""
+    """Returns a read-only view. Inputs all pass as such, or Numba would compile again for
+    Arrow's."""
     view = array.view()
     view.flags.writeable = False
     return view
@@ -60,5 +61,5 @@ def _pointer(typing_context: Any, address: Any) -> Any:
 
 @inlined
 def array_at(address: int, shape: Any, dtype: Any) -> Any:
-    """The contiguous array at an address. Its owner must outlive it."""
+    """Returns the contiguous array at an address. Its owner must outlive it."""
     return numba.carray(_pointer(address), shape, dtype)

@@ -17,19 +17,20 @@ class Layout:
     shards: int
 
     def size(self, shard: int, rows: int) -> int:
-        """How many of the first `rows` ids the shard holds."""
+        """Returns how many of the first `rows` ids the shard holds."""
         return len(range(shard, rows, self.shards))
 
     def ids(self, shard: int, indexes: Array) -> Array:
         return indexes * self.shards + shard
 
     def find(self, shard: int, ids: Ids) -> tuple[Ids, Ids]:
-        """The shard's rows among `ids`: their positions there, and their indexes in the shard."""
+        """Returns the shard's rows among `ids`: their positions there, and their indexes in the
+        shard."""
         if isinstance(ids, slice):
             positions = slice((shard - ids.start) % self.shards, None, self.shards)
             return positions, slice(self.size(shard, ids.start), self.size(shard, ids.stop))
-        own = ids % self.shards == shard
-        return own, ids[own] // self.shards
+        is_held = ids % self.shards == shard
+        return is_held, ids[is_held] // self.shards
 
     def overlaps(self, shard: int, other: Self, other_shard: int) -> bool:
         """Whether the shard may hold any of the ids of a shard in another layout."""

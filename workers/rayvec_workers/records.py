@@ -40,7 +40,7 @@ class Bits(NamedTuple):
 
 
 def packed_bytes(dim: int, bits: int) -> int:
-    """The size of a packed row: its peak, and whole groups of 1, 2 or 4 values."""
+    """Returns the size of a packed row: its peak, and whole groups of 1, 2 or 4 values."""
     group = 8 // math.gcd(8, bits)
     return 2 + -(-dim // group) * group * bits // 8
 
@@ -62,9 +62,10 @@ class Model:
     feature_rows: tuple[int, int] = (0, 0)  # by table; they come after the words' own
 
     def rows(self, table: int) -> int:
-        """A table's number of rows. Under hierarchical softmax the outputs are V − 1 nodes."""
-        own = self.vocabulary_size - (table == OUTPUT and self.loss == "hs")
-        return own + self.feature_rows[table]
+        """Returns a table's number of rows. Under hierarchical softmax the outputs are V − 1
+        nodes."""
+        of_words = self.vocabulary_size - (table == OUTPUT and self.loss == "hs")
+        return of_words + self.feature_rows[table]
 
     @property
     def table_bytes(self) -> int:
@@ -86,7 +87,7 @@ class Features(NamedTuple):
 
     @classmethod
     def stacked(cls, parts: Sequence[Features]) -> Features:
-        """The tokens of one part after those of another."""
+        """Returns the tokens of one part after those of another."""
         sizes = np.concatenate([[0], *(part.sizes for part in parts)])
         rows = np.concatenate([np.empty(0, np.int32), *(part.rows for part in parts)])
         return cls(np.cumsum(sizes, dtype=np.int64), rows)
@@ -102,7 +103,7 @@ class Features(NamedTuple):
         return cls(np.sum([part.starts for part in parts], axis=0), rows)
 
     def taken(self, tokens: Array) -> Features:
-        """Those of some tokens. Token −1 has none."""
+        """Returns the feature rows of the given tokens. Token −1 has none."""
         firsts = self.starts[tokens]
         sizes = np.where(tokens < 0, 0, self.starts[tokens + 1] - firsts)
         starts = np.append(0, np.cumsum(sizes, dtype=np.int64))
@@ -118,9 +119,9 @@ class Features(NamedTuple):
         """Renumbers the rows: held[i] becomes first + i, and any other −1. `held` is rising."""
         rows = np.full(len(self.rows), -1, np.int32)
         for start in range(0, len(rows) if len(held) else 0, 2**20):
-            own = self.rows[start : start + 2**20]
-            places = held.searchsorted(own).clip(max=len(held) - 1)
-            rows[start : start + 2**20] = np.where(held[places] == own, places + first, -1)
+            some = self.rows[start : start + 2**20]
+            places = held.searchsorted(some).clip(max=len(held) - 1)
+            rows[start : start + 2**20] = np.where(held[places] == some, places + first, -1)
         return Features(self.starts, rows)
 
 
@@ -163,26 +164,28 @@ class Batch(NamedTuple):
         blocks: Sequence[pa.Table],
         join: Callable[[Sequence[Array]], Array] = np.concatenate,
     ) -> Batch:
-        """From parts of the stream's blocks: a row a piece, with `lines`, `key` and `rate`."""
+        """Makes a batch of parts of the stream's blocks: a row a piece, with `lines`, `key` and
+        `rate`."""
         columns, tokens, lines = [cls.empty()], 0, 0
         for part, block in zip(parts, blocks, strict=True):
             for pieces in block[part].to_batches():
-                its_lines = pieces["lines"].flatten()
+                of_block = pieces["lines"].flatten()
                 columns.append(
                     cls(
-                        tokens=its_lines.flatten().to_numpy(),
-                        line_starts=list_offsets(its_lines, tokens)[1:],
+                        tokens=of_block.flatten().to_numpy(),
+                        line_starts=list_offsets(of_block, tokens)[1:],
                         piece_lines=list_offsets(pieces["lines"], lines)[1:],
                         keys=pieces["key"].to_numpy(),
                         rates=pieces["rate"].to_numpy(),
                     )
                 )
-                tokens, lines = tokens + len(columns[-1].tokens), lines + len(its_lines)
+                tokens, lines = tokens + len(columns[-1].tokens), lines + len(of_block)
         return cls(*map(join, zip(*columns, strict=True)))
 
 
 def list_offsets(lists: pa.Array, first: int = 0) -> Array:
-    """Where each list starts in `lists.flatten()`, and where the last ends, plus `first`."""
+    """Returns where each list starts in `lists.flatten()`, and where the last ends, plus
+    `first`."""
     offsets = lists.offsets.to_numpy()
     return np.add(offsets, first - int(offsets[0]), dtype=np.int64)
 

@@ -13,7 +13,8 @@ BLOCK_BYTES = 16 * 2**20  # how much of a table is handled at once, where it is 
 
 
 def aligned_rows(count: int, width: int) -> Array:
-    """Zeroed float32 rows that start on a cache line. NumPy asks for huge pages for big ones."""
+    """Returns zeroed float32 rows that start on a cache line. NumPy asks for huge pages for big
+    ones."""
     memory = np.zeros(count * width + CACHE_LINE // 4, np.float32)
     skip = -memory.ctypes.data % CACHE_LINE // 4
     return memory[skip : skip + count * width].reshape(count, width)
@@ -26,7 +27,7 @@ def blocks(count: int, dim: int, size: int = BLOCK_BYTES) -> Iterator[slice]:
 
 
 def running_total(values: Array) -> Array:
-    """Entry i is the sum of the values before i, and there is one for the end."""
+    """Returns, at index i, the sum of the values before i. There is one more entry, for the end."""
     totals = np.zeros(len(values) + 1, np.int64)
     np.cumsum(values, out=totals[1:])
     return totals

@@ -75,7 +75,7 @@ class Shard:
         self.round, self.is_changing = 0, False
 
     def lend(self, width: int) -> list[Array]:
-        """Its own rows, padded to `width`, for a lone trainer in this process to change."""
+        """Returns its own rows, padded to `width`, for a lone trainer in this process to change."""
         if not self._lent:
             for table in TABLES:
                 self._lent.append(padded := aligned_rows(len(self.tables[table]), width))
@@ -114,8 +114,8 @@ class Shard:
 
         packed = [coding.room_for(len(group.indexes), group.bits.pull) for group in request]
         jobs = [
-            (it.key, it.bits, readonly(it.indexes[part]), tables[it.table], rows[part])
-            for it, rows in zip(request, packed, strict=True)
+            (group.key, group.bits, readonly(group.indexes[part]), tables[group.table], rows[part])
+            for group, rows in zip(request, packed, strict=True)
             for part in self.threads.parts(len(rows))
         ]
         self.threads.map(lambda job: pack_rows(coding, *job), jobs)
@@ -141,11 +141,18 @@ class Shard:
             if group.loads is not None
         ]
         self.requests, self.staged, self.is_changing = {}, {}, True
-        for table, its_stiffness in enumerate(
+        for table, table_stiffness in enumerate(
             self.threads.map(PackedStiffness.unpacked, stiffness)
         ):
-            own = [push for push in pushes if push[0].table == table]
-            merge(self.tables[table], self.places, own, self._coding(), its_stiffness, self.threads)
+            of_table = [push for push in pushes if push[0].table == table]
+            merge(
+                self.tables[table],
+                self.places,
+                of_table,
+                self._coding(),
+                table_stiffness,
+                self.threads,
+            )
         self.seal(round_number, round_number + 1)
 
     def take_over(self, old: RowSource, round_number: int) -> None:

@@ -25,7 +25,7 @@ class Caller(Protocol):
 
 
 def sent_bytes(message: object) -> int:
-    """A message's size as Ray sends it: a pickle, with the arrays' memory beside it."""
+    """Returns a message's size as Ray sends it: a pickle, with the arrays' memory beside it."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(message, 5, buffer_callback=buffers.append)
     return len(head) + sum(buffer.raw().nbytes for buffer in buffers)
@@ -37,7 +37,7 @@ class ShardClient:
         self.as_they_come = caller.as_they_come
 
     def in_turn(self, first: int) -> list[int]:
-        """All the shards. Trainers start at different ones, so that none is swamped."""
+        """Returns all the shards. Trainers start at different ones, so that none is swamped."""
         return [(first + step) % self.layout.shards for step in range(self.layout.shards)]
 
     def call(
@@ -49,7 +49,7 @@ class ShardClient:
         self, method: Callable[[Shard, *Arguments], Result], arguments: Sequence[tuple[*Arguments]]
     ) -> list[Result]:
         """Calls shard k with arguments[k], all at once, and waits for the results."""
-        calls = [self.call(shard, method, *its) for shard, its in enumerate(arguments)]
+        calls = [self.call(shard, method, *given) for shard, given in enumerate(arguments)]
         results = dict(self.as_they_come(calls))
         return [results[shard] for shard in range(len(calls))]
 

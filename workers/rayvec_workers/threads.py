@@ -36,7 +36,7 @@ class Threads:
         return self.map(work, self.parts(size))
 
     def joined(self, arrays: Sequence[Array]) -> Array:
-        """np.concatenate, with the copying shared out."""
+        """Does np.concatenate, with the copying shared out among the threads."""
         edges = [0, *itertools.accumulate(map(len, arrays))]
         whole = np.empty(edges[-1], arrays[0].dtype)
 

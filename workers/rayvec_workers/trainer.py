@@ -105,7 +105,9 @@ class Trainer:
             return self.transfer.survey(batch, self.shards.layout, bits)
 
     def _take(self, number: int) -> Received:
-        for stale in [it for it in list(self.received) if it < number]:  # of tries that failed
+        for stale in [
+            earlier for earlier in list(self.received) if earlier < number
+        ]:  # of tries that failed
             del self.received[stale]
         return self.received.pop(number)
 

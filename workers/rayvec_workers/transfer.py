@@ -150,12 +150,14 @@ class Transfer:
         return calls, size
 
     def moments(self, pulled: Pulled, batch: Batch, samples: int) -> list[Moment]:
-        """What the merge needs to know of each table, from so many sampled tokens."""
+        """Returns what the merge needs to know of each table, from so many sampled tokens."""
         model, tables, tokens = self.model, list(pulled.tables), pulled.survey.tokens
         for table, composer in self.composers.items():
             tables[table] = composer.compose(tables[table], tokens[table].ids, to_train=False)
         with np.errstate(all="ignore"):  # the driver reports divergence
-            moments = [sample_moment(tables[it], tokens[it], model.dim, samples) for it in TABLES]
+            moments = [
+                sample_moment(tables[table], tokens[table], model.dim, samples) for table in TABLES
+            ]
             if model.architecture == "cbow":
                 moments[INPUT] = window_moment(model, batch, tables[INPUT], moments[INPUT], samples)
         return moments

@@ -18,7 +18,7 @@ _ENGLISH = frozenset(["the", "a", "of", "to", "is", "and", "for", "that", "be", 
 
 
 def _sources() -> Iterator[Path]:
-    """The standard library, then the packages that rayvec brings, then any others."""
+    """Yields the standard library, then the packages that rayvec brings, then any others."""
     library, packages = (Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib"))
     roots = [
         path for path in sorted(library.iterdir()) if path.name not in ("site-packages", "test")
@@ -30,7 +30,7 @@ def _sources() -> Iterator[Path]:
 
 
 def paragraphs() -> Iterator[list[str]]:
-    """Each distinct paragraph of documentation or comment that reads as English."""
+    """Yields each distinct paragraph of documentation or comment that reads as English."""
     seen, read = set(), 0
     for path in _sources():
         try:

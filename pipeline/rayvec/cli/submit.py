@@ -32,7 +32,8 @@ _ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120", "PYTHONUNBUFFERED": "1"}
 
 
 def job_arguments(arguments: list[str]) -> list[str]:
-    """The same command, fit to run elsewhere: a config file is spelled out, and paths are absolute.
+    """Returns the same command in a form that can run elsewhere, with absolute paths, and with a
+    config file spelled out as flags.
 
     A job starts in a folder of Ray's, where a relative output would be lost. Mistakes in the
     command show here, before anything is sent.

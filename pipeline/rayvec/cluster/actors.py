@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rayvec.cluster.needs import Workload
-from rayvec.cluster.placement import UnschedulableError
+from rayvec.cluster.placement import UnschedulableError, ask_for_trainers, when_schedulable
 from rayvec.cluster.plan import Plan, make_plan
-from rayvec.cluster.waiting import ask_for_trainers, when_schedulable
 from rayvec.model.features import FeatureTable
 from rayvec.options.sections import ClusterOptions
 from rayvec.progress import Progress
@@ -174,7 +173,9 @@ class Actors:
         results = []
         for start in range(0, len(items), len(self.trainers)):
             pairs = zip(self.trainers, items[start:], strict=False)
-            results += self.runtime.get([actor.call(Trainer.run, job, it) for actor, it in pairs])
+            results += self.runtime.get(
+                [actor.call(Trainer.run, job, wanted) for actor, wanted in pairs]
+            )
         return results
 
     def _stop(self, actors: Sequence[Actor[Any]]) -> None:
@@ -189,7 +190,7 @@ class Actors:
 def _matched(
     places: Sequence[Placement], actors: Sequence[Actor[Held]]
 ) -> list[Actor[Held] | None]:
-    """For each place, an actor that already has such a place, if there is one."""
+    """Returns, for each placement, a running actor that has such a one, or None."""
     free = list(actors)
     matched: list[Actor[Held] | None] = []
     for place in places:

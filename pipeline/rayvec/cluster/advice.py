@@ -16,9 +16,9 @@ _CLEARLY = 1.1
 def advise(plan: Plan, nodes: Sequence[Node], options: ClusterOptions) -> list[str]:
     seconds, advice = project(plan).seconds, []
 
-    def gain(some: Sequence[Node], its_options: ClusterOptions) -> float:
+    def gain(some: Sequence[Node], other_options: ClusterOptions) -> float:
         try:
-            return seconds / project(make_plan(plan.workload, some, its_options)).seconds
+            return seconds / project(make_plan(plan.workload, some, other_options)).seconds
         except UnschedulableError:
             return 0.0
 
@@ -30,7 +30,9 @@ def advise(plan: Plan, nodes: Sequence[Node], options: ClusterOptions) -> list[s
             "Any node that is lost then costs all since the last checkpoint."
         )
     # The nodes that hold shards are the last to go, and then the largest.
-    holders, training = ({it.node for it in places} for places in (plan.shards, plan.trainers))
+    holders, training = (
+        {place.node for place in places} for places in (plan.shards, plan.trainers)
+    )
     used = [node for node in nodes if node.id in holders | training]
     used.sort(key=lambda node: (node.id in holders, node.gpus, node.cpus), reverse=True)
     counts = [len(used) >> halvings for halvings in range(1, len(used).bit_length())]

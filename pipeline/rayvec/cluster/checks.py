@@ -12,8 +12,13 @@ import numpy as np
 
 from rayvec.cluster.actors import START_SECONDS
 from rayvec.cluster.needs import model_of
-from rayvec.cluster.placement import UnschedulableError, place_trainers, shard_nodes
-from rayvec.cluster.waiting import ask_for_trainers, when_schedulable
+from rayvec.cluster.placement import (
+    UnschedulableError,
+    ask_for_trainers,
+    place_trainers,
+    shard_nodes,
+    when_schedulable,
+)
 from rayvec.options.sections import Config
 from rayvec.runtime import Node, Placement, Runtime, WorkerLostError
 from rayvec_workers.errors import RayvecError, warn
@@ -115,7 +120,8 @@ def _check_trainers(places: Sequence[Placement], config: Config, runtime: Runtim
 
 
 def _try_trainers(places: Sequence[Placement], config: Config, runtime: Runtime) -> None:
-    """A trainer's start opens its device, and compiles and runs the kernels."""
+    """Starts a trial trainer on each node, which opens its device and compiles and runs the
+    kernels."""
     options, free = config.cluster, {node.id: node.gpus for node in runtime.nodes()}
     words = Vocabulary(100 * _PROBE_WORDS // np.arange(1, _PROBE_WORDS + 1))
     backend = Backend(options.backend_name, options.device)

@@ -93,7 +93,8 @@ class Projection:
 
 
 def relative_compute(model: Model) -> float:
-    """A token's cost, over the default model's. It is rough: half is taken to be memory's delay."""
+    """Returns a token's cost, over the default model's. It is rough: half is taken to be memory's
+    delay."""
     side = model.window if model.fixed_window else (model.window + 1) / 2
     context = side * (2 if model.context == "both" else 1)
     outputs = (model.negative + 1) / 6 if model.loss == "ns" else 1
@@ -122,8 +123,8 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
     traffic_of = functools.cache(load.traffic)
     seconds, traffic, by_node = 0.0, 0.0, Counter[str]()
     kinds = Counter(  # a long run has many rounds, and most are alike
-        (tuple(map(len, schedule.shares(it.start))), plan.bits(it.start))
-        for it in schedule.rounds()
+        (tuple(map(len, schedule.shares(pieces.start))), plan.bits(pieces.start))
+        for pieces in schedule.rounds()
     )
     for (lengths, bits), times in kinds.items():
         shares = {at: traffic_of(length, bits) for at, length in enumerate(lengths) if length}
@@ -136,7 +137,7 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
         exchange = _exchange_seconds(plan, costs, lengths, shares, links) + links.seconds(link)
         blocks = sum(lengths) * PIECE_TOKENS / file_tokens(schedule.pieces * PIECE_TOKENS)
         seconds += times * max(training + exchange, costs.block.seconds(blocks, 1))
-        traffic += times * sum(it.received + it.sent for it in shares.values())
+        traffic += times * sum(share.received + share.sent for share in shares.values())
         by_node.update({node: times * size for node, size in links.by_node().items()})
     return Projection(ideal, seconds, traffic, max(by_node.values(), default=0))
 
@@ -163,28 +164,33 @@ class _Links:
 def _links(plan: Plan, shares: dict[int, Traffic]) -> _Links:
     held, links = Counter(place.node for place in plan.shards), _Links({}, {})
     received, sent = Counter[str](), Counter[str]()
-    for at, it in shares.items():
-        received[plan.trainers[at].node] += int(it.received)
-        sent[plan.trainers[at].node] += int(it.sent)
+    for at, share in shares.items():
+        received[plan.trainers[at].node] += int(share.received)
+        sent[plan.trainers[at].node] += int(share.sent)
     for sizes, part, inwards in ((received, links.pulls, True), (sent, links.pushes, False)):
         total = sizes.total()
         for node in held.keys() | sizes.keys():
-            own = held[node] / len(plan.shards)
-            part[node, inwards] = sizes[node] * (1 - own)  # its trainers', with the other shards
-            part[node, not inwards] = (total - sizes[node]) * own
+            held_share = held[node] / len(plan.shards)
+            part[node, inwards] = sizes[node] * (
+                1 - held_share
+            )  # its trainers', with the other shards
+            part[node, not inwards] = (total - sizes[node]) * held_share
     return links
 
 
 def _exchange_seconds(
     plan: Plan, costs: Costs, lengths: Sequence[int], shares: dict[int, Traffic], links: _Links
 ) -> float:
-    """The CPU's part of a round's exchange: a trainer's, a shard's, the driver's and Ray's."""
+    """Returns the CPU's part of a round's exchange: a trainer's, a shard's, the driver's and
+    Ray's."""
     load, trainers, shards = plan.workload, len(shares), len(plan.shards)
     width = load.model.dim / 100
 
-    def messages(peers: int, it: Traffic, threads: int) -> float:
+    def messages(peers: int, share: Traffic, threads: int) -> float:
         """Two calls with each peer, which carry a request, a pull and a push."""
-        stored = sum(size / shards > _INLINE_BYTES for size in (4 * it.rows, it.received, it.sent))
+        stored = sum(
+            size / shards > _INLINE_BYTES for size in (4 * share.rows, share.received, share.sent)
+        )
         return peers * (
             costs.call.seconds(2, threads) + costs.stored_message.seconds(stored, threads)
         )
@@ -195,20 +201,24 @@ def _exchange_seconds(
         return (
             costs.surveyed_token.seconds(tokens, threads)
             + costs.drawn_token.seconds(tokens * (not load.takes_all_outputs(lengths[at])), threads)
-            + costs.trainer_row.seconds(it.rows * width, threads)
+            + costs.trainer_row.seconds(share.rows * width, threads)
             + costs.trainer_peer.seconds(shards, threads)
             + messages(shards, it, threads)
-            + costs.stored_byte.seconds(it.sent, threads)
+            + costs.stored_byte.seconds(share.sent, threads)
         )
 
     threads = min(place.threads for place in plan.shards)
     shard = (
-        costs.shard_row.seconds(sum(it.rows for it in shares.values()) * width / shards, threads)
+        costs.shard_row.seconds(
+            sum(share.rows for share in shares.values()) * width / shards, threads
+        )
         + costs.merged_row.seconds(load.rows_touched(sum(lengths)) * width**2 / shards, threads)
         + costs.shard_peer.seconds(trainers, threads)
         + costs.commit.seconds(width**2, threads)
-        + sum(messages(1, it, threads) for it in shares.values())
-        + costs.stored_byte.seconds(sum(it.received for it in shares.values()) / shards, threads)
+        + sum(messages(1, share, threads) for share in shares.values())
+        + costs.stored_byte.seconds(
+            sum(share.received for share in shares.values()) / shards, threads
+        )
     )
     driver = costs.call.seconds(2 * trainers + shards, 1)
     # Ray moves objects with a thread for every fourth core.

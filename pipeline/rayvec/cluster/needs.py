@@ -96,8 +96,8 @@ class Workload:
         kept = counts * keep_probability(counts, options.sample, options.sample_rule)
         chances = np.zeros(words + inputs)
         for part in blocks(words, 64):
-            own = features.taken(np.arange(part.start, part.stop))
-            np.add.at(chances, own.rows, np.repeat(kept[part] / kept.sum(), own.sizes))
+            of_words = features.taken(np.arange(part.start, part.stop))
+            np.add.at(chances, of_words.rows, np.repeat(kept[part] / kept.sum(), of_words.sizes))
         levels, rows = np.unique(np.log2(chances[words:].clip(1e-30)).round(1), return_counts=True)
         more = 0
         if table.subwords and words < len(counts):
@@ -118,7 +118,8 @@ class Workload:
         return self.model.loss == "ns" and draws_every_word(tokens, self.model.negative, least)
 
     def rows_touched(self, pieces: float) -> float:
-        """The expected number of distinct rows, of both tables, that so many pieces touch."""
+        """Returns the expected number of distinct rows, of both tables, that so many pieces
+        touch."""
         tokens = pieces * self.kept_per_piece
 
         def distinct(chances: Array) -> float:
@@ -140,22 +141,22 @@ class Workload:
         return 4 * self.model.dim + 2 * packed_bytes(self.model.dim, 8) + 40
 
     def longest_share(self, memory: int, limit: int) -> int:
-        """The most pieces, up to `limit`, whose rows fit in `memory`."""
+        """Returns the most pieces, up to `limit`, whose rows fit in `memory`."""
         pieces = float(limit)
         while pieces > 1 and self.rows_touched(pieces) * self.bytes_per_row > memory:
             pieces /= 1.1
         return max(1, int(pieces))
 
     def traffic(self, pieces: float, bits: Bits) -> Traffic:
-        """What one trainer exchanges for a share of so many pieces."""
+        """Returns what one trainer exchanges for a share of so many pieces."""
         rows, (pulled, pushed) = (
             self.rows_touched(pieces),
-            (packed_bytes(self.model.dim, it) for it in bits),
+            (packed_bytes(self.model.dim, width) for width in bits),
         )
         return Traffic(rows, rows * pulled, rows * (4 + pushed))
 
     def block_bytes(self, pieces: float) -> float:
-        """The size of so many pieces in the stream."""
+        """Returns the size of so many pieces in the stream."""
         return pieces * (4 * (self.kept_per_piece + self.lines_per_piece + 1) + 16)
 
     @property
@@ -169,7 +170,7 @@ class Workload:
         return _TASK_BYTES + _TASK_BYTES_PER_TOKEN * PIECE_TOKENS * self.file_pieces
 
     def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
-        """Private memory. Pulled rows and pushes lie in Ray's object store."""
+        """Returns a trainer's private memory. Pulled rows and pushes lie in Ray's object store."""
         batch = pieces * min(PIECE_TOKENS, self.kept_per_piece) * 8
         row, words = 4 * -(-self.model.dim // 16) * 16, self.model.vocabulary_size  # with padding
         if features := sum(self.model.feature_rows):
@@ -181,13 +182,13 @@ class Workload:
         return _TRAINER_BYTES + batch + self.rows_touched(pieces) * (row + 40) + 24 * words
 
     def borrower_memory(self, pieces: int) -> float:
-        """What a trainer adds to the process of the shard whose rows it trains."""
+        """Returns what a trainer adds to the process of the shard whose rows it trains."""
         return self.trainer_memory(pieces, True) - _TRAINER_BYTES / 2 - self.model.table_bytes
 
     def shard_memory(self, shards: int) -> float:
         return _SHARD_BYTES + (self.model.table_bytes + 4 * self.model.rows(INPUT)) / shards
 
     def driver_memory(self, text_bytes: int, config: Config) -> float:
-        """Private memory, for a vocabulary whose tokens have `text_bytes` in all."""
+        """Returns the driver's private memory, for tokens that have `text_bytes` in all."""
         words = self.model.vocabulary_size
         return _DRIVER_BYTES + vocabulary_memory(words, text_bytes, token_copies(config))

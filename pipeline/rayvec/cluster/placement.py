@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from rayvec.options.sections import ClusterOptions
 from rayvec.progress import counted
-from rayvec.runtime import Node, Placement
-from rayvec_workers.errors import RayvecError
+from rayvec.runtime import Node, Placement, Runtime
+from rayvec_workers.errors import RayvecError, warn
+
+Result = TypeVar("Result")
+
+_GRACE = 3.0  # seconds of silent waiting: Ray is slow to free the CPUs of a run that has ended
 
 
 class UnschedulableError(RayvecError):
@@ -26,7 +32,8 @@ class UnschedulableError(RayvecError):
 
 
 def trainer_bundles(options: ClusterOptions, nodes: Sequence[Node]) -> list[dict[str, float]]:
-    """The trainers, as an autoscaler takes them: each a GPU, its --threads, or else a whole node.
+    """Returns the trainers, as an autoscaler takes them: each a GPU, its --threads, or else a whole
+    node.
 
     Nodes that are still to come are taken to be like the largest that is there.
     """
@@ -94,7 +101,8 @@ def place_trainers(nodes: Sequence[Node], options: ClusterOptions, most: int) ->
 
 
 def shard_nodes(nodes: Sequence[Node], labels: Mapping[str, str]) -> list[Node]:
-    """The nodes that may hold shards: those with the labels, or else all with a CPU or GPU."""
+    """Returns the nodes that may hold shards: those with the labels, or else all with a CPU or
+    GPU."""
     if not labels:
         return [node for node in nodes if node.can_work] or list(nodes)
     matching = [node for node in nodes if labels.items() <= node.labels.items()]
@@ -118,3 +126,26 @@ def place_shards(nodes: Sequence[Node], count: int) -> list[Placement]:
     homes = _deal(count, nodes, lambda node: node.memory)
     sharing = Counter(node.id for node in homes)
     return [Placement(node.id, max(1, int(node.cpus / sharing[node.id]))) for node in homes]
+
+
+def ask_for_trainers(options: ClusterOptions, nodes: Sequence[Node], runtime: Runtime) -> None:
+    """Asks for the nodes of --trainers, in place of any earlier request."""
+    runtime.request(trainer_bundles(options, nodes) if options.trainers else [], {})
+
+
+def when_schedulable(attempt: Callable[[], Result], runtime: Runtime, seconds: float) -> Result:
+    """Repeats `attempt` while the cluster lacks something, for at most `seconds`."""
+    began, told = time.monotonic(), False
+    deadline, silent_until = began + seconds, began + (_GRACE if seconds > 2 * _GRACE else 0)
+    while True:
+        try:
+            return attempt()
+        except UnschedulableError as error:
+            if time.monotonic() >= deadline or runtime.is_local:
+                raise
+            if time.monotonic() >= silent_until:
+                if not told:
+                    warn(f"{error} Waiting up to {seconds:g} s (--wait-seconds).")
+                runtime.request(error.bundles, error.labels)
+                told = True
+            time.sleep(0.5)

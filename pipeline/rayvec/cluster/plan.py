@@ -65,7 +65,7 @@ class Plan:
         return max(self.schedule.opening, -(-self.longest_round * max(weights) // sum(weights)))
 
     def bits(self, cursor: int) -> Bits:
-        """How rows travel, in the round that starts at `cursor`."""
+        """Returns how rows travel, in the round that starts at `cursor`."""
         if len(self.trainers) == 1:  # no other trainer's rounding cancels its own
             return Bits(pull=8, push=8)
         # At first nearly all of a change lies along one direction, and its rounding would drown
@@ -114,11 +114,14 @@ class Plan:
         return dict(held)
 
     def succeeding(self, shards: list[Placement], nodes: Sequence[Node]) -> Plan:
-        """The plan for a run that has these shards. They stay, unless this plan spreads the rows
-        over clearly more nodes, and those have room for both the old and the new."""
+        """Returns the plan for a run that has these shards. They stay, unless this plan spreads the
+        rows over clearly more nodes, and those have room for both the old and the new."""
         if not shards:
             return self
-        held, each = Counter(it.node for it in shards), self.workload.shard_memory(len(shards))
+        held, each = (
+            Counter(shard.node for shard in shards),
+            self.workload.shard_memory(len(shards)),
+        )
         left = [replace(node, memory=int(node.memory - each * held[node.id])) for node in nodes]
         is_wider = len({place.node for place in self.shards}) >= _RESHARD_AT * len(held)
         if is_wider and not self.overfull(left):
@@ -126,8 +129,8 @@ class Plan:
         return replace(self, shards=shards).shortened(nodes)
 
     def shortened(self, nodes: Sequence[Node]) -> Plan:
-        """This plan, with a stream and rounds that are short enough for the object stores, if any
-        are. The stream gives way first, as long as it is the longer of the two."""
+        """Returns this plan, with a stream and rounds that are short enough for the object stores,
+        if any are. The stream gives way first, as long as it is the longer of the two."""
         plan, least = self, len(self.trainers)
         while plan.spilling(nodes):
             ahead, longest = plan.flow.ahead, plan.longest_round
@@ -141,7 +144,7 @@ class Plan:
         return plan
 
     def overfull(self, nodes: Sequence[Node]) -> tuple[Node, float] | None:
-        """A node that lacks the memory for its actors, and what they need."""
+        """Returns a node that lacks the memory for its actors, and what they need."""
         for node in nodes:
             need = self.trainer_memory * sum(place.node == node.id for place in self.trainers)
             need += self.shard_memory * sum(place.node == node.id for place in self.shards)
@@ -152,7 +155,7 @@ class Plan:
         return None
 
     def spilling(self, nodes: Sequence[Node]) -> Node | None:
-        """A node whose object store would fill so far that Ray moved objects to disk."""
+        """Returns a node whose object store would fill so far that Ray moved objects to disk."""
         for node in nodes:
             if node.store is not None and self.stores.get(node.id, 0) > _SPILLS_AT * node.store:
                 return node
@@ -173,7 +176,8 @@ class Plan:
 
 
 def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions) -> Plan:
-    """The first plan that fits: shards spread further, and rounds get shorter, as needed."""
+    """Returns the first plan that fits: shards spread further, and rounds get shorter, as
+    needed."""
     trainers = place_trainers(nodes, options, -(-workload.pieces // PIECES_FOR_A_TRAINER))
     homes = shard_nodes(nodes, options.shard_labels)
     roomy = sum(node.memory >= max(home.memory for home in homes) / 2 for node in homes)
@@ -196,12 +200,14 @@ def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions
         if all(plan.spilling(nodes) for plan in plans):
             raise _store_too_small(plans[0], nodes)
         if options.trainer_memory or memory <= _LEAST_MEMORY:
-            raise _too_large(next(it for it in plans if it.overfull(nodes)), nodes, options)
+            raise _too_large(
+                next(candidate for candidate in plans if candidate.overfull(nodes)), nodes, options
+            )
         memory //= 2
 
 
 def _flow(workload: Workload, trainers: Sequence[Placement], uses_gpus: bool) -> Flow:
-    """The stream runs on the trainers' nodes."""
+    """Returns how the stream is made, which is on the trainers' nodes."""
     part = _STREAMING_CORES_OF_A_GPU if uses_gpus else _STREAMING_CORES
     tasks = math.ceil(part * sum(place.cpus for place in trainers)) or 1
     ahead = max(_FILES_FOR_A_TASK * tasks, -(-_STREAM_PIECES // workload.file_pieces))

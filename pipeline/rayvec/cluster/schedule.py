@@ -61,7 +61,8 @@ class Schedule:
         return cursor + (wanted if left >= 2 * wanted else -(-left // 2))  # no stub at the end
 
     def shares(self, cursor: int) -> list[range]:
-        """Each trainer's pieces in the round that starts at `cursor`. Some may have none."""
+        """Returns each trainer's pieces in the round that starts at `cursor`. Some may have
+        none."""
         weights = self.weights
         if cursor < self.opening:
             weights = (1, *[0] * (len(weights) - 1))

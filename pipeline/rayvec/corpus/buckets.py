@@ -56,7 +56,7 @@ def bucket_of_numbers(numbers: Array) -> Array:
 
 
 def bucket_of_tokens(tokens: pa.Array) -> Array:
-    """A hash of each token's text; an integer goes where its digits would."""
+    """Returns a hash of each token's text; an integer goes where its digits would."""
     strings = tokens.cast(pa.string())
     if not len(strings):
         return np.empty(0, np.uint8)
@@ -89,7 +89,7 @@ def write_buckets(file: BinaryIO, path: Location, rows: pa.RecordBatch, buckets:
 
 
 def new_path(folder: Location) -> Location:
-    """A name that was never used: Ray may run a task again, and readers keep files open."""
+    """Returns a name that was never used: Ray may run a task again, and readers keep files open."""
     return folder / uuid.uuid4().hex
 
 
@@ -106,7 +106,8 @@ def save_buckets(folder: Location, rows: pa.RecordBatch, buckets: Array) -> Buck
 
 
 def partitions(files: Sequence[Bucketed]) -> list[list[Segment]]:
-    """What each reducer reads. Together they hold the buckets in order, however many they are."""
+    """Returns what each reducer reads. Together they hold the buckets in order, however many they
+    are."""
     size = sum(int(file.offsets[-1] - file.offsets[0]) for file in files)
     count = min(BUCKETS, max(1, -(-size // REDUCER_BYTES)))
     edges = [BUCKETS * k // count for k in range(count + 1)]

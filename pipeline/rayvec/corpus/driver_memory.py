@@ -19,7 +19,8 @@ ALWAYS_FITS_BYTES = 64 * 2**20
 
 
 def token_copies(config: Config) -> float:
-    """How many copies of the vocabulary's tokens the driver holds at its peak, in such a run."""
+    """Returns how many copies of the vocabulary's tokens the driver holds at its peak, in such a
+    run."""
     scoring, lengths = config.scoring, len(config.model.ngram_lengths)
     return _NGRAM_COPIES * lengths + max(
         SCORING_COPIES * config.model.has_features,
@@ -30,7 +31,8 @@ def token_copies(config: Config) -> float:
 
 
 def vocabulary_memory(words: int, text_bytes: int, copies: float) -> float:
-    """The driver's private memory for so many words, whose tokens have `text_bytes` in all."""
+    """Returns the driver's private memory for so many words, whose tokens have `text_bytes` in
+    all."""
     one_copy = text_bytes + 16 * words
     passing = min(one_copy / 16, 5 * BLOCK_BYTES)  # what the allocator keeps of the blocks
     return _NUMBER_BYTES * words + passing + copies * one_copy
@@ -52,7 +54,7 @@ def check_driver_memory(words: int, text_bytes: int, copies: float) -> None:
 
 
 def graph_memory(nodes: int, text_bytes: int, edges: int, options: InputOptions) -> float:
-    """The driver's memory for a graph, whose nodes' names have `text_bytes` in all."""
+    """Returns the driver's memory for a graph, whose nodes' names have `text_bytes` in all."""
     entries = edges * (1 if options.directed else 2)
     return entries * (4 if options.weight is None else 12) + 3 * text_bytes + _NODE_BYTES * nodes
 
@@ -60,7 +62,7 @@ def graph_memory(nodes: int, text_bytes: int, edges: int, options: InputOptions)
 def check_graph_memory(
     nodes: int, text_bytes: int, edges: int, options: InputOptions, shared: bool
 ) -> None:
-    """`shared` says that Ray's object store will hold a copy."""
+    """Refuses a graph that does not fit. If it is `shared`, Ray's object store holds a copy too."""
     needed = graph_memory(nodes, text_bytes, edges, options) * (1 + shared)
     if needed > ALWAYS_FITS_BYTES and needed > (available := available_memory()):
         raise RayvecError(

@@ -42,7 +42,7 @@ class Placed:
         return self.start + self.chunk.tokens
 
     def line_starts(self) -> Array:
-        """Where lines start within the chunk, counting the cuts in long lines."""
+        """Returns where lines start within the chunk, counting the cuts in long lines."""
         breaks = self.chunk.read_breaks().astype(np.int64) + self.start
         # The open line counts from its last cut before the chunk.
         first = self.start - (self.start - self.line_start) % PIECE_TOKENS
@@ -51,14 +51,15 @@ class Placed:
 
 
 def cut_long_lines(edges: Array) -> Array:
-    """The starts of the lines between `edges`: none for an empty line, several for a long one."""
+    """Returns the starts of the lines between `edges`: none for an empty line, several for a long
+    one."""
     parts = -(-np.diff(edges) // PIECE_TOKENS)
     within = np.arange(parts.sum()) - np.repeat(running_total(parts)[:-1], parts)
     return np.repeat(edges[:-1], parts) + within * PIECE_TOKENS
 
 
 def place_chunks(chunks: Sequence[Chunk]) -> tuple[list[Placed], int]:
-    """The chunks that hold tokens, and the number of lines that do."""
+    """Returns the chunks that hold tokens, and the number of lines that do."""
     placed, start, line_start, lines = [], 0, 0, 0
     for chunk in chunks:
         if chunk.tokens:
@@ -92,12 +93,14 @@ def encode(
     count = -(-len(stripes) // STRIPES_IN_A_TASK)
     tasks = []
     for number in range(count):
-        own = stripes[number::count]
-        spans = ((bisect(starts, it.start) - 1, bisect_left(starts, it.stop)) for it in own)
+        dealt = stripes[number::count]
+        spans = (
+            (bisect(starts, stripe.start) - 1, bisect_left(starts, stripe.stop)) for stripe in dealt
+        )
         needed = {index for span in spans for index in range(*span)}
-        files = max(1, round(sum(map(len, own)) / file_tokens(total)))
+        files = max(1, round(sum(map(len, dealt)) / file_tokens(total)))
         chunks = [(placed[index], chunk_ids[index]) for index in sorted(needed)]
-        tasks.append(_Task(number, own, chunks, files))
+        tasks.append(_Task(number, dealt, chunks, files))
     results = runtime.map(_encode, tasks, folder.make_folder(), keep_rare)
     return [file for files in results for file in files]
 
@@ -119,7 +122,7 @@ def _read_pieces(task: _Task) -> Pieces:
     origins = running_total(np.array([len(stripe) for stripe in task.stripes]))
     line_starts = defaultdict(list)
     for placed, chunk_ids in task.chunks:
-        word_ids, its_starts = chunk_ids.read(), placed.line_starts()
+        word_ids, line_firsts = chunk_ids.read(), placed.line_starts()
         for stripe, origin in zip(task.stripes, origins, strict=False):
             start, stop = max(stripe.start, placed.start), min(stripe.stop, placed.stop)
             if start < stop:
@@ -127,18 +130,18 @@ def _read_pieces(task: _Task) -> Pieces:
                 at = origin + start - stripe.start
                 ids[at : at + len(entries)] = word_ids.take(entries)
                 line_starts[stripe].append(
-                    its_starts[slice(*its_starts.searchsorted([start, stop]))]
+                    line_firsts[slice(*line_firsts.searchsorted([start, stop]))]
                 )
 
     filled, offsets, numbers = 0, [], []
     for stripe, origin in zip(task.stripes, origins, strict=False):
         edges = np.concatenate([*line_starts[stripe], [stripe.stop]])
         edges = edges[: 1 + edges[:-1].searchsorted(stripe.start + STRIPE_TOKENS)]
-        own = ids[origin + edges[0] - stripe.start : origin + edges[-1] - stripe.start]
-        ids[filled : filled + len(own)] = own
+        of_stripe = ids[origin + edges[0] - stripe.start : origin + edges[-1] - stripe.start]
+        ids[filled : filled + len(of_stripe)] = of_stripe
         offsets.append(edges[:-1] - edges[0] + filled)
         numbers.append(edges[:-1] // PIECE_TOKENS)
-        filled += len(own)
+        filled += len(of_stripe)
     piece_of_line = np.concatenate(numbers)
     firsts = np.flatnonzero(np.diff(piece_of_line, prepend=-1))
     return Pieces(

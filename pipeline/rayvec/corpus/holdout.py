@@ -34,7 +34,7 @@ class Holdout:
     def of(
         cls, corpus: Corpus, count: int, unordered: bool = False, seen: SeenSessions | None = None
     ) -> Holdout:
-        """Up to `count` sessions. They follow from the corpus alone, so that runs compare.
+        """Returns up to `count` sessions. They follow from the corpus alone, so that runs compare.
 
         A session gives up its last item, and an `unordered` one an item at random. Sessions whose
         end an earlier model has `seen` are passed over.
@@ -69,7 +69,7 @@ class Holdout:
         return cls(np.concatenate(sessions), starts, places)
 
     def trained_counts(self, counts: Array) -> Array:
-        """The counts without the held-out items, which would otherwise give those away."""
+        """Returns the counts without the held-out items, which would otherwise give those away."""
         if not len(self):
             return counts
         return counts - np.bincount(self.items[self.starts[1:] - 1], minlength=len(counts))
@@ -79,5 +79,5 @@ NO_HOLDOUT = Holdout()
 
 
 def _any_item(items: Array, key: int) -> int:
-    """The place of a random item. Which item that is does not depend on their order."""
+    """Returns the index of a random item. Which item that is does not depend on their order."""
     return int(np.argsort(items)[key % len(items)]) if len(items) else 0

@@ -33,11 +33,11 @@ class Splitter:
         return tokens.dictionary.take(tokens.ids).to_pylist()
 
     def of_texts(self, texts: Sequence[str]) -> Tokens:
-        """Their tokens, with a break after each text."""
+        """Returns the texts' tokens, with a break after each text."""
         return self._of_lines(lists_to_arrow(texts, ColumnLabel(None, "the texts")))
 
     def of_lists(self, lists: Sequence[Iterable[Any]]) -> Tokens:
-        """The same for texts that are split already."""
+        """Returns the tokens of texts that are split already, with a break after each."""
         rows = [row.tolist() if hasattr(row, "tolist") else list(row) for row in lists]
         words = list_items(
             lists_to_arrow(rows, place := ColumnLabel(None, "the tokens")), place, Account()
@@ -56,10 +56,14 @@ class Splitter:
         if not self.phraser.passes or not len(tokens.ids):
             return tokens
         # Words that no phrase holds get ids past the table's, so that they can be told afterwards.
-        names, own = self.phraser.names, self.phraser.word_ids(tokens.dictionary)
-        own = np.where(own == RARE, len(names) + np.arange(len(own)), own).astype(np.int32)
+        names, word_ids = self.phraser.names, self.phraser.word_ids(tokens.dictionary)
+        word_ids = np.where(
+            word_ids == RARE, len(names) + np.arange(len(word_ids)), word_ids
+        ).astype(np.int32)
         starts = np.append(cut_long_lines(np.append(0, tokens.breaks)), len(tokens.ids))
-        pieces = Pieces(np.zeros(1), np.array([0, len(starts) - 1]), starts, own.take(tokens.ids))
+        pieces = Pieces(
+            np.zeros(1), np.array([0, len(starts) - 1]), starts, word_ids.take(tokens.ids)
+        )
         joined = join_phrases(pieces, self.phraser.passes)
         used, ids = np.unique(joined.tokens, return_inverse=True)
         listed, others = used[used < len(names)], used[used >= len(names)] - len(names)

@@ -53,7 +53,8 @@ def read_phrases(path: Location) -> list[Phrase]:
 
 
 def pair_keys(pieces: Pieces) -> Array:
-    """a · 2^32 + b for each token a and the next one b; negative where they may not be joined."""
+    """Returns a · 2^32 + b for each token a and the next one b; negative where they may not
+    join."""
     tokens = pieces.tokens.astype(np.int64)
     keys = np.full(len(tokens), -1, np.int64)
     keys[:-1] = tokens[:-1] << 32 | tokens[1:]  # RARE is all ones, so either makes it negative
@@ -103,17 +104,17 @@ class Phraser:
         joined = dict.fromkeys(phrase.phrase for phrase in phrases)
         halves = (name for phrase in phrases for name in (phrase.left, phrase.right))
         parts = [name for name in dict.fromkeys(halves) if name not in joined]
-        own = pa.array([*parts, *joined], TEXT)
-        others = own[:0] if words is None else words.cast(TEXT)
-        others = others.filter(pc.invert(pc.is_in(others, value_set=own)))
+        in_phrases = pa.array([*parts, *joined], TEXT)
+        others = in_phrases[:0] if words is None else words.cast(TEXT)
+        others = others.filter(pc.invert(pc.is_in(others, value_set=in_phrases)))
         ids = {name: number for number, name in enumerate([*parts, *joined], len(others))}
         passes = []
         for step in sorted({phrase.step for phrase in phrases}):
             some = [phrase for phrase in phrases if phrase.step == step]
             keys = np.array([ids[p.left] << 32 | ids[p.right] for p in some], np.int64)
             passes.append(Joins(keys, np.array([ids[p.phrase] for p in some], np.int32)))
-        return cls(pa.concat_arrays([others, own]), len(others) + len(parts), passes)
+        return cls(pa.concat_arrays([others, in_phrases]), len(others) + len(parts), passes)
 
     def word_ids(self, tokens: pa.Array) -> Array:
-        """Each token's id as a word, or RARE."""
+        """Returns each token's id as a word, or RARE."""
         return positions(tokens, self.names[: self.words])

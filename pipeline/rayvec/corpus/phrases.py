@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -21,25 +20,15 @@ from rayvec.corpus.phrase_table import Joins, Phrase, join_phrases, pair_keys
 from rayvec.corpus.word_ids import RARE
 from rayvec.options.sections import InputOptions
 from rayvec.runtime import Runtime
-from rayvec.store.pieces import EncodedFile, Pieces
+from rayvec.store.pieces import Draft, EncodedFile, Pieces
 from rayvec.store.token_columns import TEXT
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
 
 def phrase_score(together: Array, left: Array, right: Array, discount: int, total: int) -> Array:
-    """(count(ab) − δ) / (count(a) · count(b)), times the number of tokens as in word2phrase.c."""
+    """Returns (count(ab) − δ) / (count(a) · count(b)), times all tokens as in word2phrase.c."""
     return (together - discount) / (left.astype(np.float64) * right) * total
-
-
-@dataclass(frozen=True)
-class Phrased:
-    """A corpus part way through: its files' ids index `counts`, and RARE marks other tokens."""
-
-    folder: Location
-    files: list[EncodedFile]
-    counts: pa.Table  # columns `token` and `count`
-    phrases: list[Phrase]
 
 
 class _Names:
@@ -57,7 +46,7 @@ class _Names:
         return len(self.words) + len(self.phrases)
 
     def join(self, lefts: Array, rights: Array) -> Array:
-        """The ids of the phrases that these pairs make."""
+        """Returns the ids of the phrases that these pairs make."""
         parts = np.union1d(lefts, rights)
         parts = parts[parts < len(self.words)]
         self.names.update(zip(parts.tolist(), self.words.take(parts).to_pylist(), strict=True))
@@ -77,8 +66,9 @@ class _Names:
 
 
 def learn_phrases(
-    corpus: Phrased, scratch: Location, options: InputOptions, runtime: Runtime
-) -> Phrased:
+    corpus: Draft, scratch: Location, options: InputOptions, runtime: Runtime
+) -> tuple[Draft, list[Phrase]]:
+    """Returns the corpus with its phrases joined, and those phrases."""
     names = _Names(corpus.counts["token"])
     folder, files, counts = corpus.folder, corpus.files, corpus.counts["count"].to_numpy()
     phrases = []
@@ -110,7 +100,7 @@ def learn_phrases(
             spent.remove()
         folder = target
     tokens = pa.concat_arrays([*names.words.chunks, pa.array(names.phrases, TEXT)])
-    return Phrased(folder, files, pa.table({"token": tokens, "count": counts}), phrases)
+    return Draft(folder, files, pa.table({"token": tokens, "count": counts})), phrases
 
 
 def _count_pairs(file: EncodedFile, folder: Location, target: Location) -> Bucketed:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.driver_memory import PHRASE_COPIES, check_driver_memory
 from rayvec.corpus.encode import Placed, encode, place_chunks
-from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, write_phrases
-from rayvec.corpus.phrases import Phrased, learn_phrases, renumber
+from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, join_phrases, write_phrases
+from rayvec.corpus.phrases import learn_phrases, renumber
 from rayvec.corpus.spool import Spool
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
 from rayvec.corpus.word_ids import RARE, ids_in, look_up
@@ -23,7 +22,7 @@ from rayvec.options.sections import InputOptions
 from rayvec.progress import SILENT, Progress, counted
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account
-from rayvec.store.pieces import EncodedFile
+from rayvec.store.pieces import Draft, EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus, save_vocabulary
 from rayvec.store.runs import PHRASES
 from rayvec.store.token_columns import positions
@@ -31,9 +30,6 @@ from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
-
-if TYPE_CHECKING:
-    from rayvec.corpus.walks import Walked
 
 SCRATCH = "_scratch"
 
@@ -55,21 +51,15 @@ class Preparer:
         options, runtime = self.options, self.runtime
         with self.scratch() as scratch:
             placed, account = self.spool(source, scratch)
-            if options.edges:
-                walked = self.walk(placed, account, scratch)
-                vocabulary, files = self._frequent(
-                    walked.counts, walked.files, walked.folder, account
-                )
-                return self.save(source, account, files, lambda: [vocabulary])
-            if options.phrases:
-                vocabulary, files = self._with_phrases(placed, account, scratch)
-                return self.save(source, account, files, lambda: [vocabulary])
+            if options.edges or options.phrases:
+                draft = (self._walk if options.edges else self._phrased)(placed, account, scratch)
+                return self.finish(source, account, draft, options.min_count)
 
             def check(words: int, text_bytes: int) -> None:
                 check_size(words, account, options.min_count)
                 check_driver_memory(words, text_bytes, self.token_copies)
 
-            chunks, folder = [it.chunk for it in placed], scratch / "vocabulary"
+            chunks, folder = [one.chunk for one in placed], scratch / "vocabulary"
             found = count_vocabulary(
                 chunks, options.min_count, options.max_vocab, folder, runtime, check
             )
@@ -81,29 +71,42 @@ class Preparer:
         self, source: Source, vocabulary: pa.Table, phrases: Sequence[Phrase]
     ) -> Corpus:
         """Encodes the source with a vocabulary and phrases that were learned elsewhere."""
-        (tokens,) = vocabulary.combine_chunks()["token"].chunks
+        tokens = vocabulary["token"].combine_chunks()
         with self.scratch() as scratch:
             placed, account = self.spool(source, scratch)
-            if self.options.edges:
-                walked = self.walk(placed, account, scratch)
-                ids = positions(walked.counts["token"].combine_chunks(), tokens)
-                files = self.renumber(walked.files, walked.folder, ids, [])
-            elif phrases:
-                phraser, folder = Phraser.of(phrases, tokens), scratch / "words"
-                files = self.encode_as(placed, phraser.names[: phraser.words], folder, True)
-                ids = positions(phraser.names, tokens)
-                files = self.renumber(files, folder, ids, phraser.passes)
-            else:
-                files = self.encode_as(placed, tokens, self.folder / ENCODED, False)
+            draft, joins = self.draft_with(lambda: tokens, phrases, placed, account, scratch)
+            files = self._renumber(
+                draft, positions(draft.counts["token"].combine_chunks(), tokens), joins
+            )
         return self.save(source, account, files, lambda: [vocabulary])
 
-    def encode_as(
-        self, placed: Sequence[Placed], tokens: pa.Array, folder: Location, keep_rare: bool
-    ) -> list[EncodedFile]:
-        """Encodes each token as its row in `tokens`."""
-        chunks = [it.chunk for it in placed]
-        ids = look_up(chunks, tokens, self.folder / SCRATCH / "ids", self.runtime)
-        return encode(placed, ids, folder, keep_rare, self.runtime)
+    def draft_with(
+        self,
+        words: Callable[[], pa.Array],
+        phrases: Sequence[Phrase],
+        placed: Sequence[Placed],
+        account: Account,
+        scratch: Location,
+    ) -> tuple[Draft, list[Joins]]:
+        """Encodes spooled input with these words and phrases, or a graph's walks with its nodes.
+
+        The draft's counts are those after the joins, which its files have yet to go through.
+        """
+        if self.options.edges:
+            return self._walk(placed, account, scratch), []
+        names = unjoined = words()
+        joins: list[Joins] = []
+        if phrases:
+            phraser = Phraser.of(phrases, names)
+            names, unjoined, joins = phraser.names, phraser.names[: phraser.words], phraser.passes
+        self.progress.stage("encoding")
+        ids = look_up([one.chunk for one in placed], unjoined, scratch / "ids", self.runtime)
+        files = encode(placed, ids, folder := scratch / "words", True, self.runtime)
+        counts = np.zeros(len(names), np.int64)
+        for found, times, joined in self.runtime.map(_count, files, folder, joins):
+            counts[found] += times
+            account.tokens_joined += joined
+        return Draft(folder, files, pa.table({"token": names, "count": counts})), joins
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Location]:
@@ -144,13 +147,11 @@ class Preparer:
         findings.tell(self.options, source.from_folders)
         return placed, account
 
-    def _with_phrases(
-        self, placed: Sequence[Placed], account: Account, scratch: Location
-    ) -> tuple[pa.Table, list[EncodedFile]]:
+    def _phrased(self, placed: Sequence[Placed], account: Account, scratch: Location) -> Draft:
         options, runtime, folder = self.options, self.runtime, scratch / "words"
         # A word that is too rare to keep may still be half of a phrase, and so change the others.
         least = min(options.min_count, options.phrase_min_count + 1)
-        chunks = [it.chunk for it in placed]
+        chunks = [one.chunk for one in placed]
 
         def check(words: int, text_bytes: int) -> None:
             check_size(words, account, least)
@@ -164,32 +165,38 @@ class Preparer:
         self.progress.stage("encoding")
         files = encode(placed, words.chunk_ids, folder, True, runtime)
         self.progress.stage("finding phrases")
-        found = learn_phrases(Phrased(folder, files, words.table(), []), scratch, options, runtime)
+        found, phrases = learn_phrases(
+            Draft(folder, files, words.table()), scratch, options, runtime
+        )
         account.tokens_joined = account.tokens_read - sum(file.tokens for file in found.files)
-        kept = self._frequent(found.counts, found.files, found.folder, account)
-        write_phrases(self.folder / PHRASES, found.phrases)
-        return kept
+        write_phrases(self.folder / PHRASES, phrases)
+        return found
 
-    def walk(self, placed: Sequence[Placed], account: Account, scratch: Location) -> Walked:
+    def _walk(self, placed: Sequence[Placed], account: Account, scratch: Location) -> Draft:
         from rayvec.corpus.walks import walk_edges  # it loads the compiler
 
-        chunks, options = [it.chunk for it in placed], self.options
+        chunks, options = [one.chunk for one in placed], self.options
         return walk_edges(chunks, options, self.seed, account, scratch, self.runtime, self.progress)
 
-    def _frequent(
-        self, counts: pa.Table, files: Sequence[EncodedFile], folder: Location, account: Account
-    ) -> tuple[pa.Table, list[EncodedFile]]:
-        """The vocabulary and the encoded files, from files whose ids are rows of `counts`."""
-        order = most_frequent(counts, self.options.min_count, self.options.max_vocab)
+    def finish(
+        self,
+        source: Source,
+        account: Account,
+        draft: Draft,
+        least: int,
+        joins: Sequence[Joins] = (),
+    ) -> Corpus:
+        """Makes a corpus of a draft, with its most frequent tokens that occur `least` times."""
+        order = most_frequent(draft.counts, least, self.options.max_vocab)
         check_size(len(order), account, self.options.min_count)
-        return counts.take(order), self.renumber(files, folder, ids_in(order, len(counts)), [])
+        files = self._renumber(draft, ids_in(order, len(draft.counts)), joins)
+        vocabulary = draft.counts.take(order)
+        return self.save(source, account, files, lambda: [vocabulary])
 
-    def renumber(
-        self, files: Sequence[EncodedFile], folder: Location, ids: Array, joins: Sequence[Joins]
-    ) -> list[EncodedFile]:
-        """Writes the encoded files from those in `folder`, whose token t becomes ids[t]."""
+    def _renumber(self, draft: Draft, ids: Array, joins: Sequence[Joins]) -> list[EncodedFile]:
+        """Writes the corpus's encoded files from a draft's, whose token t becomes ids[t]."""
         target, final_ids = (self.folder / ENCODED).make_folder(), np.append(ids, np.int32(RARE))
-        return list(self.runtime.map(renumber, files, folder, target, final_ids, joins))
+        return list(self.runtime.map(renumber, draft.files, draft.folder, target, final_ids, joins))
 
     def save(
         self,
@@ -218,3 +225,10 @@ def check_size(words: int, account: Account, min_count: int) -> None:
             f"no others occur {min_count} or more times. "
             "Lower --min-count, or give more input."
         )
+
+
+def _count(file: EncodedFile, folder: Location, joins: Sequence[Joins]) -> tuple[Array, Array, int]:
+    """Returns a file's distinct ids after the joins, their counts, and the number of joins."""
+    pieces = join_phrases(Pieces.read(folder, file), joins)
+    ids, times = np.unique(pieces.tokens[pieces.tokens != RARE], return_counts=True)
+    return ids, times, file.tokens - len(pieces.tokens)

@@ -105,7 +105,7 @@ def _read_sample(covered: list[int], reader: Reader, entries: list[Entry]) -> It
 
 
 def scale_counts(seen: Array, fraction: float, min_count: int) -> Array:
-    """The whole corpus's counts, from a sample's.
+    """Returns the whole corpus's counts, from a sample's.
 
     Words that the sample saw often are scaled. Below those, the number of words that reach a count
     goes on as the power law (Zipf's) that the sample shows, as far as the tokens suffice. Where the
@@ -132,7 +132,8 @@ def scale_counts(seen: Array, fraction: float, min_count: int) -> Array:
 
 
 def _words_by_heaps(distinct: int, exponent: float, fraction: float, min_count: int) -> float:
-    """Distinct words grow as tokens^a, and a share ∏(1 − a/k), for k < m, occur m times or more."""
+    """Estimates the vocabulary's size by Heaps's law: distinct words grow as tokens^a, and a share
+    ∏(1 − a/k), for k < m, of them occur m times or more."""
     a, m = min(exponent, 1 - 1e-9), min_count
     share = math.exp(math.lgamma(m - a) - math.lgamma(1 - a) - math.lgamma(m))
     return distinct / fraction**a * share

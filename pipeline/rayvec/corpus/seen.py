@@ -35,8 +35,8 @@ class SeenSessions:
 
     @classmethod
     def before_any(cls, model: ModelOptions) -> SeenSessions | None:
-        """An empty record, if such a model keeps one. One of baskets does not: a basket that has
-        grown since would pass for a new one."""
+        """Returns an empty record, if such a model keeps one. One of baskets does not: a basket
+        that has grown since would pass for a new one."""
         return cls() if model.is_for_sessions and not model.is_unordered else None
 
     def new_lines(self, pieces: Pieces, hashes: Array) -> Array:
@@ -51,7 +51,9 @@ class SeenSessions:
         is_seen, lengths = np.isin(prints, self.prints), np.diff(starts)
         is_long = is_settled & (_tokens_before(starts) >= _ITEMS - 1)
         edges = starts[pieces.piece_lines]
-        long, seen = (np.diff(running_total(it)[edges]) for it in (is_long, is_long & is_seen))
+        long, seen = (
+            np.diff(running_total(flags)[edges]) for flags in (is_long, is_long & is_seen)
+        )
         is_fresh = _hardly_any(seen, long) | _hardly_any(seen.sum(), long.sum())
         is_unseen = np.append(is_settled & ~is_seen, False)[starts[1:] - 1]
         is_chance = is_fresh.repeat(np.diff(pieces.piece_lines)) & (lengths < _ITEMS)
@@ -59,7 +61,10 @@ class SeenSessions:
         return is_unseen | (is_chance & is_settled)
 
     def with_corpus(self, corpus: Corpus, runtime: Runtime) -> SeenSessions | None:
-        """None if its sessions lack many items: with another vocabulary, they would look new."""
+        """Returns this record with the corpus's sessions added.
+
+        It is None if those lack many rare items: with another vocabulary they would look new.
+        """
         if corpus.account.lacks_many_tokens:
             return None
         prints, hashes = self.prints, token_hashes(corpus.tokens())
@@ -81,28 +86,33 @@ def _tokens_before(line_starts: Array) -> Array:
 
 
 def token_hashes(tokens: pa.Array) -> Array:
-    """A hash of each token's text, which is the same in every vocabulary."""
+    """Returns a hash of each token's text, which is the same in every vocabulary."""
     digests = (
         hashlib.blake2b(str(token).encode(), digest_size=8).digest()
         for part in blocks(len(tokens), 64)
         for token in tokens[part].to_pylist()
     )
-    return np.fromiter((int.from_bytes(it) for it in digests), np.uint64, len(tokens))
+    return np.fromiter((int.from_bytes(digest) for digest in digests), np.uint64, len(tokens))
 
 
 def fingerprints(ids: Array, line_starts: Array, hashes: Array, items: int = _ITEMS) -> Array:
-    """The fingerprint of the step that ends at each token, from so many items at most."""
-    own, places = hashes.take(ids, mode="clip"), np.arange(len(ids))
+    """Returns the fingerprint of the step that ends at each token, from so many items at most."""
+    of_tokens, places = hashes.take(ids, mode="clip"), np.arange(len(ids))
     before = _tokens_before(line_starts)
     prints = np.zeros(len(ids), np.uint64)
     for back in range(items):
-        prints += np.where(before >= back, draw(back, own[places - back * (before >= back)]), 0)
+        prints += np.where(
+            before >= back, draw(back, of_tokens[places - back * (before >= back)]), 0
+        )
     return prints
 
 
 def _prints_of_file(file: EncodedFile, folder: Location, hashes: Array) -> Array:
-    """A later window may cut a session's start off. So its last two and its last three items count
-    as sessions too."""
+    """Returns the smallest fingerprints of a file's sessions.
+
+    A later window may cut a session's start off, so its last two and its last three items count as
+    sessions too.
+    """
     pieces = Pieces.read(folder, file)
     ids, starts = pieces.tokens, pieces.line_starts
     ends = starts[1:][np.diff(starts) > 0] - 1

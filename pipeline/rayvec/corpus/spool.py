@@ -117,7 +117,8 @@ class Spool:
             spooled.add(runtime.map(_spool, partitions(spooled.events), self, _read_sessions))
 
     def _read_files(self, entries: Sequence[Entry], runtime: Runtime) -> list[Spooled]:
-        """Tables are split at line ends too. Where that fails, one is read again whole."""
+        """Reads the files in parts. A table that proves not to split at line ends is read again
+        whole."""
         tasks = dict(enumerate(plan_parts(entries, self.part_bytes, splits_tables=True)))
         waiting, done = list(tasks), dict[int, Spooled]()
         while waiting:

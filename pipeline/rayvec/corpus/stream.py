@@ -136,11 +136,11 @@ class Stream:
                 if first < last:
                     share.parts.append(slice(first - visit.cursor, last - visit.cursor))
                     share.blocks.append(block)
-        self._held = [it for it in self._held if it[0].stop > min(stop, self._end - 1)]
+        self._held = [held for held in self._held if held[0].stop > min(stop, self._end - 1)]
         return shares
 
     def sample(self, cursor: int, pieces: int) -> Share:
-        """Some pieces from near `cursor`, which may be the end. It uses none of them up."""
+        """Returns some pieces from near `cursor`, which may be the end. It uses none of them up."""
         self.fetch(min(cursor + 1, self._end))
         return Share([slice(0, pieces)], [self._held[0][1]])
 

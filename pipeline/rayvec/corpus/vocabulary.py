@@ -36,14 +36,15 @@ _Key: TypeAlias = tuple[int, str | int]  # (−count, token): Python orders thes
 
 
 def most_frequent(counts: pa.Table, min_count: int, cap: int | None) -> Array:
-    """The rows of the most frequent tokens, by falling count. Ties go by token order."""
+    """Returns the rows of the most frequent tokens, by falling count. Ties go by token order."""
     rows = np.flatnonzero(counts["count"].to_numpy() >= min_count)
     frequent = counts.take(rows) if len(rows) < len(counts) else counts
     return rows[pc.sort_indices(frequent.combine_chunks(), _ORDER)[:cap].to_numpy()]
 
 
 def sum_tokens(segments: Sequence[Segment], kind: pa.DataType) -> tuple[pa.Table, list[Array]]:
-    """The distinct tokens with their counts, and for each segment its entries' rows among them."""
+    """Returns the distinct tokens with their counts, and for each segment its entries' rows among
+    them."""
     schema = pa.schema({"token": kind, "count": pa.int64()})
     total, rows = schema.empty_table(), []
 
@@ -131,7 +132,7 @@ def _keys_of(counts: pa.Table) -> Callable[[int], _Key]:
 
 
 def _choose_splitters(segments: Sequence[Segment], counting: _Counting, runs: int) -> list[_Key]:
-    """Evenly spaced words of one hash bucket, which is a fair sample of them all."""
+    """Returns evenly spaced words of one hash bucket, which is a fair sample of them all."""
     counts, _ = sum_tokens(segments, counting.kind)
     share_of_cap = counting.cap and -(-counting.cap * runs // BUCKETS)
     order = most_frequent(counts, counting.min_count, share_of_cap)
@@ -154,15 +155,16 @@ def _reduce(segments: Sequence[Segment], counting: _Counting, splitters: list[_K
 def merge_runs(
     runs: Sequence[_SortedRun], words: int, folder: Location, runtime: Runtime
 ) -> tuple[list[Segment], list[Array]]:
-    """The first `words` of all the runs, and for each run the ids of its rows, then RARE."""
+    """Returns the first `words` of all the runs, and for each run the ids of its rows, then
+    RARE."""
     parts, start = list[Segment](), 0
     ids = [np.empty(run.words + 1, np.int32) for run in runs]  # untouched past those that are kept
     filled = [0] * len(runs)
     for part, places in runtime.map(merge_stretch, partitions([run.file for run in runs]), folder):
         if start < words or not parts:  # an empty vocabulary still has its columns
             parts.append(part)
-        for number, own in enumerate(places):
-            kept = own[own < words - start] + start if start < words else own[:0]
+        for number, of_run in enumerate(places):
+            kept = of_run[of_run < words - start] + start if start < words else of_run[:0]
             ids[number][filled[number] : filled[number] + len(kept)] = kept
             filled[number] += len(kept)
         start += sum(map(len, places))

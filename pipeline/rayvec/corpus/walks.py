@@ -15,7 +15,7 @@ from rayvec.options.sections import InputOptions
 from rayvec.progress import Progress, counted, size
 from rayvec.runtime import Runtime
 from rayvec.store.account import Account, GraphAccount
-from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces, file_tokens
+from rayvec.store.pieces import PIECE_TOKENS, Draft, EncodedFile, Pieces, file_tokens
 from rayvec_workers.compiled import readonly
 from rayvec_workers.errors import RayvecError, warn
 from rayvec_workers.method.generator import WALKS, derive, draw, permutation
@@ -25,15 +25,6 @@ from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
 
 _TRY_SHIFT = 48  # a walk's number, plus its try's shifted by this, names it
-
-
-@dataclass(frozen=True)
-class Walked:
-    """Files of walks, whose ids are rows of `counts`: every node, and how often it is in them."""
-
-    folder: Location
-    files: list[EncodedFile]
-    counts: pa.Table
 
 
 @dataclass(frozen=True)
@@ -53,7 +44,7 @@ def walk_edges(
     scratch: Location,
     runtime: Runtime,
     progress: Progress,
-) -> Walked:
+) -> Draft:
     """Draws the walks. The account then counts those as its lines, and their nodes as tokens."""
     folder, edges = (scratch / "walks").make_folder(), account.tokens_read // 2
 
@@ -82,7 +73,7 @@ def walk_edges(
         account.lines += lines
         progress.count(min(len(files) * step, len(walks)), len(walks), "walk")
     account.tokens_read = int(counts.sum())
-    return Walked(folder, files, pa.table({"token": nodes.table()["token"], "count": counts}))
+    return Draft(folder, files, pa.table({"token": nodes.table()["token"], "count": counts}))
 
 
 def _check_room(folder: Location, nodes: int, options: InputOptions) -> None:
@@ -124,17 +115,17 @@ def _walk(numbers: range, walking: _Walking) -> tuple[EncodedFile, int, Array, A
     with `restarts_walks`, more are drawn from its start, until they add up to about a whole one.
     """
     options, graph = walking.options, Graph(*map(readonly, walking.graph))
-    own, drawn = np.arange(numbers.start, numbers.stop), list[tuple[Array, Array, Array]]()
-    left = np.full(len(own), options.walk_length)
-    while len(own):
-        walks = np.empty((len(own), options.walk_length), np.int32)
-        walks[:, 0] = walking.order[own % len(walking.order)]
-        names = own + (len(drawn) << _TRY_SHIFT)
+    going, drawn = np.arange(numbers.start, numbers.stop), list[tuple[Array, Array, Array]]()
+    left = np.full(len(going), options.walk_length)
+    while len(going):
+        walks = np.empty((len(going), options.walk_length), np.int32)
+        walks[:, 0] = walking.order[going % len(walking.order)]
+        names = going + (len(drawn) << _TRY_SHIFT)
         draw_walks(graph, draw(walking.key, names), options.return_p, options.explore_q, walks)
         lengths = (walks >= 0).sum(axis=1)
         drawn.append((names, lengths, walks[walks >= 0]))
         again = (lengths > 1) & (left >= 2 * lengths) & options.restarts_walks
-        own, left = own[again], (left - lengths)[again]
+        going, left = going[again], (left - lengths)[again]
     names, lengths, tokens = map(np.concatenate, zip(*drawn, strict=True))
     line_starts = running_total(lengths)
     firsts = np.flatnonzero(np.diff(line_starts[:-1] // PIECE_TOKENS, prepend=-1))

@@ -51,7 +51,7 @@ class ChunkNumbers:
 
 
 def ids_in(order: Array, size: int) -> Array:
-    """For each of `size` rows, its place in `order`, or RARE."""
+    """Returns each of `size` rows' index in `order`, or RARE."""
     ids = np.full(size, RARE, np.int32)
     ids[order] = np.arange(len(order), dtype=np.int32)
     return ids
@@ -84,9 +84,11 @@ def _regroup(
     parts = []
     for reducer, numbers in enumerate(by_reducer):
         read = numbers.read()
-        own = read if ids is None else ids[reducer].take(read.view(np.uint32), mode="clip")
-        parts.append(numbers.split(own))
-    return ChunkNumbers.save(folder, [np.concatenate(it) for it in zip(*parts, strict=True)])
+        final = read if ids is None else ids[reducer].take(read.view(np.uint32), mode="clip")
+        parts.append(numbers.split(final))
+    return ChunkNumbers.save(
+        folder, [np.concatenate(of_chunk) for of_chunk in zip(*parts, strict=True)]
+    )
 
 
 def look_up(
@@ -116,7 +118,8 @@ def _save_words(numbered: tuple[int, pa.RecordBatch], folder: Location) -> Bucke
 def _look_up(
     segments: Sequence[Segment], word_files: int, kind: pa.DataType, folder: Location
 ) -> ChunkNumbers:
-    """The first `word_files` segments are of the vocabulary, and the rest of the dictionaries."""
+    """Finds the ids of some dictionary entries. The first `word_files` segments hold the
+    vocabulary."""
     schema = pa.schema({"token": kind, "id": pa.int32()})
     tables = (segment.read().cast(schema) for segment in segments[:word_files])
     words = pa.concat_tables([schema.empty_table(), *tables])

@@ -55,7 +55,8 @@ def baselines_of(
 def baselines_from_input(
     files: Sequence[Questions], source: Source, options: InputOptions
 ) -> list[dict[str, Array]]:
-    """The same for `eval --train`, from a model's input, of which it keeps even the rarest item."""
+    """Does as `baselines_of` for `eval --train`, from an input of which even rare items are
+    kept."""
     if not any(isinstance(file, NextItems) for file in files):
         return [{} for _ in files]
     options = replace(options, min_count=1, max_vocab=None, phrases=0)
@@ -73,7 +74,7 @@ def baselines_from_input(
 def baseline_ranks(
     corpus: Corpus, holdout: Holdout, cases: Cases, runtime: Runtime | None
 ) -> dict[str, Array]:
-    """Each baseline's ranks of the targets. Ties go to the more popular item."""
+    """Returns each baseline's ranks of the targets. Ties go to the more popular item."""
     popular = _by_popularity(holdout.trained_counts(corpus.counts))
     popularity = {
         "popularity": _ranks(sparse.csr_array((len(cases), corpus.words)), cases, popular)
@@ -110,7 +111,7 @@ def _by_popularity(counts: Array) -> Array:
 def _count_pairs(
     file: EncodedFile, folder: Location, holdout: Holdout, asked: Array, words: int, unordered: bool
 ) -> list[Any]:
-    """What follows each of the asked items in one file, and what comes before it.
+    """Returns what follows each of the asked items in one file, and what comes before it.
 
     Without an order, the first of these has all that shares a line with the item.
     """
@@ -130,9 +131,9 @@ def _count_pairs(
         return [together.tocsr(), sums[1]]
     for gap, weight in _WEIGHTS.items():
         pairs = np.flatnonzero((lines[:-gap] == lines[gap:]) & (items[:-gap] != items[gap:]))
-        for side, (own, other) in enumerate([(0, gap), (gap, 0)]):
-            at = pairs[is_asked[pairs + own]]
-            cells = asked.searchsorted(items[at + own]), items[at + other]
+        for side, (asking, other) in enumerate([(0, gap), (gap, 0)]):
+            at = pairs[is_asked[pairs + asking]]
+            cells = asked.searchsorted(items[at + asking]), items[at + other]
             sums[side] += sparse.csr_array((np.full(len(at), weight), cells), sums[side].shape)
     return sums
 
@@ -148,7 +149,8 @@ def _ask(shares: Any, asked: Array, cases: Cases, fade: float, popular: Array) -
 
 
 def _ranks(scores: Any, cases: Cases, popular: Array) -> Array:
-    """Each target's rank among all items but its history's. Scores that are left out are zero."""
+    """Returns each target's rank among all items but its history's. Scores that are left out are
+    zero."""
     histories, targets = cases.histories, cases.targets.clip(0)
     # Scores are at most 1, so this makes the history's negative.
     barred = (np.full(len(histories.items), -2.0), (histories.owners, histories.items))

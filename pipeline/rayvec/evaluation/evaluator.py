@@ -57,7 +57,7 @@ class Evaluator:
         limit: int | None = None,
         depths: Sequence[int] = (10,),
     ) -> Score:
-        """With a `limit`, only so many first tokens take part.
+        """Scores the model on some questions. With a `limit`, only so many first tokens take part.
 
         For sessions, `others` has the ranks of the targets under other methods, by their names.
         """
@@ -158,7 +158,7 @@ def score_files(
     train: Any,
     given: Given,
 ) -> list[Score]:
-    """`rayvec eval`. `train` is the model's input, for the baselines, or None."""
+    """Reads and scores files, as `rayvec eval` does. `train` is the model's input, or None."""
     tokenizer, evaluator = model.input_options.own_tokenizer, Evaluator(model)
     files = [
         read_questions(Location.of(path), model.spec, kind, given, tokenizer) for path in paths

@@ -168,7 +168,7 @@ def _mostly(flags: list[bool]) -> bool:
 
 
 def _lines(path: Location, options: InputOptions) -> Iterator[Line]:
-    """The file's lines with their numbers, without blank ones and comments."""
+    """Yields the file's lines with their numbers, without blank ones and comments."""
     with path.open() as file:
         for member in members(file, str(path)):
             number = 1
@@ -192,7 +192,7 @@ def _fields(line: str, separator: str) -> list[str]:
 
 
 def _pair(fields: list[str]) -> tuple[str, str, float] | None:
-    """Two words, and the first number after them; a row number may stand before them."""
+    """Finds two words and the first number after them. A row number may stand before them."""
     if len(fields) > 3 and fields[0].isdigit() and not _RATING.fullmatch(fields[2]):
         fields = fields[1:]
     rating = next((field for field in fields[2:4] if _RATING.fullmatch(field)), None)
@@ -217,7 +217,8 @@ def _rated_pairs(path: Location, lines: Iterator[Line], separator: str) -> Rated
 
 
 def _heading_lines(first: list[list[str]]) -> int:
-    """How many lines are titles and one header. A pair with a bad rating must not pass for one."""
+    """Returns how many lines are titles and one header. A pair with a bad rating must not pass for
+    one."""
     unrated = list(itertools.takewhile(lambda fields: not _pair(fields), first))
     for count, fields in enumerate(unrated, 1):
         if len(fields) > 2:

@@ -30,7 +30,7 @@ class Score:
         return next(iter(self.metrics.items()))
 
     def lines(self) -> list[str]:
-        """The score, and below it its details."""
+        """Returns the score, and below it its details."""
         details = [*self.sections, *self.recall, *filter(None, [self.verdict])]
         return [str(self), *(f"  {detail}" for detail in details)]
 

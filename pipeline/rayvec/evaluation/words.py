@@ -36,7 +36,8 @@ class FoldedWords:
         return np.array(found, np.int64).reshape(-1, width)
 
     def variants(self, ids: Array) -> tuple[Array, Array]:
-        """Every row that each of these rows stands for: (index into ids, row)."""
+        """Finds all spellings of these words. Returns, for each, an index into `ids` and its
+        row."""
         order = np.argsort(self.standing_for, kind="stable")
         first, stop = (
             self.standing_for[order].searchsorted(ids, side) for side in ("left", "right")
@@ -55,7 +56,8 @@ class WordVectors:
     composes: bool  # whether unseen words take part
 
     def find(self, questions: Sequence[Sequence[str]], width: int) -> tuple[Array, Array, Array]:
-        """By question and word: its row or −1, whether it has a vector, and that at length 1."""
+        """Returns, by question and word: its row or −1, whether it has a vector, and its unit
+        vector."""
         ids, model = self.words.find(questions, width), self.model
         distinct, index = np.unique(ids[ids >= 0], return_inverse=True)
         vectors = np.zeros((*ids.shape, self.rows.dim), np.float32)
@@ -69,14 +71,14 @@ class WordVectors:
         return ids, (ids >= 0) | vectors.any(axis=2), vectors
 
     def unseen(self, ids: Array) -> int | None:
-        """How many of these covered questions have a word that was not seen."""
+        """Returns how many of these covered questions have a word that was not seen."""
         if not (self.model.listed or (self.composes and self.model.subwords)):
             return None
         return int(((ids < 0) | (ids >= self.model.words)).any(axis=1).sum())
 
 
 def score_analogies(asked: WordVectors, analogies: Analogies) -> Score:
-    """3CosAdd: the answer is the word nearest to b − a + c, other than those three."""
+    """Scores by 3CosAdd: the answer is the word nearest to b − a + c, other than those three."""
     names, words, rows = list(analogies.sections), asked.words, asked.rows
     section = np.repeat(np.arange(len(names)), [len(analogies.sections[name]) for name in names])
     found, known, vectors = asked.find([q for name in names for q in analogies.sections[name]], 4)
@@ -102,7 +104,7 @@ def score_analogies(asked: WordVectors, analogies: Analogies) -> Score:
 
 
 def _ranked(values: Array) -> Array:
-    """The values' ranks. Tied values share the mean of theirs."""
+    """Returns the values' ranks. Tied values share the mean of theirs."""
     _, index, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - (counts - 1) / 2)[index]
 

@@ -38,7 +38,7 @@ def _form_of(name: str) -> str:
 
 
 def _first_form(trained: RunSpec) -> str | None:
-    """The same for the run's first file. That of a prepared corpus stands first in `also_read`."""
+    """Returns the form of the run's first file. A prepared corpus's files are in `also_read`."""
     inputs = (trained.source, *trained.also_read[:1])
     files = (file for identity in inputs for file in identity.get("first_files", []))
     return next((_form_of(uri) for uri, *_ in files), None)

@@ -14,8 +14,7 @@ from rayvec.options.sections import Config
 from rayvec.progress import Progress
 from rayvec.runtime import Runtime
 from rayvec.runtime.connection import ANY, PRIVATE, PROCESS, named_or_found, open_runtime
-from rayvec.runtime.machine import is_connected
-from rayvec.runtime.reservation import reservation
+from rayvec.runtime.machine import is_connected, reservation
 from rayvec.store.runs import LEASE
 
 # Up to this size, Ray's start would be a noticeable part of the job. docs/performance.md has both.
@@ -26,7 +25,7 @@ Connector = Callable[[str | None, Progress], AbstractContextManager[Runtime]]
 
 
 def address_for(source: Source, config: Config) -> str | None:
-    """Where a job runs, as `open_runtime` takes it."""
+    """Returns where a job runs, as `open_runtime` takes it."""
     options = config.cluster
     if is_connected():
         reserved = None if options.address == ANY else reservation()

@@ -80,7 +80,7 @@ class Forecast:
 
 
 def _nodes(address: str | None, config: Config) -> list[Node]:
-    """One machine is described without Ray, unless that must find its GPUs."""
+    """Returns the job's nodes. One machine needs no Ray for that, unless it is to use GPUs."""
     if address == PRIVATE and not (is_connected() or config.cluster.uses_gpus):
         return [as_private_ray()]
     with open_runtime(address, SILENT) as runtime:

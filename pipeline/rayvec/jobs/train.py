@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rayvec.cluster.checks import admit_nodes
-from rayvec.cluster.placement import UnschedulableError
-from rayvec.cluster.waiting import ask_for_trainers
+from rayvec.cluster.placement import UnschedulableError, ask_for_trainers
 from rayvec.corpus.driver_memory import check_driver_memory, token_copies
 from rayvec.corpus.prepare import Preparer
 from rayvec.input.sources import RayDataset, source_of
@@ -164,7 +163,7 @@ def _corpus_of(
 
 @contextlib.contextmanager
 def _giving_up_on_failure(output: Output[Workspace]) -> Iterator[None]:
-    """Some failures are cured by other settings. If no work is lost, those need no --overwrite."""
+    """Gives the job up after a failure that other settings cure, so those need no --overwrite."""
     work = output.files
     try:
         yield

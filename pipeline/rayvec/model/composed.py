@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,6 @@ import pyarrow as pa
 from rayvec.model.rows import ChosenRows, Rows
 from rayvec.model.subwords import Subwords
 from rayvec_workers.records import Array, Features
-from rayvec_workers.rows import blocks
 
 _ROW_BYTES = 128 * 2**20  # that are read at once
 
@@ -50,7 +49,7 @@ def own_rows(features: Features, rows: Rows, vectors: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class ComposedRows:
+class ComposedRows(Rows):
     """Each token's vector, composed when it is asked for."""
 
     features: Features
@@ -63,9 +62,6 @@ class ComposedRows:
     @property
     def dim(self) -> int:
         return self.rows.dim
-
-    def blocks(self) -> Iterator[Array]:
-        return (self.take(np.arange(it.start, it.stop)) for it in blocks(self.count, self.dim))
 
     def take(self, ids: Array) -> Array:
         return means(self.features.taken(ids), self.rows)

@@ -59,7 +59,7 @@ class FeatureTable:
         return len(self.attributes) + buckets, len(self.attributes) * bool(self.of_tokens[OUTPUT])
 
     def start_scales(self, architecture: str) -> Array | None:
-        """By how much each word's own row starts larger, as it is only one part of a mean.
+        """Returns by how much each word's own row starts larger, as it is only one part of a mean.
 
         From a vector that is too small, training takes most of a run to use all the dimensions.
         Skip-gram makes up for a word's n-grams by itself, and scores lower if they are counted.
@@ -71,7 +71,7 @@ class FeatureTable:
         return features.sizes.astype(np.float32)
 
     def without(self, tokens: Array) -> FeatureTable:
-        """The same rows, where these tokens have their own row alone."""
+        """Returns the same table, in which these tokens have no features but their own row."""
 
         def cut(features: Features | None) -> Features | None:
             if features is None:
@@ -109,14 +109,14 @@ def find_features(
 
 
 def _by_first_use(grams: Features, words: int, first: int, buckets: int) -> tuple[Array, Features]:
-    """The buckets that the words use, and the n-grams as their rows from `first` on.
+    """Returns the buckets that the words use, and the n-grams as their rows from `first` on.
 
     In this order the hot rows lie together, and so do a rare word's, which spares the caches.
     """
     row_of, used, end = np.zeros(buckets, np.int32), list[Array](), first
     for start in range(0, grams.starts[words], _AT_ONCE):
-        own = grams.rows[start : min(start + _AT_ONCE, grams.starts[words])]
-        used.append(pa.array(own[row_of[own] == 0]).unique().to_numpy())
+        buckets_here = grams.rows[start : min(start + _AT_ONCE, grams.starts[words])]
+        used.append(pa.array(buckets_here[row_of[buckets_here] == 0]).unique().to_numpy())
         row_of[used[-1]] = 1 + np.arange(end, end := end + len(used[-1]))
     return np.concatenate([grams.rows[:0], *used]), grams._replace(rows=row_of[grams.rows] - 1)
 
@@ -124,7 +124,9 @@ def _by_first_use(grams: Features, words: int, first: int, buckets: int) -> tupl
 def _matched(
     tokens: pa.Array, attributes: Attributes, account: FeatureAccount
 ) -> tuple[pa.Array, pa.Array, Features]:
-    """The listed tokens that are no words, the words' attributes, and those of both kinds."""
+    """Matches the table of attributes to the vocabulary. Returns the tokens that only the table
+    has, the attributes that some word has, and the attributes of each word and each of those
+    tokens."""
     places = positions(tokens, attributes.tokens)
     if tokens.type == TEXT and (places < 0).any():  # the table's 38.0 was read as 38
         places = np.where(

@@ -33,10 +33,11 @@ class Rows(Protocol):
     @property
     def dim(self) -> int: ...
 
-    def blocks(self) -> Iterator[Array]:
-        """All the rows, in order."""
-
     def take(self, ids: Array) -> Array: ...
+
+    def blocks(self) -> Iterator[Array]:
+        """Yields all the rows, in order."""
+        return (self.take(np.arange(ids.start, ids.stop)) for ids in blocks(self.count, self.dim))
 
 
 class HeldRows:
@@ -53,7 +54,7 @@ class HeldRows:
 
 
 @dataclass(frozen=True)
-class ChosenRows:
+class ChosenRows(Rows):
     """Some rows of a table."""
 
     rows: Rows
@@ -66,9 +67,6 @@ class ChosenRows:
     @property
     def dim(self) -> int:
         return self.rows.dim
-
-    def blocks(self) -> Iterator[Array]:
-        return (self.rows.take(self.ids[part]) for part in blocks(self.count, self.dim))
 
     def take(self, ids: Array) -> Array:
         return self.rows.take(self.ids[ids])
@@ -140,7 +138,7 @@ def check_finite(values: Array, first_row: int, label: object) -> Array:
 
 
 def check_tokens(tokens: pa.Array, label: object) -> pa.Array:
-    """A vector file's tokens: some, and none null."""
+    """Returns a vector file's tokens, after refusing a file that has none, or a null one."""
     if not len(tokens) or tokens.null_count:
         problem = "has a null token" if len(tokens) else "holds no vectors"
         raise RayvecError(f"{label} {problem}. Export it again.")

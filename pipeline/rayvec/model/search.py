@@ -21,7 +21,7 @@ _blas_lock = threading.Lock()  # its number of threads is the whole process's
 
 
 def unit(vectors: Array) -> Array:
-    """Scaled to length 1; a zero vector stays zero."""
+    """Scales vectors to length 1. A zero vector stays zero."""
     lengths = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))[..., None]
     return (vectors * (1 / np.where(lengths > 1e-30, lengths, 1)).astype(np.float32)).astype(
         np.float32, copy=False
@@ -39,14 +39,15 @@ class Queries:
 
     @classmethod
     def barring(cls, vectors: Array, rows: Array) -> Queries:
-        """Query i is barred from rows[i], one row or several."""
+        """Makes cosine queries, of which number i may not be answered by rows[i], one row or
+        several."""
         rows = rows.reshape(len(vectors), -1)
         return cls(unit(vectors), np.repeat(np.arange(len(rows)), rows.shape[1]), rows.reshape(-1))
 
 
 @contextlib.contextmanager
 def _threads(queries: Queries) -> Iterator[Threads]:
-    """For many queries, threads in place of BLAS's own, which would share only the product."""
+    """Gives many queries our own threads, in place of BLAS's, which share only the product."""
     if len(queries.vectors) * ROWS_AT_ONCE <= SCORES_AT_ONCE:
         yield Threads(1)
         return
@@ -58,7 +59,7 @@ def _threads(queries: Queries) -> Iterator[Threads]:
 
 
 def _candidates(rows: Rows, limit: int | None, by_cosine: bool) -> Iterator[tuple[int, Array]]:
-    """The first `limit` rows, in parts: (the first row's number, the part)."""
+    """Yields the first `limit` rows, in parts: (the first row's number, the part)."""
     start, stop = 0, min(rows.count, limit or rows.count)
     for block in rows.blocks():
         for at in range(0, min(len(block), stop - start), ROWS_AT_ONCE):
@@ -79,8 +80,8 @@ def _scan(
 
     def tile(first: int, candidates: Array, who: Array, what: Array, some: slice) -> None:
         scores = queries.vectors[some] @ candidates.T
-        own = (who >= some.start) & (who < some.stop)
-        scores[who[own] - some.start, what[own]] = -np.inf
+        is_here = (who >= some.start) & (who < some.stop)
+        scores[who[is_here] - some.start, what[is_here]] = -np.inf
         visit(some, first, scores)
 
     with _threads(queries) as threads:
@@ -95,7 +96,8 @@ def _scan(
 def nearest(
     rows: Rows, queries: Queries, count: int, limit: int | None = None
 ) -> tuple[Array, Array]:
-    """Each query's best rows among the first `limit`, and their cosines; −inf pads a short list."""
+    """Returns each query's best rows among the first `limit`, and their cosines; −inf pads a short
+    list."""
     count = min(count, rows.count)
     ids = np.zeros((len(queries.vectors), count), np.int64)
     cosines = np.full(ids.shape, -np.inf, np.float32)
@@ -114,8 +116,9 @@ def nearest(
 
 
 def _better(scores: Array, floors: Array, count: int) -> tuple[Array, Array, Array]:
-    """The queries with a score above their floor; and for each, a line of the columns of such
-    scores and one of their values, padded with −inf. The lines hold its best `count` at least."""
+    """Returns the queries with a score above their floor; and for each, a line of the columns of
+    such scores and one of their values, padded with −inf. The lines hold its best `count` at
+    least."""
     width = scores.shape[1]
     above = scores > floors[:, None]
     if count < width and np.count_nonzero(above) > 4 * count * len(scores):

@@ -32,7 +32,8 @@ class Subwords:
         return {"subwords": f"{self.shortest}-{self.longest}", "buckets": self.buckets}
 
     def buckets_of(self, tokens: pa.Array) -> Features:
-        """Each token's buckets, one for each n-gram of `<token>`. Tokens may be bytes, too."""
+        """Returns each token's buckets, one for each n-gram of `<token>`. Tokens may be bytes,
+        too."""
         raw = tokens if pa.types.is_large_binary(tokens.type) else tokens.cast(pa.large_string())
         raw, parts = raw.cast(pa.large_binary()), list[Features]()
         ends = np.cumsum(pc.binary_length(raw).to_numpy() + 2)
@@ -42,7 +43,7 @@ class Subwords:
         return Features.stacked(parts)
 
     def _hashed(self, tokens: pa.Array) -> Features:
-        marks = [pa.scalar(it, tokens.type) for it in (b"<", b">", b"")]
+        marks = [pa.scalar(mark, tokens.type) for mark in (b"<", b">", b"")]
         marked = pc.binary_join_element_wise(marks[0], tokens, *marks[1:])
         sizes = pc.binary_length(marked).to_numpy()
         data = np.frombuffer(marked.buffers()[2], np.int8, sizes.sum())
@@ -51,22 +52,22 @@ class Subwords:
         firsts = edges.searchsorted(np.append(0, np.cumsum(sizes)))
         lengths = np.diff(firsts)
         owners = np.repeat(np.arange(len(tokens)), lengths)
-        own = np.arange(len(owners))
-        left = firsts[1:][owners] - own  # characters from each to the end of its token
+        starting = np.arange(len(owners))
+        left = firsts[1:][owners] - starting  # characters from each to the end of its token
         left[pc.equal(tokens, _END_OF_LINE).to_numpy(zero_copy_only=False)[owners]] = 0
-        is_mark = (own == firsts[owners]) | (left == 1)
+        is_mark = (starting == firsts[owners]) | (left == 1)
 
-        widths, hashes = np.diff(edges), np.full(len(own), _FNV_BASIS)
-        found = np.full((len(own), max(0, min(self.longest, left.max()))), -1, np.int32)
+        widths, hashes = np.diff(edges), np.full(len(starting), _FNV_BASIS)
+        found = np.full((len(starting), max(0, min(self.longest, left.max()))), -1, np.int32)
         for length in range(1, found.shape[1] + 1):
-            own = own[left[own] >= length]
-            going, byte = own, 0
+            starting = starting[left[starting] >= length]
+            going, byte = starting, 0
             while len(going := going[widths[going + length - 1] > byte]):
                 # FNV-1a. fastText's bytes are signed, and so are sign-extended first.
                 values = data[edges[going + length - 1] + byte].astype(np.uint32)
                 hashes[going], byte = (hashes[going] ^ values) * _FNV_PRIME, byte + 1
             if length >= self.shortest:
-                kept: Array = own[~is_mark[own]] if length == 1 else own
+                kept: Array = starting[~is_mark[starting]] if length == 1 else starting
                 found[kept, length - 1] = hashes[kept] % np.uint32(self.buckets)
         totals = np.append(0, np.cumsum((found >= 0).sum(axis=1)))
         return Features(totals[firsts], found[found >= 0])

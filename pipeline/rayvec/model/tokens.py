@@ -34,7 +34,7 @@ class UnknownTokenError(RayvecError, KeyError):
 
 
 def token_text(token: object) -> str | None:
-    """An id and its digits are the same token. What can be no token gives None."""
+    """Returns a token as text, an id as its digits, and None for what can be no token."""
     if isinstance(token, numbers.Integral) and not isinstance(token, bool):
         return str(int(token))
     is_text = isinstance(token, str) and not re.search("[\ud800-\udfff]", token)
@@ -51,21 +51,21 @@ class TokenIndex:
         self._rows: dict[Token, int] | None = None
 
     def _key(self, given: object) -> Token | None:
-        """A token in the vocabulary's type."""
+        """Returns a token in the vocabulary's type."""
         if (token := token_text(given)) is None or not self.holds_integers:
             return token
         is_id = re.fullmatch(r"0|-?[1-9][0-9]{0,18}", token) and -(2**63) <= int(token) < 2**63
         return int(token) if is_id else None
 
     def spelled(self, texts: Sequence[str]) -> list[str]:
-        """With accents composed, and in lower case if the run was."""
+        """Returns the texts with accents composed, and in lower case if the run's corpus was."""
         texts = [unicodedata.normalize("NFC", text) for text in texts]
         if not self.options.lowercase or all(text == text.lower() for text in texts):
             return texts
         return list(lower_case(pa.array(texts), self.options.tokenizer_version).to_pylist())
 
     def find(self, wanted: Sequence[object]) -> Array:
-        """Each token's row, or −1."""
+        """Returns each token's row, or −1."""
         rows = self._find(wanted)
         texts = {
             at: text for at in np.flatnonzero(rows < 0).tolist() if (text := token_text(wanted[at]))
@@ -113,12 +113,13 @@ class Lookup:
     subwords: SubwordRows | None
 
     def of(self, tokens: Sequence[object]) -> tuple[Array, Array]:
-        """Each token's vector, and whether the model knows anything of it. If not, it is zeros."""
+        """Returns each token's vector, and whether the model knows anything of it. If not, it is
+        zeros."""
         ids, values, _ = self._found(tokens)
         return values, (ids >= 0) | values.any(axis=1)
 
     def required(self, tokens: Sequence[object], may_be_zero: bool) -> tuple[Array, Array]:
-        """Each token's row or −1, and its vector. An unknown token is an error.
+        """Returns each token's row or −1, and its vector. An unknown token is an error.
 
         An unseen word that shares no subword with the vocabulary has zeros, as in fastText.
         """

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def _validator() -> type[pydantic.BaseModel]:
-    """One flat model of all the sections' fields."""
+    """Returns one flat model of all the sections' fields."""
     fields: dict[str, Any] = {}
     for section in SECTIONS.values():
         types = get_type_hints(section, localns=vars(kinds), include_extras=True)

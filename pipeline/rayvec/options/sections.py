@@ -129,7 +129,7 @@ class ModelOptions(Section):
         return first, min(1e-4, first) if self.min_lr is None else self.min_lr
 
     def learning_rate(self, progress: Any) -> Any:
-        """One linear decay over the whole run, as `progress` goes from 0 to 1."""
+        """Returns one linear decay over the whole run, as `progress` goes from 0 to 1."""
         first, last = self.rates
         return first + (last - first) * progress
 

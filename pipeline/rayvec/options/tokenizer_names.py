@@ -9,7 +9,7 @@ from typing import Any
 
 
 def tokenizer_name(tokenizer: Any) -> Any:
-    """A built-in one's own name, or `python:NAME:DIGEST` for a function."""
+    """Returns a built-in one's own name, or `python:NAME:DIGEST` for a function."""
     if isinstance(tokenizer, str):
         return tokenizer
     named = tokenizer if hasattr(tokenizer, "__qualname__") else type(tokenizer)
@@ -19,7 +19,8 @@ def tokenizer_name(tokenizer: Any) -> Any:
 
 
 def _traits(value: Any, depth: int = 3) -> str:
-    """What tells one function from another: its source, and the constants that are bound to it."""
+    """Returns what tells one function from another: its source, and the constants that are bound to
+    it."""
     if isinstance(value, re.Pattern):
         return repr((value.pattern, value.flags))
     if isinstance(value, str | bytes | int | float):

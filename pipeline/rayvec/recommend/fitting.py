@@ -28,7 +28,7 @@ def fit_ranking(
     replaces an `inherited` ranking if it is clearly better, and the model's own unless it is
     clearly worse.
     """
-    own, standing, depth = (
+    unfitted, standing, depth = (
         recommender.ranked_by(None),
         recommender.ranked_by(inherited),
         max(DEPTHS),
@@ -36,50 +36,65 @@ def fit_ranking(
     before = standing.ranks(cases, depth)
     if len(cases) < _LEAST_CASES:
         return standing.ranking, before
-    fit = (_tree_fitter if own.model.loss == "hs" else _blend_fitter)(own, cases[:_MOST_CASES])
+    fit = (_tree_fitter if unfitted.model.loss == "hs" else _blend_fitter)(
+        unfitted, cases[:_MOST_CASES]
+    )
     rankings, ranks = [fit(half) for half in (0, 1)], np.empty(len(cases))
     for half, ranking in enumerate(reversed(rankings)):
-        ranks[half::2] = own.ranked_by(ranking).ranks(cases[half::2], depth)
+        ranks[half::2] = unfitted.ranked_by(ranking).ranks(cases[half::2], depth)
     if not clearly_better(ranks, before) if inherited else clearly_better(before, ranks):
         return standing.ranking, before
-    return own.ranking.with_weights(np.mean([it.weights for it in rankings], axis=0)), ranks
+    return unfitted.ranking.with_weights(
+        np.mean([candidate.weights for candidate in rankings], axis=0)
+    ), ranks
 
 
-def _tree_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
-    shares = (0.0,) if own.model.is_unordered else _LAST_SHARES
-    rankings = [own.ranking.with_weights([last, 0, 0, 0, 1 - last, 0, 0, 0, 0]) for last in shares]
-    ranks = {it: own.ranked_by(it).ranks(cases, max(DEPTHS)) for it in rankings}
-    return lambda half: max(rankings, key=lambda it: steady_hits(ranks[it][half::2]).sum())
+def _tree_fitter(unfitted: Recommender, cases: Cases) -> Callable[[int], Ranking]:
+    shares = (0.0,) if unfitted.model.is_unordered else _LAST_SHARES
+    rankings = [
+        unfitted.ranking.with_weights([last, 0, 0, 0, 1 - last, 0, 0, 0, 0]) for last in shares
+    ]
+    ranks = {
+        candidate: unfitted.ranked_by(candidate).ranks(cases, max(DEPTHS)) for candidate in rankings
+    }
+    return lambda half: max(
+        rankings, key=lambda candidate: steady_hits(ranks[candidate][half::2]).sum()
+    )
 
 
-def _blend_fitter(own: Recommender, cases: Cases) -> Callable[[int], Ranking]:
-    """A softmax over each case's candidates, whose features are the terms of the score."""
-    pool, scores = own.without_listed().best(cases.histories, min(_POOL, len(own.counts)))
+def _blend_fitter(unfitted: Recommender, cases: Cases) -> Callable[[int], Ranking]:
+    """Returns a function that fits the weights on one half of the cases, by a softmax over each
+    case's candidates whose features are the terms of the score."""
+    pool, scores = unfitted.without_listed().best(cases.histories, min(_POOL, len(unfitted.counts)))
     ranks = cases.ranks(pool, scores)
     usable = np.flatnonzero(np.isfinite(ranks) & (cases.histories.lengths > 0))
-    features, barred = _features(own, cases[usable], pool[usable]), scores[usable] == -np.inf
-    answers, prior = ranks[usable].astype(np.int64) - 1, np.array(own.ranking.weights)
+    features, barred = _features(unfitted, cases[usable], pool[usable]), scores[usable] == -np.inf
+    answers, prior = ranks[usable].astype(np.int64) - 1, np.array(unfitted.ranking.weights)
 
     def fit(half: int) -> Ranking:
         mine = usable % 2 == half
         weights = _softmax_weights(features[mine], barred[mine], answers[mine], prior)
-        return own.ranking.with_weights(weights)
+        return unfitted.ranking.with_weights(weights)
 
     return fit
 
 
-def _features(own: Recommender, cases: Cases, pool: Array) -> Array:
-    """By case, candidate and weight."""
-    items, dim = ItemRows(own.tables[::-1], own.counts), own.tables[0].dim
+def _features(unfitted: Recommender, cases: Cases, pool: Array) -> Array:
+    """Returns the terms of the score, by case, candidate and weight."""
+    items, dim = ItemRows(unfitted.tables[::-1], unfitted.counts), unfitted.tables[0].dim
     distinct = np.unique(pool)
     rows, features = items.take(distinct), np.empty((*pool.shape, 9))
-    means = np.stack([fading_mean(cases.histories, items, it) for it in (0.0, own.ranking.fade)], 2)
-    means[..., 0] *= not own.model.is_unordered  # a set has no last item, so its weights stay zero
+    means = np.stack(
+        [fading_mean(cases.histories, items, fade) for fade in (0.0, unfitted.ranking.fade)], 2
+    )
+    means[
+        ..., 0
+    ] *= not unfitted.model.is_unordered  # a set has no last item, so its weights stay zero
     for some in blocks(len(pool), pool.shape[1] * items.dim):
         candidates = rows[distinct.searchsorted(pool[some])]
-        its_u, its_v = candidates[..., :dim], candidates[..., dim : 2 * dim]
+        item_u, item_v = candidates[..., :dim], candidates[..., dim : 2 * dim]
         u, v = means[some, :dim], means[some, dim : 2 * dim]
-        for term, products in enumerate((its_u @ v, its_v @ u, its_v @ v, its_u @ u)):
+        for term, products in enumerate((item_u @ v, item_v @ u, item_v @ v, item_u @ u)):
             features[some, :, term:8:4] = products
         features[some, :, 8] = candidates[..., 2 * dim]
     return features

@@ -22,7 +22,7 @@ class Histories:
 
     @classmethod
     def of(cls, items: Array, starts: Array) -> Histories:
-        """Without the unknown items, which are −1."""
+        """Makes histories without the unknown items, which are −1."""
         return cls(items[items >= 0].astype(np.int64), running_total(items >= 0)[starts])
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class Cases:
 
     @classmethod
     def of(cls, items: Array, starts: Array, unordered: bool = False) -> Cases:
-        """From sessions that are not empty, and that end with their target."""
+        """Makes cases of sessions that are not empty, and that end with their target."""
         history = items.astype(np.int64)
         targets, history[starts[1:] - 1] = history[starts[1:] - 1], -1
         return cls(Histories.of(history, starts), targets, unordered)
@@ -80,6 +80,6 @@ class Cases:
         return Cases(self.histories[which], self.targets[which], self.unordered)
 
     def ranks(self, answers: Array, scores: Array) -> Array:
-        """Each target's rank among its answers, from 1; infinite if it is not there."""
+        """Returns each target's rank among its answers, from 1; infinite if it is not there."""
         found = (answers == self.targets[:, None]) & (scores > -np.inf)
         return np.where(found.any(axis=1), found.argmax(axis=1) + 1.0, np.inf)

@@ -38,33 +38,41 @@ class Recall:
 
 
 def steady_hits(ranks: Array) -> Array:
-    """Each case's share of `DEPTHS` at which it is a hit. That varies less by chance than a hit at
-    one depth, so choices go by it."""
+    """Returns each case's share of `DEPTHS` at which it is a hit. That varies less by chance than a
+    hit at one depth, so choices go by it."""
     return np.mean([ranks <= k for k in DEPTHS], axis=0)
 
 
 def recalls(ranks: Mapping[str, Array], depths: Sequence[int]) -> list[Recall]:
-    """From each method's ranks of the targets. Of several ways to count, the best stands."""
-    found = [Recall.of(name.split(":")[0], k, it) for k in depths for name, it in ranks.items()]
-    groups = dict.fromkeys((it.method, it.k) for it in found)
+    """Returns each method's recall at each depth. Of several ways to count, the best stands."""
+    found = [
+        Recall.of(name.split(":")[0], k, of_method)
+        for k in depths
+        for name, of_method in ranks.items()
+    ]
+    groups = dict.fromkeys((result.method, result.k) for result in found)
     return [
-        max((it for it in found if (it.method, it.k) == group), key=lambda it: it.recall)
+        max(
+            (result for result in found if (result.method, result.k) == group),
+            key=lambda result: result.recall,
+        )
         for group in groups
     ]
 
 
 def verdict(ranks: Mapping[str, Array], k: int) -> str | None:
     """Says so if a baseline does better than the model, and whether chance could explain that."""
-    own = "recommend" if "recommend" in ranks else "cosine"
+    ours = "recommend" if "recommend" in ranks else "cosine"
     rivals = [name for name in ranks if name.split(":")[0] in _BASELINES]
-    hits = {name: it <= k for name, it in ranks.items()}
-    best = max(rivals, key=lambda name: hits[name].sum(), default=own)
-    if (lead := int(hits[best].sum() - hits[own].sum())) <= 0:
+    hits = {name: of_method <= k for name, of_method in ranks.items()}
+    best = max(rivals, key=lambda name: hits[name].sum(), default=ours)
+    if (lead := int(hits[best].sum() - hits[ours].sum())) <= 0:
         return None
-    is_clear = lead > _Z * math.sqrt(np.count_nonzero(hits[best] != hits[own]))  # McNemar's test
+    is_clear = lead > _Z * math.sqrt(np.count_nonzero(hits[best] != hits[ours]))  # McNemar's test
+    named = "`recommend`" if ours == "recommend" else "the cosine"
     return (
-        f"{_BASELINES[best.split(':')[0]]} {'`recommend`' if own == 'recommend' else 'the cosine'} "
-        f"here: recall@{k} is {hits[best].mean():.1%} against {hits[own].mean():.1%}"
+        f"{_BASELINES[best.split(':')[0]]} {named} "
+        f"here: recall@{k} is {hits[best].mean():.1%} against {hits[ours].mean():.1%}"
         + ("." if is_clear else ", which chance could explain.")
     )
 

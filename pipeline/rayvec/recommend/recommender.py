@@ -98,7 +98,7 @@ class Recommender:
         return CachedRows(ItemRows(self.tables[::-1][: 1 + self.ranking.is_blend], self.counts))
 
     def queries(self, histories: Histories) -> Array:
-        """A row for each history. An empty one asks for the most frequent items."""
+        """Returns a row for each history. An empty one asks for the most frequent items."""
         queries = self._queries(histories)
         if self.listed:
             queries[:, -1] = np.where(histories.lengths, self.listed_offset, _NEVER)
@@ -133,9 +133,9 @@ class Recommender:
             self.items, Queries(vectors, probes.owners, probes.items, False), depth, seen
         )
         others = ChosenRows(self.items, np.arange(seen, self.items.count))
-        _, own = nearest(others, Queries(vectors, none, none, False), depth)
+        _, of_listed = nearest(others, Queries(vectors, none, none, False), depth)
         # A query's best listed item must pass its last seen one, and the next the one before.
-        needs = np.sort((theirs[:, ::-1][:, : own.shape[1]] - own).reshape(-1))
+        needs = np.sort((theirs[:, ::-1][:, : of_listed.shape[1]] - of_listed).reshape(-1))
         share = min(_MOST_LISTED, _LISTED_SHARE * self.listed / self.items.count)
         return float(needs[min(int(share * theirs.size), len(needs) - 1)])
 
@@ -143,13 +143,14 @@ class Recommender:
         return self.ranked_by(replace(self.ranking, listed=_NEVER))
 
     def _input(self, histories: Histories) -> Array:
-        """h, from which the model predicts."""
+        """Returns h, the vector from which the model predicts, for each history."""
         ranking = self.ranking
         last, mean = (fading_mean(histories, self._inputs, fade) for fade in (0.0, ranking.fade))
         return ranking.last[0] * last + ranking.history[0] * mean
 
     def best(self, histories: Histories, count: int) -> tuple[Array, Array]:
-        """Each history's best items but its own, and their scores; −inf pads a short list."""
+        """Returns each history's best items but its own, and their scores; −inf pads a short
+        list."""
         count = min(count, len(self.counts) + self.listed)
         ids = np.zeros((len(histories), count), np.int64)
         scores = np.zeros(ids.shape, np.float32)

@@ -19,14 +19,14 @@ class TreeSearch:
         self.nodes, self.counts, self.links = nodes, counts, huffman_tree(counts)
 
     def _log_probabilities(self, inputs: Array) -> Array:
-        """A row for each input, and a column for each word."""
+        """Returns a row for each input, and a column for each word."""
         inner, links = self.nodes.count, self.links
         # Entry 2n + bit, as a link has it: at first log σ(±θ_n·h), and then the sum down to there.
         sums, start = np.empty((2 * inner, len(inputs)), np.float32), 0
         for block in self.nodes.blocks():
-            z, own = block @ inputs.T, sums[2 * start : 2 * (start := start + len(block))]
-            own[::2] = np.minimum(z, 0) - np.log1p(np.exp(-np.abs(z)))
-            own[1::2] = own[::2] - z
+            z, of_block = block @ inputs.T, sums[2 * start : 2 * (start := start + len(block))]
+            of_block[::2] = np.minimum(z, 0) - np.log1p(np.exp(-np.abs(z)))
+            of_block[1::2] = of_block[::2] - z
         # Parents never fall as nodes rise, so a level of the tree is a range of nodes.
         parents, first = links[1:inner] >> 1, 1
         while first < inner:
@@ -39,13 +39,15 @@ class TreeSearch:
         ids = np.zeros((len(inputs), count), np.int64)
         scores, step = np.zeros(ids.shape, np.float32), max(1, SCORES_AT_ONCE // len(self.counts))
         for some in (slice(first, first + step) for first in range(0, len(inputs), step)):
-            own, logs = histories[some], self._log_probabilities(inputs[some])
-            if not own.lengths.all():
-                logs[own.lengths == 0] = np.log(self.counts / self.counts.sum())
-            leaves = own.items < len(self.counts)  # an item that was only listed has none
-            logs[own.owners[leaves], own.items[leaves]] = -np.inf
+            asked, logs = histories[some], self._log_probabilities(inputs[some])
+            if not asked.lengths.all():
+                logs[asked.lengths == 0] = np.log(self.counts / self.counts.sum())
+            leaves = asked.items < len(self.counts)  # an item that was only listed has none
+            logs[asked.owners[leaves], asked.items[leaves]] = -np.inf
             best = np.argpartition(logs, -count)[:, -count:]
             values = np.take_along_axis(logs, best, axis=1)
             order = np.lexsort([best, -values])
-            ids[some], scores[some] = (np.take_along_axis(it, order, 1) for it in (best, values))
+            ids[some], scores[some] = (
+                np.take_along_axis(array, order, 1) for array in (best, values)
+            )
         return ids, scores

@@ -19,8 +19,7 @@ from rayvec.model.search import Queries, nearest, unit
 from rayvec.model.trained import TrainedModel
 from rayvec.options.sections import ModelOptions, flag
 from rayvec.progress import duration, size
-from rayvec.report.charts import bar, line_chart, short
-from rayvec.report.markup import join, table, tag
+from rayvec.report.markup import bar, join, line_chart, short, table, tag
 from rayvec.report.projection import project
 from rayvec.report.record import HistoryPoint, Report
 from rayvec.store.manifests import fields_of
@@ -127,7 +126,7 @@ def _scores(report: Report) -> Iterator[Markup]:
         scored = {score.name: score.headline for score in epoch.eval or []}
         row = [number, f"{epoch.tokens_trained:,}", f"{epoch.loss:.4f}"]
         row += [shown_metric("loss", epoch.validation_loss)] * held_out
-        rows.append(row + [shown_metric(*scored.get(it.name, ("", None))) for it in files])
+        rows.append(row + [shown_metric(*scored.get(score.name, ("", None))) for score in files])
     charts = tag("div", *_epoch_charts(report), class_="columns")
     yield _section("Epochs", charts, tag("div", table(rows, header), class_="long"))
     rows = []
@@ -151,8 +150,14 @@ def _scores(report: Report) -> Iterator[Markup]:
 
 def _recall(score: Score) -> Markup:
     rows = [
-        [it.method, it.k, f"{it.recall:.1%}", bar(it.recall), f"{it.low:.1%} to {it.high:.1%}"]
-        for it in score.recall
+        [
+            row.method,
+            row.k,
+            f"{row.recall:.1%}",
+            bar(row.recall),
+            f"{row.low:.1%} to {row.high:.1%}",
+        ]
+        for row in score.recall
     ]
     how = f"Of all {score.questions:,} sessions. An unknown item is a miss."
     return _section(
@@ -179,9 +184,9 @@ def _map_data(model: TrainedModel) -> list[Any]:
     Ids are text, as JavaScript's numbers lose digits.
     """
     rows = model.tables[INPUT]
-    own = np.arange(min(_MAPPED, rows.count))
-    vectors = rows.take(own)
-    ids, cosines = nearest(rows, Queries.barring(vectors, own), min(_NEIGHBORS, rows.count - 1))
+    mapped = np.arange(min(_MAPPED, rows.count))
+    vectors = rows.take(mapped)
+    ids, cosines = nearest(rows, Queries.barring(vectors, mapped), min(_NEIGHBORS, rows.count - 1))
 
     def texts(numbers: Any) -> list[str]:
         return [printable(token) for token in model.tokens.take(numbers).to_pylist()]
@@ -189,7 +194,7 @@ def _map_data(model: TrainedModel) -> list[Any]:
     places = project(unit(vectors)).astype(float).round(4).tolist()
     return [
         [token, *place, list(zip(texts(near), values.astype(float).round(3).tolist(), strict=True))]
-        for token, place, near, values in zip(texts(own), places, ids, cosines, strict=True)
+        for token, place, near, values in zip(texts(mapped), places, ids, cosines, strict=True)
     ]
 
 
@@ -232,13 +237,13 @@ def _details(report: Report, model: TrainedModel) -> Iterator[Markup]:
     if tuning := report.tuning:
         trials = [
             (
-                it.number,
-                *it.settings.values(),
-                it.state,
-                shown_metric("", it.score),
-                f"{it.seconds:.0f} s",
+                trial.number,
+                *trial.settings.values(),
+                trial.state,
+                shown_metric("", trial.score),
+                f"{trial.seconds:.0f} s",
             )
-            for it in sorted(tuning.trials, key=lambda it: -(it.score or -1))
+            for trial in sorted(tuning.trials, key=lambda trial: -(trial.score or -1))
         ]
         header = ["trial", *map(flag, tuning.searched), "", "score", ""]
         yield _section("Tuning", tag("div", table(trials, header), class_="long"))

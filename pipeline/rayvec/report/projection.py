@@ -26,7 +26,7 @@ def _affinities(vectors: Array) -> Array:
 
 
 def project(vectors: Array) -> Array:
-    """Places in the unit square for two or more unit vectors."""
+    """Returns a point in the unit square for each of two or more unit vectors."""
     p = _affinities(vectors)
     places = np.random.default_rng(0).normal(0, 1e-2, (len(p), 2)).astype(np.float32)
     velocity = np.zeros_like(places)

@@ -29,7 +29,7 @@ class EpochReport(BaseModel, frozen=True):
 
     @field_serializer("eval", when_used="unless-none")
     def _with_every_key(self, scores: list[Score]) -> list[dict[str, Any]]:
-        """As `rayvec eval --json` gives them."""
+        """Writes scores as `rayvec eval --json` gives them, with their null fields too."""
         return list(map(asdict, scores))
 
 

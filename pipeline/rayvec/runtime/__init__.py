@@ -66,7 +66,7 @@ class Runtime(Protocol):
     is_reserved: bool  # its nodes are what Ray has reserved for the task that this process runs
 
     def nodes(self) -> list[Node]:
-        """The living nodes, without those that were not admitted."""
+        """Returns the living nodes, without those that were not admitted."""
 
     def admit(self, is_fit: Callable[[Node], bool], wait: Callable[[], None]) -> None:
         """From now on, a node that joins takes part only if it `is_fit`. When tasks have no node
@@ -92,7 +92,7 @@ class Runtime(Protocol):
         """Runs task(*arguments) once on each of these nodes. One that has died is left out."""
 
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
-        """A Ray Dataset's blocks, in order, as items for `map`."""
+        """Yields a Ray Dataset's blocks, in order, as items for `map`."""
 
     def stream(
         self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, flow: Flow
@@ -121,7 +121,7 @@ class Runtime(Protocol):
         """Waits for the values. Raises `WorkerLostError`, or what the call raised."""
 
     def caller(self, actors: Sequence[Handle]) -> Caller:
-        """A way to call these actors that may be handed to another actor."""
+        """Returns a way to call these actors that may be handed to another actor."""
 
     def stop(self, actor: Handle) -> None: ...
 

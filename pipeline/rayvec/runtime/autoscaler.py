@@ -30,7 +30,9 @@ class StandingRequest:
     def __init__(self, bundles: Sequence[Mapping[str, float]], labels: Mapping[str, str]) -> None:
         self.wanted = (list(bundles), dict(labels))
         # Older versions take only whole amounts.
-        self._bundles = [{key: math.ceil(value) for key, value in it.items()} for it in bundles]
+        self._bundles = [
+            {key: math.ceil(value) for key, value in bundle.items()} for bundle in bundles
+        ]
         self._selectors = [dict(labels)] * len(bundles) if labels else None
         self._id, self._withdrawn = f"rayvec-{uuid.uuid4().hex}", threading.Event()
         # Here, as two threads that import Ray Data at once may find it half loaded.
@@ -43,7 +45,8 @@ class StandingRequest:
         self._thread.join(_EXPIRE_SECONDS)
 
     def _stands(self) -> bool:
-        """Not after the program has shut Ray down: a call would then start a new one."""
+        """Whether to renew it. After Ray's shutdown it must not be, as that would start a new
+        Ray."""
         return not self._withdrawn.is_set() and ray.is_initialized()
 
     def _stand(self) -> None:

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 from rayvec.progress import Progress
 from rayvec.runtime import Runtime, WorkerLostError
 from rayvec.runtime.in_process import InProcess
-from rayvec.runtime.machine import answers, is_connected, running_cluster
+from rayvec.runtime.machine import answers, is_connected, reservation, running_cluster
 from rayvec.runtime.private import private_ray
 from rayvec.runtime.quietly import environment, init_ray, shut_ray_down, without_chatter
-from rayvec.runtime.reservation import reservation
 from rayvec_workers.errors import RayvecError
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ _connection = _Connection()
 
 
 def named_or_found(address: str | None) -> str | None:
-    """`address`, or else RAY_ADDRESS, or else the cluster that is running on this machine."""
+    """Returns `address`, or else RAY_ADDRESS, or else the cluster running on this machine."""
     return address or os.environ.get("RAY_ADDRESS") or running_cluster()
 
 

@@ -26,7 +26,7 @@ _FULL = (exceptions.ObjectStoreFullError, exceptions.OutOfDiskError)
 
 
 def errors_named(module: Any, name: str) -> tuple[type[Exception], ...]:
-    """For `except`: this error of Ray's, or none if this version is too old to have it."""
+    """Returns a tuple for `except`: this error of Ray's, or none if its version is too old."""
     return (getattr(module, name),) if hasattr(module, name) else ()
 
 

@@ -14,8 +14,7 @@ import pyarrow as pa
 
 from rayvec.runtime import Flow, Node, Result
 from rayvec.runtime.inline import Inline
-from rayvec.runtime.machine import available_memory, usable_cpus
-from rayvec.runtime.reservation import reservation
+from rayvec.runtime.machine import available_memory, reservation, usable_cpus
 from rayvec_workers.shard_client import Future
 from rayvec_workers.storage.retries import cancelled_by
 

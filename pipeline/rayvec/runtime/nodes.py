@@ -11,8 +11,7 @@ from dataclasses import replace
 import ray
 
 from rayvec.runtime import Node, WorkerLostError
-from rayvec.runtime.machine import memory_limit
-from rayvec.runtime.reservation import Reservation
+from rayvec.runtime.machine import Reservation, memory_limit
 from rayvec_workers.errors import RayvecError
 
 _KILLED_AT = 0.95  # of a node's memory: there Ray's monitor starts to end workers
@@ -32,16 +31,16 @@ def _reported() -> list[Node]:
     for node in ray.nodes():
         if node["Alive"]:
             total = node["Resources"]
-            own = free.get(node["NodeID"], total)
+            unclaimed = free.get(node["NodeID"], total)
             nodes.append(
                 Node(
                     id=node["NodeID"],
-                    cpus=own.get("CPU", 0),
-                    memory=int(own.get("memory", 0)),
-                    gpus=own.get("GPU", 0),
+                    cpus=unclaimed.get("CPU", 0),
+                    memory=int(unclaimed.get("memory", 0)),
+                    gpus=unclaimed.get("GPU", 0),
                     labels=node.get("Labels", {}),
                     name=f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})",
-                    busy=any(own.get(key, 0) < total.get(key, 0) for key in ("CPU", "GPU")),
+                    busy=any(unclaimed.get(key, 0) < total.get(key, 0) for key in ("CPU", "GPU")),
                     all_cpus=total.get("CPU", 0),
                     store=int(total.get("object_store_memory", 0)),
                 )
@@ -70,9 +69,9 @@ class Roster:
         if self._reserved:
             cpus = self._reserved.cpus
             nodes = [
-                replace(it, cpus=cpus[it.id], all_cpus=cpus[it.id], gpus=0, busy=False)
-                for it in nodes
-                if it.id in cpus
+                replace(node, cpus=cpus[node.id], all_cpus=cpus[node.id], gpus=0, busy=False)
+                for node in nodes
+                if node.id in cpus
             ]
         new = [node for node in nodes if node.id not in self._fit]
         self._fit |= {node.id: True for node in new}  # for now: `is_fit` may look at the nodes too
@@ -90,18 +89,19 @@ class Roster:
         return replace(node, memory=min(node.memory, room))
 
     def slots(self) -> dict[str, int]:
-        """How many data tasks each node is to run at once. A node without CPUs runs none."""
+        """Returns how many data tasks each node is to run at once. A node without CPUs runs
+        none."""
         if time.monotonic() - self._looked > _FRESH_SECONDS:
-            if not (nodes := [it for it in self.nodes() if it.can_work]):
+            if not (nodes := [node for node in self.nodes() if node.can_work]):
                 self.wait()
-                nodes = [it for it in self.nodes() if it.can_work]
+                nodes = [node for node in self.nodes() if node.can_work]
             if not nodes:
                 raise RayvecError("No node of the cluster has a CPU to read the corpus. Add one.")
-            nodes = [it for it in nodes if it.all_cpus] or nodes
-            self._slots = {it.id: max(1, int(it.all_cpus)) for it in nodes}
+            nodes = [node for node in nodes if node.all_cpus] or nodes
+            self._slots = {node.id: max(1, int(node.all_cpus)) for node in nodes}
             self._looked = time.monotonic()
         return self._slots
 
     def forget(self) -> None:
-        """The next `slots` looks at the cluster afresh."""
+        """Makes the next `slots` look at the cluster afresh."""
         self._looked = -math.inf

@@ -14,8 +14,8 @@ import ray
 from rayvec.runtime import Flow, Handle, Node, Placement, Result, WorkerLostError
 from rayvec.runtime.autoscaler import StandingRequest
 from rayvec.runtime.errors import ray_errors
+from rayvec.runtime.machine import Reservation
 from rayvec.runtime.nodes import Roster, living
-from rayvec.runtime.reservation import Reservation
 from rayvec.runtime.tasks import pinned, run_tasks
 from rayvec.runtime.watchdog import Watchdog
 from rayvec_workers.errors import RayvecError
@@ -134,7 +134,8 @@ class OnRay:
     ) -> dict[str, Result]:
         remote: Any = ray.remote(num_cpus=0)(task)
         calls = {
-            it: remote.options(scheduling_strategy=pinned(it)).remote(*arguments) for it in nodes
+            node: remote.options(scheduling_strategy=pinned(node)).remote(*arguments)
+            for node in nodes
         }
         results = {}
         for node, call in calls.items():

@@ -78,7 +78,7 @@ def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
 
 
 def _only_on(nodes: Sequence[str]) -> dict[str, Any]:
-    """The arguments of `read_datasource` that keep its tasks on these nodes."""
+    """Returns the arguments of `read_datasource` that keep its tasks on these nodes."""
     selector = {"label_selector": {"ray.io/node-id": f"in({','.join(nodes)})"}}
     is_named = "label_selector" in inspect.signature(ray.data.read_datasource).parameters
     return selector if is_named else {"ray_remote_args": selector}
@@ -105,7 +105,7 @@ def _execute(
 def stream(
     items: Sequence[Any], common: Future, flow: Flow, watchdog: Watchdog
 ) -> Iterator[Future]:
-    """A block for each item, made in executions of `flow.ahead` items, each one in advance.
+    """Yields a block for each item, made in executions of `flow.ahead` items, each one in advance.
 
     Ray Data's own back pressure would do, but an execution that is held back polls without rest,
     and takes half a core from the trainers. Starting one blocks, so a thread does that.
@@ -164,6 +164,7 @@ def stream(
 
 
 def arrow_blocks(dataset: Dataset) -> Generator[Future, None, None]:
-    """A user's dataset, in order. The added step gives Arrow tables, and a context of our own."""
+    """Yields a user's dataset, in order. The added step gives Arrow tables, and a context of our
+    own."""
     tables = dataset.map_batches(lambda block: block, batch_size=None, batch_format="pyarrow")
     return _block_refs(_configure(tables))

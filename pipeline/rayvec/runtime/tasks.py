@@ -54,7 +54,7 @@ def run_tasks(items: Iterator[Any], common: Future, roster: Roster) -> Iterator[
 
     def start(item: Any, room: Mapping[str, int], number: int = 0) -> _Try:
         busy = Counter(running.values())
-        node = min(room, key=lambda it: (busy[it] + 1) / room[it])
+        node = min(room, key=lambda name: (busy[name] + 1) / room[name])
         future = _task.options(scheduling_strategy=pinned(node)).remote(item, common)
         running[future] = node
         return _Try(item, future, number)

@@ -38,7 +38,11 @@ class Checkpoints:
     check_lease: Callable[[], None] = lambda: None
 
     def _folders(self) -> list[Location]:
-        return [it for it in self.root.children() if re.fullmatch(r"\d{9}-[0-9a-f]{8}", it.name)]
+        return [
+            child
+            for child in self.root.children()
+            if re.fullmatch(r"\d{9}-[0-9a-f]{8}", child.name)
+        ]
 
     def latest(self) -> Checkpoint | None:
         for folder in reversed(self._folders()):

@@ -37,7 +37,7 @@ RENEWAL, EXPIRY = 2.0, 15.0
 
 
 def _machine() -> str:
-    """A name for this machine, within which process ids mean the same."""
+    """Returns a name for this machine, within which process ids mean the same."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"

@@ -52,7 +52,7 @@ def fields_of(path: Location) -> Iterator[None]:
 
 
 def checked_name(name: str, pattern: str) -> str:
-    """A name from a manifest, if it is one that rayvec gives. Others could lead anywhere."""
+    """Returns a name from a manifest, unless rayvec gives no such name: it could lead anywhere."""
     if not re.fullmatch(pattern, name):
         raise ValueError(f"rayvec gives no file the name {shown(name, 200)}")
     return name

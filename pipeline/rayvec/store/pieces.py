@@ -16,8 +16,8 @@ PIECE_TOKENS = 2000  # also the longest stretch of a line that stays in one piec
 
 
 def file_tokens(total: int) -> int:
-    """The size of a file. Files are the stream's tasks: small ones let a small corpus start early,
-    and large ones keep up with a large cluster."""
+    """Returns the size of a file. Files are the stream's tasks: small ones let a small corpus start
+    early, and large ones keep up with a large cluster."""
     return min(max(total // 128, 2**20), 2**23)
 
 
@@ -45,7 +45,7 @@ class Pieces:
         return pa.ListArray.from_arrays(self.piece_lines.astype(np.int32), lines)
 
     def keeping(self, keep: Array) -> Pieces:
-        """Without the tokens where `keep` is false."""
+        """Returns the same pieces without the tokens where `keep` is false."""
         kept = np.flatnonzero(keep)
         if len(self.line_starts) * 16 < len(keep):
             starts = kept.searchsorted(self.line_starts)
@@ -54,7 +54,8 @@ class Pieces:
         return Pieces(self.numbers, self.piece_lines, starts, self.tokens.take(kept))
 
     def taking(self, order: Array) -> Pieces:
-        """These pieces, in this order. Each is copied whole, which Arrow's `take` would not do."""
+        """Returns these pieces, in this order. Each is copied whole, which Arrow's `take` would not
+        do."""
         firsts, stops = self.piece_lines[order], self.piece_lines[order + 1]
 
         def joined(values: Array, starts: Array, ends: Array) -> Array:
@@ -92,3 +93,12 @@ class Pieces:
         numbers, lines = rows["piece"].to_numpy(), rows["lines"].flatten()
         offsets = list_offsets(rows["lines"]), list_offsets(lines)
         return cls(numbers, *offsets, lines.flatten().to_numpy())
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Encoded files before the vocabulary is settled. Their ids are rows of `counts`."""
+
+    folder: Location
+    files: list[EncodedFile]
+    counts: pa.Table  # columns `token` and `count`

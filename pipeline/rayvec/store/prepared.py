@@ -105,7 +105,9 @@ class Corpus:
     def text_bytes(self) -> int:
         """The tokens' total length. Reading them for it also shows that they are undamaged."""
         ids = slice(0, self.words)
-        return read_vocabulary(self.folder, "token", ids, lambda it: sum(map(text_bytes, it)))
+        return read_vocabulary(
+            self.folder, "token", ids, lambda blocks: sum(map(text_bytes, blocks))
+        )
 
     def tokens(self) -> pa.Array:
         def gather(blocks: Iterator[pa.Array]) -> pa.Array:
@@ -143,7 +145,7 @@ def save_vocabulary(
     """Writes the vocabulary from its parts. Returns its size, and the corpus's digest."""
 
     def fill(file: BinaryIO) -> tuple[int, str]:
-        digest = hashlib.sha256(repr([(it.tokens, it.content) for it in files]).encode())
+        digest = hashlib.sha256(repr([(file.tokens, file.content) for file in files]).encode())
         blocks = (block for table in tables() for block in stored_blocks(table) if len(block))
         first, words = next(blocks), 0
         options = {"use_dictionary": False, "write_page_checksum": True}

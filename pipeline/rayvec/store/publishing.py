@@ -29,7 +29,7 @@ def is_half_published(staged: Location, manifest: str) -> bool:
 
 
 def old_names(staged: Location) -> list[str]:
-    """The files of the result that an interrupted `publish` was removing."""
+    """Returns the files of the result that an interrupted `publish` was removing."""
     if (staged / _CLEARED).exists() or not (staged / _OLD_NAMES).exists():
         return []
     with fields_of(path := staged / _OLD_NAMES):

@@ -28,7 +28,7 @@ class Ranking:
 
     @classmethod
     def own(cls, model: ModelOptions) -> Ranking:
-        """The model's own prediction: negative sampling learns v·u = log p − log(noise)."""
+        """Returns the model's own prediction: negative sampling learns v·u = log p − log(noise)."""
         popularity = model.ns_exponent if model.loss == "ns" else 0.0
         if model.is_unordered:  # a set has no last item, and none fades
             return cls((0.0, 0.0, 0.0, 0.0), (1.0, 0.0, 0.0, 0.0), popularity, fade=1.0)

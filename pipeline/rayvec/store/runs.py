@@ -51,7 +51,7 @@ class Run:
         with fields_of(folder / MANIFEST):
             content["ranking"] = Ranking.from_json(content.get("ranking"))
             parts = content["parts"] = [
-                [checked_name(it, PART) for it in its] for its in content["parts"]
+                [checked_name(name, PART) for name in names] for names in content["parts"]
             ]
             if not 2 <= len(parts) <= len(TABLE_FOLDERS):
                 raise ValueError(f"it lists {len(parts)} tables")

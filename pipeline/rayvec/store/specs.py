@@ -99,7 +99,8 @@ class RunSpec:
 
 
 def earlier_defaults(settings: Mapping[str, Any]) -> set[str]:
-    """Which of these settings an earlier release may have chosen. It did not record them all."""
+    """Returns which of these settings an earlier release may have chosen. It did not record them
+    all."""
     usual = _FIXED_BEFORE | (vars(ModelOptions()) | vars(InputOptions())).items()
     return {name for name, value in settings.items() if (name, value) in usual}
 

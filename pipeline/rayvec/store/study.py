@@ -27,7 +27,8 @@ class Trial:
     parts: list[float] | None = None  # the score on each tenth of the cases; from version 2
 
     def clearly_beats(self, other: Trial) -> bool:
-        """A paired t-test over the tenths. Its bar is high, as the best of many trials is lucky."""
+        """Whether it wins a paired t-test, whose bar is high as the best of many trials is
+        lucky."""
         assert self.score is not None and other.score is not None
         if self.parts is None or self.score <= other.score:
             return self.score > other.score
@@ -68,8 +69,8 @@ class Study:
         content = read_manifest(path, "study")
         with fields_of(path):
             trials = [
-                Trial(**it | {"ranking": Ranking.from_json(it["ranking"])})
-                for it in content.pop("trials")
+                Trial(**stored | {"ranking": Ranking.from_json(stored["ranking"])})
+                for stored in content.pop("trials")
             ]
             if [trial.number for trial in trials] != [*range(1, len(trials) + 1)]:
                 raise ValueError("its trials are not numbered from 1")  # they name folders

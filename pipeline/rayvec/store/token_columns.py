@@ -28,7 +28,7 @@ def stored_type(kind: pa.DataType) -> pa.DataType:
 
 
 def text_bytes(tokens: pa.Array | pa.ChunkedArray) -> int:
-    """The tokens' total length. An integer counts as its 8 bytes."""
+    """Returns the tokens' total length. An integer counts as its 8 bytes."""
     if pa.types.is_integer(tokens.type):
         return 8 * len(tokens)
     return pc.sum(pc.binary_length(tokens)).as_py() or 0
@@ -48,13 +48,13 @@ def stored_blocks(words: pa.Table) -> Iterator[pa.RecordBatch]:
 
 
 def stored_table(words: pa.Table) -> pa.Table:
-    """The same rows in the types that files hold, in as many chunks as that takes."""
+    """Returns the same rows in the types that files hold, in as many chunks as that takes."""
     schema = pa.schema((field.name, stored_type(field.type)) for field in words.schema)
     return words if schema == words.schema else pa.Table.from_batches(stored_blocks(words), schema)
 
 
 def positions(tokens: pa.Array, among: pa.Array) -> Array:
-    """Each token's row in `among`, or −1. It builds a hash table of the shorter column."""
+    """Returns each token's row in `among`, or −1. It builds a hash table of the shorter column."""
     if tokens.type != among.type:  # an id and its digits are the same token
         tokens, among = tokens.cast(TEXT), among.cast(TEXT)
     if len(among) <= 2 * len(tokens):

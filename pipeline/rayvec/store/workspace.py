@@ -209,7 +209,7 @@ class Workspace:
         self.tidy()
 
     def new_staging(self) -> Location:
-        """An empty `staged`, for a result that was trained elsewhere."""
+        """Returns the folder `staged`, emptied for a new result."""
         if not self._marker.exists():
             self._mark([])
         self.staged.remove()

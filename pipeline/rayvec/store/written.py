@@ -30,7 +30,8 @@ def is_page(path: Location) -> bool:
 
 
 def run_names(folder: Location) -> list[str]:
-    """The files of the finished run in this folder, its manifest first; none if it holds none."""
+    """Returns the files of the finished run in this folder, its manifest first; none if it holds
+    none."""
     if not is_manifest(folder / runs.MANIFEST, "run"):
         return []
     run = runs.Run.open(folder)
@@ -39,7 +40,7 @@ def run_names(folder: Location) -> list[str]:
 
 
 def corpus_names(folder: Location) -> list[str]:
-    """The files of the prepared corpus in this folder, its manifest first; or none."""
+    """Returns the files of the prepared corpus in this folder, its manifest first; or none."""
     if not is_manifest(folder / prepared.MANIFEST, "corpus"):
         return []
     return [prepared.MANIFEST, *prepared.Corpus.open(folder).names]
@@ -56,7 +57,8 @@ def work_entries(work: Location) -> list[Location]:
 
 
 def in_output(folder: Location) -> list[Location]:
-    """All that commands have written to an output folder, and that a later one may replace."""
+    """Returns all that commands have written to an output folder, and that a later one may
+    replace."""
     if not folder.is_folder():
         return []
     names = [*run_names(folder), *corpus_names(folder)]
@@ -73,7 +75,7 @@ def in_output(folder: Location) -> list[Location]:
 
 
 def in_work_dir(folder: Location) -> list[Location]:
-    """The corpora of any runs that share this --work-dir."""
+    """Returns the corpora of any runs that share this --work-dir."""
     children = folder.children() if folder.is_folder() else []
     return [child for child in children if _IN_WORK_DIR.fullmatch(child.name)]
 
@@ -89,7 +91,8 @@ def is_in_result(path: Location) -> bool:
 
 
 def among(places: Iterable[Location]) -> Callable[[Location], bool]:
-    """A test of whether a path is one of these or lies below one, whatever links lead there."""
+    """Returns a test of whether a path is one of these or lies below one, whatever links lead
+    there."""
     real = {place.real for place in places}
 
     @functools.cache

@@ -59,15 +59,16 @@ def fitted_to(extent: Extent, model: ModelOptions, names: Collection[str]) -> Mo
 
 
 def _sample(counts: Array, model: ModelOptions) -> float:
-    """Subsampling is for the frequent words. In a small vocabulary it would take nearly every
-    token, so the threshold rises until it spares the rarer half of the words."""
+    """Returns the threshold of subsampling. In a small vocabulary the usual one would take nearly
+    every token, so it rises until it spares the rarer half of the words."""
     median = counts[len(counts) // 2] / counts.sum()
     return max(model.sample, float(f"{median / _SPARED:.2g}"))
 
 
 def _rate(counts: Array, model: ModelOptions) -> float:
-    """The mode's usual rate, unless one token would fill most of a step of skip-gram, as its
-    inputs and as its negatives. Each of those pairs adds its change before any sees another's."""
+    """Returns the mode's usual rate, unless one token would fill most of a step of skip-gram, as
+    its inputs and as its negatives. Each of those pairs adds its change before any sees
+    another's."""
     first, last = model.rates
     if model.architecture == "cbow":
         return first
@@ -89,7 +90,8 @@ def _session_epochs(extent: Extent) -> int:
 
 
 def _walk_epochs(extent: Extent) -> int:
-    """Short walks give few pairs: a node has one neighbour in a walk from a user to an item."""
+    """Returns more epochs where walks are short, as from a user to an item, and so give few
+    pairs."""
     steps = max(1, extent.tokens - extent.lines)
     pairs = steps * np.clip(2 * steps / extent.lines, 2, 11)  # as under a window of 10
     return round(np.clip(_PAIRS_FOR_A_NODE * len(extent.counts) / pairs, 1, _MOST_WALK_EPOCHS))

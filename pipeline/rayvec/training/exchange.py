@@ -73,7 +73,10 @@ class Exchange(abc.ABC):
         actors, keeps_rows = self.actors, self.actors.plan.keeps_rows
         pairs = zip(actors.trainers, shares, strict=False)
         return actors.runtime.get(
-            [actor.call(Trainer.measure, keeps_rows, it.parts, *it.blocks) for actor, it in pairs]
+            [
+                actor.call(Trainer.measure, keeps_rows, share.parts, *share.blocks)
+                for actor, share in pairs
+            ]
         )
 
     def finish(self, last_step: Callable[[Actors], None]) -> None:

@@ -47,7 +47,8 @@ class Inherited(StartingRows):
         return Vocabulary(counts, (inputs, outputs), cut.of_tokens, len(cut.attributes)), cut
 
     def last_step(self, actors: Actors) -> None:
-        """The tables are not balanced, as their vectors must stay comparable with the old."""
+        """Blends old and new, and does not balance, as the vectors must stay comparable with the
+        old."""
         if not self.freezes:
             self.blend(actors)
             fit_attributes(actors, positions(self.features.attributes, self.old_attributes) < 0)
@@ -58,7 +59,7 @@ class Inherited(StartingRows):
         return self._drift(actors)
 
     def _feature_rows(self, table: int) -> Iterator[tuple[Array, Rows]]:
-        """The old model's rows of features, and each one's new id or −1."""
+        """Yields the old model's rows of features, and each one's new id or −1."""
         new = self.features
         if len(new.attributes) and self.attribute_rows[table:]:
             found = positions(self.old_attributes, new.attributes)
@@ -76,7 +77,7 @@ class Inherited(StartingRows):
         return (block for pair in self._feature_rows(table) for block in _kept(*pair))
 
     def write(self, actors: Actors) -> None:
-        """Each old word starts at its old vector, whatever features it had and now has."""
+        """Starts each old word at its old vector, whatever features it had and now has."""
         for table in TABLES[: len(self.old.tables)]:
             for ids, values in self._feature_blocks(table):
                 actors.client.write(table, ids, values)
@@ -100,10 +101,12 @@ class Inherited(StartingRows):
         trained = ScratchRows.of(ChosenRows(tables.vectors(table), np.arange(words)))
         old_counts, counts = np.zeros((2, shards.model.rows(table)))
         for part in blocks(words, 64):
-            own = features.taken(np.arange(part.start, part.stop))
-            np.add.at(counts, own.rows, self.counts[part].repeat(own.sizes))
+            of_words = features.taken(np.arange(part.start, part.stop))
+            np.add.at(counts, of_words.rows, self.counts[part].repeat(of_words.sizes))
             np.add.at(
-                old_counts, own.rows, (self.counts[part] * self.shares[part]).repeat(own.sizes)
+                old_counts,
+                of_words.rows,
+                (self.counts[part] * self.shares[part]).repeat(of_words.sizes),
             )
         for ids, old in self._feature_blocks(table):
             new_share = (1 - old_counts[ids] / counts[ids])[:, None].astype(np.float32)
@@ -136,5 +139,5 @@ def _kept(ids: Array, rows: Rows) -> Iterator[tuple[Array, Array]]:
     """Blocks of the rows that have a new id, with those ids."""
     start = 0
     for values in rows.blocks():
-        own = ids[start : (start := start + len(values))]
-        yield own[own >= 0], values[: len(own)][own >= 0]
+        new_ids = ids[start : (start := start + len(values))]
+        yield new_ids[new_ids >= 0], values[: len(new_ids)][new_ids >= 0]

@@ -40,12 +40,12 @@ def fit_attributes(actors: Actors, free: Array) -> None:
         changes = _ridge(_incidence(shared, ids), missed * shared.sizes[:, None])
         tables.shards.write(table, ids, rows.take(ids) + changes)
         for part in blocks(words, rows.dim):
-            own = _incidence(features.taken(np.arange(part.start, part.stop)), ids) @ changes
-            tables.shards.write(table, part, rows.take(part) - own)
+            moved = _incidence(features.taken(np.arange(part.start, part.stop)), ids) @ changes
+            tables.shards.write(table, part, rows.take(part) - moved)
 
 
 def _incidence(features: Features, ids: Array) -> Any:
-    """A sparse matrix: for each token, which of these rows it has."""
+    """Returns a sparse matrix: for each token, which of these rows it has."""
     from scipy import sparse
 
     starts, rows = (among := features.among(ids, 0)).filtered(among.rows >= 0)
@@ -54,7 +54,8 @@ def _incidence(features: Features, ids: Array) -> Any:
 
 
 def _ridge(matrix: Any, targets: Array) -> Array:
-    """The X that minimises |matrix · X − targets|² + ridge · |X|², by conjugate gradients."""
+    """Returns the X that minimises |matrix · X − targets|² + ridge · |X|², by conjugate
+    gradients."""
     from scipy.sparse.linalg import LinearOperator, cg
 
     shape, diagonal = (matrix.shape[1], targets.shape[1]), matrix.power(2).sum(axis=0) + _RIDGE

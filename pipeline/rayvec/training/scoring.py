@@ -48,7 +48,8 @@ def without_held_out(model: TrainedModel, holdout: Holdout) -> TrainedModel:
 
 
 def held_out_cases(corpus: Corpus, holdout: Holdout, model: ModelOptions) -> NextItems:
-    """The holdout as questions. Their name says so if the corpus has lost its rare items."""
+    """Returns the holdout as questions. Their name says so if the corpus has lost its rare
+    items."""
     name = "held-out baskets" if model.is_unordered else "held-out sessions"
     name += ", without rare items" * corpus.account.lacks_many_tokens
     items = corpus.tokens().take(holdout.items)

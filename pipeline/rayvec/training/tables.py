@@ -49,7 +49,7 @@ class Tables:
         return cls(actors.client, actors.features)
 
     def vectors(self, table: int) -> Rows:
-        """A row for each word, and for each token that only --attributes lists."""
+        """Returns a row for each word, and for each token that only --attributes lists."""
         rows, features = ShardRows(self.shards, table), self.features.of_tokens[table]
         return rows if features is None else ComposedRows(features, rows)
 

@@ -101,6 +101,6 @@ def digest_of(files: Sequence[Questions]) -> str:
 
 
 def _means(values: Array) -> list[float]:
-    """The mean of all the cases' values, and then of each part's."""
+    """Returns the mean of all the cases' values, and then of each part's."""
     parts = (values[first::_PARTS] for first in range(_PARTS))
     return [float(part.mean()) if len(part) else 0.0 for part in (values, *parts)]

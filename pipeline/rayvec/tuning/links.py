@@ -44,7 +44,7 @@ def without_edges(corpus: Corpus, held: HeldEdges, folder: Location, runtime: Ru
 
 
 def _steps(pieces: Pieces, directed: bool) -> Array:
-    """The edge that leads to each token, or −1 where a walk starts."""
+    """Returns the edge that leads to each token, or −1 where a walk starts."""
     targets = pieces.tokens.astype(np.int64)
     sources = np.roll(targets, 1)
     if not directed:

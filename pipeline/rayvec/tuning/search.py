@@ -38,7 +38,7 @@ _ENDINGS = {
 
 
 def limits_of(config: Config) -> tuple[int | None, float | None]:
-    """The most trials, and the most seconds."""
+    """Returns the most trials, and the most seconds."""
     trials, seconds = config.tuning.trials, config.tuning.budget_seconds
     return trials or (None if seconds else _USUAL_TRIALS), seconds
 
@@ -99,8 +99,8 @@ class Search:
                 waiting.append(trial)
 
     def _slots(self) -> tuple[int, dict[str, float] | None]:
-        """How many trials run at once, and what each claims. One that claims nothing runs from
-        this process, as `train` would."""
+        """Returns how many trials run at once, and what each claims. One that claims nothing runs
+        from this process, as `train` would."""
         options, nodes = self.request.config.cluster, self.runtime.nodes()
         if self.runtime.name != "ray" or self.runtime.is_reserved or options.needs_actors:
             return 1, None
@@ -126,7 +126,7 @@ class Search:
         return options.epochs * load.kept_per_piece * relative_compute(load.model)
 
     def _next(self) -> Trial | None:
-        """The first proposal that there is time for."""
+        """Returns the first proposal that there is time for."""
         trials, (most, budget), left = (
             self.study.trials,
             limits_of(self.request.config),

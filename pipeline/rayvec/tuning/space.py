@@ -44,7 +44,7 @@ class Space:
 
     @classmethod
     def of(cls, start: ModelOptions, fixed: Collection[str], kind: Kind) -> Space:
-        """Each range is widened to hold the first trial's value."""
+        """Makes the ranges of what is not `fixed`, each widened to hold the first trial's value."""
         values, ranges = vars(start) | {"lr": start.rates[0]}, dict[str, BaseDistribution]()
         unused: tuple[str, ...] = ("negative", "ns_exponent") if start.loss == "hs" else ()
         unused += ("context",) if start.is_unordered else ()

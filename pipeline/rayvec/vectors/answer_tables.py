@@ -34,15 +34,15 @@ Answers = Callable[[int, int], Iterable[tuple[Array, Array]]]
 def export_neighbors(
     model: TrainedModel, path: Location, count: int, progress: Progress = SILENT
 ) -> None:
-    """The columns are `token`, and the lists `neighbors` and `cosines`."""
+    """Writes a table with the columns `token`, and the lists `neighbors` and `cosines`."""
     rows = CachedRows(model.tables[INPUT])
 
     def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
         start = 0
         for block in rows.blocks():
-            own = np.arange(start, start := start + len(block))
+            ids = np.arange(start, start := start + len(block))
             for at in range(0, len(block), step):
-                queries = Queries.barring(block[at : at + step], own[at : at + step])
+                queries = Queries.barring(block[at : at + step], ids[at : at + step])
                 yield nearest(rows, queries, count)
 
     _write(model, path, ("neighbors", "cosines"), count, answers, progress)
@@ -51,13 +51,13 @@ def export_neighbors(
 def export_recommendations(
     model: TrainedModel, path: Location, count: int, progress: Progress = SILENT
 ) -> None:
-    """The columns are `token`, and the lists `recommendations` and `scores`."""
+    """Writes a table with the columns `token`, and the lists `recommendations` and `scores`."""
     recommender, words = Recommender.of(model), len(model.tokens)
 
     def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
         for first in range(0, words, step):
-            own = np.arange(first, min(first + step, words))
-            yield recommender.best(Histories(own, np.arange(len(own) + 1)), count)
+            ids = np.arange(first, min(first + step, words))
+            yield recommender.best(Histories(ids, np.arange(len(ids) + 1)), count)
 
     _write(model, path, ("recommendations", "scores"), count, answers, progress)
 
@@ -88,12 +88,12 @@ def _write(
         with pq.ParquetWriter(file, schema) as writer:
             done = 0
             for ids, scores in answers(max(1, count), min(step, _QUERIES_AT_ONCE)):
-                own = tokens.take(np.arange(done, done := done + len(ids))).cast(kind)
+                asked = tokens.take(np.arange(done, done := done + len(ids))).cast(kind)
                 real = scores > -np.inf
                 offsets = running_total(real.sum(axis=1)).astype(np.int32)
                 flat = tokens.take(ids[real]).cast(kind), scores[real]
                 lists = [pa.ListArray.from_arrays(offsets, values) for values in flat]
-                writer.write_table(pa.table([own, *lists], schema=schema))
+                writer.write_table(pa.table([asked, *lists], schema=schema))
                 progress.count(done, len(tokens), "token")
 
     write_target(path, model, fill)

@@ -65,7 +65,7 @@ def _kind(entry: object) -> str:
 
 
 def _means(tokens: Tokens, lookup: Lookup) -> tuple[Array, int]:
-    """Each line's mean, and the number of tokens that had a vector."""
+    """Returns each line's mean, and the number of tokens that had a vector."""
     values, is_known = lookup.of(tokens.dictionary.to_pylist())
     known = is_known[tokens.ids]
     lines = np.repeat(np.arange(len(tokens.breaks)), np.diff(tokens.breaks, prepend=0))[known]

@@ -48,7 +48,7 @@ def _listed(terms: Any) -> list[Any]:
 
 
 def _weighted(terms: Any) -> list[tuple[Any, float]]:
-    """Each term and its weight. At the top, ("a", 2) is two tokens, and ("a", 2.0) one."""
+    """Returns each term and its weight. At the top, ("a", 2) is two tokens, and ("a", 2.0) one."""
 
     def is_pair(term: Any) -> bool:
         return (
@@ -135,12 +135,12 @@ class Vectors:
         return bool(0 <= self._index.find([token])[0] < self._model.words)
 
     def __getitem__(self, tokens: Token | Iterable[Token]) -> Array:
-        """A token's vector; for several tokens, a matrix."""
+        """Returns a token's vector; for several tokens, a matrix."""
         _, values = self._lookup.required(_listed(tokens), may_be_zero=True)
         return values if isinstance(tokens, Iterable) and not isinstance(tokens, str) else values[0]
 
     def similarity(self, a: Terms, b: Terms) -> float:
-        """The cosine between two tokens, or between two sums of tokens."""
+        """Returns the cosine between two tokens, or between two sums of tokens."""
         first, second = self._queries([(a, ()), (b, ())]).vectors
         return float(first @ second)
 
@@ -151,7 +151,8 @@ class Vectors:
         topn: int = 10,
         restrict_vocab: int | None = None,
     ) -> Neighbors:
-        """The tokens nearest to the sum of the positive unit vectors less the negative ones.
+        """Returns the tokens nearest to the sum of the positive unit vectors less the negative
+        ones.
 
         Terms are tokens, which are left out of the answer, or vectors; or pairs of one and its
         weight. `restrict_vocab` searches only so many of the first rows.
@@ -165,7 +166,7 @@ class Vectors:
         topn: int = 10,
         restrict_vocab: int | None = None,
     ) -> list[Neighbors]:
-        """`most_similar` for each entry of `positive` and of `negative`, in one scan."""
+        """Does `most_similar` for each entry of `positive` and of `negative`, in one scan."""
         _check_counts(topn=topn, restrict_vocab=1 if restrict_vocab is None else restrict_vocab)
         added = _listed(positive)
         taken = [()] * len(added) if negative is None else _listed(negative)
@@ -183,9 +184,11 @@ class Vectors:
 
     @speaking_of_keywords()
     def recommend(self, history: Token | Iterable[Token], topn: int = 10) -> Neighbors:
-        """What comes next after these tokens, oldest first: (token, score), and none of them.
+        """Returns the (token, score) pairs that are likeliest to follow a history, given oldest
+        first.
 
-        Unknown tokens are passed over. If all are, it warns, and gives the most frequent tokens.
+        None of the history's tokens is among them. Unknown tokens are passed over. If all are, it
+        warns, and gives the most frequent tokens.
         """
         _check_counts(topn=topn)
         histories = self._histories([tokens := _listed(history)])
@@ -198,13 +201,14 @@ class Vectors:
     def recommend_batch(
         self, histories: Iterable[Token | Iterable[Token]], topn: int = 10
     ) -> list[Neighbors]:
-        """`recommend` for each history, in one scan, and without its warning."""
+        """Does `recommend` for each history, in one scan, and without its warning."""
         _check_counts(topn=topn)
         return self._named(*self._recommender.best(self._histories(histories), topn))
 
     @speaking_of_keywords()
     def query_vectors(self, histories: Iterable[Token | Iterable[Token]]) -> Array:
-        """A row for each history, to search an inner-product index of the `items` vectors with.
+        """Returns a row for each history, to search an inner-product index of the `items` vectors
+        with.
 
         The products are `recommend`'s scores.
         """
@@ -223,7 +227,7 @@ class Vectors:
         return Recommender.of(self._model)
 
     def analogy(self, a: Token, b: Token, c: Token, topn: int = 10) -> Neighbors:
-        """a is to b as c is to what."""
+        """Answers: a is to b as c is to what?"""
         return self.most_similar([b, c], [a], topn)
 
     def _queries(self, sums: Sequence[tuple[Terms, Terms]]) -> Queries:
@@ -250,7 +254,8 @@ class Vectors:
 
     @speaking_of_keywords()
     def tokenize(self, text: str | Iterable[str]) -> list[str]:
-        """One line of new text as training would see it: split, folded, and with phrases joined.
+        """Returns one line of new text as training would see it: split, folded, and with phrases
+        joined.
 
         A list is taken as already split.
         """
@@ -258,7 +263,8 @@ class Vectors:
 
     @speaking_of_keywords()
     def embed(self, texts: Iterable[str | Iterable[Token] | None]) -> Array:
-        """A row for each text or list of tokens: the mean of its known tokens' vectors, or zeros.
+        """Returns a row for each text or list of tokens: the mean of its known tokens' vectors, or
+        zeros.
 
         Texts are split as `tokenize` splits them.
         """
@@ -310,11 +316,12 @@ class Vectors:
 
     @speaking_of_keywords()
     def to_numpy(self, vectors: str = "input") -> Array:
-        """All the rows, in the order of `tokens`."""
+        """Returns all the rows, in the order of `tokens`."""
         return gathered(chosen_rows(self._model, vectors))
 
     def to_gensim(self, vectors: str = "input") -> Any:
-        """A `KeyedVectors`. Integer ids become strings, as gensim takes integers for rows."""
+        """Returns a `KeyedVectors`. Integer ids become strings, as gensim takes integers for
+        rows."""
         keyed = needed("gensim.models").KeyedVectors(self.dim)
         keyed.add_vectors(list(map(str, self.tokens)), self.to_numpy(vectors))
         if self.counts is not None:
@@ -322,7 +329,7 @@ class Vectors:
         return keyed
 
     def to_torch(self, vectors: str = "input", freeze: bool = True) -> Any:
-        """An `nn.Embedding` whose row i is the vector of `tokens[i]`."""
+        """Returns an `nn.Embedding` whose row i is the vector of `tokens[i]`."""
         torch = needed("torch")
         return torch.nn.Embedding.from_pretrained(torch.from_numpy(self.to_numpy(vectors)), freeze)
 

@@ -44,8 +44,11 @@ def state_of(model: TrainedModel) -> dict[str, Any]:
 
 
 def _or_none(convert: Callable[[Any], Any], tokenizer: Any) -> Any:
-    """A function pickles as its name. If it has none, or the next program lacks it, the vectors
-    still travel, and only splitting text is refused."""
+    """Pickles or unpickles a tokenizer, or gives None if that fails.
+
+    A function pickles as its name. If it has none, or the next program lacks it, the vectors still
+    travel, and only splitting text is refused.
+    """
     with contextlib.suppress(Exception):  # an object may raise anything to say that it cannot
         return convert(tokenizer)
     return None

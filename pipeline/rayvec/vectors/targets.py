@@ -81,7 +81,7 @@ def _scored_files(model: TrainedModel) -> list[dict[str, Any]]:
 
 
 def _run_of(model: TrainedModel) -> Run | None:
-    """The run that a model is from, also if only one of its folders or parts was loaded."""
+    """Returns the run that a model is from, also if only one of its folders or parts was loaded."""
     for table in (name.parent for file in model.files[:1] for name in (file, file.real)):
         if table.name in runs.TABLE_FOLDERS and is_manifest(table.parent / runs.MANIFEST, "run"):
             return Run.open(table.parent)

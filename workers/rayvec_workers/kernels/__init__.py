@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Model, Tally
+from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Tally
 
 
 @dataclass(frozen=True)
@@ -33,4 +33,4 @@ class Kernel(Protocol):
         """Brings the attached arrays up to date, if training happens on a copy."""
 
     def read(self, table: int, ids: Array) -> Array:
-        """Some of the model's rows as they are now."""
+        """Returns some of the model's rows as they are now."""

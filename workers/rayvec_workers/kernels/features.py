@@ -35,7 +35,7 @@ _SAMPLES, _PRIVATE_WORDS = 256, 2**12
 
 
 def make_composers(model: Model, words: Vocabulary, threads: Threads) -> dict[int, Composer]:
-    """For each table that has features."""
+    """Makes a composer for each table that has features."""
     return {
         table: Composer(features, len(words.counts), model.rows(table), threads, words.attributes)
         for table, features in enumerate(words.features)
@@ -89,7 +89,8 @@ class FeatureKernel:
         return tally
 
     def _train(self, batch: Batch, stiffness: dict[int, Stiffness]) -> Tally:
-        """`stiffness` is the last stretch's, by table, and is brought up to date."""
+        """Trains one stretch. `stiffness` is the last stretch's, by table, and is brought up to
+        date."""
         touched, tables = self.loads.of(batch), list(self.tables)
         if not all(len(tokens.ids) for tokens in touched):  # no two tokens share a line
             return Tally(tokens=len(batch.tokens))

@@ -55,7 +55,7 @@ class Objective(NamedTuple):
         )
 
     def chance_loss(self, targets: Array) -> float:
-        """The mean loss of a pair when every score is zero: log 2 for each output row."""
+        """Returns the mean loss of a pair when every score is zero: log 2 for each output row."""
         outputs = self.most_outputs * 1.0
         if self.hierarchical and len(targets):
             outputs = self.path_lengths[targets].mean()
@@ -106,13 +106,14 @@ def draw_one(key: int, counter: int) -> np.uint64:
 
 @inlined
 def below(bits: np.uint64, bound: int) -> np.uint64:
-    """A uniform number below `bound`, from the high half of the bits."""
+    """Returns a uniform number below `bound`, from the high half of the bits."""
     return (bits >> np.uint64(32)) * np.uint64(bound) >> np.uint64(32)
 
 
 @inlined
 def word_or_alias(bits: np.uint64, word: np.uint64, entry: np.uint64) -> np.uint64:
-    """A negative, from a draw and the alias table's entry for the word that it points at."""
+    """Returns a negative, from a draw and the alias table's entry for the word that it points
+    at."""
     low_half = np.uint64(2**32 - 1)
     # All ones where the alias is taken: a branch here would be a coin toss.
     take = np.uint64(0) - np.uint64((bits & low_half) >= (entry >> np.uint64(32)))

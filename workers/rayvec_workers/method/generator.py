@@ -16,7 +16,7 @@ INITIAL_ROWS, PIECE_KEYS, SHUFFLE, SUBSAMPLE, SCATTER, DITHER, WALKS, HOLDOUT, S
 
 
 def draw(key: int | Array, counters: Array) -> Array:
-    """64 random bits for each counter."""
+    """Returns 64 random bits for each counter."""
     x = (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(GOLDEN) + np.uint64(key)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(MIX_1)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(MIX_2)
@@ -24,7 +24,7 @@ def draw(key: int | Array, counters: Array) -> Array:
 
 
 def derive(*parts: int) -> int:
-    """One key from several numbers, such as a seed, a stream and an epoch."""
+    """Returns one key from several numbers, such as a seed, a stream and an epoch."""
     key = 0
     for part in parts:
         key = int(draw(key, np.array([part], np.uint64))[0])
@@ -36,14 +36,15 @@ def permutation(key: int, size: int) -> Array:
 
 
 def shuffled_lines(key: int, ids: Array, line_starts: Array) -> Array:
-    """Each line's ids in a random order, which does not depend on the order that they came in."""
+    """Returns each line's ids in a random order, which does not depend on the order that they came
+    in."""
     lines = np.arange(len(line_starts) - 1, dtype=np.uint64).repeat(np.diff(line_starts)) << 32
     in_order = np.sort(lines | ids.astype(np.uint64)).astype(ids.dtype)
     return in_order[np.argsort(lines | draw(key, np.arange(len(ids))) >> 32, kind="stable")]
 
 
 def initial_rows(seed: int, ids: Array, dim: int) -> Array:
-    """Input vectors before training: uniform in ±0.5/√dim, whichever shard holds them.
+    """Returns input vectors before training: uniform in ±0.5/√dim, whichever shard holds them.
 
     word2vec.c's ±0.5/dim starts closer to the saddle at zero, and spends longer leaving it.
     """

@@ -12,7 +12,7 @@ from rayvec_workers.records import Array
 
 
 def huffman_tree(counts: Array) -> Array:
-    """The links of an optimal tree over `counts`, which must be in falling order."""
+    """Returns the links of an optimal tree over `counts`, which must be in falling order."""
     return _build(readonly(counts.astype(np.int64, copy=False)))
 
 
@@ -38,7 +38,7 @@ def _build(counts: Array) -> Array:
 
 @compiled
 def code_lengths(links: Array) -> Array:
-    """The number of inner nodes on each word's path."""
+    """Returns the number of inner nodes on each word's path."""
     depths = np.zeros(len(links), np.int32)
     for node in range(1, len(links)):
         depths[node] = depths[links[node] >> 1] + 1

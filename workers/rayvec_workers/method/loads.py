@@ -64,7 +64,7 @@ class Loads:
         _add_to_all(self.sheet, 0, chances_in(self.objective.noise[:0]), np.float32(0))
 
     def of(self, batch: Batch) -> list[Touched]:
-        """The touched rows of the input and of the output table."""
+        """Returns the touched rows of the input and of the output table."""
         pieces, objective, count = Batch(*map(readonly, batch)), self.objective, self.threads.count
         takes_all = self.takes_all_outputs(len(batch.tokens))
         rest = (count, objective, not takes_all, self.one_side, self.sheet)
@@ -127,10 +127,12 @@ class Loads:
 def _add(sheet: Sheet, thread: int, table: int, words: Array, loads: Array, factor: float) -> None:
     """Adds loads · factor. The loop does nothing else, so that its cache misses overlap."""
     sums, is_used, private_words = sheet
-    own = (len(is_used) * _LINE + (thread - 1) * private_words) * (thread > 0)
+    private = (len(is_used) * _LINE + (thread - 1) * private_words) * (thread > 0)
     for i in range(len(words)):
         word = np.int64(words[i])
-        sums[np.uint64(word + own * (word < private_words)), table] += loads[i] * np.float32(factor)
+        sums[np.uint64(word + private * (word < private_words)), table] += loads[i] * np.float32(
+            factor
+        )
         if not is_used[np.uint64(word) // np.uint64(_LINE)]:
             is_used[np.uint64(word) // np.uint64(_LINE)] = True
 
@@ -170,10 +172,10 @@ def _tally(
                 before = one_side[np.uint64(min(i - begin, window))]
                 after, at = one_side[np.uint64(min(end - 1 - i, window))], np.uint64(i)
                 # The words in its own window, and the windows that it is in.
-                own = before + after if looks_ahead else before
-                windows = own if looks_ahead else after
+                in_window = before + after if looks_ahead else before
+                windows = in_window if looks_ahead else after
                 as_input[at] = rate * (min(windows, UNDIVIDED_WORDS) if cbow else windows)
-                as_target[at] = rate * (np.float32(own > 0) if cbow else own)
+                as_target[at] = rate * (np.float32(in_window > 0) if cbow else in_window)
                 total += as_target[at]
         _add(sheet, thread, INPUT, words, as_input, negative + 1.0)
         _add(sheet, thread, OUTPUT, words, as_target, 1.0)

@@ -44,7 +44,7 @@ class Sums:
 
 
 def curvature_aware(sums: Sums, stiffness: Stiffness) -> Array:
-    """What to add to the rows."""
+    """Returns what to add to the rows."""
     trainers = sums.loads**2 / sums.squared_loads
     shared = slice(np.flatnonzero(trainers > _ALONE).max(initial=-1) + 1)
     rotated = sums.changes[shared] @ stiffness.directions
@@ -104,7 +104,7 @@ def merge(
 
 
 def _source(group: Wanted, packed: Array, dim: int) -> list[int]:
-    """Compiled code takes no list of arrays cheaply, so it gets a push's addresses and form."""
+    """Returns a push's addresses and form, as compiled code takes no list of arrays cheaply."""
     width = packed_bytes(dim, group.bits.push)
     if group.loads is None or packed.shape != (len(group.indexes), width):
         raise RuntimeError("a push does not match its request")

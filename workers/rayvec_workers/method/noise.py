@@ -46,10 +46,10 @@ def _build(mass: Array) -> Array:
 
 @compiled
 def chances_in(table: Array) -> Array:
-    """Each word's chance of being drawn from an alias table."""
+    """Returns each word's chance of being drawn from an alias table."""
     chances = np.zeros(len(table))
     for word in range(len(table)):
-        own = (table[word] >> np.uint64(32)) / 2.0**32
-        chances[word] += own / len(table)
-        chances[table[word] & np.uint64(2**32 - 1)] += (1 - own) / len(table)
+        kept = (table[word] >> np.uint64(32)) / 2.0**32
+        chances[word] += kept / len(table)
+        chances[table[word] & np.uint64(2**32 - 1)] += (1 - kept) / len(table)
     return chances.astype(np.float32)

@@ -57,7 +57,7 @@ def dither_of(coding: Coding, key: int, index: int, is_push: bool) -> Array:
 
 @inlined
 def to_bfloat16(value: Any) -> np.uint32:
-    """The high half of a float32 that is not negative, rounded up."""
+    """Returns the high half of a float32 that is not negative, rounded up."""
     bits = min(np.float32(value).view(np.uint32), np.uint32(0x7FC00000))  # a NaN must not carry
     return np.uint32(bits + 0xFFFF) >> 16
 
@@ -69,7 +69,7 @@ def from_bfloat16(half: Any) -> np.float32:
 
 @inlined
 def code_room(dim: int) -> Array:
-    """Scratch space for one row's codes, a byte each."""
+    """Returns scratch space for one row's codes, a byte each."""
     return np.zeros(dim + 3, np.uint8)
 
 

@@ -17,7 +17,8 @@ class Limits(NamedTuple):
 
 
 def equal_counts(counts: Array) -> tuple[Array, Array]:
-    """The distinct ones of falling counts, and how many words have each. They are few."""
+    """Returns the distinct values among falling counts, which are few, and how many words have
+    each."""
     firsts = np.append(0, np.flatnonzero(counts[1:] != counts[:-1]) + 1)
     return counts[firsts], np.diff(firsts, append=len(counts))
 
@@ -31,7 +32,7 @@ def noise_distribution(counts: Array, exponent: float) -> Array:
 
 
 def draws_per_token(negative: int) -> float:
-    """Fewer than `negative`, as several positions share their draws."""
+    """Returns the negatives drawn for a token: under `negative`, as positions share their draws."""
     return negative / 2 ** SHARING_BITS.bit_count()
 
 
@@ -41,11 +42,7 @@ def draws_every_word(tokens: float, negative: int, least_chance: float) -> bool:
 
 
 def keep_probability(counts: Array, threshold: float, rule: str, total: int | None = None) -> Array:
-    """Subsampling of frequent words, for a word of frequency f and a threshold t.
-
-    The paper keeps sqrt(t/f) of a word's tokens; word2vec.c and gensim keep sqrt(t/f) + t/f.
-    `total` is the sum of all the words' counts, if these are only some of them.
-    """
+    """Returns each word's chance to survive subsampling, from its frequency f and a threshold t."""
     if threshold == 0:
         return np.ones(len(counts))
     ratio = threshold * float(total or counts.sum()) / counts

@@ -45,7 +45,7 @@ _AGREEMENT_MARGIN = 6
 
 
 def triangle(matrix: Array) -> Array:
-    """A symmetric matrix as it travels: its upper triangle, in float32."""
+    """Returns a symmetric matrix as it travels: its upper triangle, in float32."""
     return matrix[np.triu(np.ones(matrix.shape, bool))].astype(np.float32)
 
 
@@ -57,14 +57,14 @@ def square(values: Array) -> Array:
 
 
 def drawn_by_load(touched: Touched, samples: int) -> Array:
-    """Ids drawn ∝ load, at even steps through the cumulative load."""
+    """Returns ids drawn ∝ load, at even steps through the cumulative load."""
     cumulative = np.cumsum(touched.loads, dtype=np.float64)
     steps = (np.arange(samples) + 0.5) * (cumulative[-1] / samples)
     return touched.ids[np.searchsorted(cumulative, steps)]
 
 
 def sample_moment(table: LocalTable, touched: Touched, dim: int, samples: int) -> Moment:
-    """The mean of x xᵀ over rows x drawn ∝ load."""
+    """Returns the mean of x xᵀ over rows x drawn ∝ load."""
     if not len(touched.ids):
         return Moment(triangle(np.zeros((dim, dim))), 0.0)
     drawn = table.rows[table.slots[drawn_by_load(touched, samples)], :dim]
@@ -75,7 +75,7 @@ def sample_moment(table: LocalTable, touched: Touched, dim: int, samples: int) -
 def window_moment(
     model: Model, batch: Batch, inputs: LocalTable, of_words: Moment, samples: int
 ) -> Moment:
-    """The mean of h hᵀ for CBOW, where h is a window's mean.
+    """Returns the mean of h hᵀ for CBOW, where h is a window's mean.
 
     In prose that varies far less than its words do, and in sessions of one topic hardly less.
     """
@@ -124,7 +124,8 @@ class PackedStiffness(NamedTuple):
 
 
 def stiffest(model: Model, drawn: Array, last: Stiffness | None) -> Stiffness:
-    """H's stiffest directions, stiffest first, from a sample of the vectors that the rows multiply.
+    """Returns H's stiffest directions, stiffest first, from a sample of the vectors that the rows
+    multiply.
 
     It is a power iteration, which goes on from the `last` result, as H changes slowly. einsum
     spares it BLAS's threads, which would spin on beside those that train.
@@ -143,25 +144,28 @@ def stiffest(model: Model, drawn: Array, last: Stiffness | None) -> Stiffness:
 
 
 def stiffness_by_table(model: Model, moments: Sequence[Sequence[Moment]]) -> list[PackedStiffness]:
-    """Each table's H and κ, from each trainer's moments of both.
+    """Returns each table's H and κ, from each trainer's moments of both.
 
     The shards decompose it: in the driver, BLAS's threads would spin on long after they were done.
     """
-    loads = [sum(own[table].load for own in moments) or 1.0 for table in TABLES]
+    loads = [sum(of_trainer[table].load for of_trainer in moments) or 1.0 for table in TABLES]
 
     def mean(table: int) -> Array:
-        parts = (own[table] for own in moments)
+        parts = (of_trainer[table] for of_trainer in moments)
         return np.sum([m.mean.astype(np.float64) * (m.load / loads[table]) for m in parts], axis=0)
 
-    agreement = sum(own[INPUT].agreement * own[INPUT].load for own in moments) / loads[INPUT]
+    agreement = (
+        sum(of_trainer[INPUT].agreement * of_trainer[INPUT].load for of_trainer in moments)
+        / loads[INPUT]
+    )
     # Only a true pair has a topic. The margins are for 5 negatives, and more leave it less load.
     topical = min(1, 6 / (model.negative + 1)) if model.loss == "ns" else 1
     mode, packed = (model.architecture, model.loss), []
     for table in TABLES:
         margin = max(1, topical * _TOPIC_MARGINS[mode][table], _AGREEMENT_MARGIN * agreement**2)
         stiffness = (_SLOPES[mode] * margin * mean(1 - table)).astype(np.float32)
-        other = [own[1 - table] for own in moments]
-        top_share = sum(it.top_share * it.load for it in other) / loads[1 - table]
+        other = [of_trainer[1 - table] for of_trainer in moments]
+        top_share = sum(moment.top_share * moment.load for moment in other) / loads[1 - table]
         feedback = FEEDBACK + _HOT_FEEDBACK * top_share**2
         packed.append(PackedStiffness(stiffness, feedback / loads[table]))
     return packed

@@ -10,7 +10,7 @@ _CACHED_TOKENS = 2**15  # subsampled at once
 
 
 def subsampled(tokens: Array, line_starts: Array, limits: Limits, key: int) -> tuple[Array, Array]:
-    """The tokens that stay, and their lines' starts."""
+    """Returns the tokens that stay, and their lines' starts."""
     bits = np.random.PCG64(key)  # NumPy promises that its raw stream never changes
     kept, starts = np.empty(len(tokens), np.int32), np.zeros(len(line_starts), np.int64)
     tokens, line_starts = readonly(tokens), readonly(line_starts)

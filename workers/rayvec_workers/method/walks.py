@@ -85,7 +85,7 @@ def _uniform(key: int, counter: int) -> float:
 
 @inlined
 def _first_above(values: Array, begin: int, end: int, value: float) -> int:
-    """The first of these rising entries that exceeds the value, or else the last."""
+    """Returns the first of these rising entries that exceeds the value, or else the last."""
     at, left = begin, end - begin
     while left > 1:
         half = left >> 1
@@ -101,7 +101,7 @@ def _weight(totals: Array, begin: int, at: int) -> float:
 
 @inlined
 def _by_weight(totals: Array, begin: int, end: int, chance: float) -> int:
-    """One of these entries in proportion to its weight, given a uniform number below 1."""
+    """Returns one of these entries in proportion to its weight, given a uniform number below 1."""
     at = min(begin + int(chance * (end - begin)), end - 1)
     if len(totals):
         at = _first_above(totals, begin, end, chance * totals[end - 1])
@@ -138,7 +138,7 @@ def _by_rejection(graph: Graph, before: int, node: int, key: int, back: float, a
 
 @compiled
 def _by_weighing(graph: Graph, before: int, node: int, key: int, back: float, away: float) -> int:
-    """The same step, from the chances of all of the node's edges."""
+    """Returns the same step, from the chances of all of the node's edges."""
     starts, targets, totals = graph
     begin, end = starts[node], starts[node + 1]
     sums, total = np.empty(end - begin), 0.0

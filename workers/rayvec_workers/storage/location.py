@@ -52,7 +52,7 @@ class Location:
 
     @classmethod
     def of(cls, path: str | os.PathLike[str] | Location) -> Location:
-        """The location of a path or URI that a user gave."""
+        """Returns the location of a path or URI that a user gave."""
         if isinstance(path, Location):
             return path
         text = os.fspath(path).removeprefix("file://")
@@ -156,12 +156,12 @@ class Location:
         return bool(self._info().type == pafs.FileType.Directory)
 
     def entry(self) -> Entry | None:
-        """This file's size and time, or None if it is not a file."""
+        """Returns this file's size and time, or None if it is not a file."""
         info = self._info()
         return Entry(self, info.size, info.mtime_ns or 0) if info.is_file else None
 
     def _list(self, recursive: bool) -> list[tuple[str, pafs.FileInfo]]:
-        """What lies below this folder, by relative name."""
+        """Returns what lies below this folder, by relative name."""
 
         def listing(filesystem: pafs.FileSystem, path: str) -> list[tuple[str, pafs.FileInfo]]:
             selector = pafs.FileSelector(path, recursive=recursive, allow_not_found=True)
@@ -176,12 +176,12 @@ class Location:
             ) from error
 
     def children(self) -> list[Location]:
-        """The files and folders in this folder, in name order; none if it is not there."""
+        """Returns the files and folders in this folder, in name order; none if it is not there."""
         found = self._list(recursive=bool(self._bucket and not self._bucket.lists_folders))
         return [self / name for name in sorted({name.partition("/")[0] for name, _ in found})]
 
     def files(self) -> list[Entry]:
-        """Every file below this folder, in name order."""
+        """Returns every file below this folder, in name order."""
         return [
             Entry(self / name, info.size, info.mtime_ns or 0)
             for name, info in self._list(recursive=True)
@@ -189,7 +189,7 @@ class Location:
         ]
 
     def broken_links(self) -> list[Location]:
-        """The links to nothing below this folder. A listing passes over them."""
+        """Returns the links to nothing below this folder. A listing passes over them."""
         walk = os.walk(self.uri) if self.is_local else ()
         paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
         return [Location(path) for path in paths if not os.path.exists(path)]
@@ -199,14 +199,14 @@ class Location:
         return self.is_local and os.path.islink(self.uri)
 
     def folder_links(self) -> list[Location]:
-        """This place if it is a link to a folder; otherwise all such links below it."""
+        """Returns this place if it is a link to a folder; otherwise all such links below it."""
         if self.is_link or not self.is_local:
             return [self] if self.is_link and self.is_folder() else []
         paths = (os.path.join(top, name) for top, names, _ in os.walk(self.uri) for name in names)
         return [Location(path) for path in paths if os.path.islink(path)]
 
     def free_bytes(self) -> int | None:
-        """The room in this folder, or None where the storage does not say."""
+        """Returns the room in this folder, or None where the storage does not say."""
         with contextlib.suppress(OSError):
             if self.is_local and (usage := shutil.disk_usage(self.uri)).total:
                 return usage.free
@@ -242,7 +242,7 @@ class Location:
         return self.retried("read", whole)
 
     def read_range(self, start: int, stop: int) -> bytes:
-        """Part of a file whose name is never used for other content."""
+        """Returns part of a file whose name is never used for other content."""
         if start == stop:
             return b""
         if self._bucket and self._bucket.has_light_handles:
@@ -251,7 +251,7 @@ class Location:
             return self._read_at(file, stop - start, start)
 
     def head(self, count: int) -> bytes:
-        """The first bytes; none if this is not a file."""
+        """Returns the first bytes; none if this is not a file."""
         if not self.entry():
             return b""
         with self.open() as file:

@@ -30,7 +30,7 @@ _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default
 
 
 def limit_seconds() -> float:
-    """How long to wait for storage. Every process needs it, so it is in the environment."""
+    """Returns how long to wait for storage. Every process needs it, so it is in the environment."""
     text = os.environ.get(VARIABLE) or str(DEFAULT_SECONDS)
     with contextlib.suppress(ValueError):
         if float(text) >= 0:
@@ -78,8 +78,10 @@ def best_effort() -> Iterator[None]:
 
 @contextlib.contextmanager
 def cancelled_by(event: threading.Event) -> Iterator[None]:
-    """For a task in a thread, which cannot be killed: once the event is set, its next use of
-    storage raises. Like a task on Ray, it waits for storage in silence."""
+    """Makes a task's next use of storage raise once the event is set, as a thread cannot be killed.
+
+    Like a task on Ray, it waits for storage in silence.
+    """
     token = _cancelled.set(event)
     try:
         with warning_with(show=lambda _: None):
@@ -89,6 +91,6 @@ def cancelled_by(event: threading.Event) -> Iterator[None]:
 
 
 def raise_if_cancelled() -> None:
-    """For a task that may go long without using storage. A clean-up is never cancelled."""
+    """Ends a cancelled task that may go long without using storage. A clean-up is never ended."""
     if (event := _cancelled.get()) and event.is_set() and _waits.get():
         raise CancelledError

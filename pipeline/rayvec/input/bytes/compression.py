@@ -140,7 +140,8 @@ def _damage_explained(label: str, kind: str) -> Iterator[None]:
 
 
 def members(file: pa.NativeFile, label: str) -> Iterator[Member]:
-    """Each must be read before the next is asked for."""
+    """Yields the file's content, or each file of an archive. Read each before asking for the
+    next."""
     file.seek(0)
     buffered = io.BufferedReader(file, _READ_BYTES)
     return _members(Member(label, label, buffered, buffered.tell))
@@ -174,13 +175,13 @@ def _unpacked(member: Member) -> Member:
 
 
 def _inside(archive: Member, name: str, open: Callable[[], Any], kind: str) -> Iterator[Member]:
-    """An archive's file, unless it is hidden."""
+    """Yields an archive's file, unless it is hidden."""
     parts = [part for part in name.split("/") if part not in ("", ".", "..")]
     if not any(part.startswith(".") or part == "__MACOSX" for part in parts):
         with _damage_explained(archive.label, kind):
             stream = open()
-        own = replace(archive, label=f"{name} in {archive.label}", name="/".join(parts))
-        yield _unpacked(_checked(stream, own, kind))
+        inner = replace(archive, label=f"{name} in {archive.label}", name="/".join(parts))
+        yield _unpacked(_checked(stream, inner, kind))
 
 
 def _zipped(whole: Member) -> Iterator[Member]:
@@ -192,7 +193,7 @@ def _zipped(whole: Member) -> Iterator[Member]:
 
 
 def _tarred(whole: Member) -> Iterator[Member]:
-    """In the archive's own order. A link is a file of no bytes, and so gets named."""
+    """Yields a tar's files in its own order. A link counts as an empty file, and so is reported."""
     counted = _Checked(whole.stream, whole.label, "tar")
     with _damage_explained(whole.label, "tar"):
         archive = tarfile.open(fileobj=counted, mode="r|")  # noqa: SIM115 (it holds nothing)

@@ -67,7 +67,7 @@ class Text:
 
 
 def encoding_of(head: bytes, options: InputOptions) -> str:
-    """A file's encoding: that of its byte-order mark, or else the option's."""
+    """Returns a file's encoding: that of its byte-order mark, or else the option's."""
     marked = next((name for mark, name in _MARKS if head.startswith(mark)), None)
     return marked or codecs.lookup(options.encoding).name
 
@@ -111,7 +111,8 @@ class Decoder:
             ) from error
 
     def _count_errors(self, data: bytes, final: bool) -> int:
-        """Each error is one character under `replace`, and none under `ignore`."""
+        """Counts the bad byte sequences: each is one character under `replace`, and none under
+        `ignore`."""
         replacing, ignoring = map(
             codecs.getincrementaldecoder(self.encoding), ("replace", "ignore")
         )
@@ -136,7 +137,7 @@ def _is_utf8(data: bytes) -> bool:
 
 
 def as_string(data: bytes) -> pa.Array:
-    """An array of one string, over the same memory."""
+    """Returns an array of one string, over the same memory."""
     offsets = pa.array([0, len(data)], pa.int32()).buffers()[1]
     return pa.Array.from_buffers(pa.string(), 1, [None, offsets, pa.py_buffer(data)])
 
@@ -149,7 +150,7 @@ def stream_chunks(
     options: InputOptions,
     account: Account,
 ) -> Iterator[Text]:
-    """A whole stream in any encoding, in chunks of about `size` bytes."""
+    """Yields a whole stream in any encoding, in chunks of about `size` bytes."""
     block = stream.read(max(size, 4))
     decoder = Decoder(label, encoding_of(block, options), options, account)
     held, offset, lines = b"", 0, 0
@@ -180,7 +181,7 @@ def _last_cut(data: bytes, start: int, cut: Cut) -> int:
 def range_chunk(
     file: pa.NativeFile, label: str, cut: Cut, span: range, options: InputOptions, account: Account
 ) -> Iterator[Text]:
-    """Of a plain UTF-8 file, the text from the first cut in `span` to the first cut after it."""
+    """Yields a plain UTF-8 file's text from the first cut in `span` to the first cut after it."""
     size = file.size()
     start = _next_cut(file, cut, span.start, span.stop) if span.start else 0
     if start >= span.stop:
@@ -216,7 +217,7 @@ def line_ends(data: bytes) -> int:
 
 
 def lines_before(file: pa.NativeFile, offset: int) -> int:
-    """How many lines of a plain file end before this byte. It reads all that far."""
+    """Returns how many lines of a plain file end before this byte. It reads all that far."""
     count, step = 0, 2**24
     for start in range(0, offset, step):  # blocks overlap by a byte, as a CRLF may lie across two
         data = file.read_at(min(step + 1, offset - start), start)
@@ -225,7 +226,8 @@ def lines_before(file: pa.NativeFile, offset: int) -> int:
 
 
 def lines_of(text: Text) -> pa.Array:
-    """The chunk's lines; the last is open, and empty after a line end. Only CR and LF end one."""
+    """Returns the chunk's lines; the last is open, and empty after a line end. Only CR and LF end
+    one."""
     data = text.data
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")

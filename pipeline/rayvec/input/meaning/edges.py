@@ -57,7 +57,7 @@ class Edges(Meaning):
                 )
 
     def has_header(self, dialect: Dialect, label: str) -> bool:
-        """The first row is an edge if it has a number, or a node of other rows."""
+        """Takes the first row for an edge if it has a number, or a node that other rows have."""
         first = dialect.names
         if not dialect.has_header:
             return False

@@ -37,7 +37,9 @@ def as_tokens(values: pa.Array, label: ColumnLabel) -> pa.Array:
             return values.cast(pa.int64())
         return _integers_if_exact(_without_point(values.cast(pa.string())))
     if kind == _UUID:
-        return pa.array([it and str(uuid.UUID(bytes=it)) for it in values.to_pylist()], pa.string())
+        return pa.array(
+            [raw and str(uuid.UUID(bytes=raw)) for raw in values.to_pylist()], pa.string()
+        )
     if not (is_text(kind) or pa.types.is_null(kind)):
         raise RayvecError(
             f"The {label} holds tokens of type {kind}. Tokens must be strings or integers: "
@@ -85,7 +87,8 @@ def as_session_keys(values: pa.Array, label: ColumnLabel) -> pa.Array:
 
 
 def endings_in(cells: pa.Array) -> set[str]:
-    """How the cells' whole numbers end: ".0" and the like, and "" if some cell is no float."""
+    """Returns how the cells' whole numbers end: ".0" and the like, and "" if some cell is no
+    float."""
     if b"." not in (characters := characters_of(cells)) and b"+" not in characters:
         return {""} if characters else set()
     cells = cells.drop_null()
@@ -96,7 +99,7 @@ def endings_in(cells: pa.Array) -> set[str]:
 
 
 def without_zero_decimals(texts: pa.Array) -> pa.Array:
-    """38.0 becomes 38, also after an `=`, unless the texts have that number in two spellings."""
+    """Turns 38.0 into 38, also after an `=`, unless the texts spell that number in both ways."""
     short = pc.replace_substring_regex(texts, r"(^|=)(-?(?:0|[1-9]\d*))\.0*$", r"\1\2")
     if short.equals(texts):
         return texts
@@ -109,8 +112,8 @@ def without_zero_decimals(texts: pa.Array) -> pa.Array:
 def ids_from_text(
     cells: pa.Array, label: ColumnLabel, as_integers: bool, keeps_decimals: bool = False
 ) -> pa.Array:
-    """501.0 becomes 501, unless it `keeps_decimals`. Then the cells become int64, if that loses
-    nothing: 007 stays text."""
+    """Turns 501.0 into 501, unless it `keeps_decimals`. With `as_integers`, the cells then become
+    int64 if that loses nothing: 007 stays text."""
     if b"." in (characters := characters_of(cells)) or b"+" in characters:
         is_scientific = pc.match_substring_regex(cells, _SCIENTIFIC)
         is_float = pc.or_(is_scientific, pc.match_substring_regex(cells, _WHOLE)).fill_null(False)
@@ -143,7 +146,7 @@ def _integers_if_exact(cells: pa.Array) -> pa.Array:
 
 
 def _checked_floats(values: pa.Array, label: ColumnLabel) -> pa.Array:
-    """With null for NaN. From 2^53 on (in float32, 2^24), neighbouring ids share one float."""
+    """Makes NaN null, and refuses floats of 2^53 or more (in float32, 2^24), which blur ids."""
     limit = 2.0 ** (np.finfo(f"float{values.type.bit_width}").nmant + 1)
     values = values.cast(pa.float64())
     values = pc.if_else(pc.is_nan(values), None, values)
@@ -160,7 +163,7 @@ def _inexact(value: object, label: ColumnLabel, at: int) -> RayvecError:
 
 
 def _where(flags: pa.Array) -> list[int]:
-    """The first place that is true, if any is."""
+    """Returns a list of the first index that is true, or an empty one."""
     return pc.indices_nonzero(flags.fill_null(False))[:1].to_pylist()
 
 

@@ -43,7 +43,7 @@ class Sentences(Meaning):
         return wanted_columns(schema, self.options, where)
 
     def has_header(self, dialect: Dialect, label: str) -> bool:
-        """A header that looks like data is refused, as the file may be baskets and no table."""
+        """Refuses a header that looks like data, as the file may be baskets and no table."""
         names = dialect.names
         if self.options.columns:
             return dialect.has_header

@@ -67,7 +67,7 @@ def split_text(lines: pa.Array, options: InputOptions, where: str, account: Acco
 
 
 def _split_at(separator: str, lines: pa.Array, where: str) -> Words:
-    """As in a CSV, a token in double quotes may hold the separator."""
+    """Splits lines at --token-separator. As in a CSV, a token in double quotes may hold it."""
     lists = pc.split_pattern(lines, separator)
     if len(separator) == 1 and (has_quotes := pc.match_substring(lines, '"')).true_count:
 
@@ -126,7 +126,7 @@ def list_items(lists: pa.Array, label: ColumnLabel, account: Account) -> Words:
 
 
 def is_present(values: pa.Array) -> pa.Array:
-    """Where a value is neither null nor the empty string."""
+    """Returns, for each value, whether it is neither null nor the empty string."""
     if values.type == pa.string():
         return pc.not_equal(values, "").fill_null(False)
     return values.is_valid()
@@ -191,7 +191,7 @@ def _encoded(parts: pa.Array, words: pa.Array) -> pa.DictionaryArray:
 
 
 def count_unsegmented(dictionary: pa.Array, counts: Array) -> int:
-    """How many tokens look like a clause of a script that is written without spaces."""
+    """Returns how many tokens look like a clause of a script that is written without spaces."""
     long = pc.greater(pc.binary_length(dictionary), 20)
     long = pc.and_not(long, pc.string_is_ascii(dictionary))
     clause = pc.match_substring_regex(dictionary.filter(long), _UNSEGMENTED)

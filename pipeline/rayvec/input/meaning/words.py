@@ -33,7 +33,7 @@ _RULES = (
 
 
 def spaced_out(words: pa.Array, version: int) -> pa.Array:
-    """With spaces around each emoji and each other character that is no part of a word."""
+    """Puts spaces around each emoji, and around each other character that is no part of a word."""
     spaced = pc.replace_substring_regex(words, f"({_OTHER})", r" \1 ")
     if version == 1 or not (foreign := pc.invert(pc.string_is_ascii(words))).true_count:
         return spaced
@@ -45,7 +45,7 @@ def spaced_out(words: pa.Array, version: int) -> pa.Array:
 
 
 def lower_case(words: pa.Array, version: int) -> pa.Array:
-    """Arrow folds a character at a time, and so misses the form of a word's last sigma."""
+    """Folds words to lower case. Arrow alone would miss the form of a word's last sigma."""
     lower = pc.utf8_lower(words)
     if (
         version == 1

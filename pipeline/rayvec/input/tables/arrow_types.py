@@ -15,7 +15,8 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def without_views(kind: pa.DataType) -> pa.DataType:
-    """The type with plain strings for string views, which Polars has and Arrow cannot filter."""
+    """Returns the type with plain strings for string views, which Polars has and Arrow cannot
+    filter."""
     if pa.types.is_dictionary(kind):
         return pa.dictionary(kind.index_type, without_views(kind.value_type))
     if is_list(kind) and (item := without_views(kind.value_type)) != kind.value_type:
@@ -24,7 +25,7 @@ def without_views(kind: pa.DataType) -> pa.DataType:
 
 
 def unwrapped(column: pa.Array) -> pa.Array:
-    """The values themselves, without an extension type, views or a dictionary."""
+    """Returns the values themselves, without an extension type, views or a dictionary."""
     if isinstance(column, pa.ExtensionArray):
         return column.storage
     if (kind := without_views(column.type)) != column.type:
@@ -33,7 +34,8 @@ def unwrapped(column: pa.Array) -> pa.Array:
 
 
 def characters_of(strings: pa.Array) -> bytes:
-    """All the text of a `string` array. One search of it can spare a pass over each value."""
+    """Returns all the text of a `string` array. One search of it can spare a pass over each
+    value."""
     strings = strings.drop_null() if strings.null_count else strings  # a null may hide text
     _, offsets, data = strings.buffers()
     if not len(strings) or data is None:

@@ -43,7 +43,9 @@ def column_type(cells: Sequence[str]) -> pa.DataType:
     if all(_NUMBER.fullmatch(cell) for cell in cells):
         return pa.int64()
     return (
-        LISTS if sum(bool(_LIST.fullmatch(it)) for it in cells) >= len(cells) / 2 else pa.string()
+        LISTS
+        if sum(bool(_LIST.fullmatch(cell)) for cell in cells) >= len(cells) / 2
+        else pa.string()
     )
 
 

@@ -62,7 +62,7 @@ def fasttext_tokens(tokens: pa.Array) -> pa.Array:
 
 
 def write_fasttext(file: BinaryIO, model: TrainedModel, tokens: pa.Array) -> None:
-    """Each word's own row is chosen so that fastText's mean is our finished vector."""
+    """Writes the model. Each word's own row is chosen so that fastText's mean is our vector."""
     held, words, dim = model.subwords, len(tokens), model.dim
     counts = np.ones(words, np.int64) if model.counts is None else model.counts.clip(1)
     settings = _settings_of(model, held.subwords if held else Subwords(0, 0, 0))
@@ -78,12 +78,14 @@ def write_fasttext(file: BinaryIO, model: TrainedModel, tokens: pa.Array) -> Non
     file.write(struct.pack("<x2q", words + settings.buckets, dim))
     start = 0
     for vectors in model.tables[INPUT].blocks():
-        own = tokens[start : (start := start + len(vectors))]
-        write(own_rows(_with_own(held.features_of(own)), held.rows, vectors) if held else vectors)
+        of_block = tokens[start : (start := start + len(vectors))]
+        write(
+            own_rows(_with_own(held.features_of(of_block)), held.rows, vectors) if held else vectors
+        )
     for block in _all_buckets(held) if held else ():
         write(block)
     file.write(struct.pack("<x2q", words, dim))
-    zeros = (np.zeros((it.stop - it.start, dim), np.float32) for it in blocks(words, dim))
+    zeros = (np.zeros((ids.stop - ids.start, dim), np.float32) for ids in blocks(words, dim))
     for block in model.tables[OUTPUT].blocks() if model.tables[1:] else zeros:
         write(block)
 
@@ -108,8 +110,8 @@ def _settings_of(model: TrainedModel, subwords: Subwords) -> _Settings:
 
 
 def _with_own(grams: Features) -> Features:
-    own = np.arange(len(grams.starts))
-    return Features.joined([Features(own, own[:-1].astype(np.int32)), grams])
+    starts = np.arange(len(grams.starts))
+    return Features.joined([Features(starts, starts[:-1].astype(np.int32)), grams])
 
 
 def _all_buckets(held: SubwordRows) -> Iterator[Array]:

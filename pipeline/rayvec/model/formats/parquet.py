@@ -84,10 +84,10 @@ class ParquetRows:
         self.dim = dim or 1
 
     def _read(self, groups: Iterable[_RowGroup]) -> Iterator[tuple[int, Array]]:
-        """Each block of these row groups, with its first row's number."""
-        for entry, own in itertools.groupby(groups, lambda group: group.entry):
+        """Yields each block of these row groups, with its first row's number."""
+        for entry, of_file in itertools.groupby(groups, lambda group: group.entry):
             with _opened(entry) as file:
-                for group in own:
+                for group in of_file:
                     start, size = group.start, max(1, GROUP_BYTES // (4 * self.dim))
                     for batch in file.iter_batches(
                         size, [group.number], ["vector"], use_threads=False

@@ -56,7 +56,9 @@ def write_word2vec(
 ) -> None:
     file.write(b"%d %d\n" % (len(tokens), dim))
     start = 0
-    for block in (it[part] for it in values for part in blocks(len(it), dim, _WRITTEN_AT_ONCE)):
+    for block in (
+        given[part] for given in values for part in blocks(len(given), dim, _WRITTEN_AT_ONCE)
+    ):
         names = tokens.slice(start, len(block)).cast(pa.large_binary()).to_pylist()
         start += len(block)
         if binary:

@@ -62,7 +62,7 @@ class Composer:
         self._memory = aligned_rows(0, 0)
 
     def rows_of(self, tokens: Touched) -> Touched:
-        """The rows behind these tokens. Each bears the whole load of all that share it."""
+        """Returns the rows behind these tokens. Each bears the whole load of all that share it."""
         ids, loads = readonly(tokens.ids), readonly(tokens.loads)
         self.threads.on_parts(
             lambda part: _spread(ids[part], loads[part], self.features, self.words, self._loads),
@@ -76,7 +76,7 @@ class Composer:
         return touched
 
     def compose(self, table: LocalTable, ids: Array, to_train: bool = True) -> LocalTable:
-        """These tokens' vectors, as a table of their own."""
+        """Returns these tokens' vectors, as a table of their own."""
         count, width = len(ids), table.rows.shape[1]
         if not to_train:
             vectors = before = aligned_rows(count, width)
@@ -157,16 +157,16 @@ def _compose(
         for ahead in range(first + 3 * _AHEAD, first + 3 * _AHEAD + size):
             prefetch_row(sources[ahead], stride)
         targets[0], targets[1] = address(vectors, 0) + k * stride, address(copies, 0) + k * stride
-        weight[0], own = 1 / size, address(targets, 0)
-        set_sums(own, 1, address(sources, first), size, address(weight, 0), 0, 0, stride)
-        copy_rows(own + 8, own, 1, stride)
+        weight[0], own_row = 1 / size, address(targets, 0)
+        set_sums(own_row, 1, address(sources, first), size, address(weight, 0), 0, 0, stride)
+        copy_rows(own_row + 8, own_row, 1, stride)
         first += size
     _keep(sources, targets, weight)
 
 
 @compiled
 def _keep(a: Array, b: Array, c: Array) -> int:
-    """Numba frees an array after its last use, and the use of an address is none."""
+    """Keeps arrays alive: Numba frees one after its last use, and using its address is no use."""
     return len(a) + len(b) + len(c)
 
 
@@ -175,28 +175,28 @@ def _measure(
     vectors: Array, before: Array, loads: Array, directions: Array, values: Array, measures: Array
 ) -> None:
     """Turns `before` into the changes, and fills in their measures."""
-    own, stride = np.empty(1, np.int64), vectors.shape[1] * 4
+    own_row, stride = np.empty(1, np.int64), vectors.shape[1] * 4
     for k in range(len(vectors)):
         change, after = before[k], vectors[k]
         for column in range(len(change)):
             change[column] = after[column] - change[column]
-        own[0], line = address(change, 0), address(measures[k], 0)
-        score(address(own, 0), 1, address(directions, 0), _REST, line, 0, stride)
+        own_row[0], line = address(change, 0), address(measures[k], 0)
+        score(address(own_row, 0), 1, address(directions, 0), _REST, line, 0, stride)
         measures[k, _REST] = loads[k]
         for i in range(DIRECTIONS):
             x = loads[k] * values[i]
             measures[k, DIRECTIONS + i] = min(
                 x / (np.float32(1) + x / np.float32(2)), np.float32(1)
             )
-    _keep(own, own, values)
+    _keep(own_row, own_row, values)
 
 
 @compiled
 def _by_row(
     part: int, parts: int, ids: Array, features: Features, numbers: Array
 ) -> tuple[Array, Array, Array]:
-    """One part of the tokens' shared rows, each once. The tokens of rows[n], as places in `ids`,
-    are owners[edges[n]] to owners[edges[n + 1]]. `numbers` is zeros, and is left so."""
+    """Returns one part of the tokens' shared rows, each once. The tokens of rows[n], as places in
+    `ids`, are owners[edges[n]] to owners[edges[n + 1]]. `numbers` is zeros, and is left so."""
     (starts, listed), room = features, _count_rows(ids, features.starts) + 1
     entries, tokens, count = np.empty(room, np.uint32), np.empty(room, np.uint32), np.uint64(0)
     for k in range(len(ids)):

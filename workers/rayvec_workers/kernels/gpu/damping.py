@@ -42,7 +42,7 @@ class _Shares(NamedTuple):
 
 
 def _evenly(values: Tensor, count: int) -> Tensor:
-    """So many of the values, at even steps."""
+    """Returns so many of the values, at even steps."""
     return values[(2 * torch.arange(count, device=values.device) + 1) * len(values) // (2 * count)]
 
 
@@ -107,7 +107,8 @@ class Damping:
         ]
 
     def _of_paths(self, wave: Wave) -> list[_Shares]:
-        """In the order of the tree's leaves, the tokens below any node lie together."""
+        """Sums over the tree's nodes. In the order of its leaves, the tokens below a node lie
+        together."""
         (first, stop), inner = self.ranges, self.model.vocabulary_size - 1
         ordered, order = first[wave.tokens + inner].sort()
         words = wave.tokens[_evenly(order, min(len(order), RAREST))]
@@ -128,7 +129,7 @@ class Damping:
 
 
 def _stiffness(table: DeviceTable, ids: Tensor) -> Tensor:
-    """The largest eigenvalue of these rows' second moment H, from above: ‖H⁴‖^¼."""
+    """Returns the largest eigenvalue of these rows' second moment H, from above: ‖H⁴‖^¼."""
     drawn = table.rows[table.slots[ids].long()]
     moment = drawn.T @ drawn / len(ids)
     squared = moment @ moment

@@ -45,7 +45,7 @@ class Engine:
 
 
 def reason(error: object) -> str:
-    """An error in one short line."""
+    """Returns an error in one short line."""
     return (str(error).strip() or repr(error)).splitlines()[0][:200].rstrip(".!")
 
 
@@ -124,7 +124,7 @@ class DeviceKernel:
     @_memory_explained()
     def attach(self, tables: Sequence[LocalTable]) -> None:
         held = zip(self.local, self.tables, strict=True)
-        kept = {id(old): table for old, table in held if any(old is it for it in tables)}
+        kept = {id(old): table for old, table in held if any(old is table for table in tables)}
         self.local, self.tables = tables, []  # which makes room for the new
         for number, local in enumerate(tables):
             self.tables.append(kept.get(id(local)) or self._on_device(local))
@@ -142,7 +142,9 @@ class DeviceKernel:
         return self.tables[table].rows[slots].cpu().numpy()
 
     def sync(self, tables: Sequence[int] = TABLES) -> None:
-        for local, table in ((self.local[it], self.tables[it]) for it in tables if self.local):
+        for local, table in (
+            (self.local[table], self.tables[table]) for table in tables if self.local
+        ):
             if table.rows.data_ptr() == local.rows.ctypes.data:
                 continue
             for block in blocks(*local.rows.shape):
@@ -162,7 +164,9 @@ class DeviceKernel:
         if not results:
             return Tally(tokens=len(batch.tokens))
         # Only now does the host wait for the device.
-        loss, pairs = (sum(torch.stack(its).tolist()) for its in zip(*results, strict=True))
+        loss, pairs = (
+            sum(torch.stack(of_waves).tolist()) for of_waves in zip(*results, strict=True)
+        )
         return Tally(tokens=len(batch.tokens), pairs=pairs, loss=loss)
 
     def _waves(self, batch: Batch) -> Iterator[tuple[slice, int]]:

@@ -17,7 +17,7 @@ _LOW = 2**32 - 1
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:
-    """A right shift of the unsigned number that an int64's bits spell."""
+    """Returns a right shift of the unsigned number that an int64's bits spell."""
     return (x >> bits) & (2 ** (64 - bits) - 1)
 
 
@@ -36,7 +36,7 @@ def _below(bits: Tensor, bound: int) -> Tensor:
 def _outputs(
     targets: Tensor, keys: Tensor, places: Tensor, objective: DeviceObjective
 ) -> tuple[Tensor, Tensor]:
-    """Each position's output rows and their signs; the sign of padding is 0."""
+    """Returns each position's output rows and their signs; the sign of padding is 0."""
     if objective.host.hierarchical:
         node, nodes, turns = targets + len(objective.tree) // 2, [], []
         for _ in range(objective.host.most_outputs):  # the root's link is 0, and leads to itself

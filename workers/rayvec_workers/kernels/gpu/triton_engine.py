@@ -28,7 +28,8 @@ _SMALLEST_DOT = 16
 
 
 def constants(objective: Objective, width: int) -> dict[str, Any]:
-    """What the kernel is compiled for. On an H100 these tiles fit 128 registers a thread."""
+    """Returns what the kernel is compiled for. On an H100 these tiles fit 128 registers a
+    thread."""
     outputs = min(_MOST_OUTPUTS, triton.next_power_of_2(objective.most_outputs))
     outputs = max(outputs, 2 if objective.cbow else _SMALLEST_DOT)
     return {
@@ -45,10 +46,10 @@ def constants(objective: Objective, width: int) -> dict[str, Any]:
 
 
 def programs_per_sm(registers: int, shared_bytes: int, most_shared_bytes: int) -> int:
-    """How many programs of one warp an SM holds at once, up to MOST_PROGRAMS.
+    """Returns how many programs of one warp an SM holds at once, up to MOST_PROGRAMS.
 
-    An SM has four parts of 16,384 registers, and gives a thread its own in eights. It sets
-    1 KiB of shared memory aside for each program.
+    An SM has four parts of 16,384 registers, and gives a thread its own in eights. It sets 1 KiB of
+    shared memory aside for each program.
     """
     by_registers = 4 * (16_384 // (32 * 8 * triton.cdiv(registers, 8)))
     return max(1, min(MOST_PROGRAMS, by_registers, most_shared_bytes // (shared_bytes + 1024)))
@@ -109,7 +110,7 @@ class _Launcher:
         return losses.sum(), pairs.sum()
 
     def lanes_held(self) -> int:
-        """The programs of the compiled kernel that the GPU runs at once."""
+        """Returns the programs of the compiled kernel that the GPU runs at once."""
         if self.device.type != "cuda":  # the interpreter
             return MOST_PROGRAMS
         driver = triton.runtime.driver.active

@@ -47,7 +47,8 @@ def _negatives(
     numbers: tl.tensor,
     NEGATIVE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """These outputs' rows and signs. Number 0 is the target, and the sign of padding is 0."""
+    """Returns these outputs' rows and signs. Number 0 is the target, and the sign of padding is
+    0."""
     bits = _draw(key, (place & UNSHARED) * (NEGATIVE + 1) + numbers)
     ids = _below(bits, words)
     entry = tl.load(noise + ids, numbers <= NEGATIVE, 0).to(tl.uint64, bitcast=True)
@@ -60,7 +61,7 @@ def _negatives(
 def _path(
     tree: tl.tensor, node: tl.tensor, OUTPUTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The rows and signs of the next nodes above `node`, and the last of them."""
+    """Returns the rows and signs of the next nodes above `node`, and the last of them."""
     numbers, links, depth = tl.arange(0, OUTPUTS), tl.zeros((OUTPUTS,), tl.uint32), 0
     while (node > 0) & (depth < OUTPUTS):
         link = tl.load(tree + node)
@@ -74,7 +75,8 @@ def _path(
 def _window(
     tokens: tl.tensor, at: tl.tensor, first: tl.tensor, stop: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Some words around `at`, and which of them exist. Places are counted without `at` itself."""
+    """Returns some words around `at`, and which of them exist. Places are counted without `at`
+    itself."""
     places = first + tl.arange(0, SIZE)
     return tl.load(tokens + places + (places >= at).to(tl.int32), places < stop, 0), places < stop
 
@@ -103,7 +105,7 @@ def _add(
 
 @triton.jit
 def _logistic(scores: tl.tensor, signs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The summed loss, and the steepest way down for each score."""
+    """Returns the summed loss, and the steepest way down for each score."""
     x = scores * signs
     e = tl.exp(-tl.abs(x))
     losses = tl.where(signs != 0, tl.maximum(-x, 0.0) + tl.log(1 + e), 0.0)

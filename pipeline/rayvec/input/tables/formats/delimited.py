@@ -192,7 +192,7 @@ class _CellParser:
         return (
             columns
             if has_quotes or b" " not in data
-            else [pc.ascii_ltrim(it, " ") for it in columns]
+            else [pc.ascii_ltrim(column, " ") for column in columns]
         )
 
     def _row_by_row(self, data: bytes) -> Iterator[Cells]:

@@ -95,7 +95,7 @@ CASES = {
     "device": Case("nowhere"),
     "backend": Case("torch"),
     "shard_labels": Case("market=on-demand"),
-    "trainer_memory": Case("1MiB", "wide.txt", {"dim": 512, "epochs": 1}),
+    "trainer_memory": Case("1MiB", "wide.txt", {"dim": 128, "shards": 2, "epochs": 1}),
     "wait_seconds": Case(7),
     "stall_seconds": Case(77),
     "work_dir": Case("scratch"),
@@ -235,7 +235,7 @@ def test_an_option_means_the_same_everywhere(name, asking):
     options, asking.is_taken = plain | {name: case.value}, name == "overwrite"
     expected = asking.train(case.input, options)
     assert expected != asking.train(case.input, plain, "plain")
-    is_refused = name in ("address", "device", "shard_labels", "trainer_memory")
+    is_refused = name in ("address", "device", "shard_labels")
     assert isinstance(expected, str) == is_refused, expected
     no_scratch = {"scratch": False}  # a run on a prepared corpus makes none of its own
     assert asking.prepare_and_train(case.input, options) == (

@@ -196,14 +196,14 @@ def _exchange_seconds(
         )
 
     def trainer(at: int) -> float:
-        threads, it = plan.trainers[at].threads, shares[at]
+        threads, share = plan.trainers[at].threads, shares[at]
         tokens = lengths[at] * load.kept_per_piece
         return (
             costs.surveyed_token.seconds(tokens, threads)
             + costs.drawn_token.seconds(tokens * (not load.takes_all_outputs(lengths[at])), threads)
             + costs.trainer_row.seconds(share.rows * width, threads)
             + costs.trainer_peer.seconds(shards, threads)
-            + messages(shards, it, threads)
+            + messages(shards, share, threads)
             + costs.stored_byte.seconds(share.sent, threads)
         )
 

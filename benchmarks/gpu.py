@@ -48,7 +48,7 @@ def engine_of(name: str) -> object:
     from rayvec_workers.kernels.gpu.triton_engine import engine_for
 
     waves = engine_for(torch.device("cpu"))
-    return dataclasses.replace(waves, train=torch_engine.train_wave, lanes_held=None)
+    return dataclasses.replace(waves, train=torch_engine.train_wave, most_lanes=None)
 
 
 def main() -> None:

@@ -174,9 +174,12 @@ def _round_of(words: int, rows: int, loss: str) -> Any:
     def run() -> tuple[float, int]:
         began = time.perf_counter()
         for ticket, trainer in enumerate(trainers):
-            trainer.train(trainer.receive(Bits(6, 4), [slice(None)], block), ticket, 2048)
+            _, survey, _ = trainer.received[
+                number := trainer.receive(Bits(6, 4), [slice(None)], block)
+            ]
+            trainer.train(number, ticket, 2048)
         shard.commit(shard.round, [0, 1], [PackedStiffness(triangle(np.eye(model.dim)))] * 2)
-        return time.perf_counter() - began, sum(len(it.ids) for it in trainer.survey.touched)
+        return time.perf_counter() - began, sum(len(it.ids) for it in survey.touched)
 
     return run
 

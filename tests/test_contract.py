@@ -10,6 +10,8 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 import pytest
 import yaml
 
@@ -384,3 +386,67 @@ def test_warnings_past_the_twentieth_are_counted(tmp_path, capsys):
     said = capsys.readouterr().err.splitlines()
     assert [f"warning: {text}" for text in report["input"]["warnings"]] == said
     assert len(said) == 21 and "5 more warnings" in said[-1]
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
+def test_a_lent_encoding_never_garbles_utf8(encoding, asking):
+    Path("old.txt").write_text("café thé\n" * 9, encoding)
+    Path("new.txt").write_text("café thé\n" * 9, "utf-8")
+    old = rayvec.train("old.txt", "a", encoding=encoding, **FIXED)
+    for input in ("old.txt", "new.txt"):
+        assert set(rayvec.train(input, init_from="a")) == {"café", "thé"}
+        assert old.evaluate(input, kind="sessions")["covered"] == 9
+
+
+def test_lent_columns_give_way_to_an_input_that_has_no_use_for_them(asking):
+    events = pyarrow.csv.read_csv("events.csv")
+    old = rayvec.train(events, "a", order_by="rank", eval="text.txt", **FIXED | EVENTS)
+    texts = pa.table({"user": [1, 2], "rank": [1, 2], "words": ["t0w0 t0w1"] * 2})
+    plain = write_lines(Path("more.txt"), [["t0w0", "t0w1"]])
+    for input, options in ((texts, {"column": "words"}), (texts["words"], {}), (plain, {})):
+        assert set(rayvec.train(input, init_from="a", **options)) == set(old)
+    with pytest.raises(RayvecError, match=r"no column 'rank'.*has lent.*`order_by`.*none"):
+        rayvec.train(events.drop(["rank"]), init_from="a")
+    assert len(rayvec.train(events.drop(["rank"]), init_from="a", order_by="none")) == len(old)
+
+
+def test_a_graphs_ways_of_reading_are_lent_to_edges_alone(asking):
+    Path("links.csv").write_text(
+        "from,to,cost\n" + "".join(f"n{n},n{n % 5},2\n" for n in range(20))
+    )
+    Path("nodes.csv").write_text("node,tags\nn1,a;b\nn2,a\n")
+    options = {"weight": "cost", "attributes": "nodes.csv", "token_separator": ";"}
+    old = rayvec.train("links.csv", "a", **FIXED | GRAPH | options)
+    assert set(rayvec.train([("n1", "n2")], init_from="a")) == set(old)
+    assert old.evaluate(write_lines(Path("s.txt"), [["n1", "n2"]] * 12))["covered"] == 12
+
+
+@pytest.mark.parametrize("given", [{"walks": 40}, {"sample": 1e-4}])
+def test_a_value_that_is_given_is_not_taken_for_the_default_that_follows_the_data(given, asking):
+    options = {"epochs": 1, "dim": 4, "quiet": True}
+    options |= {"edges": True, "directed": True, "walk_length": 4} if "walks" in given else {}
+    rayvec.train("edges.txt", "a", **options | given)
+    with pytest.raises(RayvecError, match=f"{next(iter(given))}.* was"):
+        rayvec.train("edges.txt", "a", **options)
+
+
+def test_a_search_that_resumes_spares_a_run_that_was_trained_meanwhile(asking, monkeypatch):
+    options = FIXED | {"eval": "text.txt"}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("rayvec.tuning.search.run_trial", lambda _: 1 / 0)
+        rayvec.tune("text.txt", "a", **options)
+    rayvec.train("tiny.txt", "a", **FIXED)
+    with pytest.raises(RayvecError, match="a run that was not tuned"):
+        rayvec.tune("text.txt", "a", **options)
+
+
+def test_input_in_memory_is_compared_under_the_defaults_that_its_run_had(asking):
+    pairs = [(number, number // 2) for number in range(30)]
+    options = {"edges": True, "epochs": 1, "dim": 4}
+    first = rayvec.train(pairs, "a", walks=10, **options).report
+    manifest = json.loads(Path("a/run.json").read_text())
+    manifest["recipe"]["origins"]["walks"] = "implied config"  # as if the default had been 10
+    Path("a/run.json").write_text(json.dumps(manifest))
+    assert rayvec.train(pairs, "a", **options).report == first
+    with pytest.raises(RayvecError, match="the input has changed"):
+        rayvec.train(pairs[1:], "a", **options)

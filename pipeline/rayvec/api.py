@@ -19,7 +19,7 @@ from rayvec.model.trained import TrainedModel
 from rayvec.options.given import Given
 from rayvec.options.keywords import speaking_of_keywords
 from rayvec.options.sections import COMMAND_OPTIONS, InputOptions
-from rayvec.options.signatures import stub_of, taking_options
+from rayvec.options.signatures import stub_of, with_option_signature
 from rayvec.store.runs import Run
 from rayvec.tuning.job import run_tuning
 from rayvec.vectors.model import Vectors
@@ -30,7 +30,7 @@ PathLike = str | os.PathLike[str]
 _NO_INPUT: Any = object()  # so that a call with gensim's `sentences=` gets as far as its answer
 
 
-@taking_options(COMMAND_OPTIONS["train"])
+@with_option_signature(COMMAND_OPTIONS["train"])
 @speaking_of_keywords()
 def train(
     input: Any = _NO_INPUT,
@@ -63,7 +63,7 @@ def train(
     return _vectors_from(functools.partial(run_training, input, watcher=watcher), given)
 
 
-@taking_options(COMMAND_OPTIONS["tune"])
+@with_option_signature(COMMAND_OPTIONS["tune"])
 @speaking_of_keywords()
 def tune(
     input: Any, output: PathLike | None = None, *, config: PathLike | None = None, **options: Any
@@ -110,7 +110,7 @@ def _remove_if_owner(path: str, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-@taking_options(COMMAND_OPTIONS["prepare"])
+@with_option_signature(COMMAND_OPTIONS["prepare"])
 @speaking_of_keywords()
 def prepare(input: Any, output: PathLike, *, config: PathLike | None = None, **options: Any) -> str:
     """Counts, finds phrases and encodes once. Returns the folder, a valid input of `train`."""

@@ -32,6 +32,8 @@ def counted(count: int, noun: str) -> str:
 
 @dataclass(frozen=True)
 class Status:
+    """How far training has come."""
+
     fraction: float
     epoch: int
     epochs: int
@@ -85,6 +87,8 @@ SILENT = Progress()
 
 
 class Lines(Progress):
+    """Shows progress as plain lines, for a log."""
+
     def __init__(self) -> None:
         self._last = (0.0, 0)
 
@@ -111,6 +115,8 @@ class Lines(Progress):
 
 
 class Bar(Progress):
+    """Shows progress as a bar, on a terminal."""
+
     def __init__(self, display: Any) -> None:
         self.display, self.task = display, display.add_task("", total=None)
 

@@ -17,6 +17,7 @@ from helpers import SMALL, make_config, prepare, report_of, train_inline, wait_f
 from rayvec.cluster.checks import admit_nodes
 from rayvec.jobs.plan import forecast
 from rayvec.options.given import Given
+from rayvec.progress import showing_progress
 from rayvec.runtime import Flow, WorkerLostError
 from rayvec.runtime.on_ray import OnRay
 from rayvec_workers.storage.location import Location
@@ -121,7 +122,8 @@ def test_data_tasks_keep_off_the_head_and_off_an_unused_node(
 
     monkeypatch.setattr("rayvec.cluster.checks.unseen_files", unseen)
     runtime, task = OnRay(), make_whereabouts()
-    admit_nodes([Location.of(tmp_path)], make_config({}), runtime, trains=True)
+    with showing_progress(quiet=True):
+        admit_nodes([Location.of(tmp_path)], make_config({}), runtime, trains=True)
     good, _ = join(num_cpus=1), join(labels={"disk": "none"})
     used = {cluster.first.node_id, good.node_id}
     assert nodes_of(runtime.map(task, range(30))) == used

@@ -237,7 +237,7 @@ CROWD = "session,item\n" + "".join(f"{n % 40 * (n < 120)},{n % 9}\n" for n in ra
         (
             {"a.txt": "oat milk;jam\njam;tea\n", "b.txt": "jam,tea"},
             {"token_separator": ","},
-            "parted by ';', and never",
+            "separated by ';', and never",
         ),
         ({"a.csv": "tea\nrye bread\n"}, {}, "took 'tea' for a header.*--no-header"),
     ],

@@ -252,8 +252,8 @@ def test_a_prepared_corpus_trains_as_its_input_and_may_be_narrowed(corpus_file, 
 
 @pytest.fixture
 def quick_leases(monkeypatch):
-    monkeypatch.setattr(lease, "RENEWAL", 0.05)
-    monkeypatch.setattr(lease, "EXPIRY", 2.0)
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 2.0)
 
 
 def test_a_second_live_run_is_refused(quick_leases, corpus_file, tmp_path):

@@ -224,14 +224,14 @@ def test_the_lanes_are_those_that_the_compiled_kernel_leaves_room_for(monkeypatc
         get_current_device=lambda: 0, utils=SimpleNamespace(get_device_properties=lambda _: gpu)
     )
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
-    lanes_held = engine_for(torch.device("cuda")).lanes_held
+    most_lanes = engine_for(torch.device("cuda")).most_lanes
     for registers, shared, programs in [(52, 0, 16), (128, 4096, 16), (129, 0, 12), (64, 40960, 5)]:
-        lanes_held.__self__.compiled = SimpleNamespace(
+        most_lanes.__self__.compiled = SimpleNamespace(
             n_regs=registers, metadata=SimpleNamespace(shared=shared)
         )
-        assert lanes_held() == 108 * programs
+        assert most_lanes() == 108 * programs
     kernel = kernel_for(Case(make_model(5, 4), [[[1]]]), "torch", lanes=2112)
-    kernel.engine = dataclasses.replace(kernel.engine, lanes_held=lanes_held)
+    kernel.engine = dataclasses.replace(kernel.engine, most_lanes=most_lanes)
     kernel.warm_up()
     assert kernel.in_flight == 108 * 5
 

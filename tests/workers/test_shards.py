@@ -194,6 +194,7 @@ def test_a_nan_is_never_saved(tmp_path):
         ("rayvec.training.rounds, rayvec.corpus.prepare", "ray torch numba pydantic rich yaml"),
         ("rayvec.cli.main", "ray numba pyarrow numpy"),
         ("rayvec.cli.queries", "ray numba torch"),
+        ("rayvec.vectors.model", "ray numba torch pydantic scipy"),
     ],
 )
 def test_processes_import_nothing_heavy_that_they_do_not_use(module, absent):

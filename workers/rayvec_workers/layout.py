@@ -1,6 +1,7 @@
 """Which shard holds a row: of n shards, shard k has the ids that are k modulo n.
 
-Ids fall in frequency, so this spreads the hot rows. Within its shard, id i has the index i // n.
+Ids are ordered by falling frequency, so this spreads the busiest rows evenly. Within its shard,
+id i has the index i // n.
 """
 
 import math
@@ -9,11 +10,13 @@ from typing import Self
 
 from rayvec_workers.records import Array
 
-Ids = slice | Array  # consecutive ids, or any
+Ids = slice | Array  # a range of ids, or an array of them
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The spread of rows over a number of shards."""
+
     shards: int
 
     def size(self, shard: int, rows: int) -> int:
@@ -21,11 +24,11 @@ class Layout:
         return len(range(shard, rows, self.shards))
 
     def ids(self, shard: int, indexes: Array) -> Array:
+        """Returns the ids of the rows at these indexes of a shard."""
         return indexes * self.shards + shard
 
     def find(self, shard: int, ids: Ids) -> tuple[Ids, Ids]:
-        """Returns the shard's rows among `ids`: their positions there, and their indexes in the
-        shard."""
+        """Returns what selects the shard's rows out of `ids`, and their indexes in the shard."""
         if isinstance(ids, slice):
             positions = slice((shard - ids.start) % self.shards, None, self.shards)
             return positions, slice(self.size(shard, ids.start), self.size(shard, ids.stop))

@@ -32,6 +32,8 @@ def sent_bytes(message: object) -> int:
 
 
 class ShardClient:
+    """Calls the shards, and reads and writes rows by id wherever they lie."""
+
     def __init__(self, model: Model, layout: Layout, caller: Caller) -> None:
         self.model, self.layout, self._caller = model, layout, caller
         self.as_they_come = caller.as_they_come

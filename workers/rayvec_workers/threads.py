@@ -16,6 +16,8 @@ _LEAST_PART = 4096  # rows or the like: fewer do not repay the waking of a threa
 
 
 class Threads:
+    """An actor's pool of threads, with ways to share work out among them."""
+
     def __init__(self, count: int) -> None:
         self.count = count
         self._pool = ThreadPoolExecutor(count) if count > 1 else None

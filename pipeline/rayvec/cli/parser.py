@@ -11,21 +11,15 @@ from typing import Any, NoReturn
 from rayvec import __version__
 from rayvec.options.given import OPTIONS, Given, shipped_configs
 from rayvec.options.keywords import GENSIM
-from rayvec.options.sections import COMMAND_OPTIONS, SECTIONS, InputOptions, ModelOptions, flag
+from rayvec.options.sections import COMMAND_OPTIONS, SECTIONS, flag
 from rayvec_workers.errors import RayvecError, shown
 
 MODEL_HELP = "a run's folder, or a word2vec, fastText, Parquet or safetensors file"
 
 
-# On the command line, `none` takes back what a config or an old model gives one of these.
-UNSETTABLE = [
-    name
-    for name in (*InputOptions.names(), *ModelOptions.names())
-    if OPTIONS[name].default is None and name != "null_values"
-]
-
-
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line."""
+
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(allow_abbrev=False, **settings)
@@ -234,5 +228,4 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def given_by(parsed: argparse.Namespace) -> Given:
     flags = {name: value for name, value in vars(parsed).items() if name in OPTIONS}
-    flags |= {name: None for name in UNSETTABLE if flags.get(name) == "none"}
     return Given.of(parsed.verb, flags, getattr(parsed, "config", None))

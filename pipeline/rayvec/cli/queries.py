@@ -76,7 +76,7 @@ def run_analogy(parsed: argparse.Namespace) -> None:
 
 
 def run_eval(parsed: argparse.Namespace) -> None:
-    from rayvec.evaluation.evaluator import score_files
+    from rayvec.evaluation.files import score_files
 
     model, given = open_model(Location.of(parsed.model)), given_by(parsed)
     limit, depths = parsed.restrict_vocab, parsed.topn or [10]

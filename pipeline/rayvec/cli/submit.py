@@ -19,8 +19,8 @@ from typing import Any
 
 import rayvec
 import rayvec_workers
-from rayvec.cli.parser import UNSETTABLE, given_by, parse
-from rayvec.options.given import PATH_OPTIONS, shipped_configs
+from rayvec.cli.parser import given_by, parse
+from rayvec.options.given import PATH_OPTIONS, UNSETTABLE, shipped_configs
 from rayvec.options.resolving import resolve
 from rayvec.options.sections import flag
 from rayvec_workers.errors import RayvecError, printable, shown

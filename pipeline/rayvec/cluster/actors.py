@@ -27,6 +27,8 @@ STALL_SECONDS_WHEN_STOPPING = 10.0  # a scheduler gives a stopped job half a min
 
 
 class Actors:
+    """A run's trainers and shards, as its plan places them."""
+
     plan: Plan
 
     def __init__(

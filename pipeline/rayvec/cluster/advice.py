@@ -14,6 +14,7 @@ _CLEARLY = 1.1
 
 
 def advise(plan: Plan, nodes: Sequence[Node], options: ClusterOptions) -> list[str]:
+    """Returns a sentence for each other placement that would be clearly faster."""
     seconds, advice = project(plan).seconds, []
 
     def gain(some: Sequence[Node], other_options: ClusterOptions) -> float:

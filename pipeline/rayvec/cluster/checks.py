@@ -21,7 +21,7 @@ from rayvec.cluster.placement import (
 )
 from rayvec.options.sections import Config
 from rayvec.runtime import Node, Placement, Runtime, WorkerLostError
-from rayvec_workers.errors import RayvecError, warn
+from rayvec_workers.errors import WARNER, RayvecError
 from rayvec_workers.kernels import Backend
 from rayvec_workers.records import Vocabulary
 from rayvec_workers.storage.location import Location
@@ -53,6 +53,8 @@ def check_cluster(config: Config, runtime: Runtime) -> None:
 def admit_nodes(files: Sequence[Location], config: Config, runtime: Runtime, trains: bool) -> None:
     """Refuses files that a node cannot see. From now on, a node that joins is checked once, and
     left unused if it cannot see them, or cannot run the trainers of a command that `trains`."""
+
+    warn = WARNER.get()  # a node may be met in another thread
 
     def is_fit(node: Node) -> bool:
         try:

@@ -82,6 +82,8 @@ _MODES = {("skipgram", "ns"): 1, ("skipgram", "hs"): 1.4, ("cbow", "ns"): 0.6, (
 
 @dataclass(frozen=True)
 class Projection:
+    """What the model of time expects of a plan."""
+
     compute_seconds: float  # if all trainers trained all the time
     seconds: float
     traffic: float  # bytes between trainers and shards
@@ -105,6 +107,7 @@ def relative_compute(model: Model) -> float:
 
 
 def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projection:
+    """Predicts a plan's time and traffic, by adding up the steps of its rounds."""
     load, schedule, model = plan.workload, plan.schedule, plan.workload.model
     trained = load.kept_per_piece * relative_compute(model)
 

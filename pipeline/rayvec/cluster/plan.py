@@ -42,6 +42,8 @@ _RESHARD_AT = 1.25  # times the nodes that the shards are on: moving all the row
 
 @dataclass(frozen=True)
 class Plan:
+    """Where a run's trainers and shards are, and how long its rounds are."""
+
     workload: Workload
     trainers: list[Placement]
     shards: list[Placement]

@@ -22,6 +22,8 @@ from rayvec_workers.errors import RayvecError
 
 
 class Splitter:
+    """Splits, folds and joins new text by a run's options and phrases."""
+
     def __init__(self, options: InputOptions, phrases: Sequence[Phrase]) -> None:
         self.options, self.phraser = options, Phraser.of(phrases)
 

@@ -31,6 +31,8 @@ _MOST_WORDS = 2e8
 
 @dataclass(frozen=True)
 class Estimate:
+    """The size and counts of a whole input, as a sample suggests them."""
+
     tokens: int
     counts: Array  # of the vocabulary, falling
     text_bytes: int  # of the vocabulary's tokens

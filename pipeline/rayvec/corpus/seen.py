@@ -31,6 +31,8 @@ _LEAST_STEPS, _BY_CHANCE = 200, 0.02  # long steps that show an overlap, and the
 
 @dataclass(frozen=True)
 class SeenSessions:
+    """The fingerprints of the sessions that a model and its ancestors were trained on."""
+
     prints: Array = field(default_factory=lambda: np.empty(0, np.uint64))  # rising
 
     @classmethod

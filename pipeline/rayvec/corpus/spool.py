@@ -41,6 +41,8 @@ FLUSH_BYTES = 12 * 2**20
 
 @dataclass(frozen=True)
 class Chunk:
+    """Some megabytes of tokenised input in a file, with its numbers of tokens and line breaks."""
+
     dictionary: Bucketed
     tokens: int
     breaks: int  # distinct ones

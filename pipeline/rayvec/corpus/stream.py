@@ -80,6 +80,7 @@ def load_block(
     limits: Limits,
     held_out: Mapping[str, Array] = {},
 ) -> pa.Table:
+    """Reads one encoded file for one epoch, and subsamples and shuffles its pieces."""
     from rayvec_workers.method.subsampling import subsampled  # the driver has no need of Numba
 
     pieces = Pieces.read(folder, visit.file)

@@ -25,7 +25,7 @@ from rayvec.corpus.buckets import (
     save_sorted,
 )
 from rayvec.corpus.spool import Chunk
-from rayvec.corpus.word_ids import RARE, ChunkNumbers, by_chunk, ids_in
+from rayvec.corpus.word_ids import RARE, ChunkNumbers, ids_in, regroup_by_chunk
 from rayvec.runtime import Runtime
 from rayvec.store.token_columns import TEXT, text_bytes
 from rayvec_workers.records import Array
@@ -123,7 +123,9 @@ def count_vocabulary(
     check(words, sum(run.text_bytes for run in runs) * words // max(1, found))
 
     merged, ids = merge_runs(runs, words, folder, runtime)
-    return Counted(words, merged, by_chunk([run.entries for run in runs], ids, folder, runtime))
+    return Counted(
+        words, merged, regroup_by_chunk([run.entries for run in runs], ids, folder, runtime)
+    )
 
 
 def _keys_of(counts: pa.Table) -> Callable[[int], _Key]:

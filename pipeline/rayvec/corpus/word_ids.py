@@ -1,7 +1,8 @@
-"""From the entries of the chunks' dictionaries to word ids.
+"""Mapping each chunk's dictionary, which lists its distinct tokens, to the vocabulary's ids.
 
-A reducer numbers the entries of its hash buckets, in every chunk. Tasks then regroup those numbers
-by chunk. So encoding looks ids up in a chunk's own array, and never sees a token or the vocabulary.
+Tokens are hashed into buckets. A reducer is a task that takes some buckets of every chunk, and
+gives their tokens numbers. Other tasks then regroup those numbers by chunk. So encoding looks ids
+up in a chunk's own array, and never sees a token or the vocabulary.
 """
 
 from __future__ import annotations
@@ -23,12 +24,12 @@ from rayvec_workers.records import Array
 from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
 
-RARE = -1  # stands for a token outside the vocabulary, where it must still part its neighbours
+RARE = -1  # marks a token outside the vocabulary, so that its neighbours do not become adjacent
 
 
 @dataclass(frozen=True)
 class ChunkNumbers:
-    """Int32 in a file, for some consecutive chunks. Chunk c has offsets[c] to offsets[c + 1]."""
+    """A file of int32 arrays, one for each chunk. Chunk c has offsets[c] to offsets[c + 1]."""
 
     path: Location
     offsets: Array
@@ -51,22 +52,22 @@ class ChunkNumbers:
 
 
 def ids_in(order: Array, size: int) -> Array:
-    """Returns each of `size` rows' index in `order`, or RARE."""
+    """Inverts `order`: returns each of `size` rows' index in it, or RARE if it is absent."""
     ids = np.full(size, RARE, np.int32)
     ids[order] = np.arange(len(order), dtype=np.int32)
     return ids
 
 
-def by_chunk(
+def regroup_by_chunk(
     by_reducer: Sequence[ChunkNumbers],
     ids: Sequence[Array] | None,
     folder: Location,
     runtime: Runtime,
 ) -> list[ChunkNumbers]:
-    """For each chunk, the ids of its dictionary's entries.
+    """Returns, for each chunk, the ids of its dictionary's tokens.
 
-    Reducer r's number n stands for ids[r][n]; any other, for the last of ids[r]. Without `ids`,
-    the numbers are the ids already.
+    Reducer r's number n stands for ids[r][n]. One that is out of range, as −1 is, stands for the
+    last of ids[r], which is RARE. Without `ids`, the numbers are the ids already.
     """
     starts = np.sum([numbers.offsets[:-1] for numbers in by_reducer], axis=0)
     firsts = np.flatnonzero(np.diff(4 * starts // buckets.REDUCER_BYTES, prepend=-1)).tolist()
@@ -94,12 +95,13 @@ def _regroup(
 def look_up(
     chunks: Sequence[Chunk], tokens: pa.Array, folder: Location, runtime: Runtime
 ) -> list[ChunkNumbers]:
-    """For each chunk, the rows of its dictionary's entries in `tokens`, which are distinct."""
+    """Returns, for each chunk, each of its tokens' index in `tokens`, which must have no
+    repeats."""
     kind = tokens.type if all(chunk.holds_integers for chunk in chunks) else TEXT
     words = list(runtime.map(_save_words, _numbered_blocks(tokens), folder.make_folder()))
     parts = buckets.partitions([*words, *(chunk.dictionary for chunk in chunks)])
     numbers = list(runtime.map(_look_up, parts, len(words), kind, folder))
-    return by_chunk(numbers, None, folder, runtime)
+    return regroup_by_chunk(numbers, None, folder, runtime)
 
 
 def _numbered_blocks(tokens: pa.Array) -> Iterator[tuple[int, pa.RecordBatch]]:

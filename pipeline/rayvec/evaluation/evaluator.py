@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rayvec.evaluation.baselines import baselines_from_input
-from rayvec.evaluation.files import read_questions
 from rayvec.evaluation.questions import Analogies, HeldEdges, NextItems, Questions, RatedPairs
 from rayvec.evaluation.score import Score
 from rayvec.evaluation.words import (
@@ -22,12 +18,9 @@ from rayvec.evaluation.words import (
     score_analogies,
     score_similarity,
 )
-from rayvec.input.sources import source_of
 from rayvec.model.rows import CachedRows, Rows
 from rayvec.model.search import Queries, ranks_among, unit
 from rayvec.model.trained import TrainedModel
-from rayvec.options.given import Given
-from rayvec.options.resolving import resolve
 from rayvec.recommend.histories import Cases
 from rayvec.recommend.recall import recalls, verdict
 from rayvec.recommend.recommender import Recommender, fading_mean
@@ -35,7 +28,6 @@ from rayvec.store.token_columns import positions
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.method.generator import draw
 from rayvec_workers.records import INPUT, Array
-from rayvec_workers.storage.location import Location
 
 _DECOYS = 1000
 
@@ -147,25 +139,3 @@ def _next_items(tokens: pa.Array, model: TrainedModel, rows: Rows, steps: NextIt
     unseen = int((covered & (np.maximum(previous, last) >= model.words)).sum())
     score = Score(steps.file, "sessions", len(covered), int(covered.sum()), metrics)
     return replace(score, unseen=unseen) if model.listed else score
-
-
-def score_files(
-    model: TrainedModel,
-    paths: Sequence[str | os.PathLike[str]],
-    kind: str,
-    limit: int | None,
-    depths: Sequence[int],
-    train: Any,
-    given: Given,
-) -> list[Score]:
-    """Reads and scores files, as `rayvec eval` does. `train` is the model's input, or None."""
-    tokenizer, evaluator = model.input_options.own_tokenizer, Evaluator(model)
-    files = [
-        read_questions(Location.of(path), model.spec, kind, given, tokenizer) for path in paths
-    ]
-    baselines: list[dict[str, Array]] = [{} for _ in files]
-    if train is not None:
-        options = model.input_options if model.run else resolve(given).input
-        baselines = baselines_from_input(files, source_of(train), options)
-    pairs = zip(files, baselines, strict=True)
-    return [evaluator.score(file, others, limit, depths) for file, others in pairs]

@@ -1,4 +1,5 @@
-"""Reading evaluation files as they are published: analogies, rated pairs, or held-out sessions."""
+"""Reading and scoring evaluation files as they are published: analogies, rated pairs or
+sessions."""
 
 from __future__ import annotations
 
@@ -6,17 +7,20 @@ import contextlib
 import csv
 import functools
 import itertools
+import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.spool import group_sessions
+from rayvec.evaluation.evaluator import Evaluator
 from rayvec.evaluation.questions import Analogies, NextItems, Questions, RatedPairs
+from rayvec.evaluation.score import Score
 from rayvec.input.bytes.compression import members
 from rayvec.input.bytes.decoding import BETWEEN_LINES, stream_chunks
 from rayvec.input.later import lent_reading
@@ -24,6 +28,7 @@ from rayvec.input.meaning.tokens import tokenize
 from rayvec.input.reader import Reader, meaning_of
 from rayvec.input.sources import Source, source_of
 from rayvec.input.tables.formats import format_of
+from rayvec.model.trained import TrainedModel
 from rayvec.options.given import NOTHING_GIVEN, Given
 from rayvec.options.resolving import resolve
 from rayvec.options.sections import TABLE_OPTIONS, InputOptions, ModelOptions
@@ -31,6 +36,7 @@ from rayvec.store.account import Account
 from rayvec.store.specs import RunSpec
 from rayvec.store.token_columns import TEXT
 from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import Array
 from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
 
@@ -64,12 +70,14 @@ def read_questions(
         raise RayvecError(f"{path} is a prepared corpus. Give the held-out sessions as they are.")
     model = trained.model if trained else ModelOptions()
     lent = lent_reading(trained, source, given) if trained else {}
+    if trained and trained.input.edges:  # its ways of reading edges do not suit questions
+        lent = {k: v for k, v in lent.items() if k not in (*TABLE_OPTIONS, "token_separator")}
     lent |= {"edges": False, "tokenizer": tokenizer or lent.get("tokenizer", "whitespace")}
     if str(lent["tokenizer"]).startswith("python:") or given.flags.get("token_separator"):
         del lent["tokenizer"]
     options = resolve(given, lent=lent).input
     is_table = bool(options.columns) and _has_named_columns(source, options)
-    if (options.columns and not is_table) or (trained and trained.input.edges):  # of another shape
+    if options.columns and not is_table:  # it is of another shape than the run's input
         options = resolve(
             given, lent={k: v for k, v in lent.items() if k not in TABLE_OPTIONS}
         ).input
@@ -270,3 +278,27 @@ def _sessions(
             "Check the file, or say what it is with --kind."
         )
     return sessions
+
+
+def score_files(
+    model: TrainedModel,
+    paths: Sequence[str | os.PathLike[str]],
+    kind: str,
+    limit: int | None,
+    depths: Sequence[int],
+    train: Any,
+    given: Given,
+) -> list[Score]:
+    """Reads and scores files, as `rayvec eval` does. `train` is the model's input, or None."""
+    tokenizer, evaluator = model.input_options.own_tokenizer, Evaluator(model)
+    files = [
+        read_questions(Location.of(path), model.spec, kind, given, tokenizer) for path in paths
+    ]
+    baselines: list[dict[str, Array]] = [{} for _ in files]
+    if train is not None:
+        from rayvec.evaluation.baselines import baselines_from_input  # SciPy is slow to load
+
+        options = model.input_options if model.run else resolve(given).input
+        baselines = baselines_from_input(files, source_of(train), options)
+    pairs = zip(files, baselines, strict=True)
+    return [evaluator.score(file, others, limit, depths) for file, others in pairs]

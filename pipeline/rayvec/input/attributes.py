@@ -80,7 +80,7 @@ class _WholeRows(Meaning):
             if column.looks_like == LISTS:
                 values = parse_lists(column.values, column.label)
             else:
-                values = self.without_markers(column) if at else self.ids_in(column)
+                values = self.null_for_markers(column) if at else self.ids_in(column)
             batch = batch.set_column(at, column.label.column, values)
         for name in self.partition:
             if find_column(batch.schema.names, name) is None:
@@ -89,6 +89,7 @@ class _WholeRows(Meaning):
 
 
 def read_attributes(path: str, input: InputOptions, ours: Sequence[Location] = ()) -> Attributes:
+    """Reads the table, with the input's encoding and separators. Files in `ours` are left out."""
     if not isinstance(files := source_of(path, ours), Files):
         raise RayvecError(f"--attributes takes a table in files, and {path} is none.")
     lent = ("encoding", "encoding_errors", "separator", "null_values")
@@ -120,7 +121,7 @@ def read_attributes(path: str, input: InputOptions, ours: Sequence[Location] = (
     if not sum(map(len, names)):
         raise RayvecError(
             f"{path} holds no attributes. Its first column must hold the tokens, and the others "
-            "their attributes. Part the columns by commas or tabs, or name the --separator."
+            "their attributes. Separate the columns by commas or tabs, or name the --separator."
         )
     if nameless:
         reader.findings.warn(f"{path} has rows without a token ({nameless:,}). They were skipped.")

@@ -18,6 +18,8 @@ _SHARE, _TIMES, _LEAST_EVENTS = 0.1, 10, 20
 
 @dataclass
 class Findings:
+    """One task's counts and warnings, and what it saw of files, columns and sessions."""
+
     account: Account = field(default_factory=Account)
     warnings: dict[str, None] = field(default_factory=dict)  # a set that keeps its order
     has_tokens: dict[str, bool] = field(default_factory=dict)  # of empty files, and of split ones

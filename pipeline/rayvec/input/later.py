@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from rayvec.input.bytes.compression import members, suffix_of
-from rayvec.input.sources import PythonLists, Source
+from rayvec.input.sources import Source
 from rayvec.input.tables.formats import format_of
 from rayvec.options.given import Given
-from rayvec.options.sections import COLUMN_OPTIONS, FILE_OPTIONS, TABLE_OPTIONS
+from rayvec.options.sections import (
+    COLUMN_OPTIONS,
+    FILE_OPTIONS,
+    TABLE_OPTIONS,
+    Config,
+    InputOptions,
+    flag,
+)
 from rayvec.store.specs import RunSpec
+from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
 
 _PHRASE_OPTIONS = ("phrases", "phrase_threshold", "phrase_min_count")  # its table is used instead
@@ -17,18 +28,56 @@ _PHRASE_OPTIONS = ("phrases", "phrase_threshold", "phrase_min_count")  # its tab
 
 def lent_reading(trained: RunSpec, source: Source, given: Given) -> dict[str, Any]:
     """Returns the run's input options, without those that cannot be meant for this input."""
-    dropped, asked = {*_PHRASE_OPTIONS}, given.values
-    if source.entries and _form_of(source.entries[0].path.name) != _first_form(trained):
-        dropped |= {*FILE_OPTIONS}
-        if not (asked.keys() & {*TABLE_OPTIONS} or _is_table(source.entries[0].path)):
-            dropped |= {*COLUMN_OPTIONS}
-    if isinstance(source, PythonLists) or asked.get("edges"):
-        dropped |= {*COLUMN_OPTIONS}
+    old, asked, dropped = trained.input, given.values, {*_PHRASE_OPTIONS}
+    has_columns = source.has_columns
+    if source.entries:
+        name, head = _start_of(first := source.entries[0].path)
+        if _form_of(first.name) != _first_form(trained):
+            dropped |= {*FILE_OPTIONS}
+            has_columns = bool(format_of(name, head) or asked.keys() & {*TABLE_OPTIONS})
+        if _is_surely_utf8(head, old.encoding):
+            dropped.add("encoding")
     if asked.get("input_format") == "text":
-        dropped |= {*TABLE_OPTIONS}
-    if asked.get("column") or asked.get("group_by"):
+        dropped, has_columns = dropped | {*FILE_OPTIONS}, False
+    names_others = any(
+        asked.get(key) not in (None, vars(old)[key]) for key in ("column", "group_by")
+    )
+    if names_others or not has_columns or asked.get("edges"):
+        dropped |= {*COLUMN_OPTIONS}
+    if names_others:
         dropped.add("edges")
-    return {name: value for name, value in vars(trained.input).items() if name not in dropped}
+    if not (has_columns or (old.weight or "").isdecimal()):
+        dropped.add("weight")
+    if asked.get("edges") and not old.edges:
+        dropped.add("token_separator")
+    return {name: value for name, value in vars(old).items() if name not in dropped}
+
+
+@contextlib.contextmanager
+def naming_what_is_lent(config: Config) -> Iterator[None]:
+    """Adds to an error in reading which options the user did not give, but the old model did."""
+    usual = vars(InputOptions())
+    lent = [
+        flag(name)
+        for name in (*TABLE_OPTIONS, "edges", "weight", "token_separator", "encoding")
+        if config.origins.get(name) == "old model" and vars(config.input)[name] != usual[name]
+    ]
+    try:
+        yield
+    except RayvecError as error:
+        if lent:
+            error.args = (
+                f"{error} (The old model has lent {', '.join(lent)}. Where this input differs, "
+                "give another value, or `none`.)",
+            )
+        raise
+
+
+def _is_surely_utf8(head: bytes, instead_of: str) -> bool:
+    """Whether a file starts with UTF-8 that the other encoding would garble, and not refuse."""
+    text = head.decode(errors="replace")[:-1]  # the head may end inside a character
+    is_wide = instead_of.startswith(("utf-16", "utf-32"))
+    return not re.search("[\0\ufffd]", text) and (is_wide or not text.isascii())
 
 
 def _form_of(name: str) -> str:
@@ -39,12 +88,13 @@ def _form_of(name: str) -> str:
 
 def _first_form(trained: RunSpec) -> str | None:
     """Returns the form of the run's first file. A prepared corpus's files are in `also_read`."""
-    inputs = (trained.source, *trained.also_read[:1])
-    files = (file for identity in inputs for file in identity.get("first_files", []))
-    return next((_form_of(uri) for uri, *_ in files), None)
+    is_prepared = "prepared corpus" in trained.origins.values() and trained.also_read
+    identity = trained.also_read[0] if is_prepared else trained.source
+    return next((_form_of(uri) for uri, *_ in identity.get("first_files", [])), None)
 
 
-def _is_table(path: Location) -> bool:
+def _start_of(path: Location) -> tuple[str, bytes]:
+    """Returns a file's name and first bytes, once it is unpacked."""
     with path.open() as file:
         member = next(members(file, str(path)), None)
-        return bool(member and format_of(member.name, member.head))
+        return (member.name, member.stream.read(2**20)) if member else ("", b"")

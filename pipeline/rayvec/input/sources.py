@@ -46,6 +46,11 @@ class Source:
     entries: Sequence[Entry] = ()  # its files
     from_folders = False
 
+    @property
+    def has_columns(self) -> bool:
+        """Whether it may be a table of several columns."""
+        return True
+
     def identity(self) -> dict[str, Any]:
         """Returns what tells this input from another. It is empty if only the content can tell."""
         return {}
@@ -80,6 +85,8 @@ class Files(Source):
 
 @dataclass
 class Prepared(Source):
+    """The folder of `rayvec prepare`."""
+
     corpus: Corpus = field()
 
     def identity(self) -> dict[str, Any]:
@@ -96,6 +103,10 @@ class Prepared(Source):
 class MemoryTable(Source):
     batches: Iterable[pa.RecordBatch]
 
+    @property
+    def has_columns(self) -> bool:
+        return not isinstance(self.batches, list) or all(b.num_columns > 1 for b in self.batches)
+
     def work_bytes(self, options: InputOptions) -> float:
         return sum(batch.nbytes for batch in self.batches) if isinstance(self.batches, list) else 0
 
@@ -107,7 +118,10 @@ class MemoryTable(Source):
 
 @dataclass
 class PythonLists(Source):
+    """An iterable of token lists, or of edges."""
+
     rows: Iterator[Any]
+    has_columns = False
 
 
 @dataclass

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 
 from rayvec.cluster.checks import admit_nodes, check_cluster
 from rayvec.input.sources import RayDataset, Source
-from rayvec.jobs.output import output_folder
 from rayvec.jobs.request import Request
 from rayvec.options.sections import Config
 from rayvec.progress import Progress
@@ -16,6 +15,7 @@ from rayvec.runtime import Runtime
 from rayvec.runtime.connection import ANY, PRIVATE, PROCESS, named_or_found, open_runtime
 from rayvec.runtime.machine import is_connected, reservation
 from rayvec.store.runs import LEASE
+from rayvec_workers.storage.location import Location
 
 # Up to this size, Ray's start would be a noticeable part of the job. docs/performance.md has both.
 SMALL_BYTES = 2**30
@@ -52,5 +52,10 @@ def connected(
     with connect(address_for(source, config), progress) as runtime:
         if trains:
             check_cluster(config, runtime)
-        admit_nodes([output_folder(config) / LEASE, *source.samples()], config, runtime, trains)
+        admit_nodes(
+            [Location.of(config.run.output or "") / LEASE, *source.samples()],
+            config,
+            runtime,
+            trains,
+        )
         yield runtime

@@ -20,14 +20,10 @@ from rayvec_workers.storage.retries import best_effort
 Content = TypeVar("Content", Workspace, CorpusFolder)
 
 
-def output_folder(config: Config) -> Location:
-    if config.run.output is None:
-        raise RayvecError("Name a folder for the result with --output.")
-    return Location.of(config.run.output)
-
-
 @dataclass(frozen=True)
 class Output(Generic[Content]):
+    """An output folder, while this command holds its lease."""
+
     files: Content  # what the folder holds, finished or not
     overwrite: bool
     check_lease: Callable[[], None]  # call it before each change to the folder
@@ -68,7 +64,7 @@ def held_output(
 
     A folder that cannot be written is an error only at `check_lease`, as it may hold the result.
     """
-    files, overwrite = kind(output_folder(config)), config.run.overwrite
+    files, overwrite = kind(Location.of(config.run.output or "")), config.run.overwrite
     with contextlib.ExitStack() as stack:
         try:
             check_lease = stack.enter_context(leased(files.folder, progress)).check

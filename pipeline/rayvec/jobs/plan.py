@@ -28,6 +28,8 @@ from rayvec_workers.errors import RayvecError
 
 @dataclass(frozen=True)
 class Forecast:
+    """What `rayvec plan` prints."""
+
     exact: bool  # the tokens and the vocabulary; memory and traffic are always estimates
     fraction_read: float
     tokens_read: int

@@ -5,9 +5,8 @@ from __future__ import annotations
 from rayvec.corpus.prepare import Preparer
 from rayvec.jobs.connecting import connected
 from rayvec.jobs.output import Output, held_output
-from rayvec.jobs.request import Request
+from rayvec.jobs.request import Request, requested
 from rayvec.options.given import Given
-from rayvec.progress import showing_progress
 from rayvec.store.corpus_folder import CorpusFolder
 from rayvec.store.prepared import Corpus
 from rayvec.store.specs import changes_between, earlier_defaults
@@ -15,8 +14,7 @@ from rayvec_workers.errors import RayvecError
 
 
 def run_preparation(input: object, given: Given) -> Corpus:
-    with showing_progress(given.values.get("quiet", False)) as progress:
-        request = Request.of(input, given)
+    with requested(input, given) as (request, progress):
         config, source = request.config, request.source
         if source.corpus:
             raise RayvecError(

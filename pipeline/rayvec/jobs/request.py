@@ -5,8 +5,9 @@ All of that happens before any work, so that a mistake shows at once.
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,10 +15,12 @@ from rayvec.corpus.prepare import check_size
 from rayvec.evaluation.files import read_questions
 from rayvec.evaluation.questions import Questions
 from rayvec.input.attributes import Attributes, read_attributes
+from rayvec.input.later import naming_what_is_lent
 from rayvec.input.sources import MemoryTable, Prepared, Source, source_of
 from rayvec.options.given import Given
 from rayvec.options.resolving import resolve
 from rayvec.options.sections import Config, RunOptions
+from rayvec.progress import Progress, showing_progress
 from rayvec.store.prepared import Corpus
 from rayvec.store.specs import RunSpec
 from rayvec.store.written import written_by
@@ -29,6 +32,8 @@ from rayvec_workers.storage.location import Location
 
 @dataclass(frozen=True)
 class Request:
+    """All that a job needs to know of its command."""
+
     config: Config
     source: Source
     start: Start
@@ -46,7 +51,8 @@ class Request:
         lent = lent_options(old, given, source) if old else {}
         config = resolve(given, source.corpus.options if source.corpus else None, lent)
         if isinstance(source, MemoryTable):
-            source.check_columns(config.input)
+            with naming_what_is_lent(config):
+                source.check_columns(config.input)
         if source.corpus:
             source = Prepared(corpus := source.corpus.narrowed(config.input))
             if not old:
@@ -95,3 +101,12 @@ def _also_read(source: Source, config: Config) -> list[dict[str, Any]]:
         paths.append(old)
     first = [source.corpus.source] if source.corpus else []
     return first + [source_of(path).identity() for path in paths if path]
+
+
+@contextlib.contextmanager
+def requested(input: object, given: Given) -> Iterator[tuple[Request, Progress]]:
+    """Begins a command that has an output, and shows its progress and warnings meanwhile."""
+    if given.values.get("output") is None:
+        raise RayvecError("Name a folder for the result with --output.")
+    with showing_progress(given.values.get("quiet", False)) as progress:
+        yield Request.of(input, given), progress

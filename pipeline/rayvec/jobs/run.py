@@ -63,6 +63,7 @@ def train_job(
     progress: Progress,
     watcher: Watcher,
 ) -> None:
+    """Trains from the last checkpoint or the start, and publishes the run."""
     config, start, work = request.config, request.start, output.files
     _describe(corpus, spec, config, progress)
     features = features_of(corpus, spec.model, request.attributes, progress)

@@ -14,13 +14,13 @@ from rayvec.corpus.prepare import Preparer
 from rayvec.input.sources import RayDataset, source_of
 from rayvec.jobs.connecting import Connector, connected
 from rayvec.jobs.output import Output, held_output
-from rayvec.jobs.request import Request
+from rayvec.jobs.request import Request, requested
 from rayvec.jobs.run import NO_WATCHER, Watcher, train_job
 from rayvec.model.features import UnmatchedError
 from rayvec.model.loading import check_whole
 from rayvec.options.given import Given
 from rayvec.options.sections import InputOptions, ScoringOptions
-from rayvec.progress import Progress, showing_progress
+from rayvec.progress import Progress
 from rayvec.runtime import Runtime
 from rayvec.runtime.connection import open_runtime
 from rayvec.store.prepared import Corpus
@@ -34,8 +34,8 @@ from rayvec_workers.storage.location import Location
 def run_training(
     input: object, given: Given, connect: Connector = open_runtime, watcher: Watcher = NO_WATCHER
 ) -> Location:
-    with showing_progress(given.values.get("quiet", False)) as progress:
-        return train_as_requested(Request.of(input, given), progress, connect, watcher)
+    with requested(input, given) as (request, progress):
+        return train_as_requested(request, progress, connect, watcher)
 
 
 def train_as_requested(
@@ -110,7 +110,13 @@ def _begin(
     """Makes this the folder's job. If the input has to be read for that, it may prove finished."""
     work = output.files
     if not (found and request.knows_its_input):
-        name, corpus = _prepare(request.config.input, work, request, runtime, progress)
+        options = request.config.input
+        # The content of earlier work compares only under its own defaults, which may be others.
+        if found and not (
+            request.config.run.overwrite or (isinstance(found, Job) and found.was_refused)
+        ):
+            options = found.spec.input.restored(options.tokenizer)
+        name, corpus = _prepare(options, work, request, runtime, progress)
         if isinstance(found := _earlier_work(output, request, corpus), Run):
             return found
         work.check_names(request.config.model)

@@ -88,6 +88,7 @@ class FeatureTable:
 def find_features(
     tokens: pa.Array, model: ModelOptions, attributes: Attributes | None
 ) -> FeatureTable:
+    """Gives a row to each attribute and n-gram bucket that the vocabulary uses."""
     words, subwords, account = len(tokens), Subwords.of(model), FeatureAccount()
     table, parts = FeatureTable(words, tokens[:0], pa.nulls(0, TEXT), subwords), list[Features]()
     if attributes:

@@ -62,6 +62,7 @@ def check_whole(run: Run) -> None:
 
 
 def open_run(run: Run) -> TrainedModel:
+    """Opens a run's tables. Its subwords, phrases and report are read when they are needed."""
     options, dim = run.spec.model, run.spec.model.dim
     model, outputs = (
         read_parquet(run.folder, run.files(INPUT), dim),

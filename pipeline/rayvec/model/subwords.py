@@ -18,6 +18,8 @@ _BYTES_AT_ONCE = 2**17
 
 @dataclass(frozen=True)
 class Subwords:
+    """The lengths of the n-grams, and the number of buckets that they are hashed into."""
+
     shortest: int
     longest: int
     buckets: int

@@ -16,7 +16,15 @@ import pydantic
 
 from rayvec.options import kinds
 from rayvec.options.keywords import GENSIM
-from rayvec.options.sections import COMMAND_OPTIONS, SECTIONS, Origin, all_fields, flag
+from rayvec.options.sections import (
+    COMMAND_OPTIONS,
+    SECTIONS,
+    InputOptions,
+    ModelOptions,
+    Origin,
+    all_fields,
+    flag,
+)
 from rayvec_workers.errors import RayvecError, shown
 
 if TYPE_CHECKING:
@@ -38,6 +46,12 @@ _Validator = _validator()
 OPTIONS = _Validator.model_fields
 PATH_OPTIONS = [field.name for field in all_fields() if str(field.type).startswith("Path")]
 
+# The word `none` takes back what a config or an old model gives one of these.
+UNSETTABLE = [
+    name
+    for name in (*InputOptions.names(), *ModelOptions.names())
+    if OPTIONS[name].default is None and name != "null_values"
+]
 
 _REFUSALS = {
     "tune": "Tuning trains afresh, inside --output, and goes by --eval. Drop {}.",
@@ -99,8 +113,9 @@ def shipped_config(name: str) -> dict[str, Any]:
 
 def _validated(options: Mapping[str, Any], sources: Mapping[str, str]) -> dict[str, Any]:
     """Returns the options in their proper types. `sources` tells messages where some came from."""
+    unset = {name: None for name in UNSETTABLE if str(options.get(name)) == "none"}
     try:
-        valid = _Validator(**options)
+        valid = _Validator(**{**options, **unset})
     except pydantic.ValidationError as error:
         problems: dict[Any, list[Any]] = {}
         for problem in error.errors():

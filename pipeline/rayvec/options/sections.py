@@ -45,6 +45,8 @@ def flag(name: str) -> str:
 
 @dataclass(frozen=True)
 class Section:
+    """A group of options. A field that is made by `option` is one that users can give."""
+
     @classmethod
     def names(cls) -> list[str]:
         return [option.name for option in fields(cls) if option.metadata]

@@ -1,6 +1,6 @@
 """The keywords of `train`, `tune` and `prepare`, as `help`, editors and type checkers see them.
 
-All follow from the options' declarations. Type checkers cannot run code, so they read
+They are generated from the options' declarations. Type checkers cannot run code, so they read
 `__init__.pyi`, which `make stubs` writes from here.
 """
 
@@ -17,7 +17,7 @@ from rayvec.options.sections import all_fields
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# What each of `kinds.py` accepts.
+# The type that users see for each kind of value in `kinds.py`.
 _ACCEPTED = {
     "ColumnName": "str | int",
     "Count": "int",
@@ -58,12 +58,13 @@ class _TypeText(str):
     __repr__ = str.__str__
 
 
-def taking_options(names: Iterable[str]) -> Callable[[Function], Function]:
+def with_option_signature(names: Iterable[str]) -> Callable[[Function], Function]:
     """Lists these options in place of a function's **options, and in its docstring."""
 
     def decorate(function: Function) -> Function:
         declared, chosen = inspect.signature(function), set(names)
         parameters = [p for p in declared.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        # The input is required. Its default only serves to give a better error.
         parameters[0] = parameters[0].replace(default=inspect.Parameter.empty)
         lines = [inspect.getdoc(function) or "", "", "Options:"]
         for field in all_fields():
@@ -91,6 +92,7 @@ def taking_options(names: Iterable[str]) -> Callable[[Function], Function]:
 
 
 def stub_of(*functions: Callable[..., Any]) -> str:
+    """Returns the text of a .pyi file that declares these functions."""
     parts = [_STUB_HEAD]
     for function in functions:
         signature = inspect.signature(function)

@@ -62,6 +62,8 @@ class Histories:
 
 @dataclass(frozen=True)
 class Cases:
+    """Histories, each with the item that truly came next."""
+
     histories: Histories
     targets: Array  # the row of each one's next item, or −1 if it is unknown
     unordered: bool = False  # whether they are baskets

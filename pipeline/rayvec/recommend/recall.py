@@ -17,6 +17,8 @@ _BASELINES = {"counts": "Co-occurrence counts beat", "popularity": "Popularity b
 
 @dataclass(frozen=True)
 class Recall:
+    """One method's recall at k, with its interval."""
+
     method: str  # recommend, cosine, counts or popularity
     k: int
     recall: float

@@ -62,6 +62,8 @@ class ItemRows:
 
 
 class Recommender:
+    """Scores every item as the next one after a history, by a `Ranking`."""
+
     def __init__(
         self, tables: Sequence[Rows], counts: Array, model: ModelOptions, ranking: Ranking | None
     ) -> None:

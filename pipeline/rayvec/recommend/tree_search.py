@@ -15,6 +15,8 @@ SCORES_AT_ONCE = (
 
 
 class TreeSearch:
+    """Finds the likeliest words for an input vector, by walking the whole Huffman tree."""
+
     def __init__(self, nodes: Rows, counts: Array) -> None:
         self.nodes, self.counts, self.links = nodes, counts, huffman_tree(counts)
 

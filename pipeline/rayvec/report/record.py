@@ -46,6 +46,8 @@ class TokenDrift(BaseModel, frozen=True):
 
 
 class Drift(BaseModel, frozen=True):
+    """How a refresh changed the vocabulary, and how far the kept vectors moved."""
+
     tokens_kept: int
     tokens_added: int
     tokens_retired: int

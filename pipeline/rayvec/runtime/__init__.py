@@ -61,6 +61,8 @@ class Flow:
 
 
 class Runtime(Protocol):
+    """Runs tasks and actors, on Ray or in this process."""
+
     name: str  # "ray" or "process"
     is_local: bool  # it is this machine alone, and this run's own: no node can join
     is_reserved: bool  # its nodes are what Ray has reserved for the task that this process runs

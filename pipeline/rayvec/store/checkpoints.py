@@ -34,6 +34,8 @@ def _checksum(content: dict[str, Any]) -> int:
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """A run's folder of checkpoints."""
+
     root: Location
     check_lease: Callable[[], None] = lambda: None
 

@@ -2,8 +2,10 @@
 
 The holder rewrites lease.json every few seconds. A newcomer takes over at once if the holder is a
 dead process on its own machine; otherwise it watches the file, and takes over if that stays the
-same for `EXPIRY` seconds. No two clocks are compared. Object stores offer no exclusive create
-here, so two commands that start in the same instant are told apart only at the next renewal.
+same for `EXPIRY_SECONDS` seconds. Clocks that differ between machines do not matter.
+
+Arrow cannot create an object only if it is absent. So on an object store, two commands that start
+in the same instant are told apart only at the next renewal.
 """
 
 from __future__ import annotations
@@ -33,11 +35,11 @@ from rayvec_workers.errors import (
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
-RENEWAL, EXPIRY = 2.0, 15.0
+RENEWAL_SECONDS, EXPIRY_SECONDS = 2.0, 15.0
 
 
 def _machine() -> str:
-    """Returns a name for this machine, within which process ids mean the same."""
+    """Returns a name for this boot of this machine, and its namespace of process ids."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -57,6 +59,8 @@ def _is_dead(holder: dict[str, Any]) -> bool:
 
 
 class Lease:
+    """One command's hold on a folder."""
+
     def __init__(self, folder: Location) -> None:
         self.folder, self.path = folder, folder / LEASE
         self.id, self.renewals = uuid.uuid4().hex, 0
@@ -91,13 +95,14 @@ class Lease:
                 return True
             except FileExistsError:
                 return False
-            except OSError:  # the ordinary write below says why
+            except OSError:  # the write below raises a clearer error
                 with best_effort():
                     self.path.remove()  # a full disk leaves an empty file
         self.path.write_json(self._content(), durable=False)
         return True
 
     def acquire(self, progress: Progress) -> None:
+        """Takes the lease if it is free or its holder is gone, and raises if the holder lives."""
         while (holder := self._holder()) is not None or not self._create():
             if holder is not None and self._has_lapsed(holder, progress):
                 self.path.write_json(self._content(), durable=False)
@@ -114,9 +119,10 @@ class Lease:
         if _is_dead(holder):
             return True
         progress.note(
-            f"{self.folder} is leased; watching for up to {EXPIRY:.0f} s if its holder lives"
+            f"{self.folder} is leased; watching for up to {EXPIRY_SECONDS:.0f} s to see if its "
+            "holder lives"
         )
-        deadline = time.monotonic() + EXPIRY
+        deadline = time.monotonic() + EXPIRY_SECONDS
         while time.monotonic() < deadline:
             time.sleep(0.25)
             if (now := self._holder()) != holder:
@@ -126,13 +132,13 @@ class Lease:
         return True
 
     def check(self) -> None:
-        """Raises if another command has taken over, as it may after this one was frozen."""
+        """Raises if another command has taken over, as it may after this one was suspended."""
         with self._lock:
             holder = self._holder()
         if holder is None:
             raise RayvecError(
-                f"{self.path} is gone: another rayvec has had the folder while this one stood "
-                "still, or the file was removed. Run the same command again."
+                f"{self.path} is gone: another rayvec has had the folder while this one was "
+                "suspended, or the file was removed. Run the same command again."
             )
         if holder.get("id") != self.id:
             raise self._refusal(holder)
@@ -140,13 +146,13 @@ class Lease:
     def renew_until_released(self, warn: Warner) -> None:
         """Renews the lease, and warns of an outage, since workers wait for storage in silence."""
         told = False
-        while not self._ended.wait(RENEWAL):
+        while not self._ended.wait(RENEWAL_SECONDS):
             with best_effort():  # a lost lease or a full disk stops the run by itself
                 try:
                     began = time.monotonic()
                     self.check()
                     with self._lock:
-                        if time.monotonic() - began < EXPIRY / 2:  # or the check is out of date
+                        if time.monotonic() - began < EXPIRY_SECONDS / 2:  # else the check is stale
                             self.path.write_json(self._content(), durable=False)
                     told = False
                 except OutageError as error:
@@ -169,7 +175,7 @@ def leased(folder: Location, progress: Progress) -> Iterator[Lease]:
     if folder.entry():
         raise RayvecError(f"The output {folder} is a file. Name a folder.")
     if (folder / LEASE).is_link:
-        raise RayvecError(f"{folder / LEASE} is a link, which no lease is. Remove it.")
+        raise RayvecError(f"{folder / LEASE} is a link, and not a lease. Remove it.")
     is_new, lease = not folder.exists(), Lease(folder)
     renewer = threading.Thread(target=lease.renew_until_released, args=[WARNER.get()], daemon=True)
     try:

@@ -23,6 +23,8 @@ def file_tokens(total: int) -> int:
 
 @dataclass(frozen=True)
 class EncodedFile:
+    """What a corpus's manifest says of one of its files."""
+
     name: str
     pieces: int
     tokens: int

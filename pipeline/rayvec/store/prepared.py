@@ -42,6 +42,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Corpus:
+    """An encoded corpus, as its manifest describes it."""
+
     folder: Location
     options: InputOptions  # as stored
     source: dict[str, Any]  # the identity of the input

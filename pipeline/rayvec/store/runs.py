@@ -30,6 +30,8 @@ WORK, STAGED, LEASE = "work", "staged", "lease.json"
 
 @dataclass(frozen=True)
 class Run:
+    """A finished run, as its manifest describes it."""
+
     folder: Location
     spec: RunSpec
     id: str  # tells this run from another in the same folder

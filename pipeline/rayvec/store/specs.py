@@ -30,6 +30,8 @@ _CHOSEN: tuple[Origin, ...] = ("implied config", "old model", "data", "earlier r
 
 @dataclass(frozen=True)
 class RunSpec:
+    """The settings and the input that make a run what it is."""
+
     model: ModelOptions  # with the defaults that were used
     input: InputOptions
     refresh: RefreshOptions
@@ -89,8 +91,8 @@ class RunSpec:
             for name, value in new.settings.items()
             if not (self.origins.get(name) in _CHOSEN and new.origins.get(name) in _CHOSEN)
         }
-        if "epochs" in settings and new.origins.get("epochs") == "data":
-            settings["epochs"] = "auto"
+        for name in settings.keys() & {"epochs", "sample"}:  # the data may not give the old value
+            settings[name] = "auto" if new.origins.get(name) == "data" else settings[name]
         if self.model.attributes and new.model.attributes:  # the table is known by its content
             settings.pop("attributes", None)
         if not new.model.subwords:
@@ -107,6 +109,9 @@ def earlier_defaults(settings: Mapping[str, Any]) -> set[str]:
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     unused = (*NO_OPTIONS, *(() if old.get("edges") else WALK_OPTIONS))
+    is_walked = old.get("edges") and "walks" in new and new["walks"] == old["walks"]
+    if is_walked and new.get("restarts_walks") not in (None, old.get("restarts_walks", False)):
+        return [f"--walks was {'given' if new['restarts_walks'] else 'left out'}, and is not now"]
     return [
         f"{flag(name)} was {shown(old[name])} and is now {shown(value)}"
         for name, value in new.items()

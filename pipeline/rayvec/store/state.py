@@ -51,6 +51,8 @@ class Point:
 
 @dataclass
 class State:
+    """Where a run stands, with its counts and times so far. A checkpoint stores it."""
+
     cursor: int = 0
     round: int = 0
     train_seconds: float = 0.0

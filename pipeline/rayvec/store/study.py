@@ -17,6 +17,8 @@ _LEAST_T = 2.8
 
 @dataclass(frozen=True)
 class Trial:
+    """One set of settings that a search tried, and how it fared."""
+
     number: int  # from 1
     settings: dict[str, Any]  # those that are searched
     state: Literal["running", "finished", "poor", "late", "diverged"] = "running"

@@ -34,6 +34,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Workspace:
+    """A run's folder: its finished result, and the job that is unfinished there."""
+
     folder: Location  # the run's
 
     @property

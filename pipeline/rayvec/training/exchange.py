@@ -36,6 +36,8 @@ class Holder(enum.Enum):
 
 
 class Exchange(abc.ABC):
+    """Runs a round on the actors. Its two subclasses differ in how the rows travel."""
+
     def __init__(self, actors: Actors, state: State) -> None:
         self.actors, self.state, self.holder = actors, state, Holder.SHARDS
         self._received: list[tuple[Actor[Trainer], Future]] = []

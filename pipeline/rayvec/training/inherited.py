@@ -26,6 +26,8 @@ from rayvec_workers.storage.location import Location
 
 @dataclass(frozen=True)
 class Inherited(StartingRows):
+    """The starting rows of a refresh, which it blends with the trained ones at its end."""
+
     old: TrainedModel
     old_attributes: pa.Array  # their names
     attribute_rows: Sequence[Rows]  # the old ones, by table

@@ -23,6 +23,8 @@ _MOST_FAILURES = 5  # in a row, with no new ground gained between them
 
 @dataclass
 class Recovery:
+    """Takes checkpoints, and brings the actors back to a known state after a loss."""
+
     actors: Actors
     checkpoints: Checkpoints
     checkpoint_seconds: float

@@ -14,7 +14,7 @@ from rayvec.corpus.extend import extend
 from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
 from rayvec.corpus.prepare import Preparer
 from rayvec.corpus.seen import SeenSessions
-from rayvec.input.later import lent_reading
+from rayvec.input.later import lent_reading, naming_what_is_lent
 from rayvec.input.sources import Source
 from rayvec.model.features import FeatureTable
 from rayvec.model.formats.parquet import ParquetRows, read_parquet
@@ -182,7 +182,8 @@ class Refresh(Start):
     def corpus(self, preparer: Preparer, source: Source) -> Corpus:
         old = pa.table({"token": self.old.tokens[: self.old.words], "count": self._old_counts})
         retire = self.config.refresh.count_decay < 1
-        corpus = extend(preparer, source, old, self.old.phrases(), retire)
+        with naming_what_is_lent(self.config):
+            corpus = extend(preparer, source, old, self.old.phrases(), retire)
         if corpus.options.keeps_decimals and not self.config.input.keeps_decimals and self.run:
             raise RayvecError(
                 f"The input has ids such as 38.0 beside others such as 39, and {self.old.path} "

@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rayvec.cluster.actors import Actors
 from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
@@ -13,17 +14,21 @@ from rayvec.corpus.stream import Stream
 from rayvec.progress import Meter
 from rayvec.runtime import WorkerLostError
 from rayvec.store.prepared import Corpus
-from rayvec.training.callback import Callback
 from rayvec.training.exchange import Exchange
 from rayvec.training.recovery import Recovery
 from rayvec.training.scoring import Scoring
 from rayvec_workers.errors import RayvecError
+
+if TYPE_CHECKING:
+    from rayvec.training.callback import Callback
 
 _SAMPLE_PIECES = 16  # on which the loss is measured, to tell whether a run has diverged
 
 
 @dataclass(frozen=True)
 class Training:
+    """Trains a corpus round by round, through failures and joining nodes."""
+
     corpus: Corpus
     actors: Actors
     recovery: Recovery

@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.stream import Stream
-from rayvec.evaluation.baselines import baselines_of
 from rayvec.evaluation.evaluator import Evaluator
 from rayvec.evaluation.questions import NextItems, Questions
 from rayvec.evaluation.score import Score
@@ -86,6 +85,8 @@ def _take_exam(shards: ShardClient, exam: _Exam) -> tuple[list[Score], Ranking |
 
 @dataclass
 class Scoring:
+    """What a run is scored on, and the ranking that it starts with."""
+
     corpus: Corpus
     spec: RunSpec
     holdout: Holdout
@@ -98,8 +99,11 @@ class Scoring:
         asked = list(questions)
         if len(self.holdout):
             asked.append(held_out_cases(self.corpus, self.holdout, self.spec.model))
-        baselines = baselines_of(asked, self.corpus, self.holdout, runtime)
-        self.files = list(zip(asked, baselines, strict=True))
+        if asked:
+            from rayvec.evaluation.baselines import baselines_of  # SciPy is slow to load
+
+            baselines = baselines_of(asked, self.corpus, self.holdout, runtime)
+            self.files = list(zip(asked, baselines, strict=True))
 
     def score(self, exchange: Exchange, epoch: int) -> dict[str, Any]:
         """Scores the rows after an epoch, in the form that a checkpoint stores."""

@@ -1,4 +1,4 @@
-"""What a run starts from. Here that is nothing; `refresh.py` starts from an old model instead."""
+"""The steps in which a fresh run differs from a refresh. `refresh.py` overrides those here."""
 
 from __future__ import annotations
 
@@ -24,26 +24,25 @@ from rayvec_workers.storage.location import Location
 
 @dataclass(frozen=True)
 class StartingRows:
-    """The rows that training begins with, which are random, and what is done to them at its end."""
+    """How the tables begin and are finished. A fresh run's begin at random."""
 
     features: FeatureTable
 
     def write(self, actors: Actors) -> None:
-        """Writes over the shards' random rows, if the run continues a model."""
+        """Writes an old model's rows over the shards' random ones. A fresh run has none."""
 
     def vocabulary(self, counts: Array, model: Model) -> tuple[Vocabulary, FeatureTable]:
         """Returns the words and the features as the trainers are to see them."""
-        features = self.features
-        return Vocabulary(
-            counts, (None, None), features.of_tokens, len(features.attributes)
-        ), features
+        features, frozen = self.features, (None, None)  # no row of either table is frozen
+        return Vocabulary(counts, frozen, features.of_tokens, len(features.attributes)), features
 
     def last_step(self, actors: Actors) -> None:
+        """Adjusts the tables once the last round is over."""
         balance_tables(actors)
         fit_attributes(actors, np.ones(len(self.features.attributes), bool))
 
     def save(self, actors: Actors, folder: Location) -> Drift | None:
-        """Writes what a later refresh needs, and returns how far the vectors have moved."""
+        """Writes what a later refresh needs, and returns the drift. A fresh run has neither."""
         return None
 
 
@@ -51,14 +50,16 @@ class StartingRows:
 class Start:
     """A fresh run, whose vocabulary is its input's."""
 
-    continues = False  # whether the model knows more than this run's corpus
+    continues = False  # whether the run continues an earlier model
 
     @property
     def identity(self) -> dict[str, str]:
+        """What tells one old model from another, for the run's spec."""
         return {}
 
     @property
     def ranking(self) -> Ranking | None:
+        """The ranking of recommendations that the run inherits."""
         return None
 
     def seen_before(self, model: ModelOptions) -> SeenSessions | None:

@@ -21,6 +21,8 @@ from rayvec_workers.shard_client import ShardClient
 
 @dataclass(frozen=True)
 class ShardRows:
+    """One table's `Rows`, read from the shards."""
+
     shards: ShardClient
     table: int
 
@@ -41,6 +43,8 @@ class ShardRows:
 
 @dataclass(frozen=True)
 class Tables:
+    """Reads and writes tokens' whole vectors in the shards, composing them from any features."""
+
     shards: ShardClient
     features: FeatureTable
 

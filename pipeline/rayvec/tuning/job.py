@@ -18,12 +18,12 @@ from rayvec.input.sources import Prepared
 from rayvec.jobs.connecting import address_for, connected
 from rayvec.jobs.output import Output, held_output
 from rayvec.jobs.prepare import corpus_changes
-from rayvec.jobs.request import Request
+from rayvec.jobs.request import Request, requested
 from rayvec.jobs.run import Watcher, features_of
 from rayvec.model.loading import check_whole, open_model
 from rayvec.options.given import Given
 from rayvec.options.resolving import session_defaults
-from rayvec.progress import Progress, counted, showing_progress
+from rayvec.progress import Progress, counted
 from rayvec.report.record import Report
 from rayvec.runtime import Runtime
 from rayvec.store import prepared, runs, study, written
@@ -50,8 +50,7 @@ _CORPUS, _CUT_CORPUS = "corpus", "corpus-without-edges"
 
 
 def run_tuning(input: object, given: Given) -> Location:
-    with showing_progress(given.values.get("quiet", False)) as progress:
-        request = Request.of(input, given)
+    with requested(input, given) as (request, progress):
         config, fixed = request.config, set(given.flags if given.shipped else given.values)
         kind: Kind = (
             "sessions" if all(isinstance(q, NextItems) for q in request.questions) else "words"
@@ -164,7 +163,10 @@ class _Tuning:
         new = Study(settings, searched, identity, digest_of(self.request.questions))
         if run and not output.is_whole(functools.partial(check_whole, run)):
             return new
-        if old := Study.open(self.folder) or (Report.of_run(run.folder).tuning if run else None):
+        published = Report.of_run(run.folder).tuning if run else None
+        if (run and not published) or output.files.job():
+            output.allow_replacing("a run that was not tuned")
+        if old := Study.open(self.folder) or published:
             # Where a release moves the first trial's settings, the study goes on all the same.
             kept = {
                 k: v for k, v in settings.items() if k in old.settings and k not in old.searched
@@ -177,8 +179,6 @@ class _Tuning:
             if not changes:
                 return old
             output.allow_replacing("a search made otherwise", changes)
-        elif run or output.files.job():
-            output.allow_replacing("a run that was not tuned")
         return new
 
     def _is_finished(self, found: Study) -> bool:

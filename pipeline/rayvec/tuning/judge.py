@@ -28,6 +28,8 @@ _PARTS = 10  # of the cases, each with a score of its own, which tell a real lea
 
 
 class Verdict(NamedTuple):
+    """A trial's score, its scores on the tenths of the cases, and any ranking that was fitted."""
+
     score: float
     parts: list[float]
     ranking: Ranking | None
@@ -35,6 +37,8 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Judge:
+    """Scores trials on the `choosing` cases, and the winner on the `unseen` ones."""
+
     choosing: list[Questions]
     unseen: list[Questions]
     holdout: Holdout  # what the trials do not train on

@@ -61,6 +61,8 @@ def described(settings: dict[str, Any]) -> str:
 
 @dataclass
 class Search:
+    """Proposes and runs a study's trials until a limit is reached."""
+
     study: Study
     space: Space
     judge: Judge

@@ -38,6 +38,8 @@ _PROPOSALS = 50
 
 @dataclass(frozen=True)
 class Space:
+    """The ranges of the settings that are searched, and the first trial's values."""
+
     ranges: dict[str, BaseDistribution]
     start: dict[str, Any]
     seed: int

@@ -20,6 +20,7 @@ SUMMED_BYTES = 2**21  # of rows at once: few enough to stay in the cache
 
 
 def embed(texts: Iterable[Any], splitter: Splitter, lookup: Lookup) -> Array:
+    """Returns a row for each text or list of tokens."""
     dim = lookup.rows.dim
     entries, parts, known = iter(_column(texts)), [np.zeros((0, dim), np.float32)], 0
     while some := list(itertools.islice(entries, TEXTS_AT_ONCE)):

@@ -44,6 +44,7 @@ class _MeanRows:
 
 
 def chosen_rows(model: TrainedModel, which: str) -> Rows:
+    """Returns the table that --vectors names."""
     if which not in ("input", "output", "mean", "items"):
         raise RayvecError(f"--vectors must be input, output, mean or items, not {shown(which)}.")
     if which == "items":

@@ -10,26 +10,26 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from rayvec.corpus.new_text import Splitter
 from rayvec.model.loading import open_model
 from rayvec.model.rows import CachedRows, gathered
 from rayvec.model.search import Queries, nearest, unit
 from rayvec.model.tokens import Lookup, Token, TokenIndex
 from rayvec.model.trained import TrainedModel
-from rayvec.options.given import Given
 from rayvec.options.keywords import speaking_of_keywords
 from rayvec.recommend.histories import Histories
 from rayvec.recommend.recommender import Recommender
-from rayvec.vectors.embedding import embed
 from rayvec.vectors.export import chosen_rows, export
 from rayvec.vectors.pickling import model_of_state, state_of
 from rayvec_workers.errors import RayvecError, needed, shown, warn
 from rayvec_workers.records import INPUT, Array
 from rayvec_workers.storage.location import Location
+
+if TYPE_CHECKING:  # imported when needed, so that `load` and a query start quickly
+    from rayvec.corpus.new_text import Splitter
 
 Term: TypeAlias = Token | Array | tuple[Token | Array, float]
 Terms: TypeAlias = Term | Iterable[Term]
@@ -268,10 +268,14 @@ class Vectors:
 
         Texts are split as `tokenize` splits them.
         """
+        from rayvec.vectors.embedding import embed
+
         return embed(texts, self._splitter, self._lookup)
 
     @functools.cached_property
     def _splitter(self) -> Splitter:
+        from rayvec.corpus.new_text import Splitter
+
         return Splitter(self._model.input_options, self._model.phrases())
 
     @speaking_of_keywords()
@@ -292,7 +296,8 @@ class Vectors:
         """
         for depth in (depths := _listed(topn)) or [0]:
             _check_counts(topn=depth)
-        from rayvec.evaluation.evaluator import score_files  # it is slow to load
+        from rayvec.evaluation.files import score_files
+        from rayvec.options.given import Given
 
         given = Given.of("eval", options)
         (score,) = score_files(self._model, [file], kind, restrict_vocab, depths, train, given)

@@ -22,6 +22,7 @@ _MOST_COPIED_BYTES = 5 * 10**9  # S3 moves an object by a copy, which may be no 
 
 
 def write_target(path: Location, model: TrainedModel, fill: Callable[[BinaryIO], None]) -> None:
+    """Has `fill` write an export, which replaces any old file only when it is whole."""
     _check(path, model)
     pa.default_memory_pool().release_unused()  # what loading the tokens left
     if path.is_local:

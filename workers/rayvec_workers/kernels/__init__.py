@@ -11,6 +11,8 @@ from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Tally
 
 @dataclass(frozen=True)
 class Backend:
+    """Which kernels a trainer uses, and on which device."""
+
     name: str = "numba"
     device: str = "cpu"
     row_bytes: int = 0  # the most that its tables will take
@@ -18,6 +20,8 @@ class Backend:
 
 
 class Kernel(Protocol):
+    """Trains the input and output rows that a trainer holds."""
+
     row_multiple: int  # rows are padded to a multiple of this many floats
     stretch: int  # the fewest pieces that it trains at nearly its full speed
 

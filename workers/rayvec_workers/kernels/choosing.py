@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from rayvec_workers.kernels import Backend, Kernel
-from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import Array, Model
-from rayvec_workers.threads import Threads
+
+if TYPE_CHECKING:  # they load Numba, which the driver does not need to start a trainer
+    from rayvec_workers.method.examples import Objective
+    from rayvec_workers.threads import Threads
 
 
 def make_kernel(

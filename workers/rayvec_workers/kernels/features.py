@@ -44,6 +44,8 @@ def make_composers(model: Model, words: Vocabulary, threads: Threads) -> dict[in
 
 
 class FeatureKernel:
+    """A `Kernel` that has another train composed vectors, and passes their updates back."""
+
     row_multiple = VECTOR_FLOATS
 
     def __init__(

@@ -19,12 +19,14 @@ def subsampled(tokens: Array, line_starts: Array, limits: Limits, key: int) -> t
     for first in range(0, len(tokens), _CACHED_TOKENS):
         some = tokens[first : first + _CACHED_TOKENS]
         chances = bits.random_raw(-(-len(some) // 2)).view(np.uint32) >> 1
-        count, line = _keep(some, first, chances, limits, line_starts, line, kept, count, starts)
+        count, line = _keep_alive(
+            some, first, chances, limits, line_starts, line, kept, count, starts
+        )
     return starts, kept[:count]
 
 
 @compiled
-def _keep(
+def _keep_alive(
     tokens: Array,
     first: int,
     chances: Array,

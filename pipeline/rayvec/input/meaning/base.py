@@ -43,14 +43,15 @@ class Column(NamedTuple):
 
 @dataclass
 class Meaning(abc.ABC):
-    """Reads one file's lines or rows as one kind of thing. It is a table reader's `TableUser`."""
+    """Reads one file's lines or rows as one kind of thing, as a reader's `TableConsumer`."""
 
     options: InputOptions
     findings: Findings = field(default_factory=Findings)
     partition: Mapping[str, str] = field(default_factory=dict)  # the file's key=value folders
 
     skips_comments = tries_any_separator = False
-    disagreement = ("the tokens", "Choose one with --column")  # for `check_columns_agree`
+    # For the error where files pick different columns: what the first holds, and the cure.
+    disagreement = ("the tokens", "Choose one with --column")
 
     @abc.abstractmethod
     def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
@@ -133,11 +134,11 @@ class Meaning(abc.ABC):
     def folder_column(self, name: str, rows: TableRows) -> Column:
         """Makes a column of a value that only a folder's name holds, as in `session=7/`."""
         label = ColumnLabel(name, rows.source, rows.row_name)
-        value = self.without_markers(Column(pa.array([self.partition[name]]), label, pa.string()))
+        value = self.null_for_markers(Column(pa.array([self.partition[name]]), label, pa.string()))
         (value,) = ids_from_text(value, label, as_integers=True)
         return Column(pa.repeat(value, len(rows.batch)), label)
 
-    def without_markers(self, column: Column) -> pa.Array:
+    def null_for_markers(self, column: Column) -> pa.Array:
         """Makes null the cells that mean missing, such as NA.
 
         A column with a type has nulls of its own, so there only --null-values counts.
@@ -173,7 +174,7 @@ class Meaning(abc.ABC):
 
     def ids_in(self, column: Column, as_integers: bool = True) -> pa.Array:
         """Returns a column's ids, with null for those that are missing."""
-        cells, label = self.without_markers(column), column.label
+        cells, label = self.null_for_markers(column), column.label
         if column.looks_like is None:
             return cells
         if b"," in (text := characters_of(cells)) or "\xa0".encode() in text:
@@ -184,7 +185,7 @@ class Meaning(abc.ABC):
                     "formatting."
                 )
         ids = self.ids_from_text(cells, label, label.column, as_integers)
-        return self.without_markers(Column(ids, label))  # 0 in --null-values stands for 0.0 too
+        return self.null_for_markers(Column(ids, label))  # 0 in --null-values stands for 0.0 too
 
     def ids_from_text(
         self, cells: pa.Array, label: ColumnLabel, column: object, as_integers: bool

@@ -57,7 +57,8 @@ def wanted_columns(schema: pa.Schema, options: InputOptions, where: str) -> list
                 f"{shown(name)}. Give {flag} one of: {listing}."
                 + " If a table has no header, pass --no-header."
                 * (name.isdecimal() and not options.no_header)
-                + " If something else parts its columns, name the --separator." * (len(schema) == 1)
+                + " If something else separates its columns, name the --separator."
+                * (len(schema) == 1)
             )
     if len(set(found.values())) < len(found):
         raise RayvecError("--column, --group-by and --order-by must name different columns.")

@@ -43,7 +43,7 @@ class EdgeLines:
         has_comma = pc.or_(pc.ends_with(sources, ","), pc.ends_with(sources, ";"))
         self._refuse(
             (self._widths < 2) | (has_comma.true_count == len(sources)),
-            "Write two nodes with a space between them; or, if commas part them, "
+            "Write two nodes with a space between them; or, if commas separate them, "
             "pass --input-format csv; or name another --separator.",
         )
 

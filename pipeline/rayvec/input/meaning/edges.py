@@ -33,12 +33,12 @@ from rayvec.input.tables.memory import lists_to_arrow
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 
-_ENDS = (("source", "target"), ("src", "dst"), ("from", "to"))
+_ENDPOINT_NAMES = (("source", "target"), ("src", "dst"), ("from", "to"))
 _BATCH_EDGES = 2**18
 
 
 class Edges(Meaning):
-    """Yields `Words` in which every two words are an edge."""
+    """Reads rows as edges, into `Words` that go source, target, source, target and so on."""
 
     skips_comments = True
     disagreement = ("each edge's first node", "Give all files one order of columns")
@@ -57,7 +57,7 @@ class Edges(Meaning):
                 )
 
     def has_header(self, dialect: Dialect, label: str) -> bool:
-        """Takes the first row for an edge if it has a number, or a node that other rows have."""
+        """Treats the first row as data if it has a number, or a node that other rows have."""
         first = dialect.names
         if not dialect.has_header:
             return False
@@ -105,7 +105,7 @@ class Edges(Meaning):
             ends = [self.ids_from_text(lines.field(end), label, end, False) for end in (0, 1)]
             edges = list(self._edges(ends, weights, label))
             if lines.has_further_fields():
-                self._warn_of_unused(["3"])
+                self._warn_of_unused(["3"])  # a column without a name goes by its number
             yield from edges
 
     def read_columns(self, columns: list[Column]) -> Iterator[InputBatch]:
@@ -116,13 +116,13 @@ class Edges(Meaning):
     def _edges(
         self, ends: list[pa.Array], weights: pa.Array | None, label: ColumnLabel
     ) -> Iterator[Words]:
-        """Yields the edges that have both their nodes, if any does."""
+        """Yields the edges as one run of words, without those that lack a node."""
         ends = [as_tokens(end, label) for end in ends]
         if ends[0].type != ends[1].type:
             ends = [end.cast(pa.string()) for end in ends]
-        whole = pc.and_(*map(is_present, ends))
-        rows = np.flatnonzero(whole.to_numpy(zero_copy_only=False))
-        self.findings.account.null_rows += len(whole) - len(rows)
+        has_both = pc.and_(*map(is_present, ends))
+        rows = np.flatnonzero(has_both.to_numpy(zero_copy_only=False))
+        self.findings.account.null_rows += len(has_both) - len(rows)
         if len(rows) < pc.or_(*map(is_present, ends)).true_count:
             self.findings.warn(f"{label} has rows that lack a node. They were skipped.")
         if not len(rows):
@@ -137,8 +137,8 @@ class Edges(Meaning):
                 "or remove the edge."
             )
 
-        numbers = None if weights is None else _weights(weights.filter(whole), refuse)
-        nodes = pa.concat_arrays(ends).take((rows[:, None] + [0, len(whole)]).reshape(-1))
+        numbers = None if weights is None else _weights(weights.filter(has_both), refuse)
+        nodes = pa.concat_arrays(ends).take((rows[:, None] + [0, len(has_both)]).reshape(-1))
         yield Words(nodes, np.array([len(nodes)]), from_text=False, weights=numbers)
 
 
@@ -165,11 +165,13 @@ def _edge_columns(names: Sequence[str], weight: str | None, where: str) -> list[
         weight = names[int(weight) - 1]
     others = [name for name in names if name != weight and not INDEX.fullmatch(name)]
     folded = {name.lower(): name for name in others}
-    ends = next(([folded[a], folded[b]] for a, b in _ENDS if {a, b} <= set(folded)), others[:2])
+    ends = next(
+        ([folded[a], folded[b]] for a, b in _ENDPOINT_NAMES if {a, b} <= set(folded)), others[:2]
+    )
     if len(ends) < 2:
         raise RayvecError(
             f"An edge needs two columns for its nodes, and {where} has only {listing}. If spaces "
-            "part its nodes, pass --input-format text; if its rows are walks, pass --no-edges."
+            "separate its nodes, pass --input-format text; if its rows are walks, pass --no-edges."
         )
     chosen = [*ends, *([] if weight is None else [weight])]
     for name in chosen:
@@ -182,14 +184,16 @@ def _weights(column: pa.Array, refuse: Callable[[int, object], RayvecError]) -> 
     if is_text(column.type):
         column = pc.utf8_trim_whitespace(column.cast(pa.string(), safe=False))
 
-    good = len(column)
+    readable = len(column)
     try:
         column.cast(pa.float64(), safe=False)
     except pa.ArrowException:
-        good = first_failure(good, lambda part: column[part].cast(pa.float64(), safe=False))
+        readable = first_failure(readable, lambda part: column[part].cast(pa.float64(), safe=False))
     values = np.full(len(column), np.nan)
-    if good:
-        values[:good] = column[:good].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if readable:
+        values[:readable] = (
+            column[:readable].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        )
     for at in np.flatnonzero(~(np.isfinite(values) & (values >= 0)))[:1].tolist():
         raise refuse(at, column[at].as_py())
     return values

@@ -1,4 +1,4 @@
-"""Events: each row is one item of a session, with its time. Sessions are made of them later."""
+"""Events: each row is one item of a session, perhaps with its time. The spool groups them later."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _NUMBERS = (pa.int64(), pa.float64())
 
 
 class Events(Sentences):
+    """Reads rows as events. Their columns and header are found as those of sentences are."""
+
     def read_lists(self, rows: Iterator[Any]) -> Iterator[InputBatch]:
         raise RayvecError("The input is lists of tokens, and has no columns. Drop --group-by.")
 
@@ -37,7 +39,7 @@ class Events(Sentences):
             "session": as_session_keys(self.ids_in(session, as_integers=False), session.label),
         }
         for column in order:
-            times = self.without_markers(column)
+            times = self.null_for_markers(column)
             events["order"] = _as_order(times, column.label, self.options.time_format)
         complete = functools.reduce(pc.and_, map(is_present, events.values()))
         self.findings.account.null_rows += len(complete) - complete.true_count
@@ -58,16 +60,16 @@ def _as_order(column: pa.Array, label: ColumnLabel, time_format: str | None) -> 
             column = pc.utf8_trim_whitespace(column)
         column = pc.if_else(pc.equal(pc.binary_length(column), 0), None, column)
         if time_format:
-            return _formatted(column, label, time_format)
+            return _parse_with_format(column, label, time_format)
         kinds = (*kinds, _TIME, pa.timestamp("ns", "UTC"))
     values = column
-    if column.type == pa.string() and _has_loose_zone(column):  # as BigQuery and Rails write it
+    if column.type == pa.string() and _has_non_iso_zone(column):  # as BigQuery and Rails write it
         values = pc.replace_substring_regex(column, r" ?(UTC|GMT)$", "Z")
         values = pc.replace_substring_regex(values, r" ([-+]\d\d(:?\d\d)?)$", r"\1")
     return _cast(values, column, kinds, label)
 
 
-def _has_loose_zone(column: pa.Array) -> bool:
+def _has_non_iso_zone(column: pa.Array) -> bool:
     characters = characters_of(column)
     return any(zone in characters for zone in (b"UTC", b"GMT", b" +", b" -"))
 
@@ -75,7 +77,8 @@ def _has_loose_zone(column: pa.Array) -> bool:
 def _cast(
     values: pa.Array, written: pa.Array, kinds: tuple[pa.DataType, ...], label: ColumnLabel
 ) -> pa.Array:
-    """Casts to the first type that holds all values. A failing cast is slow, so a few go first."""
+    """Casts to the first type that holds all values. A failing cast is slow, so 16 are tried
+    first."""
     some = values.drop_null()[:16]
     for kind in kinds:
         try:
@@ -94,7 +97,7 @@ def _cast(
     )
 
 
-def _formatted(column: pa.Array, label: ColumnLabel, time_format: str) -> pa.Array:
+def _parse_with_format(column: pa.Array, label: ColumnLabel, time_format: str) -> pa.Array:
     import pandas as pd  # Arrow's strptime lacks %f, and takes 30 February for a day in March
 
     try:

@@ -46,7 +46,7 @@ def check_plain(
         ]
         if others and not any(options.token_separator in line for line in sample):
             findings.warn(
-                f"The tokens in {where} seem to be parted by {others[0]!r}, and never by "
+                f"The tokens in {where} seem to be separated by {others[0]!r}, and never by "
                 f"{options.token_separator!r}. Check --token-separator."
             )
     elif is_file and mostly(_JSON):
@@ -77,6 +77,7 @@ def check_plain(
     elif options.tokenizer == "whitespace" and (found := mostly(_JOINED)):
         mark = found[0][1] or found[0][3]
         findings.warn(
-            f"The tokens in {where} seem to be parted by {mark!r}, as in {shown(found[0].string)}, "
-            f"and only spaces split them. If so, pass --token-separator {mark!r}."
+            f"The tokens in {where} seem to be separated by {mark!r}, as in "
+            f"{shown(found[0].string)}, and only spaces split them. If so, pass "
+            f"--token-separator {mark!r}."
         )

@@ -35,6 +35,8 @@ _BATCH_TOKENS = 2**18
 
 
 class Sentences(Meaning):
+    """Reads lines, cells of text, or lists as sequences of tokens."""
+
     @property
     def takes_any_file_for_a_table(self) -> bool:
         return bool(self.options.separator or self.options.no_header)

@@ -1,7 +1,7 @@
-"""The middle layer of input: tables of any format, as Arrow batches.
+"""Tables of any format, as Arrow batches. This layer stands between `bytes` and `meaning`.
 
-A format's reader gets an open file and a `TableUser`, and yields `TableRows`. It does not know what
-the rows stand for. Each module in `formats/` lists the formats that it reads in `FORMATS`.
+A format's reader gets an open file and a `TableConsumer`, and yields `TableRows`. It does not know
+what the rows stand for. Each module in `formats/` lists the formats that it reads in `FORMATS`.
 """
 
 from __future__ import annotations
@@ -24,15 +24,15 @@ class TableRows:
 
     batch: pa.RecordBatch
     source: str  # what messages call the table
-    row_name: RowName
+    row_name: RowName  # names a row of the batch in messages, as "line 7"
     # A CSV has no types, so all its cells are text. These are the types that they look like.
     looks_like: Sequence[pa.DataType] | None = None
 
 
-class TableUser(Protocol):
-    """What a reader may ask of whoever wants the table."""
+class TableConsumer(Protocol):
+    """Whoever wants a table's rows. A reader asks it which columns to read."""
 
-    findings: Findings
+    findings: Findings  # where the reader notes counts and warnings
     skips_comments: bool  # whether lines that start with # or % may be comments
     tries_any_separator: bool  # whether --separator is only the first to try
 
@@ -44,17 +44,19 @@ class TableUser(Protocol):
         """Returns the numbers of the columns to read, or raises if the table has none that fit."""
 
     def has_header(self, dialect: Dialect, label: str) -> bool:
-        """Says whether a CSV has the header that the dialect found, if it found one."""
+        """Confirms or rejects the header row that was found in a CSV."""
 
     def fields_of(self, value: Any, where: str) -> dict[str, Any]:
-        """Makes columns of a row that has none, such as a bare list in JSON Lines."""
+        """Names the fields of a row that has no names, such as a bare list in JSON Lines."""
 
 
 @dataclass(frozen=True)
 class Format:
+    """A format of tables: how a file of it is known, and the function that reads it."""
+
     name: str  # as --input-format takes it
-    title: str
-    read: Callable[[OpenFile, TableUser], Iterator[TableRows]]
+    title: str  # for messages
+    read: Callable[[OpenFile, TableConsumer], Iterator[TableRows]]
     suffixes: tuple[str, ...] = ()
     magic: bytes | None = None  # the first bytes of a binary format
-    rows_span_lines: bool = False  # if so, a file may prove not to be divisible at line ends
+    rows_span_lines: bool = False  # whether a row may hold line breaks, as a quoted cell does

@@ -17,6 +17,8 @@ STAND_IN = "\x1f"  # for a separator of several bytes, which neither parser take
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a CSV or TSV is written, with its header and its first rows."""
+
     separator: str
     quoted: bool
     lines: int = 0  # above the first row of data

@@ -67,6 +67,8 @@ class _RowGroup:
 
 
 class ParquetRows:
+    """The `Rows` of some Parquet files, read a row group at a time."""
+
     def __init__(self, paths: Sequence[Location], dim: int | None = None) -> None:
         self._groups: list[_RowGroup] = []
         self.entries: list[Entry] = []

@@ -1,17 +1,22 @@
-"""A token's vector as the mean of several rows, and handing its change back to them.
+"""A token's vector as the mean of several rows, and passing its update on to those rows.
 
-As in fastText, each of a token's rows gets its whole change. A row that many tokens share gets the
-sum of theirs, and each of those was made without knowing of the others. Along a direction of
-stiffness λ, a token of load m has already come a share a = 1 − e^(−m·λ) of the way to its optimum.
-So where S = Σ a over a row's tokens exceeds a limit, the sum would overshoot, and is scaled by
-limit / S.
-A few stiff directions have a λ of their own, and the others share one. As in the merge, a row with
-a share s of the whole load counts as stiffer by κ · s. An attribute's row counts as stiffer still:
-it may say nothing of its tokens, and the sum of their changes would then drown each one's own.
+A token has its own row, and one for each of its features (n-grams and attributes), which other
+tokens share. As in fastText, each of these rows gets the token's whole update. A shared row thus
+gets the sum of many updates that were made without knowing of each other, and would overshoot. So
+it is damped.
 
-A token's own row is only one part of the mean, so it makes up for the rows that do little for it.
-A row that a share p of all tokens have does not set it apart from those, and a crowded one takes
-only a share w of its change. The own row takes 1 + Σ p + max(0, Σ (1 − p)(1 − 2w)) changes.
+A token's load m is the sum of its learning rates, and the stiffness λ is the loss's curvature along
+a direction (see `method.stiffness`). Along that direction, the token has come a fraction a = 1 −
+e^(−m·λ) of the way to its optimum. Where S = Σ a over a row's tokens exceeds a limit, the row's
+summed update is scaled by limit / S. The few stiffest directions each have their own λ, and all
+others have one. As in `method.merge`, a row that bears a fraction s of the whole load counts as
+stiffer by κ · s. An attribute's row counts as stiffer still, since the summed update of a useless
+attribute would swamp those of its tokens.
+
+The token's own row is only one part of the mean, so it makes up for shared rows that do little. If
+a fraction p of all tokens have a row, it does not set the token apart from those. If a row was
+damped to a fraction w, it took little of the update; from w = 1/2 on, it counts as having done its
+part. So the own row's update is multiplied by 1 + Σ p + max(0, Σ (1 − p)(1 − 2w)).
 """
 
 from __future__ import annotations
@@ -31,21 +36,21 @@ from rayvec_workers.threads import Threads
 _LIMIT = 2.0  # an overshoot of more than this would grow from stretch to stretch
 _ATTRIBUTE_STIFFNESS = 0.2
 _AHEAD = 8  # rows that are prefetched
-_REST = DIRECTIONS - 1  # the last stands for all the directions that are not listed
+_OTHERS = DIRECTIONS - 1  # the last stands for all the directions that are not listed
 
 
 class Changes(NamedTuple):
-    """Some tokens' changes."""
+    """The updates of some composed vectors, as compiled code takes them."""
 
     origin: int  # the address of the first one's row
-    measures: Array  # for each: its change along each listed direction, its load, and each a
+    measures: Array  # a line a token: its change along each stiff direction, its load, all its a
     directions: Array  # their rows' addresses
     feedback: float  # κ over the whole load
     first_bucket: int  # the shared rows before it are attributes'
 
 
 class Composer:
-    """For one table. It holds the vectors that it composed last."""
+    """Composes the vectors of one table's tokens, and passes their updates back to its rows."""
 
     def __init__(
         self, features: Features, words: int, rows: int, threads: Threads, attributes: int = 0
@@ -111,7 +116,7 @@ class Composer:
 
         def hand_back(part: int) -> None:
             listed = _by_row(part, len(parts), self._ids, self.features, self._numbers)
-            _hand_back(*listed, changes, target, self._shares)
+            _to_shared_rows(*listed, changes, target, self._shares)
 
         def to_own_rows(at: slice) -> None:
             _to_own_rows(self._ids[at], self._before[at], self.features, target, self._shares)
@@ -126,7 +131,7 @@ class Composer:
 
 @compiled
 def _spread(ids: Array, loads: Array, features: Features, words: int, sums: Array) -> None:
-    """Threads that meet here may lose a little of a load, but never all."""
+    """Adds tokens' loads to their shared rows. Racing threads may drop some, but never all."""
     starts, rows = features
     for k in range(len(ids)):
         for at in range(starts[ids[k]] + 1, starts[ids[k] + 1]):
@@ -161,12 +166,13 @@ def _compose(
         set_sums(own_row, 1, address(sources, first), size, address(weight, 0), 0, 0, stride)
         copy_rows(own_row + 8, own_row, 1, stride)
         first += size
-    _keep(sources, targets, weight)
+    _keep_alive(sources, targets, weight)
 
 
 @compiled
-def _keep(a: Array, b: Array, c: Array) -> int:
-    """Keeps arrays alive: Numba frees one after its last use, and using its address is no use."""
+def _keep_alive(a: Array, b: Array, c: Array) -> int:
+    """Keeps arrays alive: Numba frees one after its last use, and taking its address is not a
+    use."""
     return len(a) + len(b) + len(c)
 
 
@@ -181,14 +187,14 @@ def _measure(
         for column in range(len(change)):
             change[column] = after[column] - change[column]
         own_row[0], line = address(change, 0), address(measures[k], 0)
-        score(address(own_row, 0), 1, address(directions, 0), _REST, line, 0, stride)
-        measures[k, _REST] = loads[k]
+        score(address(own_row, 0), 1, address(directions, 0), _OTHERS, line, 0, stride)
+        measures[k, _OTHERS] = loads[k]
         for i in range(DIRECTIONS):
             x = loads[k] * values[i]
             measures[k, DIRECTIONS + i] = min(
                 x / (np.float32(1) + x / np.float32(2)), np.float32(1)
             )
-    _keep(own_row, own_row, values)
+    _keep_alive(own_row, own_row, values)
 
 
 @compiled
@@ -227,9 +233,11 @@ def _by_row(
 
 
 @compiled
-def _hand_back(
+def _to_shared_rows(
     rows: Array, edges: Array, owners: Array, changes: Changes, table: TableMap, shares: Array
 ) -> None:
+    """Adds to each shared row the damped sum of its tokens' updates, and notes its w in
+    `shares`."""
     stride, measures, limit = table.stride, changes.measures, np.float32(_LIMIT)
     targets = np.zeros(len(rows) + _AHEAD, np.int64)
     for n in range(len(rows)):
@@ -243,28 +251,28 @@ def _hand_back(
         if len(table.frozen) and table.frozen[rows[n]]:
             shares[rows[n], 1] = 0
             continue
-        weights[_REST] = 1
+        weights[_OTHERS] = 1
         if stop - first > limit:  # no token's a exceeds 1
             sums[:] = 0
             for at in range(first, stop):
                 owner = owners[np.uint64(at)]
                 for i in range(2 * DIRECTIONS):
                     sums[i] += measures[owner, i]
-            load, is_attribute = sums[_REST], rows[n] < changes.first_bucket
+            load, is_attribute = sums[_OTHERS], rows[n] < changes.first_bucket
             stiffer = changes.feedback * load + _ATTRIBUTE_STIFFNESS * is_attribute
             added = min(np.float32(stiffer * load), np.float32(stop - first))
             if sums[DIRECTIONS] + added > limit:
-                weights[_REST] = rest = limit / max(limit, sums[DIRECTIONS + _REST] + added)
-                for i in range(_REST):
+                weights[_OTHERS] = rest = limit / max(limit, sums[DIRECTIONS + _OTHERS] + added)
+                for i in range(_OTHERS):
                     weights[i] = (limit / max(limit, sums[DIRECTIONS + i] + added) - rest) * sums[i]
-                add_sums(target, 1, directions, _REST, factors, 0, 4, stride)
-        shares[rows[n], 1] = weights[_REST]
+                add_sums(target, 1, directions, _OTHERS, factors, 0, 4, stride)
+        shares[rows[n], 1] = weights[_OTHERS]
         for at in range(first, stop, _AHEAD):
             size = min(int(stop) - at, _AHEAD)
             for coming in range(at + _AHEAD, at + _AHEAD + size):
                 prefetch_row(sources[np.uint64(coming)], stride)
-            add_sums(target, 1, address(sources, at), size, factors + 4 * _REST, 0, 0, stride)
-    _keep(sources, targets, weights)
+            add_sums(target, 1, address(sources, at), size, factors + 4 * _OTHERS, 0, 0, stride)
+    _keep_alive(sources, targets, weights)
 
 
 @compiled
@@ -287,4 +295,4 @@ def _to_own_rows(
         weight[0] = 1 + common + max(lacking, np.float32(0))
         pair[0], pair[1] = table.origin + table.slots[ids[k]] * stride, address(changes[k], 0)
         add_sums(address(pair, 0), 1, address(pair, 1), 1, address(weight, 0), 0, 0, stride)
-    _keep(pair, pair, weight)
+    _keep_alive(pair, pair, weight)

@@ -75,6 +75,8 @@ class Scratch(NamedTuple):
 
 
 class CpuKernel:
+    """The `Kernel` for CPUs: threads train a batch's pieces on the same rows, without locks."""
+
     row_multiple = VECTOR_FLOATS
 
     def __init__(self, objective: Objective, threads: Threads) -> None:

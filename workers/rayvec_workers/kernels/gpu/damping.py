@@ -51,6 +51,8 @@ def _share_within(ordered: Tensor, first: Tensor, stop: Tensor) -> Tensor:
 
 
 class Damping:
+    """Scales down the updates of rows that many lanes of a wave change at once."""
+
     def __init__(self, model: Model, counts: Array, objective: DeviceObjective) -> None:
         self.model, self.objective, self.device = model, objective, objective.tree.device
         self.hierarchical, device = objective.host.hierarchical, self.device

@@ -1,4 +1,8 @@
-"""A kernel on a torch device: it keeps the tables there, and feeds a batch to it in waves."""
+"""A kernel on a torch device. It keeps the tables there, and feeds a batch to it in waves.
+
+A wave is the tokens of one kernel launch. Many lanes train it at once, each a span of consecutive
+tokens (see `wave.py`).
+"""
 
 from __future__ import annotations
 
@@ -18,21 +22,22 @@ from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Model, Tally
 from rayvec_workers.rows import blocks
 
-_TOKENS_FOR_A_LANE = 1024  # a small corpus gets few lanes, so that an epoch has this many steps
+_TOKENS_FOR_A_LANE = 1024  # the least of the corpus for each lane, so a small one gets few lanes
 _SHORTEST_SPAN = 16
-# The damping is set once a wave, and rows change fastest at first. Later, longer waves spare the
-# host its calls. After so many waves' worth of tokens, a wave is so many times as long.
+# Pairs of (waves trained so far, factor on a wave's length). Waves start short, as the damping is
+# set once a wave and rows change fastest at first. Later, longer waves need fewer launches.
 _LENGTHS = ((24, 4), (8, 2), (0, 1))
-_TOKENS_OF_A_PIECE = 1000  # about, after subsampling
+_TOKENS_OF_A_PIECE = 1000  # roughly, after subsampling
 _WORKING_BYTES, _BYTES_PER_WORD = 2**29, 100
 
 
 @dataclass(frozen=True)
 class Engine:
-    """The arithmetic, and the shape of wave that suits it.
+    """A function that trains a wave, and the number of lanes and their span that suit it.
 
-    train(wave, objective, tables, factors) returns the summed loss and the number of pairs.
-    Once it has run, lanes_held() says how many lanes the device runs at once, if that is limited.
+    train(wave, objective, tables, factors) returns the summed loss and the number of pairs; the
+    factors damp each row's updates. Once it has run, most_lanes() says how many lanes the device
+    runs at once, if that is limited.
     """
 
     train: Callable[
@@ -40,23 +45,24 @@ class Engine:
     ]
     lanes: int
     span: int
-    lanes_held: Callable[[], int] | None = None
-    lengthens: bool = False  # its waves, after the first ones
+    most_lanes: Callable[[], int] | None = None
+    lengthens: bool = False  # whether waves grow as training goes on
 
 
-def reason(error: object) -> str:
+def short_message(error: object) -> str:
     """Returns an error in one short line."""
     return (str(error).strip() or repr(error)).splitlines()[0][:200].rstrip(".!")
 
 
 def open_device(backend: Backend, model: Model) -> torch.device:
+    """Returns the backend's device, unless torch cannot use it or it has too little memory."""
     try:
         device = torch.device(backend.device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UnfitDeviceError(
             f"torch {torch.__version__} cannot use --device {backend.device}: "
-            f"{reason(error)}. Install a build of torch for it and its driver, "
+            f"{short_message(error)}. Install a build of torch for it and its driver, "
             "or pass --device cpu."
         ) from error
     if device.type == "cuda":
@@ -82,6 +88,8 @@ def _memory_explained() -> Iterator[None]:
 
 
 class DeviceKernel:
+    """A `Kernel` that trains copies of the tables on a device, with an `Engine`."""
+
     row_multiple = 4  # rows start on 16 bytes, for vector loads and atomics
 
     def __init__(
@@ -96,7 +104,7 @@ class DeviceKernel:
         self.objective = DeviceObjective.of(objective, device)
         self.damping = Damping(model, counts, self.objective)
         self.in_flight = max(1, min(engine.lanes, int(counts.sum()) // _TOKENS_FOR_A_LANE))
-        self.copier = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.stretch = -(-self.in_flight * engine.span // _TOKENS_OF_A_PIECE)
         self.trained = 0  # tokens
         self.local: Sequence[LocalTable] = []
@@ -116,10 +124,10 @@ class DeviceKernel:
         except RuntimeError as error:  # also an operation that torch lacks on this device
             raise UnfitDeviceError(
                 f"torch {torch.__version__} cannot run the kernels on {self.device}: "
-                f"{reason(error)}. Upgrade torch, or pass --device cpu."
+                f"{short_message(error)}. Upgrade torch, or pass --device cpu."
             ) from error
-        if self.engine.lanes_held:
-            self.in_flight = min(self.in_flight, self.engine.lanes_held())
+        if self.engine.most_lanes:
+            self.in_flight = min(self.in_flight, self.engine.most_lanes())
 
     @_memory_explained()
     def attach(self, tables: Sequence[LocalTable]) -> None:
@@ -133,7 +141,8 @@ class DeviceKernel:
     def _on_device(self, local: LocalTable) -> DeviceTable:
         # A round with no pairs pulls no rows, and masked look-ups still need one to point at.
         rows = local.rows if len(local.rows) else np.zeros((1, local.rows.shape[1]), np.float32)
-        # Adding 0 turns −0 into +0, so frozen rows train on a copy even on the CPU.
+        # Frozen rows must keep their bits, and adding 0 turns −0 into +0. So even on the CPU,
+        # a table with frozen rows is trained on a copy.
         values = torch.from_numpy(rows).to(self.device, copy=local.frozen is not None)
         return DeviceTable(values, torch.from_numpy(local.slots).to(self.device))
 
@@ -142,6 +151,7 @@ class DeviceKernel:
         return self.tables[table].rows[slots].cpu().numpy()
 
     def sync(self, tables: Sequence[int] = TABLES) -> None:
+        """Copies the trained rows from the device back to the host."""
         for local, table in (
             (self.local[table], self.tables[table]) for table in tables if self.local
         ):
@@ -184,13 +194,13 @@ class DeviceKernel:
 
     def _upload(self, array: Array) -> Tensor:
         """Copies to the device: on CUDA in a stream of its own, while the last wave trains."""
-        if self.copier is None:
+        if self.copy_stream is None:
             return torch.tensor(array).to(self.device)
         host = torch.empty(len(array), dtype=getattr(torch, array.dtype.name), pin_memory=True)
         host.numpy()[:] = array
         training = torch.cuda.current_stream(self.device)
-        with torch.cuda.stream(self.copier):
+        with torch.cuda.stream(self.copy_stream):
             copy = host.to(self.device, non_blocking=True)
-        training.wait_stream(self.copier)
+        training.wait_stream(self.copy_stream)
         copy.record_stream(training)
         return copy

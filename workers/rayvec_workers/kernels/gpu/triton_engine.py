@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from rayvec_workers.errors import UnfitDeviceError
-from rayvec_workers.kernels.gpu.device import Engine, reason
+from rayvec_workers.kernels.gpu.device import Engine, short_message
 from rayvec_workers.kernels.gpu.triton_kernel import wave_kernel
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
 from rayvec_workers.method.examples import Objective
@@ -75,7 +75,7 @@ def _explained() -> Iterator[None]:
         cause = error  # a compiler's error quotes the source, once for each function on the way
         while isinstance(cause, triton.CompilationError) and cause.__cause__:
             cause = cause.__cause__
-        said = reason(getattr(cause, "error_message", None) or cause)
+        said = short_message(getattr(cause, "error_message", None) or cause)
         raise UnfitDeviceError(
             f"Triton {triton.__version__} cannot run the kernel: {said}. "
             f"{cure}; or pass --backend torch."
@@ -109,7 +109,7 @@ class _Launcher:
             )
         return losses.sum(), pairs.sum()
 
-    def lanes_held(self) -> int:
+    def most_lanes(self) -> int:
         """Returns the programs of the compiled kernel that the GPU runs at once."""
         if self.device.type != "cuda":  # the interpreter
             return MOST_PROGRAMS
@@ -122,5 +122,5 @@ class _Launcher:
 def engine_for(device: torch.device) -> Engine:
     launcher = _Launcher(device)
     return Engine(
-        launcher.train, MOST_PROGRAMS * H100_SMS, SPAN, launcher.lanes_held, lengthens=True
+        launcher.train, MOST_PROGRAMS * H100_SMS, SPAN, launcher.most_lanes, lengthens=True
     )

@@ -18,7 +18,7 @@ import pyarrow.csv
 from rayvec.input.bytes import FileRange, OpenFile
 from rayvec.input.bytes.decoding import BETWEEN_LINES, MAX_LINE_BYTES, Text, as_string
 from rayvec.input.findings import Findings
-from rayvec.input.tables import Format, TableRows, TableUser
+from rayvec.input.tables import Format, TableConsumer, TableRows
 from rayvec.input.tables.cells import column_type
 from rayvec.input.tables.dialect import (
     STAND_IN,
@@ -36,12 +36,13 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 2**16, 2**23
 Cells = tuple[list[pa.Array], Callable[[int], str]]  # some columns, and what to call a row of them
 
 
-def read_delimited(kind: str, file: OpenFile, user: TableUser) -> Iterator[TableRows]:
+def read_delimited(kind: str, file: OpenFile, consumer: TableConsumer) -> Iterator[TableRows]:
+    """Finds a table's dialect from its first lines, and then yields its rows as text."""
     csv.field_size_limit(MAX_LINE_BYTES)
     options, label = file.options, file.label
-    texts = first = _whole_lines(file.chunks(BETWEEN_LINES), options, user.skips_comments)
+    texts = first = _whole_lines(file.chunks(BETWEEN_LINES), options, consumer.skips_comments)
     if beginning := file.beginning(BETWEEN_LINES):
-        first = _whole_lines(beginning, options, user.skips_comments)
+        first = _whole_lines(beginning, options, consumer.skips_comments)
     head = b""
     while head.count(b"\n") <= _SAMPLE_LINES and (more := next(first, None)):
         head += more
@@ -50,28 +51,28 @@ def read_delimited(kind: str, file: OpenFile, user: TableUser) -> Iterator[Table
         if head.strip() or any(data.strip() for data in texts):
             raise RayvecError(f"{label} starts with {_SAMPLE_LINES} empty lines. Remove them.")
         return
-    separators = separators_to_try(kind, lines, options.separator, user.tries_any_separator)
+    separators = separators_to_try(kind, lines, options.separator, consumer.tries_any_separator)
     candidates = [Dialect(separator, kind != "tsv-unquoted") for separator in separators]
-    sample = Sample(lines, len(lines) < _SAMPLE_LINES, user.named)
+    sample = Sample(lines, len(lines) < _SAMPLE_LINES, consumer.named)
     dialect = sample.best_of(candidates, has_header=not options.no_header)
-    if user.has_header(dialect, label) != dialect.has_header:
+    if consumer.has_header(dialect, label) != dialect.has_header:
         dialect = sample.best_of(candidates, has_header=False)
     if not (isinstance(file, FileRange) and file.span.start):
         *above, data = (head if first is texts else next(texts)).split(b"\n", dialect.lines)
         if len(above) < dialect.lines:
             raise RayvecError(f"The header of {label} does not end within its first part.")
         texts = itertools.chain([data], texts)
-    parser = _CellParser(texts, dialect, label, user.findings, dialect.lines)
-    if not dialect.rows and not user.named:  # there is no row, or the first is broken
+    parser = _CellParser(texts, dialect, label, consumer.findings, dialect.lines)
+    if not dialect.rows and not consumer.named:  # there is no row, or the first is broken
         for _ in parser.cells():
             raise RayvecError(f"Cannot tell the columns of {label} apart. Name one with --column.")
         return
     if dialect.title:
-        user.findings.warn(f"{label}: skipped {shown(dialect.title[0])}, above the header.")
+        consumer.findings.warn(f"{label}: skipped {shown(dialect.title[0])}, above the header.")
 
     columns = itertools.zip_longest(*dialect.rows, [""] * len(dialect.names), fillvalue="")
     schema = pa.schema(zip(dialect.names, map(column_type, columns), strict=False))
-    parser.numbers = user.choose(schema, label)
+    parser.numbers = consumer.choose(schema, label)
     chosen = pa.schema(map(schema.field, parser.numbers))
     for cells, row_name in parser.cells():
         if dialect.separator == STAND_IN:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from rayvec.input.bytes import OpenFile
 from rayvec.input.bytes.decoding import BETWEEN_LINES, Text
-from rayvec.input.tables import Format, TableRows, TableUser
+from rayvec.input.tables import Format, TableConsumer, TableRows
 from rayvec.input.tables.labels import UNCONVERTIBLE, ColumnLabel, find_column
 from rayvec.input.tables.memory import lists_to_arrow
 from rayvec_workers.errors import RayvecError, shown
@@ -25,24 +25,26 @@ _CURE = "Write one whole JSON object on each line, as `jq -c '.[]'` does."
 MAX_ARRAY_BYTES = 2**26
 
 
-def read_json_lines(file: OpenFile, user: TableUser) -> Iterator[TableRows]:
+def read_json_lines(file: OpenFile, consumer: TableConsumer) -> Iterator[TableRows]:
     start, cut = file.head.removeprefix(codecs.BOM_UTF8).lstrip(), BETWEEN_LINES
     if re.match(rb"\[\s*[{[]|\[[ \t]*[\r\n]", start):
         raise RayvecError(f"{file.label} is not JSON Lines, but one array of rows. {_CURE}")
     if start.startswith(b"["):
         cut = replace(cut, reach=MAX_ARRAY_BYTES, cure=_CURE)
     for text in file.chunks(cut):
-        yield from _as_table(list(_records(text, file, user)), text, user)
+        yield from _as_table(list(_records(text, file, consumer)), text, consumer)
 
 
-def _records(text: Text, file: OpenFile, user: TableUser) -> Iterator[dict[str, Any]]:
+def _records(text: Text, file: OpenFile, consumer: TableConsumer) -> Iterator[dict[str, Any]]:
     offset = text.offset
     for number, line in enumerate(text.data.splitlines(keepends=True)):
         if content := line.decode().removeprefix("\ufeff").strip():
             value = _parsed(content, offset, file)
             is_record = isinstance(value, dict)
             yield (
-                value if is_record else user.fields_of(value, f"byte {offset:,} of {file.label}")
+                value
+                if is_record
+                else consumer.fields_of(value, f"byte {offset:,} of {file.label}")
             )
         elif number or not text.offset:  # a later chunk starts with the end of the line before
             file.account.empty_lines += 1
@@ -72,20 +74,22 @@ def _parsed(line: str, offset: int, file: OpenFile) -> Any:
     return json.loads(line.encode("utf-16", "surrogatepass").decode("utf-16", errors))
 
 
-def _as_table(records: list[dict[str, Any]], text: Text, user: TableUser) -> Iterator[TableRows]:
+def _as_table(
+    records: list[dict[str, Any]], text: Text, consumer: TableConsumer
+) -> Iterator[TableRows]:
     """Yields the wanted columns of a chunk's records, unless they have only nulls there."""
-    findings, examples = user.findings, dict[str, Any]()
+    findings, examples = consumer.findings, dict[str, Any]()
     for record in records:
         for name, value in record.items():
             if examples.get(name) in (None, []):
                 examples[name] = value
-    has_named = all(find_column(list(examples), name) is not None for name in user.named)
+    has_named = all(find_column(list(examples), name) is not None for name in consumer.named)
     if all(value is None for value in examples.values()) and (not records or has_named):
         findings.account.null_rows += len(records)
         return
     schema = pa.schema((name, _type_of(value)) for name, value in examples.items())
     try:
-        names = [schema.names[number] for number in user.choose(schema, text.where)]
+        names = [schema.names[number] for number in consumer.choose(schema, text.where)]
     except RayvecError as error:
         if has_named:
             raise

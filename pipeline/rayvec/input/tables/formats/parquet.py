@@ -8,17 +8,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rayvec.input.bytes import OpenFile
-from rayvec.input.tables import Format, TableRows, TableUser
+from rayvec.input.tables import Format, TableConsumer, TableRows
 from rayvec.input.tables.labels import rows_after
 from rayvec_workers.errors import RayvecError
 
 
-def read_parquet_rows(file: OpenFile, user: TableUser) -> Iterator[TableRows]:
+def read_parquet_rows(file: OpenFile, consumer: TableConsumer) -> Iterator[TableRows]:
     try:
         with file.seekable() as (opened, span):
             parquet = pq.ParquetFile(opened, buffer_size=2**22, pre_buffer=False)
             schema, before = parquet.schema_arrow, 0
-            names = [schema.names[number] for number in user.choose(schema, file.label)]
+            names = [schema.names[number] for number in consumer.choose(schema, file.label)]
             for number in range(parquet.num_row_groups):
                 group = parquet.metadata.row_group(number)
                 passed, before = before, before + group.num_rows

@@ -24,7 +24,11 @@ settings.load_profile("quick")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `make test`, a process takes whole files, and one runs all the clusters in turn."""
+    """Under `make test`, a process takes whole files, and one runs all the clusters in turn.
+
+    That takes longest, so it starts first.
+    """
+    items.sort(key=lambda item: item.path.parent.name != "cluster")
     for item in items:
         group = "cluster" if item.path.parent.name == "cluster" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))

@@ -27,6 +27,7 @@ from rayvec import RayvecError
 from rayvec.input.attributes import read_attributes
 from rayvec.input.bytes.compression import zstd
 from rayvec.input.tables.formats import json_lines
+from rayvec.options.sections import InputOptions
 
 E = {"group_by": "session", "order_by": "time", "column": "item"}
 BY_NUMBER = {"group_by": "1", "order_by": "2", "column": "3", "no_header": True}
@@ -386,14 +387,17 @@ def test_emoji_stay_whole_and_words_lose_invisible_characters(tmp_path):
     }
 
 
-def test_a_run_stored_before_splits_as_it_was_trained(tmp_path):
+def test_a_run_stored_before_splits_as_it_was_trained(tmp_path, monkeypatch):
     table, options = (
         pa.table({"t": [f"{SIGMA} {HEART}a"]}),
         {"tokenizer": "words", "lowercase": True},
     )
-    train_inline(table, tmp_path / "run", **options)
+    with monkeypatch.context() as earlier_release:
+        of = InputOptions.of
+        earlier_release.setattr(InputOptions, "of", lambda it: of({**it, "tokenizer_version": 1}))
+        train_inline(table, tmp_path / "run", **options)
     manifest = json.loads((tmp_path / "run/run.json").read_text())
-    del manifest["recipe"]["settings"]["tokenizer_version"]
+    assert manifest["recipe"]["settings"].pop("tokenizer_version") == 1
     (tmp_path / "run/run.json").write_text(json.dumps(manifest))
     old = ["\u03c4\u03b7\u03c3", "\u2764", "\ufe0fa"]
     for vectors in (
@@ -401,7 +405,7 @@ def test_a_run_stored_before_splits_as_it_was_trained(tmp_path):
         train_inline(table, tmp_path / "next", init_from=tmp_path / "run"),
     ):
         assert vectors.tokenize(f"{SIGMA} {HEART}a") == old
-    assert set(old) <= set(vectors)
+        assert set(old) <= set(vectors)
 
 
 def test_vector_files_with_repeated_blank_and_spaced_tokens(tmp_path, recwarn):

@@ -102,6 +102,7 @@ def small(tmp_path_factory):
 NUMBERS = st.sampled_from([-1, 0, 2**31 - 1, -(2**31), 2**16]).map(lambda it: struct.pack("<i", it))
 
 
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 @settings(max_examples=600)
 @given(st.integers(0, 290), st.binary(max_size=4) | NUMBERS, st.sampled_from([0, 1, 4, 4, 10**6]))
 def test_a_damaged_file_gives_only_our_own_error(small, at, inserted, removed):

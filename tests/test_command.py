@@ -190,7 +190,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     subprocess.run([*install, *tmp_path.glob("*.whl")], check=True, capture_output=True)
     settings = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     script = (
-        "import rayvec.config as c, rayvec.report as r, os;"
+        "import rayvec.options.given as c, rayvec.report as r, os;"
         "print(c.shipped_configs()['ptb'], os.listdir(r.__path__[0]))"
     )
     shipped = subprocess.check_output([sys.executable, "-c", script], text=True, **settings)

@@ -192,3 +192,15 @@ def test_a_remark_among_a_tables_rows_that_could_be_an_edge_is_asked_about(tmp_p
     (tmp_path / "a.csv").write_text("source,target\na,b\n# added Monday, by Bob\nb,c\n")
     with pytest.raises(RayvecError, match="may be a comment or a row"):
         read(tmp_path / "a.csv", tmp_path / "out")
+
+
+@pytest.mark.parametrize("separator", ";\t|")
+@pytest.mark.parametrize(
+    ("header", "third"),
+    [("source;target;weight\n", "1,5"), ("", "1,5"), ("source;target;by\n", "Lee, A")],
+)
+def test_a_comma_in_every_row_does_not_make_it_the_separator(tmp_path, header, third, separator):
+    text = header + f"a;b;{third}\nb;c;{third}\nc;a;{third}\n"
+    (tmp_path / "a.csv").write_text(text.replace(";", separator))
+    corpus = prepare(tmp_path / "a.csv", tmp_path / "corpus", edges=True)
+    assert sorted(corpus.tokens().to_pylist()) == ["a", "b", "c"]

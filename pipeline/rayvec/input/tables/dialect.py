@@ -13,6 +13,7 @@ from typing import Any
 from rayvec.input.tables.labels import find_column
 
 STAND_IN = "\x1f"  # for a separator of several bytes, which neither parser takes
+_DECIMAL_CELL = re.compile(r"[;\t|] *-?\d+,\d+")
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,21 @@ class Sample:
     named: Sequence[str]  # columns that the header should have
 
     def best_of(self, dialects: Sequence[Dialect], has_header: bool) -> Dialect:
-        """Returns the dialect that finds the named columns, or else the first with regular rows."""
+        """Returns the dialect that finds the named columns, or else the first with regular rows.
 
-        def merit(dialect: Dialect) -> tuple[int, bool]:
+        Commas within cells can make regular rows too. They lose if they are all decimal commas, or
+        if they leave the header over as a title.
+        """
+        are_decimal = not any("," in _DECIMAL_CELL.sub("", line) for line in self.lines)
+
+        def merit(dialect: Dialect) -> tuple[int, bool, bool]:
             is_regular = len(dialect.names) > 1 and dialect.regularity > 0.9
-            return _count_among(dialect.names, self.named), is_regular
+            is_doubtful = dialect.title or (are_decimal and dialect.separator == ",")
+            return (
+                _count_among(dialect.names, self.named),
+                is_regular,
+                is_regular and not is_doubtful,
+            )
 
         return max((self._read(dialect, has_header) for dialect in dialects), key=merit)
 

@@ -11,9 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.product
 	$(VENV)/bin/rayvec demo
 
-# Three processes fill two cores, as the tests of clusters mostly wait.
 test: $(VENV)/.development
-	$(VENV)/bin/python -m pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder -m 'not slow'
+	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m 'not slow'
 
 test-slow: $(VENV)/.development
 	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup -m slow

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rayvec.corpus.prepare import Preparer
+from rayvec.input.attributes.table import AttributeTable
 from rayvec.input.reader import PART_BYTES
 from rayvec.input.sources import source_of
 from rayvec.jobs.train import run_training
@@ -124,6 +125,17 @@ def prepare(source, folder, part_bytes=PART_BYTES, runtime=None, **options):
     options = InputOptions(**{"min_count": 1, **options})
     preparer = Preparer(Location.of(folder), options, runtime or Inline(), part_bytes=part_bytes)
     return preparer.prepare(source_of(source))
+
+
+def attributes_in(path, vocabulary=None, **options):
+    """Each token's attributes, by the key that is given or that matches the vocabulary."""
+    table = AttributeTable.read(make_config({"attributes": str(path), **options}))
+    found = table.keyed(table.key_for(pa.array(vocabulary or [], pa.large_string())))
+    names, (starts, rows) = found.names.to_pylist(), found.of_tokens
+    return {
+        token: [names[at] for at in rows[starts[number] : starts[number + 1]]]
+        for number, token in enumerate(found.tokens.to_pylist())
+    }
 
 
 def lines_of(corpus):

@@ -11,10 +11,8 @@ from collections import Counter
 import grimp
 import pyarrow as pa
 
-from helpers import ROOT, counts_of, prepare
-from rayvec.input.attributes import read_attributes
+from helpers import ROOT, attributes_in, counts_of, prepare
 from rayvec.input.tables import formats
-from rayvec.options.sections import InputOptions
 from rayvec_workers import compiled
 
 SOURCE = [*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("workers/**/*.py")]
@@ -104,6 +102,6 @@ def test_a_new_format_is_one_file_that_serves_every_kind_of_input(tmp_path, monk
             ("edges", {"edges": True}, {"x", "y", "p q", "r"}),
         ):
             assert set(counts_of(prepare(file, tmp_path / name, **options))) == expected
-        assert read_attributes(str(file), InputOptions()).names.to_pylist() == ["b=p q", "b=r"]
+        assert attributes_in(file, ["x"]) == {"x": ["b=p q", "b=r"], "y": ["b=r"]}
     finally:
         formats.table_formats.cache_clear()

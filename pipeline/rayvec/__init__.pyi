@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
 from rayvec.vectors.model import Vectors, load
@@ -19,10 +20,11 @@ def train(
     *,
     config: PathLike | None = None,
     on_epoch: Callable[[dict[str, Any], Vectors], object] | None = None,
-    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = "auto",
+    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted", "adjacency"] = "auto",
     column: str | int | None = None,
-    group_by: str | int | None = None,
+    group_by: str | int | Sequence[str | int] | None = None,
     order_by: str | int | None = None,
+    session_gap: str | float | timedelta | None = None,
     encoding: str = "utf-8",
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict",
     tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = "whitespace",
@@ -38,6 +40,8 @@ def train(
     null_values: str | Sequence[str] | None = None,
     time_format: str | None = None,
     edges: bool = False,
+    edge_columns: str | Sequence[str | int] | None = None,
+    bipartite: bool | None = None,
     weight: str | int | None = None,
     directed: bool = False,
     walks: int = 40,
@@ -59,9 +63,11 @@ def train(
     seed: int = 0,
     context: Literal["both", "before"] = "both",
     holdout: int = 0,
+    repeats: bool = False,
     subwords: str | tuple[int, int] | None = None,
     buckets: int = 2000000,
     attributes: PathLike | None = None,
+    attribute_key: str | int | None = None,
     init_from: PathLike | None = None,
     freeze: bool = False,
     count_decay: float = 1.0,
@@ -93,9 +99,11 @@ def train(
 
     Options:
         input_format: format of the files; auto goes by extension, else text
-        column: column of text, lists or events (default: the only one that fits)
-        group_by: column that groups event rows into sessions
+        column: column of text, lists or events; a.b is a field (default: the only one that fits)
+        group_by: column that groups event rows into sessions; repeatable
         order_by: column that orders a session's events (default: the input's order)
+        session_gap: a pause in `order_by` that ends a session, as in 30m; or a number in its own
+            unit
         encoding: encoding of text files without a byte-order mark
         encoding_errors: what to do with bytes that do not decode
         tokenizer: 'words' also splits off punctuation
@@ -112,7 +120,9 @@ def train(
             like)
         time_format: how `order_by` writes times, as for strptime
         edges: each row is an edge of a graph: train on random walks
-        weight: column of the edges' weights; in plain text, 3
+        edge_columns: the two columns of an edge's ends, as A,B, by name or position
+        bipartite: the two ends are different kinds of thing, and a node is COLUMN:id
+        weight: column of the edges' weights, by name or position
         directed: walk an edge only from its first node to its second
         walks: walks from each node; unless it is given, those that end early are made up for
         walk_length: nodes in a walk
@@ -134,10 +144,11 @@ def train(
         context: take the window from both sides of a token, or only from before it
         holdout: keep an item of each of up to so many sessions out of training, to fit and score
             recommendations on
+        repeats: items of a history may come next, as groceries and songs do
         subwords: lengths of character n-grams, as in 3-6, which give unseen words a vector
         buckets: rows that the n-grams are hashed into
-        attributes: table of tokens, in its first column, and their attributes, such as brand and
-            tags
+        attributes: table of tokens and their attributes, such as brand and tags
+        attribute_key: that table's column of tokens (default: the one that matches the input's)
         init_from: model to continue from
         freeze: train only the new tokens
         count_decay: factor on the old counts; tokens that fall below `min_count` retire
@@ -165,10 +176,11 @@ def tune(
     output: PathLike | None = None,
     *,
     config: PathLike | None = None,
-    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = "auto",
+    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted", "adjacency"] = "auto",
     column: str | int | None = None,
-    group_by: str | int | None = None,
+    group_by: str | int | Sequence[str | int] | None = None,
     order_by: str | int | None = None,
+    session_gap: str | float | timedelta | None = None,
     encoding: str = "utf-8",
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict",
     tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = "whitespace",
@@ -184,6 +196,8 @@ def tune(
     null_values: str | Sequence[str] | None = None,
     time_format: str | None = None,
     edges: bool = False,
+    edge_columns: str | Sequence[str | int] | None = None,
+    bipartite: bool | None = None,
     weight: str | int | None = None,
     directed: bool = False,
     walks: int = 40,
@@ -205,9 +219,11 @@ def tune(
     seed: int = 0,
     context: Literal["both", "before"] = "both",
     holdout: int = 0,
+    repeats: bool = False,
     subwords: str | tuple[int, int] | None = None,
     buckets: int = 2000000,
     attributes: PathLike | None = None,
+    attribute_key: str | int | None = None,
     eval: PathLike | Sequence[PathLike] = (),
     address: str | None = None,
     trainers: int | None = None,
@@ -235,9 +251,11 @@ def tune(
 
     Options:
         input_format: format of the files; auto goes by extension, else text
-        column: column of text, lists or events (default: the only one that fits)
-        group_by: column that groups event rows into sessions
+        column: column of text, lists or events; a.b is a field (default: the only one that fits)
+        group_by: column that groups event rows into sessions; repeatable
         order_by: column that orders a session's events (default: the input's order)
+        session_gap: a pause in `order_by` that ends a session, as in 30m; or a number in its own
+            unit
         encoding: encoding of text files without a byte-order mark
         encoding_errors: what to do with bytes that do not decode
         tokenizer: 'words' also splits off punctuation
@@ -254,7 +272,9 @@ def tune(
             like)
         time_format: how `order_by` writes times, as for strptime
         edges: each row is an edge of a graph: train on random walks
-        weight: column of the edges' weights; in plain text, 3
+        edge_columns: the two columns of an edge's ends, as A,B, by name or position
+        bipartite: the two ends are different kinds of thing, and a node is COLUMN:id
+        weight: column of the edges' weights, by name or position
         directed: walk an edge only from its first node to its second
         walks: walks from each node; unless it is given, those that end early are made up for
         walk_length: nodes in a walk
@@ -276,10 +296,11 @@ def tune(
         context: take the window from both sides of a token, or only from before it
         holdout: keep an item of each of up to so many sessions out of training, to fit and score
             recommendations on
+        repeats: items of a history may come next, as groceries and songs do
         subwords: lengths of character n-grams, as in 3-6, which give unseen words a vector
         buckets: rows that the n-grams are hashed into
-        attributes: table of tokens, in its first column, and their attributes, such as brand and
-            tags
+        attributes: table of tokens and their attributes, such as brand and tags
+        attribute_key: that table's column of tokens (default: the one that matches the input's)
         eval: analogy, similarity or session file to score after each epoch; repeatable
         address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this
             process (default: RAY_ADDRESS, a running cluster, else by the job's size)
@@ -304,10 +325,11 @@ def prepare(
     output: PathLike,
     *,
     config: PathLike | None = None,
-    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = "auto",
+    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted", "adjacency"] = "auto",
     column: str | int | None = None,
-    group_by: str | int | None = None,
+    group_by: str | int | Sequence[str | int] | None = None,
     order_by: str | int | None = None,
+    session_gap: str | float | timedelta | None = None,
     encoding: str = "utf-8",
     encoding_errors: Literal["strict", "replace", "ignore"] = "strict",
     tokenizer: Literal["whitespace", "words"] | Callable[[str], Iterable[str]] = "whitespace",
@@ -323,6 +345,8 @@ def prepare(
     null_values: str | Sequence[str] | None = None,
     time_format: str | None = None,
     edges: bool = False,
+    edge_columns: str | Sequence[str | int] | None = None,
+    bipartite: bool | None = None,
     weight: str | int | None = None,
     directed: bool = False,
     walks: int = 40,
@@ -339,9 +363,11 @@ def prepare(
 
     Options:
         input_format: format of the files; auto goes by extension, else text
-        column: column of text, lists or events (default: the only one that fits)
-        group_by: column that groups event rows into sessions
+        column: column of text, lists or events; a.b is a field (default: the only one that fits)
+        group_by: column that groups event rows into sessions; repeatable
         order_by: column that orders a session's events (default: the input's order)
+        session_gap: a pause in `order_by` that ends a session, as in 30m; or a number in its own
+            unit
         encoding: encoding of text files without a byte-order mark
         encoding_errors: what to do with bytes that do not decode
         tokenizer: 'words' also splits off punctuation
@@ -358,7 +384,9 @@ def prepare(
             like)
         time_format: how `order_by` writes times, as for strptime
         edges: each row is an edge of a graph: train on random walks
-        weight: column of the edges' weights; in plain text, 3
+        edge_columns: the two columns of an edge's ends, as A,B, by name or position
+        bipartite: the two ends are different kinds of thing, and a node is COLUMN:id
+        weight: column of the edges' weights, by name or position
         directed: walk an edge only from its first node to its second
         walks: walks from each node; unless it is given, those that end early are made up for
         walk_length: nodes in a walk

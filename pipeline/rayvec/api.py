@@ -17,8 +17,9 @@ from rayvec.jobs.train import run_training
 from rayvec.model.loading import open_model
 from rayvec.model.trained import TrainedModel
 from rayvec.options.given import Given
+from rayvec.options.groups import COMMAND_OPTIONS
 from rayvec.options.keywords import speaking_of_keywords
-from rayvec.options.sections import COMMAND_OPTIONS, InputOptions
+from rayvec.options.sections import InputOptions
 from rayvec.options.signatures import stub_of, with_option_signature
 from rayvec.store.runs import Run
 from rayvec.tuning.job import run_tuning

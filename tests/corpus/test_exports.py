@@ -22,9 +22,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rayvec
-from helpers import command, counts_of, lines_of, make_config, prepare, train_inline
+from helpers import attributes_in, command, counts_of, lines_of, make_config, prepare, train_inline
 from rayvec import RayvecError
-from rayvec.input.attributes import read_attributes
 from rayvec.input.bytes.compression import zstd
 from rayvec.input.tables.formats import json_lines
 from rayvec.options.sections import InputOptions
@@ -357,12 +356,8 @@ def test_standard_input_and_held_out_sessions_take_the_options(tmp_path):
     ],
 )
 def test_respellings_of_attributes(files, tmp_path):
-    found = read_attributes(str(write(tmp_path, files)), make_config({}).input)
-    assert (found.tokens.to_pylist(), found.names.to_pylist()) == (
-        ["1", "2", "3"],
-        ["tags=a", "tags=b"],
-    )
-    assert [it.tolist() for it in found.of_tokens] == [[0, 2, 2, 3], [0, 1, 1]]
+    found = attributes_in(write(tmp_path, files), ["1", "2", "3"])
+    assert list(found.items()) == [("1", ["tags=a", "tags=b"]), ("2", []), ("3", ["tags=b"])]
 
 
 FLAG, SCIENTIST, HEART = (

@@ -183,7 +183,11 @@ def test_the_baselines_match_brute_force(tmp_path, monkeypatch, held):
     rng = np.random.default_rng(0)
     sessions = [(rng.zipf(1.2, rng.integers(1, 9)) % 900).tolist() for _ in range(1500)]
     corpus = prepare(sessions, tmp_path)
-    holdout, lines, tokens = Holdout.of(corpus, held), lines_of(corpus), corpus.tokens()
+    holdout, lines, tokens = (
+        Holdout.of(corpus, ModelOptions(holdout=held)),
+        lines_of(corpus),
+        corpus.tokens(),
+    )
     assert len(corpus.files) > 2 and len(holdout) == held
     for session in np.split(tokens.take(holdout.items).to_numpy(), holdout.starts[1:])[:-1]:
         lines[lines.index(session.tolist())].pop()
@@ -250,7 +254,7 @@ def test_the_interval_is_wilsons_and_the_verdict_knows_chance():
 
 def test_held_out_items_never_reach_a_trainer(tmp_path):
     corpus = prepare([[0, 1, 2 + n] for n in range(3000)], tmp_path)
-    holdout = Holdout.of(corpus, 1000)
+    holdout = Holdout.of(corpus, ModelOptions(holdout=1000))
     held = set(Cases.of(holdout.items, holdout.starts).targets.tolist())
     stream = Stream(corpus, ModelOptions(sample=0, epochs=2), 0, Inline(), Flow(), holdout)
     (share,) = stream.take([range(2 * corpus.pieces)])

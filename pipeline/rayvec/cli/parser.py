@@ -10,11 +10,38 @@ from typing import Any, NoReturn
 
 from rayvec import __version__
 from rayvec.options.given import OPTIONS, Given, shipped_configs
+from rayvec.options.groups import COMMAND_OPTIONS, NAMING_OPTIONS, SWITCHES
 from rayvec.options.keywords import GENSIM
-from rayvec.options.sections import COMMAND_OPTIONS, SECTIONS, flag
-from rayvec_workers.errors import RayvecError, shown
+from rayvec.options.sections import SECTIONS, flag, opposite_flag
+from rayvec_workers.errors import RayvecError, shown, warn
 
 MODEL_HELP = "a run's folder, or a word2vec, fastText, Parquet or safetensors file"
+_NAMING = ["config", *NAMING_OPTIONS]
+
+
+def _check_once(action: argparse.Action, parsed: argparse.Namespace, value: Any) -> None:
+    """Refuses a second column or file, as both may be meant. A second setting wins, with a
+    warning."""
+    first = vars(parsed).setdefault("first_values", {}).setdefault(action.dest, value)
+    if first != value and action.option_strings:
+        twice = f"{action.option_strings[0]} is given twice, as {shown(first)} and {shown(value)}"
+        if action.dest in _NAMING:
+            raise RayvecError(f"{twice}, and takes one value. Give it once.")
+        warn(f"{twice}. The last counts.")
+
+
+class _Store(argparse.Action):
+    def __call__(self, _: Any, parsed: Any, value: Any, option_string: Any = None) -> None:
+        _check_once(self, parsed, value)
+        setattr(parsed, self.dest, value)
+
+
+class _Switch(argparse.Action):
+    """A flag and its opposite."""
+
+    def __call__(self, _: Any, parsed: Any, value: Any, option_string: Any = None) -> None:
+        _check_once(self, parsed, is_on := option_string == self.option_strings[0])
+        setattr(parsed, self.dest, is_on)
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,6 +50,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(allow_abbrev=False, **settings)
+        self.register("action", None, _Store)
 
     def error(self, message: str) -> NoReturn:
         raise RayvecError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
@@ -39,23 +67,20 @@ def _add_options(parser: Any, names: Iterable[str]) -> None:
     for name in names:
         field = OPTIONS[name]
         described = (field.description or "").replace("%", "%%")
-        if field.default not in (None, (), {}) and field.annotation is not bool:
+        if field.default not in (None, (), {}) and name not in SWITCHES:
             described += f" (default: {field.default})"
         settings: dict[str, Any] = {"default": argparse.SUPPRESS, "help": described}
-        if field.annotation is bool:
-            settings["action"] = (
-                "store_true" if name[:3] == "no_" else argparse.BooleanOptionalAction
-            )
-        elif field.default == ():
-            settings |= {"action": "append", "metavar": "PATH"}
+        flags = [flag(name)]
+        if name in SWITCHES:
+            flags.append(opposite_flag(name))
+            settings |= {"action": _Switch, "nargs": 0}
+        elif field.default == () or name == "group_by":
+            settings |= {"action": "append", "metavar": "COLUMN" if name == "group_by" else "PATH"}
         elif len(choices := _choices(field.annotation)) > 1:
             settings["metavar"] = "{" + ",".join(choices) + "}"
         else:
             settings["metavar"] = name.rpartition("_")[2].upper()
-        parser.add_argument(flag(name), **settings)
-        if settings.get("action") == "store_true":  # argparse would spell its opposite --no-no-
-            opposite: dict[str, Any] = {"action": "store_false", "help": f"undo {flag(name)}"}
-            parser.add_argument(flag(name[3:]), dest=name, **settings | opposite)
+        parser.add_argument(*flags, **settings)
 
 
 def _count(text: str) -> int:
@@ -139,6 +164,7 @@ def make_parser() -> Parser:
     )
     recommend = verb("recommend", "what comes next after a history, oldest first", model=True)
     recommend.add_argument("tokens", metavar="TOKEN", nargs="*")
+    _add_options(recommend, ["repeats"])
     for command in (neighbors, recommend):
         command.add_argument(
             "--all", action="store_true", help="write the answers for every token to --output"

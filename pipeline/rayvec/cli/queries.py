@@ -36,15 +36,18 @@ def _check_tokens_or_all(parsed: argparse.Namespace) -> None:
 def run_recommend(parsed: argparse.Namespace) -> None:
     _check_tokens_or_all(parsed)
     model = open_model(Location.of(parsed.model))
+    repeats = getattr(parsed, "repeats", bool(model.spec and model.spec.model.repeats))
     if parsed.all:
         with showing_progress() as progress:
-            return export_recommendations(model, Location.of(parsed.output), parsed.topn, progress)
+            return export_recommendations(
+                model, Location.of(parsed.output), parsed.topn, repeats, progress
+            )
     rows = (index := TokenIndex(model.tokens, model.input_options)).find(parsed.tokens)
     if rows.max() < 0:
         raise index.unknown(parsed.tokens[0])
     if unknown := [shown(token) for token, row in zip(parsed.tokens, rows, strict=True) if row < 0]:
         warn(f"Passed over what is not in the vocabulary: {', '.join(unknown)}.")
-    answers = Vectors(model).recommend(parsed.tokens, parsed.topn)
+    answers = Vectors(model).recommend(parsed.tokens, parsed.topn, repeats=repeats)
     if parsed.json:
         print(json.dumps(_as_json(answers, "score")))
     else:

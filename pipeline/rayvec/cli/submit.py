@@ -21,8 +21,9 @@ import rayvec
 import rayvec_workers
 from rayvec.cli.parser import given_by, parse
 from rayvec.options.given import PATH_OPTIONS, UNSETTABLE, shipped_configs
+from rayvec.options.groups import WALK_OPTIONS
 from rayvec.options.resolving import resolve
-from rayvec.options.sections import flag
+from rayvec.options.sections import flag, opposite_flag
 from rayvec_workers.errors import RayvecError, printable, shown
 from rayvec_workers.storage.location import Location
 
@@ -53,8 +54,10 @@ def job_arguments(arguments: list[str]) -> list[str]:
     if "-" in parsed.input:
         raise RayvecError("A job has no standard input. Save it to a file that the cluster sees.")
     given = given_by(parsed)
-    if not given.values.get("init_from"):  # whose options are known only where the job runs
-        resolve(given)
+    # The options of an old model or a prepared corpus are known only where the job runs.
+    if not given.values.get("init_from"):
+        is_walked = parsed.input[1:] == [] and given.values.keys() & {*WALK_OPTIONS}
+        resolve(given, lent={"edges": True} if is_walked else {})
     words = [parsed.verb, *(Location.of(path).uri for path in parsed.input)]
     words += [f"--config={given.shipped}"] if given.shipped else []
     for name, value in sorted((given.flags if given.shipped else given.values).items()):
@@ -66,7 +69,7 @@ def _as_flags(name: str, value: Any) -> list[str]:
     if value is None:
         return [f"{flag(name)}=none"] if name in UNSETTABLE else []
     if isinstance(value, bool):
-        return [flag(name if value else name[3:] if name.startswith("no_") else f"no_{name}")]
+        return [flag(name) if value else opposite_flag(name)]
     if isinstance(value, dict):
         return [f"{flag(name)}={','.join(f'{k}={v}' for k, v in value.items())}"] if value else []
     values = value if isinstance(value, tuple) else [value]
@@ -79,7 +82,10 @@ def _variables(pairs: list[str]) -> dict[str, str]:
     for pair in pairs:
         if not re.match(r"[^=\0]+=", pair):
             raise RayvecError(f"--env takes NAME=VALUE, not {shown(pair)}.")
-    return dict(pair.split("=", 1) for pair in pairs)
+    variables = dict(pair.split("=", 1) for pair in pairs)
+    if len(variables) < len(set(pairs)):
+        raise RayvecError("--env gives one variable two values. Keep one.")
+    return variables
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from rayvec.store.pieces import Draft
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec.store.runs import PHRASES
 from rayvec.store.token_columns import TEXT, positions, text_bytes
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 
 
@@ -58,6 +58,11 @@ def extend(
         if joins:
             write_phrases(preparer.folder / PHRASES, phrases)
         tokens, old_rows = _union(draft.counts["token"].combine_chunks(), old_tokens)
+        if options.bipartite and not (old_rows < len(draft.counts)).any():
+            raise RayvecError(
+                f"The old model has nodes such as {shown(old_tokens[0].as_py())}, and the input "
+                f"none of them, but {shown(tokens[0].as_py())}. Give its columns the same names."
+            )
         counts = np.pad(draft.counts["count"].to_numpy(), (0, len(tokens) - len(draft.counts)))
         counts[old_rows] += old["count"].to_numpy()
         kept = counts >= options.min_count

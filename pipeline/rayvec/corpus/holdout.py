@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rayvec.corpus.seen import SeenSessions, token_hashes
+from rayvec.options.sections import ModelOptions
 from rayvec.store.pieces import Pieces
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec_workers.method.generator import HOLDOUT, derive, permutation
@@ -21,7 +22,7 @@ _MOST = 0.1  # of their sessions
 @dataclass(frozen=True)
 class Holdout:
     """Session i is items[starts[i]] to items[starts[i + 1]]. It ends with the item that is held
-    out, which it has only once."""
+    out, which it has only once unless the run has --repeats."""
 
     items: Array = field(default_factory=lambda: np.empty(0, np.int32))
     starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
@@ -31,14 +32,13 @@ class Holdout:
         return len(self.starts) - 1
 
     @classmethod
-    def of(
-        cls, corpus: Corpus, count: int, unordered: bool = False, seen: SeenSessions | None = None
-    ) -> Holdout:
-        """Returns up to `count` sessions. They follow from the corpus alone, so that runs compare.
+    def of(cls, corpus: Corpus, model: ModelOptions, seen: SeenSessions | None = None) -> Holdout:
+        """Returns up to --holdout sessions. No seed has a part in that, so that runs compare.
 
-        A session gives up its last item, and an `unordered` one an item at random. Sessions whose
+        A session gives up its last item, and an unordered one an item at random. Sessions whose
         end an earlier model has `seen` are passed over.
         """
+        count, unordered = model.holdout, model.is_unordered
         files = corpus.files[: _FILES if count else 0]
         hashes = token_hashes(corpus.tokens()) if files and seen else np.empty(0, np.uint64)
         sessions, places, left = list[Array](), {}, sum(file.pieces for file in files)
@@ -58,8 +58,9 @@ class Holdout:
                     _any_item(items, derive(HOLDOUT, number, line)) if unordered else len(items) - 1
                 )
                 known = items[items < corpus.words]
-                if len(known) > 1 and np.count_nonzero(known == items[at]) == 1:
-                    others = known[known != items[at]]
+                same = np.flatnonzero(known == items[at]) if len(known) > 1 else known[:0]
+                if len(same) == 1 or (len(same) and model.repeats):
+                    others = np.delete(known, same[-1])
                     sessions.append(np.append(np.sort(others) if unordered else others, items[at]))
                     held.append(start + at)
             places[file.name] = np.array(held, np.int64)

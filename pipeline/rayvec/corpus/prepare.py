@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from rayvec.corpus.phrases import learn_phrases, renumber
 from rayvec.corpus.spool import Spool
 from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
 from rayvec.corpus.word_ids import RARE, ids_in, look_up
+from rayvec.input.findings import Findings
 from rayvec.input.reader import PART_BYTES
 from rayvec.input.sources import Source, StandardInput
 from rayvec.options.sections import InputOptions
@@ -45,6 +46,7 @@ class Preparer:
     part_bytes: int = PART_BYTES
     token_copies: float = 0  # of the vocabulary, that the driver will hold after preparing
     seed: int = 0  # of walks
+    findings: Findings = field(default_factory=Findings)  # of the input, once it is spooled
 
     def prepare(self, source: Source) -> Corpus:
         """Counts the source, finds its phrases and encodes it."""
@@ -52,7 +54,11 @@ class Preparer:
         with self.scratch() as scratch:
             placed, account = self.spool(source, scratch)
             if options.edges or options.phrases:
-                draft = (self._walk if options.edges else self._phrased)(placed, account, scratch)
+                draft = (
+                    self._walk(placed, scratch)
+                    if options.edges
+                    else self._phrased(placed, account, scratch)
+                )
                 return self.finish(source, account, draft, options.min_count)
 
             def check(words: int, text_bytes: int) -> None:
@@ -93,7 +99,7 @@ class Preparer:
         The draft's counts are those after the joins, which its files have yet to go through.
         """
         if self.options.edges:
-            return self._walk(placed, account, scratch), []
+            return self._walk(placed, scratch), []
         names = unjoined = words()
         joins: list[Joins] = []
         if phrases:
@@ -130,7 +136,8 @@ class Preparer:
             self.options = replace(self.options, keeps_decimals=True)
             (scratch / "spool").remove()
             return self.spool(source, scratch)
-        findings, account = spooled.findings, spooled.findings.account
+        self.findings = findings = spooled.findings
+        account = findings.account
         placed, account.lines = place_chunks(spooled.chunks)
         account.empty_lines -= account.lines
         if not placed:
@@ -172,11 +179,13 @@ class Preparer:
         write_phrases(self.folder / PHRASES, phrases)
         return found
 
-    def _walk(self, placed: Sequence[Placed], account: Account, scratch: Location) -> Draft:
+    def _walk(self, placed: Sequence[Placed], scratch: Location) -> Draft:
         from rayvec.corpus.walks import walk_edges  # it loads the compiler
 
         chunks, options = [one.chunk for one in placed], self.options
-        return walk_edges(chunks, options, self.seed, account, scratch, self.runtime, self.progress)
+        return walk_edges(
+            chunks, options, self.seed, self.findings, scratch, self.runtime, self.progress
+        )
 
     def finish(
         self,

@@ -26,6 +26,7 @@ from rayvec.corpus.buckets import (
 )
 from rayvec.input.findings import Findings
 from rayvec.input.meaning.base import InputBatch, Meaning
+from rayvec.input.meaning.events import gap_length
 from rayvec.input.meaning.tokens import Words, count_unsegmented, tokenize
 from rayvec.input.reader import PART_BYTES, Part, Reader, UnsplittableError, meaning_of, plan_parts
 from rayvec.input.sources import MemoryTable, PythonLists, RayDataset, Source, StandardInput
@@ -49,6 +50,7 @@ class Chunk:
     first_break: int
     last_break: int
     weights: int = 0
+    has_lone_nodes: bool = False  # in place of edges
 
     @property
     def holds_integers(self) -> bool:
@@ -109,7 +111,7 @@ class Spool:
                 spooled.add(runtime.map(_spool, blocks, self, Reader.read_block))
             case _:
                 spooled.add(self._read_files(source.entries, runtime))
-        replace(meaning_of(self.options), findings=spooled.findings).check_columns_agree()
+        replace(meaning_of(self.options), findings=spooled.findings).check_parts_agree()
         self.group_events(spooled, runtime)
         return spooled
 
@@ -166,7 +168,9 @@ def _alike(batches: Iterable[InputBatch]) -> Iterator[list[InputBatch]]:
     """Gathers consecutive batches of one kind, up to about `FLUSH_BYTES`."""
 
     def kind(batch: InputBatch) -> object:
-        return (batch.from_text, batch.values.type) if isinstance(batch, Words) else batch.schema
+        if isinstance(batch, Words):
+            return batch.from_text, batch.values.type, batch.are_lone_nodes
+        return batch.schema
 
     for _, group in itertools.groupby(batches, kind):
         held, size = [], 0
@@ -206,7 +210,9 @@ def _write_chunk(
 
     dictionary = path.write_with(fill, durable=False)
     first, last = (int(breaks[0]), int(breaks[-1])) if len(breaks) else (0, 0)
-    return Chunk(dictionary, len(tokens.ids), len(breaks), first, last, len(weights))
+    return Chunk(
+        dictionary, len(tokens.ids), len(breaks), first, last, len(weights), runs[0].are_lone_nodes
+    )
 
 
 def _read_sessions(reader: Reader, segments: Sequence[Segment]) -> Iterator[Words]:
@@ -226,10 +232,17 @@ def group_sessions(tables: list[pa.Table], meaning: Meaning) -> Iterator[Words]:
     session = rank.take(keys.indices.to_numpy())
     order = np.lexsort([events["order"].to_numpy(), session] if options.order_by else [session])
     items = events["item"].combine_chunks().take(order)
-    sizes = np.bincount(session)
-    largest = (int(sizes.max()), keys.dictionary[by_key[sizes.argmax()].as_py()].as_py())
+    is_first = np.diff(session := session[order], prepend=-1) != 0
+    if options.session_gap:
+        times = events["order"].to_numpy()[order]
+        pauses = np.diff(times.view(np.int64) if times.dtype.kind == "M" else times)
+        is_first[1:] |= pauses >= gap_length(options.session_gap)
+    starts = np.flatnonzero(is_first)
+    sizes = np.diff(starts, append=len(items))
+    key = keys.dictionary[by_key[session[starts[sizes.argmax()]]].as_py()].as_py()
+    largest = (int(sizes.max()), key.replace("\0", ", "))
     meaning.findings.add(Findings(sessions=len(sizes), events=len(items), largest=largest))
-    yield Words(items, np.cumsum(sizes), from_text=False)
+    yield Words(items, starts + sizes, from_text=False)
 
 
 def _joined(tables: list[pa.Table], options: InputOptions) -> pa.Table:

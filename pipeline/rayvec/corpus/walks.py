@@ -7,17 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayvec.corpus.driver_memory import check_graph_memory
 from rayvec.corpus.spool import Chunk
 from rayvec.corpus.vocabulary import Counted, count_vocabulary
+from rayvec.input.findings import Findings, TwoKinds
 from rayvec.options.sections import InputOptions
 from rayvec.progress import Progress, counted, size
 from rayvec.runtime import Runtime
-from rayvec.store.account import Account, GraphAccount
+from rayvec.store.account import GraphAccount
 from rayvec.store.pieces import PIECE_TOKENS, Draft, EncodedFile, Pieces, file_tokens
+from rayvec.store.token_columns import TEXT
 from rayvec_workers.compiled import readonly
-from rayvec_workers.errors import RayvecError, warn
+from rayvec_workers.errors import RayvecError, shown, warn
 from rayvec_workers.method.generator import WALKS, derive, draw, permutation
 from rayvec_workers.method.walks import Graph, count_edges, draw_walks, merge_edges, place_edges
 from rayvec_workers.records import Array
@@ -40,12 +43,13 @@ def walk_edges(
     chunks: Sequence[Chunk],
     options: InputOptions,
     seed: int,
-    account: Account,
+    findings: Findings,
     scratch: Location,
     runtime: Runtime,
     progress: Progress,
 ) -> Draft:
     """Draws the walks. The account then counts those as its lines, and their nodes as tokens."""
+    account = findings.account
     folder, edges = (scratch / "walks").make_folder(), account.tokens_read // 2
 
     def check(nodes: int, text_bytes: int) -> None:
@@ -54,7 +58,14 @@ def walk_edges(
 
     nodes = count_vocabulary(chunks, 1, None, scratch / "nodes", runtime, check)
     progress.stage("building the graph")
+    if findings.two_kinds and options.bipartite is None:
+        _check_kinds_apart(chunks, nodes, findings.two_kinds)
     graph, account.graph = _build(chunks, nodes, options.directed)
+    if findings.has_adjacency_lists and not options.directed:  # they list an edge at both ends
+        account.graph.edges -= account.graph.repeated_edges
+        account.graph.repeated_edges = 0
+    if not account.graph.edges:
+        raise RayvecError("No line of the input has a neighbour. Check its --separator.")
     if not len(graph.targets):
         raise RayvecError("Every edge has the weight 0, so there is no walk. Check --weight.")
     progress.note(str(account.graph))
@@ -88,13 +99,32 @@ def _check_room(folder: Location, nodes: int, options: InputOptions) -> None:
         warn(problem)
 
 
-def _build(chunks: Sequence[Chunk], nodes: Counted, directed: bool) -> tuple[Graph, GraphAccount]:
-    def edges() -> Iterator[tuple[Array, Array]]:
-        for chunk, ids in zip(chunks, nodes.chunk_ids, strict=True):
+def _edges(chunks: Sequence[Chunk], nodes: Counted) -> Iterator[tuple[Array, Array]]:
+    """Yields each chunk's nodes, two for each edge, and any weights."""
+    for chunk, ids in zip(chunks, nodes.chunk_ids, strict=True):
+        if not chunk.has_lone_nodes:
             yield ids.read().take(chunk.read_ids(0, chunk.tokens)), readonly(chunk.read_weights())
 
+
+def _check_kinds_apart(chunks: Sequence[Chunk], nodes: Counted, sign: TwoKinds) -> None:
+    """Refuses a graph that seems to have two kinds of node, if one name is at both ends."""
+    sides = np.zeros((2, nodes.words), bool)
+    for ends, _ in _edges(chunks, nodes):
+        sides[0, ends[::2]] = sides[1, ends[1::2]] = True
+    shared = nodes.table()["token"].filter(sides.all(axis=0)).cast(TEXT)
+    if not sign.is_sure:
+        shared = shared.filter(pc.match_substring_regex(shared, r"^-?\d+$"))
+    if len(shared):
+        raise RayvecError(
+            f"{sign.reason}, and {shown(shared[0].as_py())} occurs at both ends. To keep those "
+            "apart as different kinds of thing, pass --bipartite. If they are one node, pass "
+            "--no-bipartite."
+        )
+
+
+def _build(chunks: Sequence[Chunk], nodes: Counted, directed: bool) -> tuple[Graph, GraphAccount]:
     starts, found = np.zeros(nodes.words + 1, np.int64), GraphAccount(nodes=nodes.words)
-    for ends, weights in edges():
+    for ends, weights in _edges(chunks, nodes):
         count_edges(ends, weights, directed, starts)
         found.edges += len(ends) // 2
         found.self_loops += int(np.count_nonzero(ends[::2] == ends[1::2]))
@@ -102,7 +132,7 @@ def _build(chunks: Sequence[Chunk], nodes: Counted, directed: bool) -> tuple[Gra
     found.dead_ends = int(np.count_nonzero(starts[:-1] == 0))
     entries = np.cumsum(starts, out=starts)[-1]
     graph = Graph(starts, np.empty(entries, np.int32), np.empty(entries * bool(chunks[0].weights)))
-    for ends, weights in edges():
+    for ends, weights in _edges(chunks, nodes):
         place_edges(ends, weights, directed, graph)
     found.repeated_edges = merge_edges(graph, directed)
     return Graph(starts, graph.targets[: starts[-1]], graph.totals[: starts[-1]]), found

@@ -3,6 +3,7 @@
 Two items up to three apart in a session count 1/distance. An item's counts are scaled to sum to 1.
 They are counted forwards or both ways, and asked with the last item or with the fading history.
 In a basket, which has no order, any two items count once, and the whole basket asks.
+Where items may repeat, an item counts with itself too, and the history alone is a third baseline.
 """
 
 from __future__ import annotations
@@ -79,11 +80,13 @@ def baseline_ranks(
     popularity = {
         "popularity": _ranks(sparse.csr_array((len(cases), corpus.words)), cases, popular)
     }
+    if cases.histories.repeats:
+        popularity = _by_history(cases, popular) | popularity
     if runtime is None:
         return popularity
     asked, room = np.unique(cases.histories.items), available_memory() / 2
     after, before = (sparse.csr_array((len(asked), corpus.words)) for _ in range(2))
-    shared = (corpus.folder / ENCODED, holdout, asked, corpus.words, cases.unordered)
+    shared = (corpus.folder / ENCODED, holdout, asked, corpus.words, cases[:0])
     for later, earlier in runtime.map(_count_pairs, corpus.files, *shared):
         after, before = after + later, before + earlier
         if (after.nnz + before.nnz) * _PAIR_BYTES > room:
@@ -101,6 +104,22 @@ def baseline_ranks(
     return ranks | popularity
 
 
+def _by_history(cases: Cases, popular: Array) -> dict[str, Array]:
+    """Ranks the history's own items first: the most frequent ones, or else the latest."""
+    histories, shape = cases.histories, (len(cases), len(popular))
+    places = np.arange(len(histories.items))[::-1]
+    pairs, firsts, counts = np.unique(
+        (histories.owners << 32 | histories.items)[places], return_index=True, return_counts=True
+    )
+    cells, latest = (pairs >> 32, pairs & 0xFFFFFFFF), (places[firsts] + 1) / (len(places) + 1)
+    ways = {"frequent": counts + latest * (not cases.unordered)}
+    ways |= {} if cases.unordered else {"latest": latest}
+    return {
+        f"history: {way}": _ranks(sparse.csr_array((scores, cells), shape), cases, popular)
+        for way, scores in ways.items()
+    }
+
+
 def _by_popularity(counts: Array) -> Array:
     """Returns each item's position when the items are ordered by falling count."""
     popular = np.empty(len(counts), np.int64)
@@ -109,11 +128,12 @@ def _by_popularity(counts: Array) -> Array:
 
 
 def _count_pairs(
-    file: EncodedFile, folder: Location, holdout: Holdout, asked: Array, words: int, unordered: bool
+    file: EncodedFile, folder: Location, holdout: Holdout, asked: Array, words: int, kind: Cases
 ) -> list[Any]:
     """Returns what follows each of the asked items in one file, and what comes before it.
 
-    Without an order, the first of these has all that shares a line with the item.
+    Without an order, the first of these has all that shares a line with the item. Of
+    `kind`, it only matters whether such cases have an order, and may repeat.
     """
     pieces = Pieces.read(folder, file)
     keep = pieces.tokens < words
@@ -122,15 +142,16 @@ def _count_pairs(
     items, lengths = pieces.tokens, np.diff(pieces.line_starts)
     lines, is_asked = np.repeat(np.arange(len(lengths)), lengths), np.isin(items, asked)
     sums = [sparse.csr_array((len(asked), words)) for _ in range(2)]
-    if unordered:
+    if kind.unordered:
         baskets = sparse.csr_array(
             (np.ones(len(items)), (lines, items)), (len(lengths), words)
         ).sign()
         together = (baskets[:, asked].T @ baskets).tocoo()
-        together.data[asked[together.coords[0]] == together.coords[1]] = 0
+        together.data[asked[together.coords[0]] == together.coords[1]] *= kind.histories.repeats
         return [together.tocsr(), sums[1]]
     for gap, weight in _WEIGHTS.items():
-        pairs = np.flatnonzero((lines[:-gap] == lines[gap:]) & (items[:-gap] != items[gap:]))
+        counts = (items[:-gap] != items[gap:]) | kind.histories.repeats
+        pairs = np.flatnonzero((lines[:-gap] == lines[gap:]) & counts)
         for side, (asking, other) in enumerate([(0, gap), (gap, 0)]):
             at = pairs[is_asked[pairs + asking]]
             cells = asked.searchsorted(items[at + asking]), items[at + other]
@@ -149,11 +170,14 @@ def _ask(shares: Any, asked: Array, cases: Cases, fade: float, popular: Array) -
 
 
 def _ranks(scores: Any, cases: Cases, popular: Array) -> Array:
-    """Returns each target's rank among all items but its history's. Scores that are left out are
+    """Returns each target's rank among the items that may come next. Scores that are left out are
     zero."""
     histories, targets = cases.histories, cases.targets.clip(0)
     # Scores are at most 1, so this makes the history's negative.
-    barred = (np.full(len(histories.items), -2.0), (histories.owners, histories.items))
+    barred = (
+        np.full(len(histories.items), 0.0 if histories.repeats else -2.0),
+        (histories.owners, histories.items),
+    )
     scores = (scores + sparse.csr_array(barred, scores.shape)).tocoo()
     (owners, items), values = scores.coords, scores.data
     is_target, wanted = items == targets[owners], np.zeros(len(cases))

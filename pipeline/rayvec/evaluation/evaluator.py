@@ -115,10 +115,11 @@ def covers_any(tokens: pa.Array, questions: Questions) -> bool:
 
 def _cosine_ranks(cases: Cases, rows: Rows, limit: int | None) -> Array:
     """Returns each target's rank among the neighbours of its history's last known item, or of a
-    basket's mean. The history's own items are left out."""
+    basket's mean. The history's own items are left out, unless they may repeat."""
     histories = cases.histories
     vectors = unit(fading_mean(histories, rows, float(cases.unordered)))
-    queries = Queries(vectors, histories.owners, histories.items)
+    barred = slice(0 if histories.repeats else None)
+    queries = Queries(vectors, histories.owners[barred], histories.items[barred])
     ranks = np.full(len(cases), np.inf)
     if len(known := np.flatnonzero((histories.lengths > 0) & (cases.targets >= 0))):
         ranks[known] = ranks_among(rows, queries, cases.targets.clip(0), limit)[known]

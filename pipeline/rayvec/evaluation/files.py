@@ -22,7 +22,7 @@ from rayvec.evaluation.evaluator import Evaluator
 from rayvec.evaluation.questions import Analogies, NextItems, Questions, RatedPairs
 from rayvec.evaluation.score import Score
 from rayvec.input.bytes.compression import members
-from rayvec.input.bytes.decoding import BETWEEN_LINES, stream_chunks
+from rayvec.input.bytes.decoding import BETWEEN_ROWS, stream_chunks
 from rayvec.input.later import lent_reading
 from rayvec.input.meaning.tokens import tokenize
 from rayvec.input.reader import Reader, meaning_of
@@ -30,8 +30,9 @@ from rayvec.input.sources import Source, source_of
 from rayvec.input.tables.formats import format_of
 from rayvec.model.trained import TrainedModel
 from rayvec.options.given import NOTHING_GIVEN, Given
+from rayvec.options.groups import TABLE_OPTIONS
 from rayvec.options.resolving import resolve
-from rayvec.options.sections import TABLE_OPTIONS, InputOptions, ModelOptions
+from rayvec.options.sections import InputOptions, ModelOptions
 from rayvec.store.account import Account
 from rayvec.store.specs import RunSpec
 from rayvec.store.token_columns import TEXT
@@ -62,7 +63,7 @@ def read_questions(
 ) -> Questions:
     """Reads a file of any kind as the input of the `trained` run was read, but for what is `given`.
 
-    `tokenizer` is the run's given_separators function, if separator had one and that is at hand.
+    `tokenizer` is the run's own function, if it had one and that is at hand.
     """
     if kind not in KINDS:
         raise RayvecError(f"--kind must be one of {', '.join(KINDS)}, not {shown(kind)}.")
@@ -81,7 +82,8 @@ def read_questions(
         options = resolve(
             given, lent={k: v for k, v in lent.items() if k not in TABLE_OPTIONS}
         ).input
-    sessions = functools.partial(_sessions, path, source, options, model.is_unordered)
+    model = replace(model, repeats=given.values.get("repeats", model.repeats))
+    sessions = functools.partial(_sessions, path, source, options, model)
     if kind == "sessions" or (kind == "auto" and not _is_lines(path, options)):
         return sessions()
     sample = list(itertools.islice(_lines(path, options), _SAMPLE_LINES))
@@ -181,7 +183,7 @@ def _lines(path: Location, options: InputOptions) -> Iterator[Line]:
         for member in members(file, str(path)):
             number = 1
             for chunk in stream_chunks(
-                member.stream, member.label, BETWEEN_LINES, 2**20, options, Account()
+                member.stream, member.label, BETWEEN_ROWS, 2**20, options, Account()
             ):
                 text = unicodedata.normalize("NFC", chunk.data.decode().replace("\ufeff", ""))
                 for number, line in enumerate(re.split(r"\r\n?|\n", text), number):  # noqa: B020
@@ -251,19 +253,19 @@ def _analogies(path: Location, lines: Iterator[Line], separator: str) -> Analogi
 
 
 def _sessions(
-    path: Location, source: Source, options: InputOptions, unordered: bool, hint: str = ""
+    path: Location, source: Source, options: InputOptions, model: ModelOptions, hint: str = ""
 ) -> NextItems:
     """Reads held-out sessions. `hint` is added to the message if that fails."""
     reader = Reader(meaning_of(options))
     try:
         batches = list(reader.read_files(source.entries))
-        reader.meaning.check_columns_agree()
+        reader.meaning.check_parts_agree()
         if options.group_by:
             batches = list(group_sessions(list(map(pa.table, batches)), reader.meaning))
     except RayvecError as error:
         raise RayvecError(f"{error}{hint}") from error
     if reader.findings.tells_decimals_apart and not options.keeps_decimals:
-        return _sessions(path, source, replace(options, keeps_decimals=True), unordered, hint)
+        return _sessions(path, source, replace(options, keeps_decimals=True), model, hint)
     reader.findings.tell(options, source.from_folders)
     runs = [tokenize([words], options) for words in batches]
     items = [run.dictionary.cast(TEXT).take(run.ids) for run in runs]
@@ -271,7 +273,8 @@ def _sessions(
     breaks = [run.breaks + start for run, start in zip(runs, starts, strict=False)]
     tokens = pa.chunked_array(items, TEXT).combine_chunks()
     edges = np.unique(np.concatenate([[0], *breaks]))
-    sessions = (NextItems.of_baskets if unordered else NextItems.of)(str(path), tokens, edges)
+    make = NextItems.of_baskets if model.is_unordered else NextItems.of
+    sessions = make(str(path), tokens, edges, repeats=model.repeats)
     if not len(sessions.last):
         raise RayvecError(
             f"{path} holds no analogies, no rated pairs, and no session of two different items. "

@@ -46,44 +46,55 @@ class RatedPairs:
 
 @dataclass(frozen=True)
 class NextItems:
-    """Held-out sessions of two different items or more."""
+    """Held-out sessions of two different items or more; with `repeats`, of any two."""
 
     file: str
-    previous: pa.Array  # each one's nearest other item before its last
+    previous: pa.Array  # each one's nearest other item before its last, or null
     last: pa.Array
-    # Each as far as the last item that is new to it, as a history's own are never recommended.
+    # Without `repeats`, each goes only as far as the last item that is new to it.
     items: pa.Array
     starts: Array
     unordered: bool = False  # whether they are baskets, whose last item was drawn at random
+    repeats: bool = False  # whether an item of the history may come next
 
     @classmethod
-    def of_baskets(cls, file: str, tokens: pa.Array, edges: Array) -> NextItems:
-        """Makes cases of baskets: their distinct items, in a random order that ignores the
-        file's."""
+    def of_baskets(cls, file: str, tokens: pa.Array, edges: Array, repeats: bool) -> NextItems:
+        """Makes cases of baskets: their items, in a random order that ignores the file's."""
         names = tokens.unique().sort()
         owners = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
-        pairs = np.unique(owners << 32 | positions(tokens, names))
+        pairs = owners << 32 | positions(tokens, names)
+        pairs = np.sort(pairs) if repeats else np.unique(pairs)
         edges = (pairs >> 32).searchsorted(np.arange(len(edges)))
         shuffled = names.take(shuffled_lines(SETS, pairs.astype(np.int32), edges))
-        return cls.of(file, shuffled, edges, unordered=True)
+        return cls.of(file, shuffled, edges, unordered=True, repeats=repeats)
 
     @classmethod
-    def of(cls, file: str, tokens: pa.Array, edges: Array, unordered: bool = False) -> NextItems:
+    def of(
+        cls,
+        file: str,
+        tokens: pa.Array,
+        edges: Array,
+        unordered: bool = False,
+        repeats: bool = False,
+    ) -> NextItems:
         """Makes cases of sessions. Session i is tokens[edges[i]:edges[i + 1]], and is not empty."""
         ids = tokens.dictionary_encode().indices.to_numpy()
         places, last = np.arange(len(ids)), edges[1:] - 1
         run_start = np.maximum.accumulate(np.where(np.diff(ids, prepend=-1) != 0, places, 0))[last]
-        usable = run_start > edges[:-1]
+        has_other = run_start > edges[:-1]
+        usable = last > edges[:-1] if repeats else has_other
         owners = np.repeat(np.arange(len(last)), np.diff(edges))
         firsts, ends = np.unique(owners << 32 | ids, return_index=True)[1], edges[:-1].copy()
-        np.maximum.at(ends, owners[firsts], firsts)
+        np.maximum.at(ends, owners[firsts], last[owners[firsts]] if repeats else firsts)
         items = tokens.filter(usable[owners] & (places <= ends[owners]))
         starts = running_total((ends + 1 - edges[:-1])[usable])
-        previous = tokens.take(run_start[usable] - 1)
-        return cls(file, previous, tokens.take(last[usable]), items, starts, unordered)
+        previous = tokens.take(pa.array(run_start - 1, mask=~has_other).filter(usable))
+        return cls(file, previous, tokens.take(last[usable]), items, starts, unordered, repeats)
 
     def cases(self, vocabulary: pa.Array) -> Cases:
-        return Cases.of(positions(self.items, vocabulary), self.starts, self.unordered)
+        return Cases.of(
+            positions(self.items, vocabulary), self.starts, self.unordered, self.repeats
+        )
 
     def __len__(self) -> int:
         return len(self.last)

@@ -3,8 +3,10 @@ up, as some faults show only when all of the input has been read."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rayvec.options.sections import InputOptions
 from rayvec.progress import counted
@@ -14,6 +16,13 @@ from rayvec_workers.errors import shown, warn
 _MOST_NAMED, _MOST_WARNINGS = 100, 20
 # A session is too large if it has this share of the events, and so many times the others' mean.
 _SHARE, _TIMES, _LEAST_EVENTS = 0.1, 10, 20
+
+
+class TwoKinds(NamedTuple):
+    """A sign that the two ends of a graph's edges are different kinds of thing."""
+
+    reason: str
+    is_sure: bool  # if not, a name at both ends is one node, and only a number is in doubt
 
 
 @dataclass
@@ -31,6 +40,10 @@ class Findings:
     events: int = 0
     largest: tuple[int, str] = (0, "")  # session: its events, and its key
     endings: dict[tuple[str, object], set[str]] = field(default_factory=dict)  # by file and column
+    decimal_marks: dict[str, set[str]] = field(default_factory=dict)  # by file
+    unread: Counter[str] = field(default_factory=Counter)  # a file's declared rows, less those read
+    two_kinds: TwoKinds | None = None
+    has_adjacency_lists: bool = False
 
     @property
     def tells_decimals_apart(self) -> bool:
@@ -50,6 +63,11 @@ class Findings:
             self.has_tokens[file] = has_tokens or self.has_tokens.get(file, False)
         for column, endings in other.endings.items():
             self.endings.setdefault(column, set()).update(endings)
+        for file, marks in other.decimal_marks.items():
+            self.decimal_marks.setdefault(file, set()).update(marks)
+        self.unread.update(other.unread)
+        self.two_kinds = self.two_kinds or other.two_kinds
+        self.has_adjacency_lists |= other.has_adjacency_lists
         self.warnings |= other.warnings
         self.token_columns |= other.token_columns
         self.other_columns |= other.other_columns
@@ -79,6 +97,13 @@ class Findings:
                 f"The input has mixed formats, and all were read: {', '.join(kinds)}. To read one "
                 "alone, give a pattern such as 'folder/**/*.parquet'."
             )
+        for file, count in self.unread.items():
+            if count:
+                yield (
+                    f"{file} has {abs(count):,} {'fewer' if count > 0 else 'more'} entries than "
+                    "its "
+                    "line of sizes says. If it was cut short, copy it again."
+                )
         if self.lacking:
             yield f"Some rows were taken as null: {self.lacking}"
 

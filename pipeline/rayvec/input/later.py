@@ -11,14 +11,8 @@ from rayvec.input.bytes.compression import members, suffix_of
 from rayvec.input.sources import Source
 from rayvec.input.tables.formats import format_of
 from rayvec.options.given import Given
-from rayvec.options.sections import (
-    COLUMN_OPTIONS,
-    FILE_OPTIONS,
-    TABLE_OPTIONS,
-    Config,
-    InputOptions,
-    flag,
-)
+from rayvec.options.groups import COLUMN_OPTIONS, EDGE_OPTIONS, FILE_OPTIONS, TABLE_OPTIONS
+from rayvec.options.sections import Config, InputOptions, flag
 from rayvec.store.specs import RunSpec
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
@@ -31,11 +25,13 @@ def lent_reading(trained: RunSpec, source: Source, given: Given) -> dict[str, An
     old, asked, dropped = trained.input, given.values, {*_PHRASE_OPTIONS}
     has_columns = source.has_columns
     if source.entries:
-        name, head = _start_of(first := source.entries[0].path)
+        name, head = start_of(first := source.entries[0].path)
         if _form_of(first.name) != _first_form(trained):
-            dropped |= {*FILE_OPTIONS}
+            dropped |= {*FILE_OPTIONS, *["edge_columns"] * _are_positions(old.edge_columns)}
             has_columns = bool(format_of(name, head) or asked.keys() & {*TABLE_OPTIONS})
-        if _is_surely_utf8(head, old.encoding):
+        if old.no_header and _has_header(head):
+            dropped.add("no_header")
+        if is_surely_utf8(head, old.encoding):
             dropped.add("encoding")
     if asked.get("input_format") == "text":
         dropped, has_columns = dropped | {*FILE_OPTIONS}, False
@@ -46,8 +42,10 @@ def lent_reading(trained: RunSpec, source: Source, given: Given) -> dict[str, An
         dropped |= {*COLUMN_OPTIONS}
     if names_others:
         dropped.add("edges")
-    if not (has_columns or (old.weight or "").isdecimal()):
-        dropped.add("weight")
+    if not has_columns:
+        dropped |= {
+            name for name in ("weight", "edge_columns") if not _are_positions(vars(old)[name])
+        }
     if asked.get("edges") and not old.edges:
         dropped.add("token_separator")
     return {name: value for name, value in vars(old).items() if name not in dropped}
@@ -59,7 +57,7 @@ def naming_what_is_lent(config: Config) -> Iterator[None]:
     usual = vars(InputOptions())
     lent = [
         flag(name)
-        for name in (*TABLE_OPTIONS, "edges", "weight", "token_separator", "encoding")
+        for name in (*TABLE_OPTIONS, "edges", *EDGE_OPTIONS, "token_separator", "encoding")
         if config.origins.get(name) == "old model" and vars(config.input)[name] != usual[name]
     ]
     try:
@@ -73,7 +71,17 @@ def naming_what_is_lent(config: Config) -> Iterator[None]:
         raise
 
 
-def _is_surely_utf8(head: bytes, instead_of: str) -> bool:
+def _are_positions(columns: str | None) -> bool:
+    return (columns or "").replace(",", "").isdecimal()
+
+
+def _has_header(head: bytes) -> bool:
+    """Whether the first line has no digit, and all the many below it have."""
+    first, *rows = (bool(re.search(rb"\d", line)) for line in head.splitlines()[:100] or [b""])
+    return not first and len(rows) > 1 and all(rows[:-1])
+
+
+def is_surely_utf8(head: bytes, instead_of: str) -> bool:
     """Whether a file starts with UTF-8 that the other encoding would garble, and not refuse."""
     text = head.decode(errors="replace")[:-1]  # the head may end inside a character
     is_wide = instead_of.startswith(("utf-16", "utf-32"))
@@ -93,7 +101,7 @@ def _first_form(trained: RunSpec) -> str | None:
     return next((_form_of(uri) for uri, *_ in identity.get("first_files", [])), None)
 
 
-def _start_of(path: Location) -> tuple[str, bytes]:
+def start_of(path: Location) -> tuple[str, bytes]:
     """Returns a file's name and first bytes, once it is unpacked."""
     with path.open() as file:
         member = next(members(file, str(path)), None)

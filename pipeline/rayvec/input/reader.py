@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from rayvec.input.bytes import FileRange, OpenFile, StreamedFile
 from rayvec.input.bytes.compression import Member, compression_of, is_packed, members, piped_members
-from rayvec.input.bytes.decoding import encoding_of
+from rayvec.input.bytes.decoding import TooLongError, encoding_of
 from rayvec.input.findings import Findings
 from rayvec.input.meaning.base import InputBatch, Meaning
 from rayvec.input.meaning.edges import Edges
@@ -138,7 +138,7 @@ class Reader:
         try:
             yield from self._read(opened, format, label, len(part.span) < part.file.size)
         except RayvecError as error:
-            if is_doubtful:
+            if is_doubtful and not isinstance(error, TooLongError):
                 raise UnsplittableError(part.file) from error
             raise
 

@@ -75,12 +75,8 @@ class Files(Source):
         return {"digest": digest, "files": len(listed), "first_files": listed[:1000]}
 
     def work_bytes(self, options: InputOptions) -> float:
-        def cost(entry: Entry) -> int:
-            format = meaning_of(options).format_of(entry.path.name)
-            is_slow = callable(options.tokenizer) or (format and format.name == "jsonl")
-            return _ROW_BY_ROW if is_slow else 1
-
-        return sum(entry.size * cost(entry) for entry in self.entries)
+        size = sum(entry.size for entry in self.entries)
+        return size * _ROW_BY_ROW if callable(options.tokenizer) else size
 
 
 @dataclass
@@ -113,7 +109,7 @@ class MemoryTable(Source):
     def check_columns(self, options: InputOptions) -> None:
         """Refuses a table that lacks the columns, before anything slow is started for it."""
         for batch in self.batches[:1] if isinstance(self.batches, list) else ():
-            meaning_of(options).pick_columns(batch.schema, "the table")
+            meaning_of(options).choose(batch.schema, "the table")
 
 
 @dataclass

@@ -109,7 +109,9 @@ def forecast(paths: list[str], given: Given) -> Forecast:
         workload = Workload.of(config.model, counts, extent.tokens, pieces)
         workload = replace(workload, lines_per_piece=found.lines / pieces)
     if config.model.has_features:
-        features = find_features(found.seen, config.model, request.attributes)
+        table = request.attributes
+        attributes = table.keyed(table.key_for(found.seen)) if table else None
+        features = find_features(found.seen, config.model, attributes)
         workload = workload.with_features(features, counts)
     nodes = _nodes(address_for(source, config), config)
     plan = make_plan(workload, nodes, config.cluster)

@@ -53,5 +53,5 @@ def corpus_changes(old: Corpus, request: Request, new: Corpus | None = None) -> 
         for name in earlier_defaults(vars(old.options)):
             if config.origins.get(name) == "implied config":
                 del settings[name]
-    identity = request.identity(new) | {"seed": config.model.seed}
+    identity = request.identity(new, old.source) | {"seed": config.model.seed}
     return changes_between(vars(old.options), old.source, settings, identity)

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rayvec.corpus.prepare import check_size
 from rayvec.evaluation.files import read_questions
 from rayvec.evaluation.questions import Questions
-from rayvec.input.attributes import Attributes, read_attributes
+from rayvec.input.attributes.table import Attributes, AttributeTable
 from rayvec.input.later import naming_what_is_lent
 from rayvec.input.sources import MemoryTable, Prepared, Source, source_of
 from rayvec.options.given import Given
@@ -37,7 +37,7 @@ class Request:
     config: Config
     source: Source
     start: Start
-    attributes: Attributes | None
+    attributes: AttributeTable | None
     validation: Source | None
     also_read: list[dict[str, Any]]  # identities of the other files that a run rests on
     questions: Sequence[Questions] = ()
@@ -57,13 +57,16 @@ class Request:
             source = Prepared(corpus := source.corpus.narrowed(config.input))
             if not old:
                 check_size(corpus.words, corpus.account, corpus.options.min_count)
-        table, held_out = config.model.attributes, config.scoring.validation
+        held_out = config.scoring.validation
         validation = source_of(list(held_out), ours) if held_out else None
         if validation and validation.corpus:
             raise RayvecError(
                 f"--validation takes files as they are, and {held_out[0]} is a prepared corpus."
             )
-        attributes = read_attributes(table, config.input, ours) if table else None
+        earlier_key = old.spec.source.get("attribute_key") if old and old.spec else None
+        attributes = (
+            AttributeTable.read(config, ours, earlier_key) if config.model.attributes else None
+        )
         start = Refresh.of(old, config) if old else Start()
         request = cls(config, source, start, attributes, validation, _also_read(source, config))
         return replace(request, questions=request.read_questions(request.spec()), began=began)
@@ -84,14 +87,34 @@ class Request:
             self.source.corpus or (self.source.entries and not self.config.input.own_tokenizer)
         )
 
-    def identity(self, corpus: Corpus | None = None) -> dict[str, Any]:
-        """Returns all that is known of the inputs: before reading, or once there is a `corpus`."""
+    def identity(
+        self, corpus: Corpus | None = None, earlier: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Returns all that is known of the inputs: before reading, or once there is a `corpus`.
+
+        To compare with an `earlier` identity, the attributes are taken by the key that it had.
+        """
         input = corpus.source if corpus and not self.knows_its_input else self.source.identity()
-        attributes = {"attributes": self.attributes.digest} if self.attributes else {}
-        return input | self.start.identity | attributes
+        identity, table = input | self.start.identity, self.attributes
+        if table and earlier is not None:
+            identity["attributes"] = "unreadable by that key"
+            with contextlib.suppress(RayvecError):
+                identity["attributes"] = table.keyed(earlier.get("attribute_key")).digest
+        elif table and corpus:
+            key = table.key_for(corpus.tokens())
+            identity |= {"attribute_key": key, "attributes": table.keyed(key).digest}
+        return identity
 
     def spec(self, corpus: Corpus | None = None) -> RunSpec:
         return RunSpec.of(self.config, self.identity(corpus), self.also_read)
+
+    def changes_from(self, old: RunSpec, corpus: Corpus | None = None) -> list[str]:
+        """Says what this request changes of earlier work, as far as can be told yet."""
+        return old.differences(RunSpec.of(self.config, self.identity(corpus, old.source), []))
+
+    def attributes_of(self, identity: Mapping[str, Any]) -> Attributes | None:
+        """Returns the attributes, as the job or the search of that identity takes them."""
+        return self.attributes.keyed(identity.get("attribute_key")) if self.attributes else None
 
 
 def _also_read(source: Source, config: Config) -> list[dict[str, Any]]:

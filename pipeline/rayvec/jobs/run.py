@@ -15,7 +15,7 @@ from rayvec.cluster.needs import Workload
 from rayvec.corpus.holdout import NO_HOLDOUT
 from rayvec.corpus.phrase_table import read_phrases
 from rayvec.corpus.prepare import Preparer
-from rayvec.input.attributes import Attributes
+from rayvec.input.attributes.table import Attributes
 from rayvec.jobs.output import Output
 from rayvec.jobs.request import Request
 from rayvec.model.features import FeatureTable, find_features, tell_of_features
@@ -66,7 +66,7 @@ def train_job(
     """Trains from the last checkpoint or the start, and publishes the run."""
     config, start, work = request.config, request.start, output.files
     _describe(corpus, spec, config, progress)
-    features = features_of(corpus, spec.model, request.attributes, progress)
+    features = features_of(corpus, spec.model, request.attributes_of(spec.source), progress)
     holdout = start.holdout(corpus, spec.model, progress) if watcher.holds_out else NO_HOLDOUT
     before = start.seen_before(spec.model)
     seen = before and before.with_corpus(corpus, runtime)

@@ -11,12 +11,12 @@ from rayvec.cluster.checks import admit_nodes
 from rayvec.cluster.placement import UnschedulableError, ask_for_trainers
 from rayvec.corpus.driver_memory import check_driver_memory, token_copies
 from rayvec.corpus.prepare import Preparer
+from rayvec.input.attributes.key import UnmatchedError
 from rayvec.input.sources import RayDataset, source_of
 from rayvec.jobs.connecting import Connector, connected
 from rayvec.jobs.output import Output, held_output
 from rayvec.jobs.request import Request, requested
 from rayvec.jobs.run import NO_WATCHER, Watcher, train_job
-from rayvec.model.features import UnmatchedError
 from rayvec.model.loading import check_whole
 from rayvec.options.given import Given
 from rayvec.options.sections import InputOptions, ScoringOptions
@@ -69,12 +69,12 @@ def _earlier_work(
 
     Any other work there gives way only to --overwrite.
     """
-    spec, run = request.spec(corpus), output.files.finished()
-    changes = run.spec.differences(spec) if run else []
+    run = output.files.finished()
+    changes = request.changes_from(run.spec, corpus) if run else []
     is_alike = run and not changes and output.is_whole(functools.partial(check_whole, run))
     if run and is_alike and not (changes := _missing_scores(run, request.config.scoring)):
         return run
-    if (job := output.files.job()) and not (job_changes := job.spec.differences(spec)):
+    if (job := output.files.job()) and not (job_changes := request.changes_from(job.spec, corpus)):
         return job
     if job and not job.was_refused:
         output.allow_replacing("an unfinished run made otherwise", job_changes)

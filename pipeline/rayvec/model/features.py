@@ -7,14 +7,17 @@ the attributes too, so that an item which was never seen can be predicted.
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.input.attributes import Attributes
+from rayvec.input.attributes.key import prefix_of, unmatched
+from rayvec.input.attributes.table import Attributes
 from rayvec.input.meaning.ids import without_zero_decimals
+from rayvec.input.meaning.words import composed
 from rayvec.model.subwords import Subwords
 from rayvec.options.sections import ModelOptions
 from rayvec.progress import Progress, counted
@@ -25,10 +28,6 @@ from rayvec_workers.records import INPUT, OUTPUT, Array, Features
 
 _AT_ONCE = 2**18
 _INTEGER = r"^(0|-?[1-9]\d{0,17})$"
-
-
-class UnmatchedError(RayvecError):
-    """The table of --attributes is of other tokens."""
 
 
 @dataclass(frozen=True)
@@ -128,18 +127,17 @@ def _matched(
     """Matches the table of attributes to the vocabulary. Returns the tokens that only the table
     has, the attributes that some word has, and the attributes of each word and each of those
     tokens."""
+    if attributes.options.bipartite and (prefix := prefix_of(attributes.column, tokens)):
+        bare = pc.replace_substring_regex(attributes.tokens, f"^{re.escape(prefix)}", "")
+        attributes = replace(attributes, tokens=pc.utf8_replace_slice(bare, 0, 0, prefix))
     places = positions(tokens, attributes.tokens)
     if tokens.type == TEXT and (places < 0).any():  # the table's 38.0 was read as 38
-        places = np.where(
-            places < 0, positions(without_zero_decimals(tokens), attributes.tokens), places
-        )
+        respelled = without_zero_decimals(composed(tokens))
+        places = np.where(places < 0, positions(respelled, attributes.tokens), places)
     of_words = attributes.of_tokens.taken(places)
     if not len(of_words.rows):
-        raise UnmatchedError(
-            f"No token of the vocabulary has attributes in {attributes.path}: its first column, "
-            f"{shown(attributes.column)}, holds {shown(attributes.tokens[0].as_py())} and the "
-            f"like, and the input {shown(tokens[0].as_py())}. Put the tokens in the first column, "
-            "spelled as the input has them."
+        raise unmatched(
+            attributes.path, attributes.column, attributes.tokens, tokens, attributes.options
         )
     used, is_other = np.unique(of_words.rows), np.ones(len(attributes.tokens), bool)
     is_other[places[places >= 0]] = False
@@ -164,13 +162,19 @@ def tell_of_features(
     account, parts = table.account or FeatureAccount(), []
     if table.subwords:
         parts.append(f"subwords use {account.buckets:,} of {table.subwords.buckets:,} buckets")
-    if account.attributes:
+    if attributes:
         parts.append(
             f"{account.tokens_with_attributes:,} of {counted(table.words, 'token')} have "
-            f"attributes ({account.attributes:,} different ones), and "
+            f"attributes ({account.attributes:,} different ones, by the column "
+            f"{shown(attributes.column)}), and "
             f"{account.tokens_listed_only:,} more get a vector from theirs alone"
         )
     progress.note("; ".join(parts))
+    if attributes and attributes.nameless:
+        warn(
+            f"{attributes.path} has rows without a token ({attributes.nameless:,}). They were "
+            "skipped."
+        )
     if attributes and (lacking := account.tokens_without_vectors):
         ids = "" if table.listed.type == TEXT else ", or are no integers as the input's tokens are"
         warn(

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -30,12 +30,13 @@ def unit(vectors: Array) -> Array:
 
 @dataclass(frozen=True)
 class Queries:
-    """Vectors, and the pairs (query, row) that must not be an answer."""
+    """Vectors, and the pairs (query, row) that must not be an answer, or else get a bonus."""
 
     vectors: Array
     barred_queries: Array
     barred_rows: Array
     by_cosine: bool = True  # they are then unit vectors; otherwise, rows score as they are
+    bonuses: Array | None = None  # if given, these are added to those pairs' scores
 
     @classmethod
     def barring(cls, vectors: Array, rows: Array) -> Queries:
@@ -78,19 +79,19 @@ def _scan(
     A query meets the rows in order, and is never in two calls at once.
     """
 
-    def tile(first: int, candidates: Array, who: Array, what: Array, some: slice) -> None:
-        scores = queries.vectors[some] @ candidates.T
-        is_here = (who >= some.start) & (who < some.stop)
-        scores[who[is_here] - some.start, what[is_here]] = -np.inf
+    def tile(first: int, candidates: Array, pairs: Array, some: slice) -> None:
+        scores, who = queries.vectors[some] @ candidates.T, queries.barred_queries[pairs]
+        pairs = pairs[(who >= some.start) & (who < some.stop)]
+        cells = queries.barred_queries[pairs] - some.start, queries.barred_rows[pairs] - first
+        scores[cells] += -np.inf if queries.bonuses is None else queries.bonuses[pairs]
         visit(some, first, scores)
 
     with _threads(queries) as threads:
         for first, candidates in _candidates(rows, limit, queries.by_cosine):
             here = (queries.barred_rows >= first) & (queries.barred_rows < first + len(candidates))
-            who, what = queries.barred_queries[here], queries.barred_rows[here] - first
             step = SCORES_AT_ONCE // len(candidates)
             parts = (slice(low, low + step) for low in range(0, len(queries.vectors), step))
-            threads.map(functools.partial(tile, first, candidates, who, what), parts)
+            threads.map(functools.partial(tile, first, candidates, np.flatnonzero(here)), parts)
 
 
 def nearest(
@@ -136,11 +137,17 @@ def _better(scores: Array, floors: Array, count: int) -> tuple[Array, Array, Arr
 
 def ranks_among(rows: Rows, queries: Queries, targets: Array, limit: int | None = None) -> Array:
     """Returns the rank, from 1, of row targets[i] among query i's neighbours. It loses ties."""
-    wanted = np.einsum("ij,ij->i", queries.vectors, unit(rows.take(targets)))
-    others = Queries(
-        queries.vectors,
-        np.concatenate([queries.barred_queries, np.arange(len(targets))]),
-        np.concatenate([queries.barred_rows, targets]),
+    own, barred = rows.take(targets), (queries.barred_queries, queries.barred_rows)
+    wanted = np.einsum("ij,ij->i", queries.vectors, unit(own) if queries.by_cosine else own)
+    bonuses = np.full(len(barred[0]), -np.inf) if queries.bonuses is None else queries.bonuses
+    is_other = barred[1] != targets[barred[0]]
+    if queries.bonuses is not None:
+        wanted[barred[0][~is_other]] += bonuses[~is_other]
+    others = replace(
+        queries,
+        barred_queries=np.append(barred[0][is_other], np.arange(len(targets))),
+        barred_rows=np.append(barred[1][is_other], targets),
+        bonuses=np.append(bonuses[is_other], np.full(len(targets), -np.inf)),
     )
     places = np.ones(len(targets), np.int64)
 

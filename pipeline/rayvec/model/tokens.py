@@ -70,8 +70,12 @@ class TokenIndex:
         texts = {
             at: text for at in np.flatnonzero(rows < 0).tolist() if (text := token_text(wanted[at]))
         }
-        if (spelled := self.spelled(written := [*texts.values()])) != written:
-            rows[list(texts)] = self._find(spelled)
+        spelled = self.spelled(tried := [*texts.values()])
+        # Another tool's file, or a run of an earlier release, may have its accents decomposed.
+        for forms in (spelled, [unicodedata.normalize("NFD", text) for text in spelled]):
+            if forms != tried:
+                found, tried = rows[list(texts)], forms
+                rows[list(texts)] = np.where(found < 0, self._find(forms), found)
         return rows
 
     def _find(self, wanted: Sequence[object]) -> Array:

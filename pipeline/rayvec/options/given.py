@@ -7,7 +7,7 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_type_hints
@@ -15,16 +15,9 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 import pydantic
 
 from rayvec.options import kinds
+from rayvec.options.groups import COMMAND_OPTIONS, SWITCHES, all_fields
 from rayvec.options.keywords import GENSIM
-from rayvec.options.sections import (
-    COMMAND_OPTIONS,
-    SECTIONS,
-    InputOptions,
-    ModelOptions,
-    Origin,
-    all_fields,
-    flag,
-)
+from rayvec.options.sections import SECTIONS, InputOptions, ModelOptions, Origin, flag
 from rayvec_workers.errors import RayvecError, shown
 
 if TYPE_CHECKING:
@@ -50,8 +43,10 @@ PATH_OPTIONS = [field.name for field in all_fields() if str(field.type).startswi
 UNSETTABLE = [
     name
     for name in (*InputOptions.names(), *ModelOptions.names())
-    if OPTIONS[name].default is None and name != "null_values"
+    if OPTIONS[name].default is None and name not in ("null_values", *SWITCHES)
 ]
+
+_MOST_CONFIG_BYTES, _MOST_LEVELS = 2**18, 8
 
 _REFUSALS = {
     "tune": "Tuning trains afresh, inside --output, and goes by --eval. Drop {}.",
@@ -113,7 +108,7 @@ def shipped_config(name: str) -> dict[str, Any]:
 
 def _validated(options: Mapping[str, Any], sources: Mapping[str, str]) -> dict[str, Any]:
     """Returns the options in their proper types. `sources` tells messages where some came from."""
-    unset = {name: None for name in UNSETTABLE if str(options.get(name)) == "none"}
+    unset = {name: None for name in UNSETTABLE if options.get(name) in ("none", ["none"])}
     try:
         valid = _Validator(**{**options, **unset})
     except pydantic.ValidationError as error:
@@ -162,8 +157,11 @@ def _find_config(name: str) -> tuple[Location, str | None]:
 def _read_config(path: Location) -> dict[str, Any]:
     import yaml
 
+    if (entry := path.entry()) and entry.size > _MOST_CONFIG_BYTES:
+        raise RayvecError(f"{path} has over {_MOST_CONFIG_BYTES:,} bytes, the limit for a config.")
     data = path.read().to_pybytes()
     try:
+        _check_extent(path, yaml.parse(data, yaml.SafeLoader))
         content, node = yaml.safe_load(data), yaml.compose(data, yaml.SafeLoader)
     except yaml.YAMLError as error:
         reason = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
@@ -180,3 +178,20 @@ def _read_config(path: Location) -> dict[str, Any]:
             )
         seen.add(key.value)
     return {str(key): value for key, value in content.items()}
+
+
+def _check_extent(path: Location, events: Iterable[Any]) -> None:
+    """Refuses deep nesting, and aliases of aliases, by which a few lines stand for gigabytes."""
+    import yaml
+
+    aliases = depth = 0
+    for event in events:
+        aliases += isinstance(event, yaml.AliasEvent)
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if max(aliases, depth) > _MOST_LEVELS:
+            raise RayvecError(
+                f"By line {event.start_mark.line + 1}, {path} has over {_MOST_LEVELS} "
+                f"{'aliases' if aliases > depth else 'levels of nesting'}, the limit for a config. "
+                "Write each option's value out."
+            )

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
+import shlex
 from collections.abc import Iterator
 
-from rayvec.options.sections import SWITCHES, all_fields, flag
+from rayvec.options.groups import SWITCHES, all_fields
+from rayvec.options.sections import flag
 from rayvec_workers.errors import RayvecError, warning_with
 
 # gensim's keywords, of today and of version 3.
@@ -38,10 +41,13 @@ _OF_METHODS = ("config", "vectors", "escape", "kind", "restrict_vocab", "topn", 
 _NAMES = {flag(name): name for name in (*(field.name for field in all_fields()), *_OF_METHODS)}
 _WORDS = (  # the values that messages suggest
     "local|none|cpu|cuda|ns|hs|skipgram|cbow|numba|torch|triton|input|replace|words|sessions|"
-    "baskets|graph|fasttext|analogy|similarity|text|parquet|jsonl|csv|tsv-unquoted|tsv|latin-1|cp1252|utf-16-le"
+    "baskets|graph|adjacency|fasttext|analogy|similarity|text|parquet|jsonl|csv|tsv-unquoted|tsv|latin-1|cp1252|utf-16-le"
 )
+_NAMING = r"--(?:weight|attribute-key|group-by|column|edge-columns)"
 _PARTS = re.compile(
     r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`)"""  # users' text, and commands
+    rf"|(?P<before>[Pp]ass |as in )(?P<naming>{_NAMING}) (?!with |and )"
+    r"""(?P<names>(?:'[^']*'|"'")+|[^\s'"\\]*[^\s'"\\.,;)])"""  # as `shlex.quote` writes them
     r"|(?P<verb>[Pp]ass )?(?<![^\s(])(?P<flag>--[a-z]+(?:-[a-z]+)*)(?![\w/-])"
     rf"(?: (?P<number>\d+)(?![\w-]|[.,]\d)| (?P<word>{_WORDS})(?![\w-]))?"
 )
@@ -51,8 +57,12 @@ def as_keywords(message: str) -> str:
     """Respells a message's flags: --min-count 2 becomes min_count=2."""
 
     def respelled(match: re.Match[str]) -> str:
-        if match["flag"] == "--no-edges":
-            return f"{match['verb'] or ''}edges=False"
+        if match["naming"]:
+            (names,) = shlex.split(match["names"])
+            written = names if names.isdecimal() else json.dumps(names, ensure_ascii=False)
+            return f"{match['before']}{_NAMES[match['naming']]}={written}"
+        if match["flag"] in ("--no-edges", "--no-bipartite"):
+            return f"{match['verb'] or ''}{match['flag'].removeprefix('--no-')}=False"
         if (name := _NAMES.get(match["flag"])) is None:
             return match[0]
         value = match["number"] or (match["word"] and f'"{match["word"]}"')

@@ -4,9 +4,12 @@ import codecs
 import os
 import re
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+
+from rayvec.options.durations import seconds_in
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -21,6 +24,31 @@ def _as_text(value: Any) -> Any:
 
 def _as_name(value: Any) -> Any:
     return str(value) if type(value) is int else value
+
+
+def _as_names(value: Any) -> Any:
+    """One name stays a string, and several become a tuple."""
+    if not isinstance(value, list | tuple):
+        return _as_name(value)
+    names = tuple(map(_as_name, value))
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ValueError("must be the name of a column, or a list of such names")
+    return names if names[1:] else names[0]
+
+
+def _as_pair(value: Any) -> str:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    names = [str(part).strip() for part in parts]
+    if len(set(names)) != 2 or len(names) != 2 or not all(names) or "," in "".join(names):
+        raise ValueError("must be two different columns, as in user,item or 1,3")
+    return ",".join(names)
+
+
+def _as_duration(value: Any) -> str:
+    text = f"{value.total_seconds()}s" if isinstance(value, timedelta) else str(value).strip()
+    if not (float(text) if re.fullmatch(r"\d+(\.\d+)?", text) else seconds_in(text)):
+        raise ValueError("must be a length of time, as in 90s, 30m, 12h or 7d, or a number above 0")
+    return text
 
 
 def _as_list(value: Any) -> Any:
@@ -73,6 +101,10 @@ Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Count = Annotated[Whole, Field(ge=1, lt=2**31)]
 Epochs = Annotated[Count, Field(le=10**5)] | Literal["auto"]
 ColumnName = Annotated[str, BeforeValidator(_as_name)]
+ColumnNames = Annotated[str | tuple[str, ...], BeforeValidator(_as_names)]
+ColumnPair = Annotated[str, BeforeValidator(_as_pair)]
+Duration = Annotated[str, BeforeValidator(_as_duration)]
+Window = Annotated[Whole, Field(ge=1, le=10**6)]
 PathText = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Paths = Annotated[tuple[PathText, ...], BeforeValidator(_as_list)]
 Labels = Annotated[dict[str, str], BeforeValidator(_as_labels)]

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from rayvec.options.given import NOTHING_GIVEN, OPTIONS, Given, means_baskets, shipped_config
-from rayvec.options.sections import WALK_OPTIONS, Config, InputOptions, Origin, flag
+from rayvec.options.groups import WALK_OPTIONS
+from rayvec.options.sections import Config, InputOptions, Origin, flag
 from rayvec_workers.errors import RayvecError
 
 
@@ -51,7 +52,7 @@ def session_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _implied(options: Mapping[str, Any]) -> dict[str, Any]:
-    if options.get("edges"):
+    if options.get("edges", options.get("input_format") == "adjacency"):
         return shipped_config("graph") | {"walks": InputOptions().walks}
     return session_defaults(options) if options.get("group_by") else {}
 
@@ -65,14 +66,23 @@ def _check_together(config: Config, given: Collection[str]) -> None:
             len(input.columns) == len(set(input.columns))
         ),
         "--time-format needs --order-by": not input.time_format or input.order_by,
+        "--session-gap needs --order-by": not input.session_gap or input.order_by,
+        "--attribute-key needs --attributes": "attribute_key" not in given
+        or config.model.attributes
+        or not config.model.attribute_key,
+        "--input-format adjacency needs --edges": input.input_format != "adjacency" or input.edges,
+        "An adjacency list has no columns, so drop --weight and --edge-columns": not (
+            input.input_format == "adjacency" and (input.weight or input.edge_columns)
+        ),
         "--token-separator splits the text itself, so drop --tokenizer": not input.token_separator
         or input.tokenizer == "whitespace",
         "--separator is for tables; in plain text, pass --token-separator": not input.separator
-        or input.input_format != "text",
+        or input.input_format != "text"
+        or config.model.attributes,
         "--edges takes its fields apart by --separator, so drop --token-separator": not (
             input.edges and input.token_separator and not config.model.attributes
         ),
-        "--edges takes the first two columns, so drop --column and --group-by": not (
+        "--edges takes its columns from --edge-columns, so drop --column and --group-by": not (
             input.edges and input.columns
         ),
         "--edges gives walks, which have no --phrases": not (input.edges and input.phrases),

@@ -6,7 +6,7 @@ The sections travel to workers, so they are plain dataclasses.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from rayvec.options.tokenizer_names import tokenizer_name
@@ -15,7 +15,10 @@ from rayvec_workers.errors import RayvecError
 if TYPE_CHECKING:
     from rayvec.options.kinds import (
         ColumnName,
+        ColumnNames,
+        ColumnPair,
         Count,
+        Duration,
         Encoding,
         Labels,
         Lengths,
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
         Size,
         Tokenizer,
         Whole,
+        Window,
     )
 
     Epochs = int  # users may also write 'auto', which `Config.of` takes out
@@ -43,6 +47,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def opposite_flag(switch: str) -> str:
+    return flag(switch[3:] if switch.startswith("no_") else f"no_{switch}")
+
+
 @dataclass(frozen=True)
 class Section:
     """A group of options. A field that is made by `option` is one that users can give."""
@@ -54,7 +62,8 @@ class Section:
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """Picks out this section's options. Missing ones, newer than a stored run, default."""
-        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+        own = {f.name: values[f.name] for f in fields(cls) if f.name in values}
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in own.items()})
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class ModelOptions(Section):
     )
     loss: Literal["ns", "hs"] = option("ns", "negative sampling or hierarchical softmax")
     dim: Count = option(100, "length of a vector", le=2**14)
-    window: Count | Literal["all"] = option(
+    window: Window | Literal["all"] = option(
         5, "farthest context word, or 'all' for the whole row as a set"
     )
     fixed_window: bool = option(False, "always use the full window, not one drawn from 1..window")
@@ -97,12 +106,16 @@ class ModelOptions(Section):
         ge=0,
         le=10**5,
     )
+    repeats: bool = option(False, "items of a history may come next, as groceries and songs do")
     subwords: Lengths | None = option(
         None, "lengths of character n-grams, as in 3-6, which give unseen words a vector"
     )
     buckets: Count = option(2_000_000, "rows that the n-grams are hashed into", le=10**8)
     attributes: PathText | None = option(
-        None, "table of tokens, in its first column, and their attributes, such as brand and tags"
+        None, "table of tokens and their attributes, such as brand and tags"
+    )
+    attribute_key: ColumnName | None = option(
+        None, "that table's column of tokens (default: the one that matches the input's)"
     )
 
     @property
@@ -138,15 +151,20 @@ class ModelOptions(Section):
 
 @dataclass(frozen=True)
 class InputOptions(Section):
-    input_format: Literal["auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted"] = (
-        option("auto", "format of the files; auto goes by extension, else text")
-    )
+    input_format: Literal[
+        "auto", "text", "parquet", "jsonl", "csv", "tsv", "tsv-unquoted", "adjacency"
+    ] = option("auto", "format of the files; auto goes by extension, else text")
     column: ColumnName | None = option(
-        None, "column of text, lists or events (default: the only one that fits)"
+        None, "column of text, lists or events; a.b is a field (default: the only one that fits)"
     )
-    group_by: ColumnName | None = option(None, "column that groups event rows into sessions")
+    group_by: ColumnNames | None = option(
+        None, "column that groups event rows into sessions; repeatable"
+    )
     order_by: ColumnName | None = option(
         None, "column that orders a session's events (default: the input's order)"
+    )
+    session_gap: Duration | None = option(
+        None, "a pause in --order-by that ends a session, as in 30m; or a number in its own unit"
     )
     encoding: Encoding = option("utf-8", "encoding of text files without a byte-order mark")
     encoding_errors: Literal["strict", "replace", "ignore"] = option(
@@ -175,7 +193,13 @@ class InputOptions(Section):
     )
     time_format: str | None = option(None, "how --order-by writes times, as for strptime")
     edges: bool = option(False, "each row is an edge of a graph: train on random walks")
-    weight: ColumnName | None = option(None, "column of the edges' weights; in plain text, 3")
+    edge_columns: ColumnPair | None = option(
+        None, "the two columns of an edge's ends, as A,B, by name or position"
+    )
+    bipartite: bool | None = option(
+        None, "the two ends are different kinds of thing, and a node is COLUMN:id"
+    )
+    weight: ColumnName | None = option(None, "column of the edges' weights, by name or position")
     directed: bool = option(False, "walk an edge only from its first node to its second")
     walks: Count = option(
         40, "walks from each node; unless it is given, those that end early are made up for"
@@ -188,7 +212,7 @@ class InputOptions(Section):
         1.0, "node2vec's q: a step further away is 1/q times as likely", ge=1e-12, le=1e12
     )
     # No option: a stored run splits new text by the rules that it was trained with.
-    tokenizer_version: int = 2
+    tokenizer_version: int = 3
     # Nor is this: it is set once a table proves to tell 38 and 38.0 apart.
     keeps_decimals: bool = False
     # Nor this: without --walks, more walks are drawn where they end early.
@@ -199,9 +223,14 @@ class InputOptions(Section):
         return cls.of({"tokenizer_version": 1, **values})
 
     @property
+    def session_key(self) -> tuple[str, ...]:
+        """The columns of --group-by."""
+        return (self.group_by,) if isinstance(self.group_by, str) else self.group_by or ()
+
+    @property
     def columns(self) -> list[str]:
-        """The columns that the user named."""
-        return [name for name in (self.column, self.group_by, self.order_by) if name]
+        """The columns that --column, --group-by and --order-by name."""
+        return [name for name in (self.column, *self.session_key, self.order_by) if name]
 
     @property
     def lacks_tokenizer(self) -> bool:
@@ -369,33 +398,3 @@ class Config:
     @property
     def from_data(self) -> list[str]:
         return [name for name, origin in self.origins.items() if origin == "data"]
-
-
-def all_fields() -> list[Field[Any]]:
-    return [option for kind in SECTIONS.values() for option in fields(kind) if option.metadata]
-
-
-def _all_but(*names: str) -> list[str]:
-    return [option.name for option in all_fields() if option.name not in names]
-
-
-SWITCHES = [option.name for option in all_fields() if option.type == "bool"]
-WALK_OPTIONS = ("weight", "directed", "walks", "walk_length", "return_p", "explore_q")
-FEATURE_OPTIONS = ("subwords", "buckets", "attributes")
-FILE_OPTIONS = ("input_format", "separator", "no_header")  # what makes a table of a file
-COLUMN_OPTIONS = ("column", "group_by", "order_by", "time_format")
-TABLE_OPTIONS = (*FILE_OPTIONS, *COLUMN_OPTIONS)
-READING_RULES = ("tokenizer_version", "keeps_decimals")  # by which a model reads any later input
-NO_OPTIONS = (*READING_RULES, "restarts_walks")  # stored with the options, but set by rayvec
-
-# The options that each command takes. It refuses any other by name.
-COMMAND_OPTIONS = {
-    "train": _all_but(*TuningOptions.names()),
-    "plan": _all_but(*TuningOptions.names()),
-    "tune": _all_but(*RefreshOptions.names(), "validation", "work_dir"),
-    "prepare": [
-        *("output", *InputOptions.names(), "seed"),
-        *("address", "wait_seconds", "overwrite", "quiet"),
-    ],
-    "eval": [*TABLE_OPTIONS, "token_separator", "null_values", "encoding", "encoding_errors"],
-}

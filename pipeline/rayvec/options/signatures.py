@@ -12,15 +12,19 @@ import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from rayvec.options.groups import all_fields
 from rayvec.options.keywords import as_keywords
-from rayvec.options.sections import all_fields
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The type that users see for each kind of value in `kinds.py`.
 _ACCEPTED = {
     "ColumnName": "str | int",
+    "ColumnNames": "str | int | Sequence[str | int]",
+    "ColumnPair": "str | Sequence[str | int]",
     "Count": "int",
+    "Duration": "str | float | timedelta",
+    "Window": "int",
     "Epochs": "int | Literal['auto']",
     "Whole": "int",
     "Number": "float",
@@ -40,6 +44,7 @@ _STUB_HEAD = """\
 # ruff: noqa: E501
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
 from rayvec.vectors.model import Vectors, load

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from rayvec.recommend.histories import Cases
+from rayvec.recommend.histories import Cases, Histories
 from rayvec.recommend.recall import DEPTHS, clearly_better, steady_hits
 from rayvec.recommend.recommender import ItemRows, Recommender, fading_mean
 from rayvec.store.ranking import Ranking
@@ -17,6 +19,8 @@ _POOL = 100  # candidates for a case: the model's own best. Only the top of a ra
 _LEAST_CASES, _MOST_CASES = 50, 5000
 _PRIOR = 2.0  # times the squared distance from the model's own weights, beside the summed loss
 _LAST_SHARES = (0.5, 1.0, 0.0)  # tried under hierarchical softmax
+_REPEATS = [(bonus, 1, 0, 0, last) for bonus in (1, -2, 4) for last in (0, -8)]  # and these
+_OWN_POOL = 50  # more candidates, from the history itself
 
 
 def fit_ranking(
@@ -51,8 +55,10 @@ def fit_ranking(
 
 def _tree_fitter(unfitted: Recommender, cases: Cases) -> Callable[[int], Ranking]:
     shares = (0.0,) if unfitted.model.is_unordered else _LAST_SHARES
+    repeats = _REPEATS if cases.histories.repeats else [()]
     rankings = [
-        unfitted.ranking.with_weights([last, 0, 0, 0, 1 - last, 0, 0, 0, 0]) for last in shares
+        unfitted.ranking.with_weights([last, 0, 0, 0, 1 - last, 0, 0, 0, 0, *repeat])
+        for last, repeat in itertools.product(shares, repeats)
     ]
     ranks = {
         candidate: unfitted.ranked_by(candidate).ranks(cases, max(DEPTHS)) for candidate in rankings
@@ -65,7 +71,7 @@ def _tree_fitter(unfitted: Recommender, cases: Cases) -> Callable[[int], Ranking
 def _blend_fitter(unfitted: Recommender, cases: Cases) -> Callable[[int], Ranking]:
     """Returns a function that fits the weights on one half of the cases, by a softmax over each
     case's candidates whose features are the terms of the score."""
-    pool, scores = unfitted.without_listed().best(cases.histories, min(_POOL, len(unfitted.counts)))
+    pool, scores = _candidates(unfitted, cases.histories)
     ranks = cases.ranks(pool, scores)
     usable = np.flatnonzero(np.isfinite(ranks) & (cases.histories.lengths > 0))
     features, barred = _features(unfitted, cases[usable], pool[usable]), scores[usable] == -np.inf
@@ -79,17 +85,31 @@ def _blend_fitter(unfitted: Recommender, cases: Cases) -> Callable[[int], Rankin
     return fit
 
 
+def _candidates(unfitted: Recommender, histories: Histories) -> tuple[Array, Array]:
+    """Returns the best items of each history, and their scores. If its own items may repeat, the
+    latest and most frequent of those are added."""
+    size, others = min(_POOL, len(unfitted.counts)), replace(histories, repeats=False)
+    pool, scores = unfitted.without_listed().best(others, size)
+    if not histories.repeats:
+        return pool, scores
+    owners, items, terms = histories.own_items(unfitted.ranking.fade)
+    order = np.lexsort([-terms[:, 1] - terms[:, 3], owners])
+    places = np.arange(len(owners)) - owners.searchsorted(owners)
+    own = np.full((len(histories), _OWN_POOL), -1)
+    own[owners[places < _OWN_POOL], places[places < _OWN_POOL]] = items[order][places < _OWN_POOL]
+    return np.hstack([pool, own.clip(0)]), np.hstack([scores, np.where(own < 0, -np.inf, 0)])
+
+
 def _features(unfitted: Recommender, cases: Cases, pool: Array) -> Array:
     """Returns the terms of the score, by case, candidate and weight."""
     items, dim = ItemRows(unfitted.tables[::-1], unfitted.counts), unfitted.tables[0].dim
     distinct = np.unique(pool)
-    rows, features = items.take(distinct), np.empty((*pool.shape, 9))
+    rows, features = items.take(distinct), np.zeros((*pool.shape, len(unfitted.ranking.weights)))
     means = np.stack(
         [fading_mean(cases.histories, items, fade) for fade in (0.0, unfitted.ranking.fade)], 2
     )
-    means[
-        ..., 0
-    ] *= not unfitted.model.is_unordered  # a set has no last item, so its weights stay zero
+    # A set has no last item, so its weights stay zero.
+    means[..., 0] *= not unfitted.model.is_unordered
     for some in blocks(len(pool), pool.shape[1] * items.dim):
         candidates = rows[distinct.searchsorted(pool[some])]
         item_u, item_v = candidates[..., :dim], candidates[..., dim : 2 * dim]
@@ -97,6 +117,11 @@ def _features(unfitted: Recommender, cases: Cases, pool: Array) -> Array:
         for term, products in enumerate((item_u @ v, item_v @ u, item_v @ v, item_u @ u)):
             features[some, :, term:8:4] = products
         features[some, :, 8] = candidates[..., 2 * dim]
+    if cases.histories.repeats and len(pool):
+        owners, own, terms = cases.histories.own_items(unfitted.ranking.fade)
+        pairs, asked = owners << 32 | own, np.arange(len(pool))[:, None] << 32 | pool
+        at = pairs.searchsorted(asked).clip(max=len(pairs) - 1)
+        features[..., 9:] = terms[at] * (pairs[at] == asked)[..., None]
     return features
 
 

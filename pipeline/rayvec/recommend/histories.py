@@ -19,11 +19,12 @@ class Histories:
 
     items: Array
     starts: Array
+    repeats: bool = False  # whether a history's own items may come next
 
     @classmethod
-    def of(cls, items: Array, starts: Array) -> Histories:
+    def of(cls, items: Array, starts: Array, repeats: bool = False) -> Histories:
         """Makes histories without the unknown items, which are −1."""
-        return cls(items[items >= 0].astype(np.int64), running_total(items >= 0)[starts])
+        return cls(items[items >= 0].astype(np.int64), running_total(items >= 0)[starts], repeats)
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -32,7 +33,7 @@ class Histories:
         firsts, lengths = self.starts[:-1][which], self.lengths[which]
         starts = running_total(lengths)
         at = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)
-        return Histories(self.items[at], starts)
+        return Histories(self.items[at], starts, self.repeats)
 
     @property
     def lengths(self) -> Array:
@@ -42,6 +43,24 @@ class Histories:
     def owners(self) -> Array:
         """Each item's history."""
         return np.repeat(np.arange(len(self)), self.lengths)
+
+    def own_items(self, fade: float) -> tuple[Array, Array, Array]:
+        """Returns each history and item of it once, with the terms that `Ranking.repeat` weighs."""
+        owners = self.owners
+        back = self.starts[owners + 1] - 1 - np.arange(len(owners))
+        pairs, which, counts = np.unique(
+            owners << 32 | self.items, return_inverse=True, return_counts=True
+        )
+        sums = (np.bincount(which, weights, len(pairs)) for weights in (fade**back, back == 0))
+        (recency, is_last), lengths = sums, self.lengths[pairs >> 32]
+        terms = [
+            np.ones(len(pairs)),
+            np.log(counts),
+            np.log(lengths),
+            recency * (fade < 1),
+            is_last * (fade < 1),
+        ]
+        return pairs >> 32, pairs & 0xFFFFFFFF, np.stack(terms, axis=1)
 
     def fading(self, fade: float) -> Iterator[tuple[Array, Array, Array]]:
         """For each step back: the histories that long, their item there, and its weight.
@@ -69,11 +88,13 @@ class Cases:
     unordered: bool = False  # whether they are baskets
 
     @classmethod
-    def of(cls, items: Array, starts: Array, unordered: bool = False) -> Cases:
+    def of(
+        cls, items: Array, starts: Array, unordered: bool = False, repeats: bool = False
+    ) -> Cases:
         """Makes cases of sessions that are not empty, and that end with their target."""
         history = items.astype(np.int64)
         targets, history[starts[1:] - 1] = history[starts[1:] - 1], -1
-        return cls(Histories.of(history, starts), targets, unordered)
+        return cls(Histories.of(history, starts, repeats), targets, unordered)
 
     def __len__(self) -> int:
         return len(self.targets)

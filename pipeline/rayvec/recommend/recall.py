@@ -12,14 +12,18 @@ from rayvec_workers.records import Array
 
 DEPTHS = (5, 10, 20)
 _Z = 1.96  # for 95%
-_BASELINES = {"counts": "Co-occurrence counts beat", "popularity": "Popularity beats"}
+_BASELINES = {
+    "counts": "Co-occurrence counts beat",
+    "history": "The history alone beats",
+    "popularity": "Popularity beats",
+}
 
 
 @dataclass(frozen=True)
 class Recall:
     """One method's recall at k, with its interval."""
 
-    method: str  # recommend, cosine, counts or popularity
+    method: str  # recommend, cosine, counts, history or popularity
     k: int
     recall: float
     low: float  # Wilson's 95% interval

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rayvec.model.rows import CachedRows, ChosenRows, Rows
-from rayvec.model.search import Queries, nearest
+from rayvec.model.search import Queries, nearest, ranks_among
 from rayvec.model.trained import TrainedModel
 from rayvec.options.sections import ModelOptions
 from rayvec.recommend.histories import Cases, Histories
-from rayvec.store.ranking import Ranking
+from rayvec.store.ranking import UNFITTED_REPEAT, Ranking
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import INPUT, OUTPUT, Array
 
@@ -26,6 +26,7 @@ HISTORIES_AT_ONCE, _ANSWERS_AT_ONCE = 2**13, 2**22
 # catalogue, and a fifth at most. After longer histories they get a little less.
 _PROBES, _DEPTH, _LISTED_SHARE, _MOST_LISTED = 1024, 10, 1.5, 0.2
 _NEVER = -1e4
+_SORTED_DEPTH = 100  # further down, a rank is found by counting
 
 
 @dataclass(frozen=True)
@@ -151,8 +152,7 @@ class Recommender:
         return ranking.last[0] * last + ranking.history[0] * mean
 
     def best(self, histories: Histories, count: int) -> tuple[Array, Array]:
-        """Returns each history's best items but its own, and their scores; −inf pads a short
-        list."""
+        """Returns each history's best items, and their scores; −inf pads a short list."""
         count = min(count, len(self.counts) + self.listed)
         ids = np.zeros((len(histories), count), np.int64)
         scores = np.zeros(ids.shape, np.float32)
@@ -163,9 +163,18 @@ class Recommender:
 
     def _best(self, histories: Histories, count: int) -> tuple[Array, Array]:
         if self.model.loss == "hs":
-            return self._tree.best(self._input(histories), histories, count)
-        queries = Queries(self.queries(histories), histories.owners, histories.items, False)
-        return nearest(self.items, queries, count)
+            return self._tree.best(self._asking(histories), histories.lengths == 0, count)
+        return nearest(self.items, self._asking(histories), count)
+
+    def _asking(self, histories: Histories) -> Queries:
+        """Bars each history's own items; or, if they may repeat, gives them their bonus."""
+        vectors = self._input(histories) if self.model.loss == "hs" else self.queries(histories)
+        if not histories.repeats:
+            return Queries(vectors, histories.owners, histories.items, False)
+        owners, items, terms = histories.own_items(self.ranking.fade)
+        return Queries(
+            vectors, owners, items, False, terms @ (self.ranking.repeat or UNFITTED_REPEAT)
+        )
 
     @functools.cached_property
     def _tree(self) -> TreeSearch:
@@ -174,7 +183,19 @@ class Recommender:
         return TreeSearch(self._nodes, self.counts)
 
     def ranks(self, cases: Cases, count: int) -> Array:
-        return cases.ranks(*self.best(cases.histories, count))
+        """Returns each target's rank from 1, or infinity if that is past `count`."""
+        ranks = cases.ranks(*self.best(cases.histories, min(count, _SORTED_DEPTH)))
+        is_offered = (cases.targets >= 0) & (cases.targets < len(self.counts) + self.listed)
+        further = np.flatnonzero(np.isinf(ranks) & is_offered & (count > _SORTED_DEPTH))
+        for first in range(0, len(further), HISTORIES_AT_ONCE):
+            some = cases[at := further[first : first + HISTORIES_AT_ONCE]]
+            queries = self._asking(some.histories)
+            if self.model.loss == "hs":
+                ranks[at] = self._tree.ranks(queries, some.histories.lengths == 0, some.targets)
+            else:
+                ranks[at] = ranks_among(self.items, queries, some.targets)
+        ranks[further] = ranks[further].clip(_SORTED_DEPTH + 1)
+        return np.where(ranks <= count, ranks, np.inf)
 
 
 def with_listed_offset(model: TrainedModel) -> Ranking:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from rayvec.model.rows import Rows
-from rayvec.recommend.histories import Histories
+from rayvec.model.search import Queries
 from rayvec_workers.method.huffman import huffman_tree
 from rayvec_workers.records import Array
 
@@ -37,15 +39,34 @@ class TreeSearch:
             first = stop
         return np.ascontiguousarray(sums[links[inner:]].T)
 
-    def best(self, inputs: Array, histories: Histories, count: int) -> tuple[Array, Array]:
-        ids = np.zeros((len(inputs), count), np.int64)
-        scores, step = np.zeros(ids.shape, np.float32), max(1, SCORES_AT_ONCE // len(self.counts))
-        for some in (slice(first, first + step) for first in range(0, len(inputs), step)):
-            asked, logs = histories[some], self._log_probabilities(inputs[some])
-            if not asked.lengths.all():
-                logs[asked.lengths == 0] = np.log(self.counts / self.counts.sum())
-            leaves = asked.items < len(self.counts)  # an item that was only listed has none
-            logs[asked.owners[leaves], asked.items[leaves]] = -np.inf
+    def _scores(self, queries: Queries, is_empty: Array) -> Iterator[tuple[slice, Array]]:
+        """Yields some queries, and every word's score for each. An empty history goes by counts."""
+        step, who, what = (
+            max(1, SCORES_AT_ONCE // len(self.counts)),
+            queries.barred_queries,
+            queries.barred_rows,
+        )
+        for some in (slice(first, first + step) for first in range(0, len(is_empty), step)):
+            logs = self._log_probabilities(queries.vectors[some])
+            if is_empty[some].any():
+                logs[is_empty[some]] = np.log(self.counts / self.counts.sum())
+            # An item that was only listed has no leaf.
+            here = (who >= some.start) & (who < some.stop) & (what < len(self.counts))
+            bonuses = -np.inf if queries.bonuses is None else queries.bonuses[here]
+            logs[who[here] - some.start, what[here]] += bonuses
+            yield some, logs
+
+    def ranks(self, queries: Queries, is_empty: Array, targets: Array) -> Array:
+        """Returns each target's rank from 1. It loses ties."""
+        ranks = np.zeros(len(targets))
+        for some, logs in self._scores(queries, is_empty):
+            ranks[some] = (logs >= np.take_along_axis(logs, targets[some, None], 1)).sum(axis=1)
+        return ranks
+
+    def best(self, queries: Queries, is_empty: Array, count: int) -> tuple[Array, Array]:
+        ids = np.zeros((len(is_empty), count), np.int64)
+        scores = np.zeros(ids.shape, np.float32)
+        for some, logs in self._scores(queries, is_empty):
             best = np.argpartition(logs, -count)[:, -count:]
             values = np.take_along_axis(logs, best, axis=1)
             order = np.lexsort([best, -values])

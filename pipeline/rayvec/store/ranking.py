@@ -9,6 +9,7 @@ from typing import Any
 from rayvec.options.sections import ModelOptions
 
 FADE = 0.7  # an item of a history weighs so much of the one after it
+UNFITTED_REPEAT = (1.0, 1.0, 0.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Ranking:
     same of the history's fading mean. `popularity` weighs the log of the candidate's count.
 
     Under hierarchical softmax, the first of each four make the input h, and the rest are zero.
+
+    Where items may repeat, one of the history gets more: `repeat` weighs 1, the log of its count
+    there, the log of the history's length, the sum of its fading weights, and whether it is the
+    last.
     """
 
     last: tuple[float, ...]
@@ -25,19 +30,21 @@ class Ranking:
     popularity: float
     fade: float = FADE
     listed: float | None = None  # is added for an item that only --attributes knows
+    repeat: tuple[float, ...] | None = None  # of a run with --repeats
 
     @classmethod
     def own(cls, model: ModelOptions) -> Ranking:
         """Returns the model's own prediction: negative sampling learns v·u = log p − log(noise)."""
         popularity = model.ns_exponent if model.loss == "ns" else 0.0
-        if model.is_unordered:  # a set has no last item, and none fades
-            return cls((0.0, 0.0, 0.0, 0.0), (1.0, 0.0, 0.0, 0.0), popularity, fade=1.0)
-        return cls((0.5, 0.0, 0.0, 0.0), (0.5, 0.0, 0.0, 0.0), popularity)
+        last, fade = (0.0, 1.0) if model.is_unordered else (0.5, FADE)  # a set has no last item
+        repeat = UNFITTED_REPEAT if model.repeats else None
+        return cls((last, 0.0, 0.0, 0.0), (1 - last, 0.0, 0.0, 0.0), popularity, fade, None, repeat)
 
     def with_weights(self, weights: Iterable[float]) -> Ranking:
         """Undoes `weights`, to five digits."""
         rounded = [float(f"{weight:.5g}") for weight in weights]
-        return Ranking(tuple(rounded[:4]), tuple(rounded[4:8]), rounded[8], self.fade)
+        repeat = tuple(rounded[9:]) or None
+        return Ranking(tuple(rounded[:4]), tuple(rounded[4:8]), rounded[8], self.fade, None, repeat)
 
     @classmethod
     def from_json(cls, content: dict[str, Any] | None) -> Ranking | None:
@@ -47,14 +54,18 @@ class Ranking:
         if not len(last) == len(history) == 4:
             raise ValueError("a ranking has four weights for the last item and for the history")
         listed = None if content.get("listed") is None else float(content["listed"])
-        return cls(last, history, float(content["popularity"]), float(content["fade"]), listed)
+        repeat = tuple(map(float, content.get("repeat") or ())) or None
+        if repeat and len(repeat) != len(UNFITTED_REPEAT):
+            raise ValueError("a ranking has five weights for a repeat")
+        popularity, fade = float(content["popularity"]), float(content["fade"])
+        return cls(last, history, popularity, fade, listed, repeat)
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     @property
     def weights(self) -> list[float]:
-        return [*self.last, *self.history, self.popularity]
+        return [*self.last, *self.history, self.popularity, *(self.repeat or ())]
 
     @property
     def is_blend(self) -> bool:

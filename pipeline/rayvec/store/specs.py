@@ -6,17 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rayvec.options.sections import (
-    FEATURE_OPTIONS,
-    NO_OPTIONS,
-    WALK_OPTIONS,
-    Config,
-    InputOptions,
-    ModelOptions,
-    Origin,
-    RefreshOptions,
-    flag,
-)
+from rayvec.options.groups import FEATURE_OPTIONS, NO_OPTIONS, WALK_OPTIONS
+from rayvec.options.sections import Config, InputOptions, ModelOptions, Origin, RefreshOptions, flag
 from rayvec_workers.errors import shown
 from rayvec_workers.storage.location import Location
 
@@ -115,7 +106,8 @@ def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str
     return [
         f"{flag(name)} was {shown(old[name])} and is now {shown(value)}"
         for name, value in new.items()
-        if old[name] != value and name not in unused
+        if old[name] not in (value, list(value) if isinstance(value, tuple) else value)
+        and name not in unused
     ]
 
 

@@ -56,6 +56,7 @@ class Callback:
             if not len(holdout):
                 return ranking
             recommender = Recommender.of(without_held_out(copy, holdout))
-            return fit_ranking(recommender, Cases.of(holdout.items, holdout.starts), ranking)[0]
+            cases = Cases.of(holdout.items, holdout.starts, repeats=recommender.model.repeats)
+            return fit_ranking(recommender, cases, ranking)[0]
 
         return copy.with_details(ranking=fitted)

@@ -22,7 +22,8 @@ from rayvec.model.loading import open_model
 from rayvec.model.rows import Rows
 from rayvec.model.trained import TrainedModel
 from rayvec.options.given import Given
-from rayvec.options.sections import READING_RULES, Config, InputOptions, ModelOptions, flag
+from rayvec.options.groups import READING_RULES
+from rayvec.options.sections import Config, InputOptions, ModelOptions, flag
 from rayvec.options.tokenizer_names import tokenizer_name
 from rayvec.progress import Progress, counted
 from rayvec.store import runs
@@ -38,7 +39,7 @@ from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
 _FIXED = ("dim", "architecture", "loss", "tokenizer", "lowercase")
-_MEANING = ("context", "ns_exponent", "is_unordered")  # of the tables, to a ranking
+_MEANING = ("context", "ns_exponent", "is_unordered", "repeats")  # of the tables, to a ranking
 # Sessions change from day to day, and a day's changes to the two tables only fit each other if
 # both keep a fair part of them. So an old value weighs at most this much in the blend.
 _MOST_OLD_FOR_SESSIONS = 0.5
@@ -64,6 +65,8 @@ def lent_options(old: TrainedModel, given: Given, source: Source) -> dict[str, A
         lent |= vars(spec.model) | lent_reading(spec, source, given)
         if spec.origins.get("epochs") == "data":
             lent["epochs"] = "auto"
+        if "attributes" in asked:  # today's table may have other columns
+            del lent["attribute_key"]
         if asked.get("lr"):
             lent["min_lr"] = min(lent["min_lr"], asked["lr"])
         if asked.get("window") == "all":
@@ -155,7 +158,7 @@ class Refresh(Start):
     def holdout(self, corpus: Corpus, model: ModelOptions, progress: Progress) -> Holdout:
         """Holds out only sessions that are known to be new: the old model remembers the others."""
         seen = None if corpus.account.lacks_many_tokens else self.seen_before(model)
-        holdout = Holdout.of(corpus, model.holdout, seen=seen) if seen else NO_HOLDOUT
+        holdout = Holdout.of(corpus, model, seen) if seen else NO_HOLDOUT
         if model.holdout and not len(holdout):
             progress.note(
                 "No session is surely new to the old model, so none is held out, and the ranking "

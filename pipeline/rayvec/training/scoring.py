@@ -52,7 +52,7 @@ def held_out_cases(corpus: Corpus, holdout: Holdout, model: ModelOptions) -> Nex
     name = "held-out baskets" if model.is_unordered else "held-out sessions"
     name += ", without rare items" * corpus.account.lacks_many_tokens
     items = corpus.tokens().take(holdout.items)
-    return NextItems.of(name, items, holdout.starts, model.is_unordered)
+    return NextItems.of(name, items, holdout.starts, model.is_unordered, model.repeats)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Start:
         return preparer.prepare(source)
 
     def holdout(self, corpus: Corpus, model: ModelOptions, progress: Progress) -> Holdout:
-        return Holdout.of(corpus, model.holdout, model.is_unordered)
+        return Holdout.of(corpus, model)
 
     def rows(self, corpus: Corpus, features: FeatureTable, progress: Progress) -> StartingRows:
         return StartingRows(features)

@@ -99,6 +99,7 @@ class _Tuning:
             ):
                 return self.folder.remove()
             if not found.trials:  # those of another study
+                found.source = request.identity(corpus)
                 (self.folder / study.MANIFEST).remove()
                 for child in self.folder.children() if self.folder.is_folder() else []:
                     if child.name != _CORPUS:
@@ -113,8 +114,10 @@ class _Tuning:
             self.request.began - found.seconds,
         )
         model = fitted_to(Extent.of(corpus), config.model, config.from_data)
-        features_of(corpus, model, self.request.attributes, progress)  # for its warnings
-        holdout = Holdout.of(corpus, model.holdout, model.is_unordered)
+        features_of(
+            corpus, model, self.request.attributes_of(found.source), progress
+        )  # for its warnings
+        holdout = Holdout.of(corpus, model)
         judge, trained = self._judge(corpus, holdout, runtime)
         if found.trials:
             progress.note(f"resuming after {counted(len(found.trials), 'trial')}")
@@ -155,12 +158,11 @@ class _Tuning:
         Anything else there gives way only to --overwrite.
         """
         config, output, run = self.request.config, self.output, self.output.files.finished()
-        settings, identity = (
-            vars(config.model) | vars(config.input.stored()),
-            self.request.identity(corpus),
-        )
+        settings = vars(config.model) | vars(config.input.stored())
         searched = list(Space.of(config.model, self.fixed, self.kind).ranges)
-        new = Study(settings, searched, identity, digest_of(self.request.questions))
+        new = Study(
+            settings, searched, self.request.identity(corpus), digest_of(self.request.questions)
+        )
         if run and not output.is_whole(functools.partial(check_whole, run)):
             return new
         published = Report.of_run(run.folder).tuning if run else None
@@ -173,6 +175,7 @@ class _Tuning:
             }
             if kept.get("attributes") and old.settings["attributes"]:  # it is known by its content
                 del kept["attributes"]
+            identity = self.request.identity(corpus, old.source)
             changes = changes_between(old.settings, old.source, kept, identity)
             changes += ["other options are fixed"] * (old.searched != new.searched)
             changes += ["the cases of --eval have changed"] * (old.questions != new.questions)

@@ -49,7 +49,7 @@ def export_neighbors(
 
 
 def export_recommendations(
-    model: TrainedModel, path: Location, count: int, progress: Progress = SILENT
+    model: TrainedModel, path: Location, count: int, repeats: bool, progress: Progress = SILENT
 ) -> None:
     """Writes a table with the columns `token`, and the lists `recommendations` and `scores`."""
     recommender, words = Recommender.of(model), len(model.tokens)
@@ -57,7 +57,7 @@ def export_recommendations(
     def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
         for first in range(0, words, step):
             ids = np.arange(first, min(first + step, words))
-            yield recommender.best(Histories(ids, np.arange(len(ids) + 1)), count)
+            yield recommender.best(Histories(ids, np.arange(len(ids) + 1), repeats), count)
 
     _write(model, path, ("recommendations", "scores"), count, answers, progress)
 
@@ -79,7 +79,7 @@ def _write(
             f"--topn {count:,} is too many for each of {len(tokens):,} tokens. "
             f"With --all, ask for {_MOST_ANSWERS:,} or fewer."
         )
-    count, kind = min(count, len(tokens) - 1), stored_type(tokens.type)
+    count, kind = min(count, len(tokens)), stored_type(tokens.type)
     schema = pa.schema({"token": kind, names[0]: pa.list_(kind), names[1]: pa.list_(pa.float32())})
     longest = 8 if kind == pa.int64() else max(1, pc.max(pc.binary_length(tokens)).as_py())
     step = max(1, min(PAIRS_AT_ONCE, TEXT_AT_ONCE // longest) // max(1, count))

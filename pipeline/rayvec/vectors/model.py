@@ -183,15 +183,17 @@ class Vectors:
         return [list(itertools.islice(pairs, count)) for count in real.sum(axis=1).tolist()]
 
     @speaking_of_keywords()
-    def recommend(self, history: Token | Iterable[Token], topn: int = 10) -> Neighbors:
+    def recommend(
+        self, history: Token | Iterable[Token], topn: int = 10, *, repeats: bool | None = None
+    ) -> Neighbors:
         """Returns the (token, score) pairs that are likeliest to follow a history, given oldest
         first.
 
-        None of the history's tokens is among them. Unknown tokens are passed over. If all are, it
-        warns, and gives the most frequent tokens.
+        The history's own tokens are among them only with `repeats`, which by default is the run's.
+        Unknown tokens are passed over. If all are, it warns, and gives the most frequent tokens.
         """
         _check_counts(topn=topn)
-        histories = self._histories([tokens := _listed(history)])
+        histories = self._histories([tokens := _listed(history)], repeats)
         answers = self._named(*self._recommender.best(histories, topn))[0]
         if tokens and not len(histories.items):
             warn(f"No token of {shown(tokens)} is known, so these are the most frequent tokens.")
@@ -199,28 +201,33 @@ class Vectors:
 
     @speaking_of_keywords()
     def recommend_batch(
-        self, histories: Iterable[Token | Iterable[Token]], topn: int = 10
+        self,
+        histories: Iterable[Token | Iterable[Token]],
+        topn: int = 10,
+        *,
+        repeats: bool | None = None,
     ) -> list[Neighbors]:
         """Does `recommend` for each history, in one scan, and without its warning."""
         _check_counts(topn=topn)
-        return self._named(*self._recommender.best(self._histories(histories), topn))
+        return self._named(*self._recommender.best(self._histories(histories, repeats), topn))
 
     @speaking_of_keywords()
     def query_vectors(self, histories: Iterable[Token | Iterable[Token]]) -> Array:
         """Returns a row for each history, to search an inner-product index of the `items` vectors
         with.
 
-        The products are `recommend`'s scores.
+        The products are `recommend`'s scores, but for the bonus of a repeat.
         """
         return self._recommender.queries(self._histories(histories))
 
-    def _histories(self, histories: Iterable[Any]) -> Histories:
+    def _histories(self, histories: Iterable[Any], repeats: bool | None = None) -> Histories:
         lists = [_listed(history) for history in _listed(histories)]
         tokens = list(itertools.chain(*lists))
         for token in tokens:
             if token is not None and not isinstance(token, str | numbers.Integral):
                 raise RayvecError(f"A history holds strings or integers, not {shown(token)}.")
-        return Histories.of(self._index.find(tokens), np.cumsum([0, *map(len, lists)]))
+        repeats = self._recommender.model.repeats if repeats is None else repeats
+        return Histories.of(self._index.find(tokens), np.cumsum([0, *map(len, lists)]), repeats)
 
     @functools.cached_property
     def _recommender(self) -> Recommender:

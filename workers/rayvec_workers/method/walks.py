@@ -95,8 +95,9 @@ def _first_above(values: Array, begin: int, end: int, value: float) -> int:
 
 
 @inlined
-def _weight(totals: Array, begin: int, at: int) -> float:
-    return 1.0 if not len(totals) else totals[at] - (totals[at - 1] if at > begin else 0.0)
+def _sum_before(totals: Array, begin: int, at: int) -> float:
+    """Returns the weight of a node's edges before entry `at`. Its first is `begin`."""
+    return float(at - begin) if not len(totals) or at == begin else totals[at - 1]
 
 
 @inlined
@@ -112,7 +113,7 @@ def _by_weight(totals: Array, begin: int, end: int, chance: float) -> int:
 def _by_rejection(graph: Graph, before: int, node: int, key: int, back: float, away: float) -> int:
     """node2vec's step from `node`, with α = `back` for a return, and `away` for a far node.
 
-    It gives −1 once weighing every edge would cost no more, as under an extreme p or q.
+    It gives −1 once `_by_weighing` would cost no more, as under an extreme p or q.
     """
     starts, targets, totals = graph
     begin, end, bound = starts[node], starts[node + 1], max(1.0, away)
@@ -120,9 +121,11 @@ def _by_rejection(graph: Graph, before: int, node: int, key: int, back: float, a
     usual, extra = bound * (totals[end - 1] if len(totals) else end - begin), 0.0
     if back > bound:
         at = _first_above(targets, begin, end, before - 1)
-        extra = (back - bound) * _weight(totals, begin, at) * (targets[at] == before)
+        weight = _sum_before(totals, begin, at + 1) - _sum_before(totals, begin, at)
+        extra = (back - bound) * weight * (targets[at] == before)
     chosen, attempt = -1, 0
-    while chosen < 0 and attempt < max(_LEAST_TRIES, end - begin):
+    most_tries = max(_LEAST_TRIES, min(end - begin, starts[before + 1] - starts[before]))
+    while chosen < 0 and attempt < most_tries:
         attempt += 1
         chance = _uniform(key, 2 * attempt) * (1 + extra / usual)
         height, target = _uniform(key, 2 * attempt + 1) * bound, before
@@ -138,16 +141,42 @@ def _by_rejection(graph: Graph, before: int, node: int, key: int, back: float, a
 
 @compiled
 def _by_weighing(graph: Graph, before: int, node: int, key: int, back: float, away: float) -> int:
-    """Returns the same step, from the chances of all of the node's edges."""
+    """Returns the same step, from the exact chances. Its cost follows the lesser of two degrees.
+
+    The node's edges that lead back or near part the others into stretches that all have α = `away`.
+    """
     starts, targets, totals = graph
     begin, end = starts[node], starts[node + 1]
-    sums, total = np.empty(end - begin), 0.0
-    for at in range(begin, end):
-        near = _first_above(targets, starts[before], starts[before + 1], targets[at] - 1)
-        bias = back if targets[at] == before else 1.0 if targets[near] == targets[at] else away
-        total += _weight(totals, begin, at) * bias
-        sums[at - begin] = total
-    return int(targets[begin + _by_weight(sums, 0, len(sums), _uniform(key, 0))])
+    fewer, more = (
+        (node, before) if end - begin < starts[before + 1] - starts[before] else (before, node)
+    )
+    near, count = np.empty(starts[fewer + 1] - starts[fewer] + 2, np.int64), 0
+    for at in range(starts[fewer], starts[fewer + 1]):
+        other = _first_above(targets, starts[more], starts[more + 1], targets[at] - 1)
+        if targets[other] == targets[at] != before:
+            near[count] = at if fewer == node else other
+            count += 1
+    near[count] = _first_above(targets, begin, end, before - 1)
+    count += targets[near[count]] == before
+    near[:count].sort()
+    near[count] = end
+    # Stretch 2k is the far edges before near[k], and stretch 2k + 1 is that edge.
+    bounds = np.full(2 * count + 2, begin)
+    bounds[1::2], bounds[2::2] = near[: count + 1], near[:count] + 1
+    sums, total = np.empty(len(bounds) - 1), 0.0
+    for k in range(len(sums)):
+        bias = away if k % 2 == 0 else back if targets[bounds[k]] == before else 1.0
+        total += bias * (
+            _sum_before(totals, begin, bounds[k + 1]) - _sum_before(totals, begin, bounds[k])
+        )
+        sums[k] = total
+    k = _by_weight(sums, 0, len(sums), _uniform(key, 0))
+    low, high = _sum_before(totals, begin, bounds[k]), _sum_before(totals, begin, bounds[k + 1])
+    point = low + _uniform(key, 1) * (high - low)
+    at = (
+        _first_above(totals, bounds[k], bounds[k + 1], point) if len(totals) else begin + int(point)
+    )
+    return int(targets[min(at, bounds[k + 1] - 1)])
 
 
 @compiled

@@ -17,10 +17,11 @@ from rayvec.store.account import Account
 from rayvec_workers.errors import RayvecError
 
 MAX_TOKEN_BYTES = 2**16
-MAX_LINE_BYTES = 2**30  # where a reader needs whole lines
+MAX_ROW_BYTES = 2**27  # of a table's row, or an edge
+_MAX_LINE_BYTES = 2**30  # of text, where a tokenizer needs whole lines
 
 _SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-_LINE_END = rb"\r|(?<!\r)\n"
+_LINE_END = rb"[\r\n](?<!\r\n)"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -28,6 +29,14 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+
+
+class UndecodableError(RayvecError):
+    """A file is in another encoding."""
+
+
+class TooLongError(RayvecError):
+    """A token or a line is past its limit."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class Cut:
     cure: str = "Separate tokens by spaces and rows by line ends, or leave this file out."
 
     def refuse(self, label: str, offset: int) -> RayvecError:
-        return RayvecError(
+        return TooLongError(
             f"{label} has a {self.unit} of more than {self.reach:,} bytes, the limit, near byte "
             f"{offset:,}. {self.cure}"
         )
@@ -48,7 +57,13 @@ class Cut:
 
 _ANY_SPACE = b"|".join([_LINE_END, rb"[ \t\v\f\x1c-\x1f]", *(s.encode() for s in _SPACES)])
 BETWEEN_TOKENS = Cut(re.compile(_ANY_SPACE), MAX_TOKEN_BYTES, "token")
-BETWEEN_LINES = Cut(re.compile(_LINE_END), MAX_LINE_BYTES, "line")
+BETWEEN_LINES = Cut(re.compile(_LINE_END), _MAX_LINE_BYTES, "line")
+BETWEEN_ROWS = Cut(
+    BETWEEN_LINES.pattern,
+    MAX_ROW_BYTES,
+    "line",
+    "End each row with a line end; or, if the file is plain text, pass --input-format text.",
+)
 
 
 @dataclass(frozen=True)
@@ -98,7 +113,7 @@ class Decoder:
             return self.decoder.decode(data, final).encode()
         except UnicodeDecodeError as error:
             offset = self.offset - len(error.object) + error.start
-            raise RayvecError(
+            raise UndecodableError(
                 f"{self.label} is not {self.encoding} text: see byte {offset:,} "
                 f"(0x{error.object[error.start]:02x}). Name its encoding, "
                 "as in --encoding latin-1, "
@@ -153,25 +168,26 @@ def stream_chunks(
     """Yields a whole stream in any encoding, in chunks of about `size` bytes."""
     block = stream.read(max(size, 4))
     decoder = Decoder(label, encoding_of(block, options), options, account)
-    held, offset, lines = b"", 0, 0
+    held, offset, lines = bytearray(), 0, 0
     while True:
         following = stream.read(size) if block else b""
         searched = max(1, len(held) - 2)  # the start of `held` is a cut, and it holds no other
         held += decoder.decode(block, final=not following)
         if not following:
             if held:
-                yield Text(_ended(held), label, offset, True, functools.partial(int, lines))
+                yield Text(_ended(bytes(held)), label, offset, True, functools.partial(int, lines))
             return
         end = _last_cut(held, searched, cut)
         if len(held) - end > cut.reach + 3:
             raise cut.refuse(label, offset + end)
         if end:
-            yield Text(chunk := held[:end], label, offset, False, functools.partial(int, lines))
+            chunk, held = bytes(memoryview(held)[:end]), held[end:]
+            yield Text(chunk, label, offset, False, functools.partial(int, lines))
             lines += line_ends(chunk) if cut.unit == "line" else 0
-        held, offset, block = held[end:], offset + end, following
+        offset, block = offset + end, following
 
 
-def _last_cut(data: bytes, start: int, cut: Cut) -> int:
+def _last_cut(data: bytes | bytearray, start: int, cut: Cut) -> int:
     for begin in (max(start, len(data) - 256), max(start, len(data) - 2**17), start):
         if found := [match.start() for match in cut.pattern.finditer(data, begin)]:
             return found[-1]

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.input.bytes import OpenFile
+from rayvec.input.bytes.decoding import encoding_of
 from rayvec.input.findings import Findings
 from rayvec.input.meaning.ids import endings_in, ids_from_text
 from rayvec.input.meaning.tokens import Words
 from rayvec.input.tables import Format, TableRows
-from rayvec.input.tables.arrow_types import characters_of, unwrapped
-from rayvec.input.tables.cells import MARKERS, OF_DATABASES
+from rayvec.input.tables.arrow_types import characters_of, is_list, unwrapped
+from rayvec.input.tables.cells import LISTS, MARKERS, OF_DATABASES, parse_lists
 from rayvec.input.tables.dialect import Dialect
 from rayvec.input.tables.formats import format_of, table_formats
-from rayvec.input.tables.labels import ColumnLabel, find_column
+from rayvec.input.tables.labels import ColumnLabel, find_column, is_sequence
+from rayvec.input.tables.nested import FieldPath, find_path, lengths_of, owners_of, reach
 from rayvec.options.sections import InputOptions
+from rayvec.store.account import Account
 from rayvec_workers.errors import RayvecError, shown
 
 # Words; or events, with the columns `item`, `session` and perhaps `order`; or rows of attributes.
@@ -40,6 +45,14 @@ class Column(NamedTuple):
     label: ColumnLabel
     looks_like: pa.DataType | None = None  # only a CSV's column has this; its values are text
 
+    def parsed(self) -> Column:
+        """Returns the column with lists in place of any that are written as text."""
+        if self.looks_like == LISTS:
+            return Column(parse_lists(self.values, self.label), self.label)
+        if is_sequence(self.label.column or "") and self.values.type == pa.string():
+            return Column(pc.utf8_split_whitespace(self.values), self.label)
+        return self
+
 
 @dataclass
 class Meaning(abc.ABC):
@@ -49,7 +62,7 @@ class Meaning(abc.ABC):
     findings: Findings = field(default_factory=Findings)
     partition: Mapping[str, str] = field(default_factory=dict)  # the file's key=value folders
 
-    skips_comments = tries_any_separator = False
+    skips_comments = tries_any_separator = takes_all_cells = False
     # For the error where files pick different columns: what the first holds, and the cure.
     disagreement = ("the tokens", "Choose one with --column")
 
@@ -72,36 +85,66 @@ class Meaning(abc.ABC):
         """Reads Python's lists or tuples. It walks them once, so a generator will do."""
         raise NotImplementedError
 
-    @property
-    def takes_any_file_for_a_table(self) -> bool:
-        return bool(self.options.separator)
+    def takes_for_a_table(self, start: str) -> bool:
+        """Whether a file whose name says nothing is a table, by its first lines.
+
+        If those lack the --separator, that was given for another file.
+        """
+        separator = self.options.separator
+        return bool(separator and (separator in start or self.named or not start.strip()))
 
     def format_of(self, name: str, head: bytes = b"") -> Format | None:
         """Returns the format to read a file in, or None for plain text."""
         if self.options.input_format != "auto":
             return table_formats().get(self.options.input_format)
-        unknown = table_formats()["csv"] if self.takes_any_file_for_a_table else None
-        return format_of(name, head) or unknown
+        start = head.decode(encoding_of(head, self.options), "replace").lstrip("\ufeff")
+        is_table = self.takes_for_a_table(re.sub(r"(?m)^[#%].*\n?", "", start))
+        return format_of(name, head) or (table_formats()["csv"] if is_table else None)
 
     @property
     def named(self) -> list[str]:
         return [name for name in self.options.columns if not find_column([*self.partition], name)]
 
+    @property
+    def reads_only_named(self) -> bool:
+        return self.options.column is not None
+
+    @property
+    def needs_columns(self) -> bool:
+        return len(self.named) > 1
+
+    @property
+    def asked_for(self) -> list[str]:
+        """All the names that the options give, of columns or of fields within them."""
+        return self.options.columns
+
     def fields_of(self, value: Any, where: str) -> dict[str, Any]:
         return {self.options.column or "tokens": value}
 
     def choose(self, schema: pa.Schema, where: str) -> list[int]:
-        names = schema.names
-        for name in self.options.columns:
-            if find_column(names, name) is None and (key := find_column([*self.partition], name)):
-                schema = schema.append(pa.field(key, pa.string()))
-        self._picked = first, *_ = self.pick_columns(schema, where)
+        names, offered, self._paths = schema.names, schema, dict[str, FieldPath]()
+        for name in self.asked_for:
+            if find_column(names, name) is not None:
+                continue
+            if path := find_path(schema, name):
+                offered, self._paths[name] = offered.append(pa.field(name, path.type)), path
+            elif key := find_column([*self.partition], name):
+                offered = offered.append(pa.field(key, pa.string()))
+        self._picked = first, *_ = self.pick_columns(offered, where)
         self.findings.token_columns[first] = where
         self.findings.other_columns.update((name, where) for name in names[:1000] if name != first)
-        return [names.index(name) for name in self._picked if name in names]
+        read = (self._paths[name].column if name in self._paths else name for name in self._picked)
+        return [names.index(name) for name in dict.fromkeys(read) if name in names]
 
-    def check_columns_agree(self) -> None:
-        """Refuses an input whose parts have the same columns, and picked different ones."""
+    def check_parts_agree(self) -> None:
+        """Refuses an input whose parts picked different ones of the same columns, or write their
+        numbers in two ways."""
+        for file, marks in self.findings.decimal_marks.items():
+            if len(marks) > 1:
+                raise RayvecError(
+                    f"{file} has numbers with a decimal comma, and others with a point. Write them "
+                    "in one way, without thousands separators."
+                )
         picked, others = self.findings.token_columns, self.findings.other_columns
         if self.findings.lacking and not picked:
             raise RayvecError(self.findings.lacking)
@@ -115,6 +158,9 @@ class Meaning(abc.ABC):
     def read_table(self, rows: TableRows) -> Iterator[InputBatch]:
         """Reads rows of the table whose columns were chosen last, a few megabytes at a time."""
         by_name = {column.label.column: column for column in self.columns_of(rows)}
+        for name, path in self._paths.items():
+            values, label, _ = by_name[path.column]
+            by_name[name] = Column(reach(values, path.steps), replace(label, column=name))
         columns = [by_name.get(name) or self.folder_column(name, rows) for name in self._picked]
         count, size = len(rows.batch), sum(column.values.nbytes for column in columns)
         for start in range(0, count, step := max(1, count * _SLICE_BYTES // max(1, size))):
@@ -195,12 +241,37 @@ class Meaning(abc.ABC):
         return ids_from_text(cells, label, as_integers, self.options.keeps_decimals)
 
 
+def exploded(columns: Sequence[Column], account: Account) -> Sequence[Column]:
+    """Makes a row of each item, where some columns hold lists. The other cells are repeated."""
+    if not (lists := [column for column in columns if is_list(column.values.type)]):
+        return columns
+    lengths, owners = lengths_of(lists[0].values), owners_of(lists[0].values)
+    for other in lists[1:]:
+        for at in np.flatnonzero(lengths_of(other.values) != lengths)[:1].tolist():
+            raise RayvecError(
+                f"{other.label.cell(at)} holds a list of another length than that in "
+                f"{shown(lists[0].label.column)}, so their items do not pair up. Choose other "
+                "columns."
+            )
+    account.null_rows += int(np.count_nonzero(lengths == 0))
+    return [
+        Column(
+            unwrapped(values.flatten()) if is_list(values.type) else values.take(owners),
+            label.by(owners.__getitem__),
+            looks_like,
+        )
+        for values, label, looks_like in columns
+    ]
+
+
 def is_numbered(names: Sequence[str]) -> bool:
     """Whether a header is 0, 1, 2 and so on, as pandas names columns that have no names."""
     return len(names) > 1 and list(names) == [str(number) for number in range(len(names))]
 
 
-def is_repeated_below(dialect: Dialect, width: int) -> bool:
-    """Whether one of the header's first names is a value in the first columns of other rows."""
-    values = {cell for row in dialect.rows for cell in row[:width] if cell}
-    return not values.isdisjoint(dialect.names[:width])
+def is_repeated_below(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Whether a first row's cell is found again below it, as a column's name would not be. The
+    first two columns count as one."""
+    ends = {cell for row in rows for cell in row[:2] if cell}
+    pairs = itertools.chain.from_iterable(zip(first, row, strict=False) for row in rows)
+    return not ends.isdisjoint(first[:2]) or any(name and name == cell for name, cell in pairs)

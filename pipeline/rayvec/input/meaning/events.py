@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -9,15 +10,19 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.input.meaning.base import Column, InputBatch
+from rayvec.input.meaning.base import Column, InputBatch, exploded
 from rayvec.input.meaning.ids import as_session_keys, as_text, as_tokens
+from rayvec.input.meaning.numbers import plain_numbers
 from rayvec.input.meaning.text import Sentences
 from rayvec.input.meaning.tokens import is_present
+from rayvec.input.meaning.words import composed
 from rayvec.input.tables.arrow_types import characters_of, is_list, is_text
 from rayvec.input.tables.labels import ColumnLabel, first_failure
+from rayvec.options.durations import seconds_in
 from rayvec_workers.errors import RayvecError, shown
 
 _TIME = pa.timestamp("ns")
+_USUAL_YEARS = (6.3e17, 4.1e18)  # 1990 to 2100, in nanoseconds since 1970
 _NUMBERS = (pa.int64(), pa.float64())
 
 
@@ -28,24 +33,72 @@ class Events(Sentences):
         raise RayvecError("The input is lists of tokens, and has no columns. Drop --group-by.")
 
     def read_columns(self, columns: list[Column]) -> Iterator[InputBatch]:
-        item, session, *order = columns
-        if is_list(item.values.type):
-            raise RayvecError(
-                f"The {item.label} already holds lists, so its rows are not events. "
-                "Drop --group-by."
-            )
-        events = {
-            "item": as_tokens(self.ids_in(item), item.label),
-            "session": as_session_keys(self.ids_in(session, as_integers=False), session.label),
-        }
-        for column in order:
+        options, columns = self.options, [column.parsed() for column in columns]
+        for column in () if is_list(columns[0].values.type) else columns:
+            if is_list(column.values.type):
+                raise RayvecError(
+                    f"The {column.label} holds lists, and a row has only one item. Choose another."
+                )
+        item, *keys = exploded(columns, self.findings.account)
+        events = {"item": as_tokens(self.ids_in(item), item.label)}
+        events["session"] = _joined(
+            [self._keys_in(key) for key in keys[: len(options.session_key)]]
+        )
+        for column in keys[len(options.session_key) :]:
             times = self.null_for_markers(column)
-            events["order"] = _as_order(times, column.label, self.options.time_format)
+            if (
+                times.type == pa.string()
+                and b"," in characters_of(times)
+                and not options.time_format
+            ):
+                times = plain_numbers(times, column.label, self.findings)
+            order = _as_order(times, column.label, options.time_format)
+            gap = options.session_gap
+            events["order"] = _in_unit_of(gap, order, column.label) if gap else order
         complete = functools.reduce(pc.and_, map(is_present, events.values()))
         self.findings.account.null_rows += len(complete) - complete.true_count
         if complete.true_count:
             batch = pa.record_batch(events)
             yield batch.filter(complete) if complete.false_count else batch
+
+    def _keys_in(self, column: Column) -> pa.Array:
+        return composed(as_session_keys(self.ids_in(column, as_integers=False), column.label))
+
+
+def _joined(keys: list[pa.Array]) -> pa.Array:
+    """Makes one key of several. It is null where a part is missing."""
+    if len(keys) == 1:
+        return keys[0]
+    return pc.binary_join_element_wise(
+        *(pc.if_else(is_present(key), key, None) for key in keys), "\0"
+    )
+
+
+def gap_length(gap: str) -> float:
+    """Returns --session-gap in the unit of the events' `order`, which for times is the
+    nanosecond."""
+    return float(gap) if (seconds := seconds_in(gap)) is None else round(seconds * 1e9)
+
+
+def _in_unit_of(gap: str, order: pa.Array, label: ColumnLabel) -> pa.Array:
+    """Makes times of numbers that count from 1970, if the gap is a length of time."""
+    has_unit, are_times = seconds_in(gap) is not None, order.type == _TIME
+    if order.null_count == len(order) or has_unit == are_times:
+        return order
+    if are_times:
+        raise RayvecError(f"The {label} holds times, so give --session-gap a unit, as in 30m.")
+    usual = pc.quantile(order, interpolation="lower")[0].as_py()
+    for nanoseconds in (10**9, 10**6, 10**3, 1):
+        if _USUAL_YEARS[0] <= usual * nanoseconds <= _USUAL_YEARS[1]:
+            with contextlib.suppress(pa.ArrowInvalid):  # some other value is out of range
+                return (
+                    pc.round(pc.multiply_checked(order, nanoseconds)).cast(pa.int64()).cast(_TIME)
+                )
+    raise RayvecError(
+        f"The {label} holds numbers such as {usual}, which are not all times since 1970, so their "
+        "unit is unknown. Give --session-gap as a plain number in that unit: for seconds, "
+        f"--session-gap {seconds_in(gap):.0f}. For dates such as 20240131, pass --time-format."
+    )
 
 
 def _as_order(column: pa.Array, label: ColumnLabel, time_format: str | None) -> pa.Array:

@@ -18,7 +18,6 @@ from rayvec.input.meaning.ids import as_text
 from rayvec.input.meaning.mistaken import check_plain
 from rayvec.input.meaning.tokens import list_items, split_text
 from rayvec.input.tables.arrow_types import is_list, is_text
-from rayvec.input.tables.cells import LISTS, parse_lists
 from rayvec.input.tables.dialect import Dialect
 from rayvec.input.tables.labels import ColumnLabel, rows_after
 from rayvec.input.tables.memory import lists_to_arrow
@@ -37,9 +36,8 @@ _BATCH_TOKENS = 2**18
 class Sentences(Meaning):
     """Reads lines, cells of text, or lists as sequences of tokens."""
 
-    @property
-    def takes_any_file_for_a_table(self) -> bool:
-        return bool(self.options.separator or self.options.no_header)
+    def takes_for_a_table(self, start: str) -> bool:
+        return self.options.no_header or super().takes_for_a_table(start)
 
     def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
         return wanted_columns(schema, self.options, where)
@@ -85,8 +83,7 @@ class Sentences(Meaning):
             yield replace(words, breaks=words.breaks[:-1])  # the last line goes on
 
     def read_columns(self, columns: list[Column]) -> Iterator[InputBatch]:
-        ((values, label, looks_like),), account = columns, self.findings.account
-        values = parse_lists(values, label) if looks_like == LISTS else values
+        (values, label, _), account = columns[0].parsed(), self.findings.account
         account.null_rows += values.null_count
         if values.null_count == len(values):
             return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import threading
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ import pyarrow.compute as pc
 
 from rayvec.input.bytes.decoding import MAX_TOKEN_BYTES
 from rayvec.input.meaning.ids import as_tokens, check_length
-from rayvec.input.meaning.words import lower_case, spaced_out
+from rayvec.input.meaning.words import composed, lower_case, spaced_out
 from rayvec.input.tables.labels import ColumnLabel
 from rayvec.options.sections import InputOptions
 from rayvec.store.account import Account
@@ -35,6 +34,7 @@ class Words:
     breaks: Array
     from_text: bool  # these are yet to be cleaned and split; a list's items stand as they are
     weights: Array | None = None  # under --edges, every two words are an edge, and these its
+    are_lone_nodes: bool = False  # under --edges, nodes that may have no edge
 
     @property
     def nbytes(self) -> int:
@@ -137,13 +137,8 @@ def _longest(strings: pa.Array) -> int:
 
 
 def _cleaned(strings: pa.Array) -> pa.Array:
-    """Composes accents (NFC) and removes byte-order marks."""
-    foreign = pc.invert(pc.string_is_ascii(strings))
-    if not foreign.true_count:
-        return strings
-    texts = strings.filter(foreign).to_pylist()
-    composed = [unicodedata.normalize("NFC", text.replace("\ufeff", "")) for text in texts]
-    return pc.replace_with_mask(strings, foreign, pa.array(composed, strings.type))
+    """Removes byte-order marks, and composes accents."""
+    return composed(strings, without="\ufeff")
 
 
 def tokenize(runs: Sequence[Words], options: InputOptions) -> Tokens:
@@ -155,9 +150,12 @@ def tokenize(runs: Sequence[Words], options: InputOptions) -> Tokens:
     words, ids = encoded.dictionary, encoded.indices.to_numpy()
     lower = options.lowercase and words.type == pa.string()
     if not runs[0].from_text:
-        if not lower:
+        spelled = lower_case(words, options.tokenizer_version) if lower else words
+        if options.tokenizer_version > 2 and words.type == pa.string():
+            spelled = composed(spelled)
+        if spelled is words:
             return Tokens(words, ids, breaks)
-        merged = pc.dictionary_encode(lower_case(words, options.tokenizer_version))
+        merged = pc.dictionary_encode(spelled)
         return Tokens(merged.dictionary, merged.indices.to_numpy().take(ids), breaks)
 
     version, splits = options.tokenizer_version, options.tokenizer == "words"

@@ -1,6 +1,12 @@
-"""The rules of --lowercase and --tokenizer words. Version 1's stay, for the runs made with them."""
+"""How tokens are spelled: composed accents, --lowercase and --tokenizer words.
+
+A run stores the version of these rules, and those of earlier versions stay for the runs made with
+them. Before version 3, accents were composed only in text.
+"""
 
 from __future__ import annotations
+
+import unicodedata
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -54,3 +60,13 @@ def lower_case(words: pa.Array, version: int) -> pa.Array:
         return lower
     folded = [word.replace("\u0130", "I").lower() for word in words.filter(greek).to_pylist()]
     return pc.replace_with_mask(lower, greek, pa.array(folded, words.type))
+
+
+def composed(strings: pa.Array, without: str = "") -> pa.Array:
+    """Composes accents (NFC), after removing any `without`. Mostly it returns the same array."""
+    foreign = pc.invert(pc.string_is_ascii(strings)).fill_null(False)
+    texts = strings.filter(foreign).to_pylist()
+    spelled = [unicodedata.normalize("NFC", text.replace(without, "")) for text in texts]
+    if spelled == texts:
+        return strings
+    return pc.replace_with_mask(strings, foreign, pa.array(spelled, strings.type))

@@ -35,10 +35,21 @@ class TableConsumer(Protocol):
     findings: Findings  # where the reader notes counts and warnings
     skips_comments: bool  # whether lines that start with # or % may be comments
     tries_any_separator: bool  # whether --separator is only the first to try
+    # Whether it wants every cell as text. Sparse rows then come as one column of maps, from the
+    # names on the way to a cell, joined by `nested.STEP`, to the cell.
+    takes_all_cells: bool
 
     @property
     def named(self) -> list[str]:
         """The columns that the user named, and that the file must have."""
+
+    @property
+    def reads_only_named(self) -> bool:
+        """Whether it has no use for other columns than those."""
+
+    @property
+    def needs_columns(self) -> bool:
+        """Whether a table of one column cannot be meant."""
 
     def choose(self, schema: pa.Schema, where: str) -> list[int]:
         """Returns the numbers of the columns to read, or raises if the table has none that fit."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rayvec.input.tables.labels import ColumnLabel
@@ -29,9 +30,11 @@ MARKERS: tuple[str, ...] = (
 )
 MARKERS += ("#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!")  # a spreadsheet's errors
 LISTS = pa.list_(pa.string())
-_LIST = re.compile(r"""\[\s*((['"\d-]|null|None|nan|np\.|.*,).*)?\]""", re.DOTALL)
+_FIRST_ITEM = re.compile(r"""\[\s*(['"[{]|\]$|(?:[\d-]|null|None|nan|np\.|[^],]*+,)[^]]*+\]$)""")
+_STRING = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\"""")
+MOST_DEPTH = 64
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
-_VALUE = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+\.?\d*(?:[eE][-+]?\d+)?|None|nan|<NA>"""
+_VALUE = rf"{_STRING.pattern}|-?\d++\.?\d*+(?:[eE][-+]?\d+)?|None|nan|<NA>"
 _ITEM = re.compile(rf"\s*(?:np\.\w+\(({_VALUE})\)|({_VALUE}))(?:\s*,|\s|$)")
 
 
@@ -42,11 +45,20 @@ def column_type(cells: Sequence[str]) -> pa.DataType:
         return pa.string() if filled else pa.null()
     if all(_NUMBER.fullmatch(cell) for cell in cells):
         return pa.int64()
-    return (
-        LISTS
-        if sum(bool(_LIST.fullmatch(cell)) for cell in cells) >= len(cells) / 2
-        else pa.string()
-    )
+    lists = sum(cell.endswith("]") and bool(_FIRST_ITEM.match(cell)) for cell in cells)
+    return LISTS if lists >= len(cells) / 2 else pa.string()
+
+
+def check_depth(text: str, where: Callable[[], str]) -> None:
+    """Refuses brackets that are nested too deeply, as Arrow's types grow with the depth's
+    square."""
+    if len(text) > MOST_DEPTH and text.count("[") + text.count("{") > MOST_DEPTH:
+        signs = np.frombuffer(_STRING.sub("", text).encode(), np.uint8) | 0x20  # [ becomes {
+        signs = signs[(signs == ord("{")) | (signs == ord("}"))]
+        if np.cumsum(np.where(signs == ord("{"), 1, -1)).max(initial=0) > MOST_DEPTH:
+            raise RayvecError(
+                f"{where()} nests lists or objects over {MOST_DEPTH} deep, the limit. Flatten it."
+            )
 
 
 def parse_lists(cells: pa.Array, label: ColumnLabel) -> pa.Array:
@@ -60,9 +72,10 @@ def _list(cell: str, label: ColumnLabel, at: int) -> list[Any] | None:
     if not cell or cell in MARKERS:
         return None
     if cell.startswith("[") and cell.endswith("]"):
+        check_depth(cell, lambda: label.cell(at))
         try:
             return json.loads(cell)
-        except (ValueError, RecursionError):
+        except ValueError:
             items, start, inside = [], 0, cell[1:-1].rstrip()
         while match := _ITEM.match(inside, start):
             items.append(match[1] or match[2])

@@ -51,13 +51,20 @@ def has_swallowed_rows(row: Sequence[str]) -> bool:
     return any("\t" in cell and "\n" in cell for cell in row)
 
 
-def separators_to_try(kind: str, lines: list[str], given: str | None, or_any: bool) -> list[str]:
-    """Lists them, the likeliest first. Excel's line `sep=;` names one, and is blanked."""
+def separators_to_try(
+    kind: str, lines: list[str], given: str | None, or_any: bool, needs_columns: bool
+) -> list[str]:
+    """Lists them, the likeliest first. Excel's line `sep=;` names one, and is blanked.
+
+    A `given` one that the lines lack is another file's, if this one `needs_columns`.
+    """
     separators = ("," if kind == "csv" else "\t") + ",;\t|"
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):
         separators, lines[0] = declared[1], "\n"
     if given:
-        separators = (given if len(given.encode()) == 1 else STAND_IN) + separators * or_any
+        given = given if len(given.encode()) == 1 else STAND_IN
+        or_any = or_any or (needs_columns and not any(given in line for line in lines))
+        separators = given + separators * or_any
     return list(dict.fromkeys(separators))
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Sequence
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -13,12 +16,32 @@ from rayvec_workers.errors import shown
 
 RowName: TypeAlias = Callable[[int], str]  # of a batch's row, as "line 7"
 UNCONVERTIBLE = (pa.ArrowException, OverflowError, UnicodeError)
+_TYPE = re.compile(r":(?:token|float)(_seq)?$")
+_MOST_LISTED = 20
 
 
 def find_column(names: Sequence[str], wanted: str) -> str | None:
-    """Returns the column of that name, or else the only one that differs from it in case alone."""
-    alike = {name for name in names if name.strip().casefold() == wanted.strip().casefold()}
-    return wanted if wanted in names else alike.pop() if len(alike) == 1 else None
+    """Returns the column of that name, or else the only one whose name differs in case alone, or by
+    a type such as RecBole's `:token`."""
+    if wanted in names:
+        return wanted
+    alike = {name for name in names if _folded(name) == _folded(wanted)}
+    return alike.pop() if len(alike) == 1 else None
+
+
+def _folded(name: str) -> str:
+    return _TYPE.sub("", unicodedata.normalize("NFC", name.strip().casefold()))
+
+
+def is_sequence(name: str) -> bool:
+    """Whether a column's name says, as in RecBole's files, that spaces part each cell's values."""
+    return bool((found := _TYPE.search(name)) and found[1])
+
+
+def listed(names: Iterable[str]) -> str:
+    """Lists the first columns for a message."""
+    first = list(itertools.islice(names, _MOST_LISTED + 1))
+    return ", ".join(first[:_MOST_LISTED]) + " and more" * (len(first) > _MOST_LISTED)
 
 
 def rows_after(count: int) -> RowName:

@@ -18,7 +18,7 @@ def from_pandas(frame: Any) -> pa.Table:
         try:
             columns.append(pa.array(column))
         except UNCONVERTIBLE:
-            columns.append(pa.array([{"mixed": True}] * len(column)))
+            columns.append(pa.array([{}] * len(column), pa.struct([])))
     return pa.table(columns, list(map(str, frame.columns)))
 
 

@@ -142,22 +142,27 @@ class _ModelFile:
     def unpack(self, layout: str, what: str) -> tuple[int, ...]:
         return struct.unpack(layout, self.read(struct.calcsize(layout), what))
 
-    def words(self, count: int) -> tuple[pa.Array, Array]:
+    def words(self, count: int, labels: int) -> tuple[pa.Array, Array]:
+        """Reads so many entries, and returns the words. The labels come last, and have no rows."""
         words, counts, data, at = list[bytes](), list[int](), self.held, 0
         while len(words) < count:
             if not 0 <= (end := data.find(0, at)) < len(data) - 9:
-                if len(data) - at > _MAX_WORD or not (more := self.stream.read(2**20)):
+                if len(data) - at > _MAX_WORD:
+                    raise _past_limit(self.label, f"a word of over {_MAX_WORD:,} bytes")
+                if not (more := self.stream.read(2**20)):
                     raise self.damaged(f"it breaks off at word {len(words) + 1:,}")
                 data, at = data[at:] + more, 0
                 continue
             times, is_label = struct.unpack_from("<qb", data, end + 1)
-            if end == at or is_label or times < 0:
+            if is_label != (len(words) >= count - labels) or times < 0:
                 raise self.damaged(f"entry {len(words) + 1:,} of its words is no word")
             words.append(data[at:end])
             counts.append(times)
             at = end + 10
         self.held = data[at:]
-        return pa.array(words, pa.large_binary()), np.array(counts, np.int64)
+        return pa.array(words[: count - labels], pa.large_binary()), np.array(
+            counts[: count - labels], np.int64
+        )
 
     def matrix(self, name: str, rows: int, dim: int, has_flag: bool) -> Iterator[Array]:
         (flag,) = self.unpack("<B", name) if has_flag else (0,)
@@ -174,6 +179,13 @@ class _ModelFile:
             yield check_finite(np.frombuffer(data, "<f4").reshape(-1, dim), part.start, self.label)
 
 
+def _past_limit(label: str, what: str) -> RayvecError:
+    return RayvecError(
+        f"{label} is a fastText model with {what}, which is more than rayvec reads. "
+        "Load its .vec file."
+    )
+
+
 def _quantised(label: str) -> RayvecError:
     return RayvecError(
         f"{label} is a quantised fastText model, which rayvec does not read. "
@@ -185,7 +197,7 @@ def read_fasttext(path: Location, stream: io.BufferedReader, label: str) -> Trai
     reader = _ModelFile(stream, label)
     has_magic = stream.peek(4)[:4] == _MAGIC
     if has_magic and not 0 < (version := reader.unpack("<2i", "header")[1]) <= _VERSION:
-        raise reader.damaged(f"it claims version {version}, and the last is {_VERSION}")
+        raise _past_limit(label, f"format version {version}")
     settings = _Settings(*reader.unpack(_SETTINGS, "header"))
     entries, words, labels, _ = reader.unpack("<3iq", "header")
     if has_magic and reader.unpack("<q", "header")[0] >= 0:  # it was pruned
@@ -197,11 +209,13 @@ def read_fasttext(path: Location, stream: io.BufferedReader, label: str) -> Trai
             "read. Load the .vec file beside it."
         )
     dim, buckets = settings.dim, settings.buckets
-    if not (0 < dim <= _MAX_DIM and 0 < words == entries and not labels and buckets >= 0):
+    if not (dim > 0 and min(words, labels, buckets) >= 0 and words + labels == entries):
         raise reader.damaged(f"it claims {words:,} of {entries:,} words, and {dim:,} dimensions")
+    if dim > _MAX_DIM:
+        raise _past_limit(label, f"{dim:,} dimensions")
     if settings.longest > _LONGEST_NGRAM:
-        raise reader.damaged(f"it claims n-grams of {settings.longest:,} characters")
-    raw, counts = reader.words(words)
+        raise _past_limit(label, f"n-grams of {settings.longest:,} characters")
+    raw, counts = reader.words(entries, labels)
     tokens = check_tokens(decoded(raw, label), label)
 
     inputs, outputs, start, used = ScratchRows(dim), ScratchRows(dim), 0, list[Array]()

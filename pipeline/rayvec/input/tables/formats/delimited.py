@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from rayvec.input.bytes import FileRange, OpenFile
-from rayvec.input.bytes.decoding import BETWEEN_LINES, MAX_LINE_BYTES, Text, as_string
+from rayvec.input.bytes.decoding import BETWEEN_ROWS, MAX_ROW_BYTES, Text, as_string
 from rayvec.input.findings import Findings
 from rayvec.input.tables import Format, TableConsumer, TableRows
 from rayvec.input.tables.cells import column_type
@@ -30,7 +30,7 @@ from rayvec.input.tables.dialect import (
 from rayvec.options.sections import InputOptions
 from rayvec_workers.errors import RayvecError, shown
 
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _SAMPLE_BYTES, _LEAST_LINES = 200, 2**21, 10
 _BATCH_ROWS, _BATCH_CHARACTERS = 2**16, 2**23
 
 Cells = tuple[list[pa.Array], Callable[[int], str]]  # some columns, and what to call a row of them
@@ -38,22 +38,21 @@ Cells = tuple[list[pa.Array], Callable[[int], str]]  # some columns, and what to
 
 def read_delimited(kind: str, file: OpenFile, consumer: TableConsumer) -> Iterator[TableRows]:
     """Finds a table's dialect from its first lines, and then yields its rows as text."""
-    csv.field_size_limit(MAX_LINE_BYTES)
+    csv.field_size_limit(MAX_ROW_BYTES)
     options, label = file.options, file.label
-    texts = first = _whole_lines(file.chunks(BETWEEN_LINES), options, consumer.skips_comments)
-    if beginning := file.beginning(BETWEEN_LINES):
+    texts = first = _whole_lines(file.chunks(BETWEEN_ROWS), options, consumer.skips_comments)
+    if beginning := file.beginning(BETWEEN_ROWS):
         first = _whole_lines(beginning, options, consumer.skips_comments)
-    head = b""
-    while head.count(b"\n") <= _SAMPLE_LINES and (more := next(first, None)):
-        head += more
-    lines = [line.decode() for line in itertools.islice(io.BytesIO(head), _SAMPLE_LINES)]
+    head, lines, is_whole_file = _sampled(first)
     if not any(map(str.strip, lines)):
         if head.strip() or any(data.strip() for data in texts):
             raise RayvecError(f"{label} starts with {_SAMPLE_LINES} empty lines. Remove them.")
         return
-    separators = separators_to_try(kind, lines, options.separator, consumer.tries_any_separator)
+    separators = separators_to_try(
+        kind, lines, options.separator, consumer.tries_any_separator, consumer.needs_columns
+    )
     candidates = [Dialect(separator, kind != "tsv-unquoted") for separator in separators]
-    sample = Sample(lines, len(lines) < _SAMPLE_LINES, consumer.named)
+    sample = Sample(lines, is_whole_file, consumer.named)
     dialect = sample.best_of(candidates, has_header=not options.no_header)
     if consumer.has_header(dialect, label) != dialect.has_header:
         dialect = sample.best_of(candidates, has_header=False)
@@ -78,6 +77,19 @@ def read_delimited(kind: str, file: OpenFile, consumer: TableConsumer) -> Iterat
         if dialect.separator == STAND_IN:
             cells = [pc.replace_substring(column, STAND_IN, options.separator) for column in cells]
         yield TableRows(pa.record_batch(cells, chosen.names), label, row_name, chosen.types)
+
+
+def _sampled(texts: Iterator[bytes]) -> tuple[bytes, list[str], bool]:
+    """Returns the text that it took, the first lines of that, and whether those are all."""
+    taken, lines, size = list[bytes](), list[str](), 0
+    for data in texts:
+        taken.append(data)
+        for line in io.BytesIO(data):
+            if len(lines) == _SAMPLE_LINES or (size > _SAMPLE_BYTES and lines[_LEAST_LINES:]):
+                return b"".join(taken), lines, False
+            lines.append(line.decode())
+            size += len(line)
+    return b"".join(taken), lines, True
 
 
 def _whole_lines(
@@ -218,7 +230,7 @@ class _CellParser:
                     raise self._unreadable(number, str(error)) from error
                 rows.append([row[column] for column in self.numbers])
                 numbers.append(number)
-                size += len(rows[-1][0])
+                size += sum(map(len, rows[-1])) + len(self.numbers)
             if rows:
                 columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
                 yield columns, functools.partial(_line_among, numbers)
@@ -246,6 +258,8 @@ class _CellParser:
         separator = self.dialect.separator
         reason = {"unexpected end of data": "a quote in it is never closed"}.get(reason, reason)
         reason = "text follows a closing quote" if "expected after" in reason else reason
+        if "field limit" in reason:
+            reason = f"a quoted cell has over {MAX_ROW_BYTES:,} characters, the limit"
         other = (
             "quotes mean nothing here, pass --input-format tsv-unquoted"
             if separator == "\t"
@@ -267,7 +281,9 @@ def _line_among(numbers: Sequence[int], at: int) -> str:
     return f"line {numbers[at]:,}"
 
 
+# RecBole keeps events in .inter, and triples in .kg.
+_SUFFIXES = {"csv": (".csv",), "tsv": (".tsv", ".inter", ".kg"), "tsv-unquoted": ()}
 FORMATS = [
     Format(name, name[:3].upper(), functools.partial(read_delimited, name), suffixes, None, True)
-    for name, suffixes in {"csv": (".csv",), "tsv": (".tsv",), "tsv-unquoted": ()}.items()
+    for name, suffixes in _SUFFIXES.items()
 ]

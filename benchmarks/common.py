@@ -139,6 +139,7 @@ class Measured:
 
     seconds: float = 0.0
     output: str = ""
+    status: int = 0
     peak: float = 0.0  # of all the processes together
     peaks: dict[int, float] | None = None  # of each, by process id; the command's own comes first
 
@@ -153,7 +154,7 @@ def _private_mb(pid: int) -> float:
     return 0.0
 
 
-def measure(command: list[Any], **settings: Any) -> Measured:
+def measure(command: list[Any], statuses: tuple[int, ...] = (0,), **settings: Any) -> Measured:
     import psutil
 
     began, result, peaks = time.perf_counter(), Measured(), {}
@@ -180,7 +181,8 @@ def measure(command: list[Any], **settings: Any) -> Measured:
     result.seconds, result.peaks = time.perf_counter() - began, peaks
     ended.set()
     sampler.join()
-    if process.returncode:
+    result.status = process.returncode
+    if result.status not in statuses:
         sys.exit(f"{command} failed:\n{result.output[-3000:]}")
     return result
 

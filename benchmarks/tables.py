@@ -1,4 +1,5 @@
-"""Preparing the same events from CSV and from Parquet, and from CSV with an earlier commit."""
+"""Preparing the same events from CSV, Parquet and JSON Lines, and from CSV with an earlier
+commit."""
 
 from __future__ import annotations
 
@@ -27,6 +28,7 @@ def write_events(folder: Path, count: int) -> None:
     with (
         pyarrow.csv.CSVWriter(folder / "events.csv", schema) as text,
         pq.ParquetWriter(folder / "events.parquet", schema) as parquet,
+        (folder / "events.jsonl").open("w") as lines,
     ):
         for _ in range(count // _BLOCK):
             sessions, seconds, items, prices = rng.integers(
@@ -35,6 +37,7 @@ def write_events(folder: Path, count: int) -> None:
             rows = pa.table([sessions, start + seconds, items, prices], schema=schema)
             text.write(rows)
             parquet.write(rows)
+            rows.to_pandas().to_json(lines, orient="records", lines=True, date_format="iso")
 
 
 def prepare(tree: Path, source: Path, output: Path) -> dict[str, object]:
@@ -56,7 +59,7 @@ def main() -> None:
     (folder := fresh(given.work / "tables")).mkdir(parents=True)
     for count in given.events:
         write_events(folder, count)
-        for name in ("events.csv", "events.parquet"):
+        for name in ("events.csv", "events.parquet", "events.jsonl"):
             show(events=count, file=name, **prepare(ROOT, folder / name, folder / "corpus"))
         if given.revision and count == given.events[0]:
             (old := folder / "old").mkdir()

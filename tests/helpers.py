@@ -148,6 +148,14 @@ def lines_of(corpus):
     return [[tokens[at] for at in line] for number in sorted(pieces) for line in pieces[number]]
 
 
+def edges_of(source, folder, part_bytes=2**20, **options):
+    """The edges, from directed walks of one step, and the account."""
+    options = {"edges": True, "directed": True, "walk_length": 2, "walks": 60, **options}
+    corpus = prepare(source, folder, part_bytes, **options)
+    steps = {tuple(map(str, walk)) for walk in lines_of(corpus) if walk[1:]}
+    return sorted(steps), corpus.account
+
+
 def counts_of(corpus):
     return dict(zip(corpus.tokens().to_pylist(), corpus.counts.tolist(), strict=True))
 

@@ -57,13 +57,16 @@ CASES = {
     "seed": Case(5, "edges.txt", GRAPH),
     "context": Case("before"),
     "holdout": Case(20),
+    "repeats": Case(True, beside={"holdout": 20}),
     "subwords": Case("2-3", beside={"buckets": 2_000_000}),
     "buckets": Case(7, beside={"subwords": "2-3"}),
     "attributes": Case("tags.csv", "parted.txt", {"token_separator": ";", "lowercase": True}),
+    "attribute_key": Case("like", beside={"attributes": "alike.csv"}),
     "input_format": Case("text", "text.csv"),
     "column": Case("other", "two.csv"),
     "group_by": Case("user", "events.csv", {"column": "item"}),
     "order_by": Case("rank", "events.csv", EVENTS),
+    "session_gap": Case(2, "events.csv", EVENTS | {"order_by": "clock"}),
     "encoding": Case("latin-1", "latin.txt"),
     "encoding_errors": Case("ignore", "latin.txt"),
     "tokenizer": Case("words"),
@@ -79,6 +82,8 @@ CASES = {
     "null_values": Case("t0w0", "events.csv", EVENTS),
     "time_format": Case("%d/%m/%Y", "events.csv", EVENTS | {"order_by": "day"}),
     "edges": Case(True, "edges.txt"),
+    "edge_columns": Case("2,1", "edges.txt", GRAPH | {"directed": True}),
+    "bipartite": Case(True, "edges.txt", GRAPH | {"eval": "kinds.txt"}),
     "weight": Case("3", "edges.txt", GRAPH),
     "directed": Case(True, "edges.txt", GRAPH),
     "walks": Case(3, "edges.txt", GRAPH),
@@ -119,11 +124,11 @@ def inputs(tmp_path_factory):
     lines = [line for line in topic_lines(400, topics=4, words=10) if len(line) > 4]
     styled = [[line[0].title(), f"{line[1]}!", *line[2:]] for line in lines]
     events = [
-        (f"u{user}", item, rank, f"{rank % 28 + 1}/{rank % 12 + 1}/2025")
+        (f"u{user}", item, rank, f"{rank % 28 + 1}/{rank % 12 + 1}/2025", rank + rank // 3)
         for user, line in enumerate(lines)
         for item, rank in zip(line, rng.permutation(len(line)), strict=True)
     ]
-    header = [("user", "item", "rank", "day")]
+    header = [("user", "item", "rank", "day", "clock")]
     tables = {
         "text.txt": (" ", styled),
         "tiny.txt": (" ", styled[:40]),
@@ -139,6 +144,8 @@ def inputs(tmp_path_factory):
             " ",
             [(f"n{a}", f"n{b}", b % 3 + 0.5) for a, b in rng.integers(30, size=(150, 2))],
         ),
+        "kinds.txt": (" ", [(f"1:n{n}", f"2:n{n}", f"1:n{n + 1}") for n in range(20)]),
+        "alike.csv": (",", [("token", "like"), *((f"t{t}w1", f"t{t}w2") for t in range(4))]),
         "tags.csv": (",", [("token", "tags"), *((f"T{t}W1", f"all;topic{t}") for t in range(5))]),
     }
     for name, (separator, rows) in tables.items():
@@ -450,3 +457,17 @@ def test_input_in_memory_is_compared_under_the_defaults_that_its_run_had(asking)
     assert rayvec.train(pairs, "a", **options).report == first
     with pytest.raises(RayvecError, match="the input has changed"):
         rayvec.train(pairs[1:], "a", **options)
+
+
+def test_a_lent_no_header_gives_way_to_a_file_that_has_one(asking):
+    rayvec.train("bare.csv", "a", no_header=True, column="2", group_by="1", **FIXED)
+    with pytest.raises(RayvecError, match=r"no column '2'.*has lent"):
+        rayvec.train("events.csv", init_from="a")
+    assert "item" not in rayvec.train("events.csv", init_from="a", **EVENTS)
+
+
+def test_lent_edges_do_not_take_short_walks_for_edges(asking):
+    rayvec.train("edges.txt", "a", **FIXED | GRAPH)
+    walks = write_lines(Path("walks.txt"), [["n1", "n2", "n1", "n3"], ["n2", "n1", "n3", "n1"]])
+    with pytest.raises(RayvecError, match="edges=False"):
+        rayvec.train(walks, init_from="a")

@@ -12,18 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import lines_of, prepare
+from helpers import edges_of, lines_of, prepare
 from rayvec import RayvecError
 
 WANTED = [("10", "20"), ("20", "30"), ("30", "007")]
-
-
-def read(source, folder, part_bytes=2**20, **options):
-    """The edges, from directed walks of one step, and the account."""
-    options = {"edges": True, "directed": True, "walk_length": 2, "walks": 60, **options}
-    corpus = prepare(source, folder, part_bytes, **options)
-    steps = {tuple(map(str, walk)) for walk in lines_of(corpus) if walk[1:]}
-    return sorted(steps), corpus.account
 
 
 FILES = {
@@ -45,7 +37,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_files_give_the_same_edges_and_no_warning(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name].encode())
-    edges, account = read(tmp_path / name, tmp_path / "out")
+    edges, account = edges_of(tmp_path / name, tmp_path / "out")
     assert (edges, account.graph.edges, account.warnings) == (WANTED, 3, [])
 
 
@@ -55,7 +47,10 @@ def test_tables_and_pairs_in_memory(tmp_path):
     triples = ((1, 2, 1), (2, 9, 0.0), [3, 4, 2])
     sources = [(frame, "w"), (tmp_path / "a.parquet", "1"), (iter(triples), "3")]
     for number, (source, weight) in enumerate([*sources, (np.array([[1, 2], [3, 4]]), None)]):
-        assert read(source, tmp_path / str(number), weight=weight)[0] == [("1", "2"), ("3", "4")]
+        assert edges_of(source, tmp_path / str(number), weight=weight)[0] == [
+            ("1", "2"),
+            ("3", "4"),
+        ]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +70,7 @@ def test_tables_and_pairs_in_memory(tmp_path):
 )
 def test_what_is_passed_over_is_said(tmp_path, name, text, options, edges, warning):
     (tmp_path / name).write_text(text)
-    _, account = read(tmp_path / name, tmp_path / "out", **options)
+    _, account = edges_of(tmp_path / name, tmp_path / "out", **options)
     assert account.graph.edges == edges
     assert [warning in it for it in account.warnings] == ([True] if warning else [])
 
@@ -84,23 +79,23 @@ def test_what_is_passed_over_is_said(tmp_path, name, text, options, edges, warni
     ("name", "text", "options", "message"),
     [
         ("a.txt", "1 2\n\n3\n", {}, "line 3 is not an edge: '3'"),
-        ("a.txt", "1,2\n", {}, "line 1 is not an edge.*--input-format csv"),
-        ("a.txt", "1, 2\n2, 3\n", {}, "line 1 is not an edge.*--input-format csv"),
+        ("a.txt", "1,2\n", {"input_format": "text"}, "line 1 is not an edge.*--input-format csv"),
+        ("a.txt", "1, 2\n2, 3\n", {"input_format": "text"}, "line 1 is not an edge.*format csv"),
         ("a.txt", "1 2 3 4\n2 1\n", {}, "line 2 is not an edge.*same number of fields"),
         ("a.txt", "1 2\n2 1 3\n", {}, "line 2 is not an edge"),
-        ("a.txt", "1 2 3 4 5 6 7\n", {}, "line 1 is not an edge.*--no-edges"),
-        ("a.txt", "1 2 3\n", {"weight": "w"}, "Pass --weight 3"),
+        ("a.txt", "1 2 3 4 5 6 7\n", {}, "Nothing tells which two columns.*--no-edges"),
+        ("a.txt", "1 2 3\n", {"weight": "w"}, "no column 'w'. Give --weight one of: .*'3'"),
         ("a.txt", "# nothing\n", {}, "holds no edges"),
         ("a.csv", "0,1\n1,2\n", {}, "may be an edge or pandas's header"),
         ("a.csv", "a b\n1 2\n", {}, "needs two columns.*--input-format text"),
-        ("a.csv", "a,b\n1,2\n", {"weight": "w"}, "no column 'w'. Give --weight one of: 'a', 'b'"),
+        ("a.csv", "a,b\n1,2\n", {"weight": "w"}, "no column 'w'. Give --weight one of: 'a'.*, 'b'"),
         ("a.jsonl", "[1,2,3,4]\n", {}, "is not an edge"),
     ],
 )
 def test_what_is_no_edge_list_is_refused(tmp_path, name, text, options, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(RayvecError, match=message):
-        read(tmp_path / name, tmp_path / "out", **options)
+        edges_of(tmp_path / name, tmp_path / "out", **options)
 
 
 @pytest.mark.parametrize("weight", ["-1", "", "nan", "inf", "heavy"])
@@ -122,7 +117,7 @@ def test_a_bad_weight_is_an_error_that_names_its_row(tmp_path, kind, weight):
         source, place = source if kind == "parquet" else pq.read_table(source), "row 700"
     has = f"the weight '{weight}'" if weight else "no weight"
     with pytest.raises(RayvecError, match=f"In {place} of .* from 'n700' to 'n701' has {has}"):
-        read(source, tmp_path / "out", 1000, weight="3")
+        edges_of(source, tmp_path / "out", 1000, weight="3")
 
 
 NODES = st.text("abé漢1_", min_size=1, max_size=3).map("n{}".format)
@@ -142,7 +137,7 @@ def test_any_split_of_a_file_gives_its_edges(rows, space, end, part_bytes):
     with tempfile.TemporaryDirectory() as folder:
         with open(f"{folder}/a", "wb") as file:
             file.write(text.replace("\n", end).encode())
-        edges, account = read(f"{folder}/a", f"{folder}/out", part_bytes, walks=200)
+        edges, account = edges_of(f"{folder}/a", f"{folder}/out", part_bytes, walks=200)
     assert edges == sorted({row[:2] for row in rows})
     assert (account.graph.edges, account.empty_lines) == (len(rows), text.count("\n") - len(rows))
 
@@ -163,7 +158,7 @@ def test_a_tables_node_may_begin_as_a_comment_does(tmp_path, name, separator, he
     rows = "".join(f"{a},{b}\n# a remark\n" for a, b in MARKED)
     text = f"# nodes: 6, edges: 4\n%%graph\n{header}{rows}"
     (tmp_path / name).write_text(text.replace(",", separator))
-    edges, account = read(tmp_path / name, tmp_path / "out", part_bytes)
+    edges, account = edges_of(tmp_path / name, tmp_path / "out", part_bytes)
     assert (edges, account.warnings) == (sorted(MARKED), [])
 
 
@@ -171,27 +166,29 @@ def test_a_tables_node_may_begin_as_a_comment_does(tmp_path, name, separator, he
 def test_in_plain_text_such_a_line_is_asked_about(tmp_path, text):
     (path := tmp_path / "a.txt").write_text(f"# hashtags\n{text}")
     with pytest.raises(RayvecError, match=r"may be a comment or an edge.*--separator ' '"):
-        read(path, tmp_path / "a")
-    edges, _ = read(path, tmp_path / "b", separator=" ", no_header=True)
+        edges_of(path, tmp_path / "a")
+    edges, _ = edges_of(path, tmp_path / "b", separator=" ", no_header=True)
     assert edges == sorted(tuple(line.split()) for line in text.splitlines())
 
 
 def test_a_header_and_an_edge_may_be_commented_out(tmp_path):
     (tmp_path / "a.txt").write_text("#FromNode ToNode\n10 20\n#1 2\n20 30\n30 007\n")
-    assert read(tmp_path / "a.txt", tmp_path / "out")[0] == WANTED
+    assert edges_of(tmp_path / "a.txt", tmp_path / "out")[0] == WANTED
 
 
 @pytest.mark.parametrize("separator", [",", "^", "::"])
 def test_a_first_row_may_look_like_a_comment_and_any_separator_parts_a_row(tmp_path, separator):
     edges = [("# 1 fan", "b"), ("#a", "b"), ("b", "c")]
     (tmp_path / "a").write_text("".join(f"{a}{separator}{b}\n" for a, b in edges))
-    assert read(tmp_path / "a", tmp_path / "out", separator=separator, no_header=True)[0] == edges
+    assert (
+        edges_of(tmp_path / "a", tmp_path / "out", separator=separator, no_header=True)[0] == edges
+    )
 
 
 def test_a_remark_among_a_tables_rows_that_could_be_an_edge_is_asked_about(tmp_path):
     (tmp_path / "a.csv").write_text("source,target\na,b\n# added Monday, by Bob\nb,c\n")
     with pytest.raises(RayvecError, match="may be a comment or a row"):
-        read(tmp_path / "a.csv", tmp_path / "out")
+        edges_of(tmp_path / "a.csv", tmp_path / "out")
 
 
 @pytest.mark.parametrize("separator", ";\t|")

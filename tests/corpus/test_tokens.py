@@ -35,7 +35,7 @@ def test_own_tokenizer_gets_whole_lines(tmp_path):
 
 
 def test_list_items_stand_as_they_are_and_nulls_are_counted(tmp_path):
-    odd = ["red shoes", " ", "e\u0301", "a\nb"]
+    odd = ["red shoes", " ", "\ufeffÉ", "a\nb"]
     corpus = prepare([odd, None, [], ["x", None, "", "x"]], tmp_path)
     assert lines_of(corpus) == [odd, ["x", "x"]]
     account = corpus.account

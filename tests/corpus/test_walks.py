@@ -55,7 +55,7 @@ def p_value(walks, graph, p, q):
 @pytest.mark.parametrize("directed", [False, True])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
-    ("p", "q"), [(1, 1), (0.25, 4), (4, 0.25), (0.1, 0.5), (300, 100), (1, 1e-9)]
+    ("p", "q"), [(1, 1), (0.25, 4), (4, 0.25), (0.1, 0.5), (300, 100), (1, 1e-9), (1e9, 1e6)]
 )
 def test_walks_have_node2vecs_probabilities(tmp_path, p, q, weighted, directed):
     options = {
@@ -152,7 +152,7 @@ def test_what_cannot_fit_is_refused_before_any_walk(tmp_path, monkeypatch):
     ("options", "message"),
     [
         ({"walks": 3}, "`walks` needs `edges`"),
-        ({"edges": True, "column": "a"}, "takes the first two columns"),
+        ({"edges": True, "column": "a"}, "takes its columns from"),
         ({"edges": True, "phrases": 1}, "no `phrases`"),
         ({"edges": True, "return_p": 0}, "`return_p` must be"),
     ],
@@ -160,3 +160,24 @@ def test_what_cannot_fit_is_refused_before_any_walk(tmp_path, monkeypatch):
 def test_options_that_do_not_go_together(options, message):
     with pytest.raises(RayvecError, match=message):
         rayvec.train(EDGES, **options)
+
+
+@pytest.mark.parametrize("weight", [None, "3"])
+def test_steps_from_a_hub_under_an_extreme_q(weight, tmp_path):
+    """Rejection seldom ends here, so nearly every step is weighed."""
+    edges = [(0, leaf, leaf % 3 + 0.5) for leaf in range(1, 300)] + [(1, 2, 1.5), (1, 299, 1.5)]
+    graph = defaultdict(Counter)
+    for a, b, value in edges:
+        graph[a][b] = graph[b][a] = value if weight else 1
+    options = {"explore_q": 300, "return_p": 2, "weight": weight, "walk_length": 3}
+    walks = lines_of(prepare(edges, tmp_path, edges=True, walks=300, **options))
+    for walk, chance in (([1, 0, 299], 1), ([1, 0, 1], 0.5)):
+        biases = {1: 0.5, 2: 1, 299: 1}
+        total = sum(value * biases.get(node, 1 / 300) for node, value in graph[0].items())
+        asked = sum(it[:2] == [1, 0] for it in walks)
+        wanted = chance * graph[0][walk[2]] / total
+        assert stats.binomtest(walks.count(walk), asked, wanted).pvalue > 1e-3
+    far = Counter(it[2] for it in walks if it[1] == 0 and it[2] != it[0] and 2 < it[0] < 299)
+    wanted = np.array([graph[0][node] for node in range(1, 300)])
+    found = np.array([far[node] for node in range(1, 300)])
+    assert stats.chisquare(found, wanted / wanted.sum() * found.sum()).pvalue > 1e-4

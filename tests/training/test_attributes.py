@@ -91,10 +91,8 @@ def test_every_form_of_the_table_gives_the_same_run(run, tmp_path):
 
 
 def test_a_table_of_other_tokens_is_refused_and_leaves_nothing_in_the_way(table, tmp_path):
-    TABLE[["brand", "item"]].to_csv(path := tmp_path / "a.csv", index=False)
-    with pytest.raises(
-        RayvecError, match=r"No token .*a\.csv: its first column, 'brand', holds 'b1'"
-    ):
+    TABLE[["brand", "tags"]].to_csv(path := tmp_path / "a.csv", index=False)
+    with pytest.raises(RayvecError, match=r"No token .*a\.csv: its column 'brand' holds 'b1'"):
         train_inline(SESSIONS, tmp_path / "run", attributes=path)
     assert 319 in train_inline(SESSIONS, tmp_path / "run", attributes=table).tokens
     TABLE[["item"]].to_csv(path, index=False)

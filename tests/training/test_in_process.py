@@ -54,7 +54,10 @@ def test_where_a_job_runs(no_cluster, tmp_path, monkeypatch):
 
     small, large = file("a.txt", 2**30), file("b.txt", 2**30 + 1)
     assert [address(it) for it in (small, large, source_of([["a"]]))] == ["none", "local", "none"]
-    assert [address(file("a.jsonl", n)) for n in (2**26, 2**26 + 1)] == ["none", "local"]
+    assert [address(file("a", n), tokenizer=str.split) for n in (2**26, 2**26 + 1)] == [
+        "none",
+        "local",
+    ]
     assert address(file("a.csv", 2**30)) == "none"
     assert address(large, address="none", trainers=4) == "none"
     for options in ({"trainers": 2}, {"shards": 2}, {"device": "cuda"}, {"tokenizer": str.split}):

@@ -126,3 +126,21 @@ def test_claims_of_size_are_checked_and_not_allocated(small, tmp_path):
     path.write_bytes(small[:64] + struct.pack("<2i", most, most) + small[72:])
     with pytest.raises(RayvecError, match="damaged fastText model"):
         rayvec.load(path)
+
+
+def test_a_model_with_a_label_and_an_empty_word_loads_as_in_fasttext(tmp_path):
+    text = write_lines(tmp_path / "a.txt", [["__label__x", "oak", "oaks", "elm"]] * 3)
+    (tmp_path / "a.vec").write_text("2 2\noak 1 2\n")  # it counts a row too many
+    settings = ["-dim", 2, "-minCount", 1, "-bucket", 50, "-thread", 1, "-epoch", 1]
+    settings += ["-pretrainedVectors", tmp_path / "a.vec"]
+    fasttext("skipgram", "-input", text, "-output", tmp_path / "m", *settings)
+    vectors, words = rayvec.load(tmp_path / "m.bin"), ["oaks", "elm", "oaken"]
+    assert set(vectors) == {"", "</s>", "oak", "oaks", "elm"}
+    np.testing.assert_allclose(vectors[words], printed(tmp_path / "m.bin", words), atol=2e-4)
+
+
+def test_what_is_past_a_limit_is_not_called_damaged(small, tmp_path):
+    for at, value in ((4, 13), (8, 2**17), (48, 100)):  # the version, dimensions and longest n-gram
+        (tmp_path / "a.bin").write_bytes(small[:at] + struct.pack("<i", value) + small[at + 4 :])
+        with pytest.raises(RayvecError, match="more than rayvec reads"):
+            rayvec.load(tmp_path / "a.bin")

@@ -124,8 +124,9 @@ def _by_rejection(graph: Graph, before: int, node: int, key: int, back: float, a
         weight = _sum_before(totals, begin, at + 1) - _sum_before(totals, begin, at)
         extra = (back - bound) * weight * (targets[at] == before)
     chosen, attempt = -1, 0
-    most_tries = max(_LEAST_TRIES, min(end - begin, starts[before + 1] - starts[before]))
-    while chosen < 0 and attempt < most_tries:
+    while chosen < 0 and (
+        attempt < _LEAST_TRIES or attempt < min(end - begin, starts[before + 1] - starts[before])
+    ):
         attempt += 1
         chance = _uniform(key, 2 * attempt) * (1 + extra / usual)
         height, target = _uniform(key, 2 * attempt + 1) * bound, before

@@ -97,13 +97,12 @@ class _WholeRows(Meaning):
             for name in self.partition
             if not find_column(names, name)
         ]
-        if not found.first and len(rows.batch) and names != [STEP]:
+        if found.first is None and len(rows.batch) and names != [STEP]:
             found.first = _first_column(rows.batch)
         for column in columns:
-            if column.looks_like == LISTS:
-                column = column.parsed()
-            values = column.values if column.looks_like is None else self.null_for_markers(column)
-            found.add(str(column.label.column), values, np.arange(len(values)), column.label)
+            values, label, looks_like = column.parsed() if column.looks_like == LISTS else column
+            values = values if looks_like is None else self.null_for_markers(column)
+            found.add(str(label.column), values, np.arange(len(values)), label)
         found.end_rows(rows.source, len(rows.batch))
         return iter(())
 
@@ -179,11 +178,11 @@ def _as_texts(values: pa.Array, label: ColumnLabel) -> pa.Array:
 def _first_column(rows: pa.RecordBatch) -> str:
     """Returns the first column's name; unless it holds row numbers, or pandas kept an index
     last."""
-    name, first = rows.schema.names[0], unwrapped(rows[0])[:100].to_pylist()
+    name, first = rows.schema.names[0], list(map(str, unwrapped(rows[0])[:100].to_pylist()))
     if (
         INDEX.fullmatch(name)
         and rows.num_columns > 2
-        and first in ([*range(start, len(first) + start)] for start in (0, 1))
+        and first in ([*map(str, range(start, len(first) + start))] for start in (0, 1))
     ):
         return rows.schema.names[1]
     index = (rows.schema.pandas_metadata or {}).get("index_columns", [])
@@ -215,7 +214,7 @@ def read_cells(path: str, input: InputOptions, ours: Sequence[Location]) -> Tabl
     rows.findings.tell(rows.options, files.from_folders)
     texts, at, columns = zip(*found.parts, strict=True)
     cells = pa.concat_arrays(texts), np.concatenate(at), np.concatenate(columns)
-    first = found.number_of(found.first) if found.first else 0
+    first = 0 if found.first is None else found.number_of(found.first)
     return TableCells(
         path, *cells, found.labels, [*found.numbers], first, [*found.files.items()], found.faults
     )

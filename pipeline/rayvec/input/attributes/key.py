@@ -19,6 +19,7 @@ from rayvec.options.sections import InputOptions
 from rayvec.store.token_columns import TEXT, positions
 from rayvec_workers.errors import RayvecError, shown
 
+_KEY = re.compile(r"(id|key|item|product|sku|code)s?(:token)?$", re.IGNORECASE)
 _USER = re.compile(r"user|customer|visitor|session|member", re.IGNORECASE)
 
 
@@ -86,9 +87,11 @@ def matching_column(
         if is_clear or not _USER.search(labels[first]):
             return first
     elif not rivals[1:]:  # a few small numbers match any ids, and a few names do not
-        are_numbers = pc.all(pc.utf8_is_decimal(vocabulary)).as_py()
-        if 2 * most > min(len(vocabulary), np.inf if are_numbers else distinct[rivals[0]]):
-            return rivals[0]
+        (only,) = rivals
+        is_a_key = _KEY.search(labels[only]) and 2 * distinct[only] > filled[only]
+        is_by_chance = pc.all(pc.utf8_is_decimal(vocabulary)).as_py() and not is_a_key
+        if 2 * most > min(len(vocabulary), np.inf if is_by_chance else distinct[only]):
+            return only
     counts = (f"{shown(labels[at])} has {matches[at]:,}" for at in rivals)
     raise UnmatchedError(
         f"It is unclear which column of {cells.path} holds the tokens. Of the input's "

@@ -188,7 +188,9 @@ def stream_chunks(
 
 
 def _last_cut(data: bytes | bytearray, start: int, cut: Cut) -> int:
-    for begin in (max(start, len(data) - 256), max(start, len(data) - 2**17), start):
+    if cut.unit == "line":  # only the last line end need be looked at
+        start = max(start, data.rfind(b"\n", start) - 1, data.rfind(b"\r", start))
+    for begin in dict.fromkeys([max(start, len(data) - 256), max(start, len(data) - 2**17), start]):
         if found := [match.start() for match in cut.pattern.finditer(data, begin)]:
             return found[-1]
     return 0

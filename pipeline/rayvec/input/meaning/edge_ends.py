@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,6 +37,7 @@ _UNDIRECTED = {
     **{"1": "2", "0": "1", "a": "b"},
 }
 _PAIRS = _DIRECTED | _UNDIRECTED
+_SIBLINGS = {"0": "2", "1": "03", "a": "c"}  # beside these, a pair is part of a series
 _ANY_NODE = {"id", "ids", "node", "nodes", "vertex", "entity", "key", "index", "idx", "name"}
 _ITEMS = re.compile(
     "(item|product|movie|film|book|song|track|artist|album|game|video|article|tag)(s|id)?"
@@ -72,31 +74,39 @@ def _is_property(name: str) -> bool:
 
 
 def telling_pair(names: Sequence[str]) -> list[str] | None:
-    """Finds the one pair such as `source_id` and `target_id`, whose names differ in a role
-    alone."""
+    """Finds a pair such as `source_id` and `target_id`, whose names differ in a role alone.
+
+    Of several pairs the most telling is taken, unless another is as telling.
+    """
     by_words = {tuple(_words(name.partition("(")[0])): name for name in names}
-    first_two, pairs = set(names[:2]), dict[int, list[list[str]]]()
+    pairs = defaultdict[int | None, list[list[str]]](list)
     for words, name in by_words.items():
         for at, role in enumerate(words):
-            rest = {*words[:at], *words[at + 1 :]}
+            before, after = words[:at], words[at + 1 :]
+            if any((*before, other, *after) in by_words for other in _SIBLINGS.get(role, "")):
+                continue
             for other in _PAIRS.get(role, "").split():
-                if (partner := by_words.get((*words[:at], other, *words[at + 1 :]))) is None:
-                    continue
-                pair = sorted([name, partner], key=names.index if role in _UNDIRECTED else bool)
-                is_generic = rest <= _ANY_NODE
-                if role in ("start", "left", "0", "1", "a"):  # or a span of time, or a numbering
-                    is_generic &= bool(rest) or name[0] in "_:"
-                    third = (
-                        *words[:at],
-                        {"0": "2", "1": "3", "a": "c"}.get(role),
-                        *words[at + 1 :],
+                if partner := by_words.get((*before, other, *after)):
+                    pair = (
+                        [name, partner]
+                        if role in _DIRECTED
+                        else sorted([name, partner], key=names.index)
                     )
-                    if third in by_words or (role == "1" and (*words[:at], "0") in by_words):
-                        continue
-                if is_generic or (set(pair) == first_two and not _is_property(name)):
-                    pairs.setdefault(bool(rest) + 2 * (role == "user"), []).append(pair)
-    best = pairs[min(pairs)] if pairs else []
+                    are_first = set(pair) == set(names[:2])
+                    pairs[_rank(name, role, {*before, *after}, are_first)].append(pair)
+    best = pairs[min((rank for rank in pairs if rank is not None), default=-1)]
     return best[0] if len(best) == 1 else None
+
+
+def _rank(name: str, role: str, rest: set[str], are_first: bool) -> int | None:
+    """Says how telling a pair is, from 0 for the most, by its first name's role and other words."""
+    if not rest and role in ("source", "src", "from"):
+        return int(role == "from")
+    if are_first and role != "user" and not _is_property(name):
+        return 1
+    # Without a word such as `node`, these may be a span of time, or a numbering.
+    is_vague = role in ("start", "left", *_SIBLINGS) and not rest and name[0] not in "_:"
+    return None if is_vague or not rest <= _ANY_NODE else 4 if role == "user" else 2 + bool(rest)
 
 
 def is_usual_header(names: Sequence[str]) -> bool:

@@ -10,10 +10,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayvec.input.tables.labels import ColumnLabel
 from rayvec.input.tables.memory import lists_to_arrow
+from rayvec.input.tables.nested import owners_of
 from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import list_offsets
+from rayvec_workers.rows import running_total
 
 OF_DATABASES = ("NULL", "null", "\\N")  # no id is spelled so
 MARKERS: tuple[str, ...] = (
@@ -63,8 +67,31 @@ def check_depth(text: str, where: Callable[[], str]) -> None:
 
 def parse_lists(cells: pa.Array, label: ColumnLabel) -> pa.Array:
     """Turns a column of printed lists into one of lists."""
+    if (regular := _regular_lists(cells)) is not None:
+        return regular
     lists = [_list(cell.strip(), label, at) for at, cell in enumerate(cells.to_pylist())]
     return lists_to_arrow(lists, label)
+
+
+def _regular_lists(cells: pa.Array) -> pa.Array | None:
+    """Splits them with Arrow, if all hold integers, or text in one kind of quotes and no
+    escapes."""
+    for quote in ("", "'", '"'):
+        item = rf"{quote}[^{quote}\\]*{quote}" if quote else r"-?(0|[1-9]\d{0,17})"
+        if pc.match_substring_regex(cells, rf"^\[({item}(, ?{item})*)?\]$").true_count == len(
+            cells
+        ):
+            break
+    else:
+        return None
+    parts = pc.split_pattern(cells if quote else pc.utf8_trim(cells, "[]"), quote or ",")
+    if quote:  # every second part is an item
+        is_item = (np.arange(len(parts.values)) - list_offsets(parts)[owners_of(parts)]) % 2 == 1
+    else:
+        is_item = pc.binary_length(parts.values).to_numpy() > 0
+    items = parts.values.filter(is_item)
+    items = items if quote else pc.utf8_ltrim(items, " ").cast(pa.int64())
+    return pa.LargeListArray.from_arrays(running_total(is_item)[list_offsets(parts)], items)
 
 
 def _list(cell: str, label: ColumnLabel, at: int) -> list[Any] | None:

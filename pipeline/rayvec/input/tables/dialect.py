@@ -65,7 +65,8 @@ def separators_to_try(
         given = given if len(given.encode()) == 1 else STAND_IN
         or_any = or_any or (needs_columns and not any(given in line for line in lines))
         separators = given + separators * or_any
-    return list(dict.fromkeys(separators))
+    used = (mark for mark in separators if any(mark in line for line in lines))
+    return list(dict.fromkeys([separators[0], *used]))
 
 
 @dataclass(frozen=True)

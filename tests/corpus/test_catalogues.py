@@ -31,6 +31,7 @@ def rows(header, *columns):
         (rows("user,film", "2299", "1234"), {}),
         (rows("time,sku", "9876", "1234"), {}),
         (rows("sku,similar", "1234", "4321"), {}),
+        (rows("index,film", "4321", "1234"), {}),
         (rows("n,sku", "4321", "1234"), {"column": "cart.SKU"}),
         (rows("user,film", "4321", "1234"), {"attribute_key": "Film"}),
         (rows("user,film", "4321", "1234"), {"attribute_key": 2}),
@@ -46,6 +47,7 @@ def test_the_key_is_the_column_that_matches(text, options, tmp_path):
     ("text", "cure"),
     [
         (rows("userId,film id", "1234", "4321"), "'userId' has 4, 'film id' has 4.*key 'film id'"),
+        (rows("id,item_id", "1234", "4321"), "as in --attribute-key item_id"),
         (rows("sku,stars", "abcd", "1191"), "Of the input's 4, 'stars' has 1"),
     ],
 )
@@ -100,6 +102,22 @@ def test_mixed_types_sequences_and_maps(tmp_path):
     maps = pa.array([[("size", "L")], None], pa.map_(pa.string(), pa.string()))
     pq.write_table(pa.table({"id": [1, 2], "of": maps}), tmp_path / "a.parquet")
     assert attributes_in(tmp_path / "a.parquet", ITEMS) == {"1": ["of.size=L"], "2": []}
+
+
+def test_nested_maps_printed_records_and_spaces(tmp_path):
+    maps = pa.array(
+        [[("a", ["x", "y"]), ("b", ["z"])]], pa.map_(pa.string(), pa.list_(pa.string()))
+    )
+    pq.write_table(pa.table({"id": [1], "of": maps}), tmp_path / "a.parquet")
+    assert attributes_in(tmp_path / "a.parquet", ITEMS) == {"1": ["of.a=x", "of.a=y", "of.b=z"]}
+    assert found(tmp_path, "a.csv", "id,of\n1,[{'a': 'x'}]\n") == {"1": ["of.a=x"]}
+    assert found(tmp_path, "a.txt", "node of\n1 of\n2 x\n") == {"1": ["of=of"], "2": ["of=x"]}
+
+
+def test_a_first_row_of_data_that_passes_for_a_header_is_told(tmp_path, capsys):
+    (table := tmp_path / "a.csv").write_text("fig,red\nyam,pale\n")
+    train_inline([["fig", "yam"]] * 9, tmp_path / "a", attributes=table)
+    assert "took the row of 'fig' for a header" in capsys.readouterr().err
 
 
 def test_a_run_keeps_its_key_and_lends_it(tmp_path):

@@ -99,11 +99,12 @@ START, MINUTES = 1_700_000_000, [0, 29, 59, 60, 200]
     ("spelled", "gap"),
     [
         (lambda s: datetime.datetime.fromtimestamp(s, datetime.UTC).isoformat(), "30m"),
+        (lambda s: f"{datetime.datetime.fromtimestamp(s, datetime.UTC):%Y/%m/%d %T}", "30m"),
         (lambda s: s, "0.5h"),
         (lambda s: s + 0.5, datetime.timedelta(minutes=30)),
         (lambda s: f"{s},5", "29m 60s"),
         (lambda s: s * 10**3, "1800s"),
-        (lambda s: s * 10**6, "30min"),
+        (lambda s: s * 10**6, "30 minutes"),
         (lambda s: s * 10**9, "30m"),
         (lambda s: (s - START) // 60, 30),
     ],
@@ -130,7 +131,7 @@ def test_a_pause_ends_a_session(spelled, gap, tmp_path):
     ("time", "gap", "cure"),
     [
         (5, "30m", "--session-gap 1800"),
-        (20240131093000, "1h", "--time-format"),
+        (2024013109, "1h", "--time-format %Y%m%d%H\\."),
         ("2024-01-31", 30, "a unit"),
     ],
 )

@@ -53,6 +53,25 @@ KNOWN = {
     "fields": ("a.jsonl", lines("", '{{"k": "x", "to": "{b}", "from": "{a}"}}')),
     "lists of neighbours": ("a.jsonl", lines("", '{{"node": "{a}", "next": ["{b}"]}}')),
     "printed ones": ("a.csv", lines("node,next", "{a},['{b}']")),
+    "R's row names": ("a.txt", "from to\n1 ash elm\n2 elm fir\n3 fir yew\n"),
+    "those in a table": ("a.tsv", 'x\ty\n"1"\tash\telm\n"2"\telm\tfir\n"3"\tfir\tyew\n'),
+    "quotes between tabs": ("a.txt", lines("", '"{a}"\t"{b}"')),
+    "a count first": ("a.txt", lines("3", "{a} {b} {n}")),
+    "a table's header in a comment": (
+        "a.tsv",
+        lines("# Row No\tTree ID\tNext ID\tsource\ttarget", "{n}\tx\ty\t{a}\t{b}"),
+    ),
+    "times with telling names": ("a.csv", lines("from,to,origin,dest", "9:0{n},9:1{n},{a},{b}")),
+    "stations": (
+        "a.csv",
+        lines("start_lat,end_lat,start station id,end station id", "1,2,{a},{b}"),
+    ),
+    "a repeated name": ("a.csv", lines("Tree.id|Tree.id|date", "{a}|{b}|2024-01-1{n}")),
+    "NetworkX in a table": ("a.csv", lines("", "{a},{b},{{'n': {n}}}")),
+    "NetworkX's adjacency": (
+        "a.adjlist",
+        "#make.py trees\n# GMT Mon\n# \nash elm\nelm fir\nfir yew\n",
+    ),
     "adjacency": ("a.adjlist", "# nodes\nash elm\nelm: fir\nfir -> yew\nyew\n"),
 }
 
@@ -95,6 +114,24 @@ ASKED = {
         kinds("student", "course"),
     ),
     "KONECT": ("out.x", lines("% bip unweighted", "{a} {b}", NUMBERED), "--bipartite", kinds(1, 2)),
+    "KONECT with commas": (
+        "a.edges",
+        lines("% bip x", "{a},{b}", NUMBERED),
+        "--bipartite",
+        kinds(1, 2),
+    ),
+    "kinds in a comment": (
+        "a.tsv",
+        lines("# userId\tmovieId", "{a}\t{b}", NUMBERED),
+        "--bipartite",
+        kinds("userId", "movieId"),
+    ),
+    "neighbours after a tab": (
+        "a.txt",
+        "1\t2 3\n2\t3\n",
+        "--input-format adjacency",
+        [("1", "2"), ("1", "3"), ("2", "3")],
+    ),
     "a wide matrix": (
         "a.mtx",
         lines("%%MatrixMarket matrix coordinate pattern general\n3 4 3", "{a} {b}", NUMBERED),
@@ -135,7 +172,9 @@ def test_a_doubt_is_a_question_whose_cure_cures(name, tmp_path):
 
 def test_names_with_spaces_lie_between_tabs(tmp_path):
     assert read(tmp_path, "a.txt", lines("", "{a}\t{b}", SPACED))[0] == SPACED
-    late = [(f"n{n}", "m") for n in range(250)] + SPACED[:1]
+    even = [("ash tree", "1"), ("elm wood", "2")]
+    assert read(tmp_path, "a.txt", lines("", "{a}\t{b}\t0.5", even), weight="3")[0] == even
+    late = [(f"n{n}", "m") for n in range(250)] + SPACED
     assert read(tmp_path, "a.txt", lines("", "{a}\t{b}\t1.5", late), 900)[0] == sorted(late)
 
 
@@ -174,6 +213,9 @@ def test_other_formats_are_refused_by_name(text, tmp_path):
         ("user,item", [("u1", "i1"), ("u2", "i1")], False),
         ("user,artist", PATH, True),
         ("u,i", NUMBERED, True),
+        ("user_code,item_code", NUMBERED, True),
+        ("product_id,producer_id", NUMBERED, True),
+        ("drug_id,target_id", NUMBERED, True),
         (":START_ID(User),:END_ID(Shop)", NUMBERED, True),
     ],
 )
@@ -208,8 +250,11 @@ def test_edges_in_memory_are_asked_about_in_pythons_words(tmp_path):
     with pytest.raises(RayvecError, match='as in edge_columns="1,3"'):
         rayvec.train(triples, edges=True, address="none")
     nested = pa.table({"edge": [{"x": a, "y": b} for a, b in PATH]})
-    for source, columns in ((triples, "1,3"), (nested, "edge.x,edge.y")):
-        assert edges_of(source, tmp_path / columns, edge_columns=columns)[0] == PATH
+    records = [{"n": 1, "target": b, "source": a} for a, b in PATH]
+    indexed = pd.DataFrame(records).set_index("source")
+    sources = [(triples, "1,3"), (nested, "edge.x,edge.y"), (records, None), (indexed, None)]
+    for number, (source, columns) in enumerate(sources):
+        assert edges_of(source, tmp_path / str(number), edge_columns=columns)[0] == PATH
 
 
 def shares(tmp_path, source, **options):
@@ -223,6 +268,7 @@ def shares(tmp_path, source, **options):
     ("name", "text", "weight"),
     [
         ("a.txt", "a b {'weight': 1.5}\na c {'x': 9, 'weight': np.float64(4.5)}\n", "3"),
+        ("a.tsv", "a\tb\t{'x': {'weight': 9}, 'weight': '0,5'}\na\tc\t{'weight': '1,5'}\n", "3"),
         ("a.txt", "a b {'weight': 9, 'cost': 1}\na c {'cost': 3}\n", "cost"),
         ("a.csv", "a;b;0,5\na;c;1,500\n", "3"),
         ("a.csv", "from;to;w\na;b;400,1\na;c;1.200,3\n", "w"),
@@ -237,7 +283,8 @@ def test_weights_as_they_are_written(name, text, weight, tmp_path):
 
 def test_networkxs_edges_in_memory(tmp_path):
     edges = [("a", "b", {"weight": 1}), ("a", "c", {"weight": 3, "x": "y"})]
-    assert shares(tmp_path, edges, weight="3") == pytest.approx(0.25, abs=0.03)
+    for name in ("3", "weight"):
+        assert shares(tmp_path / name, edges, weight=name) == pytest.approx(0.25, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -279,3 +326,37 @@ def test_a_matrix_that_is_cut_short_or_dense_is_told(tmp_path):
 def test_an_adjacency_list_counts_an_edge_once_and_keeps_a_lone_node(tmp_path):
     _, account = read(tmp_path, "a.adjlist", "a b c\nb a\nc a\nd\n", directed=False)
     assert (account.graph.nodes, account.graph.edges, account.graph.repeated_edges) == (4, 2, 0)
+
+
+def test_a_header_stays_one_though_a_node_begins_with_its_letters(tmp_path):
+    edges = [("tom", "item1"), ("user1", "fromage")]
+    for header in ("from to", "user item", "V1 V2"):
+        assert read(tmp_path, "a.txt", lines(header, "{a} {b}", edges))[0] == edges
+
+
+def test_a_kind_has_one_name_in_all_files(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.csv").write_text("user,item\n1,2\n")
+    for number, text in enumerate(("User,item\n1,3\n", "1,3\n")):
+        (folder / "b.csv").write_text(text)
+        with pytest.raises(RayvecError, match="Give all files the same header"):
+            edges_of(folder, tmp_path / str(number), bipartite=True)
+
+
+def test_attributes_go_to_the_kind_whose_ids_they_have(tmp_path):
+    ratings, options = [(n % 12, n % 7) for n in range(84)], {"edges": True, "bipartite": True}
+    options |= {"walks": 2, "attributes": (table := tmp_path / "films.dat")}
+    table.write_text("".join(f"{n}::Drama\n" for n in [*range(7), 50]))
+    assert train_inline(ratings, tmp_path / "a", **options).tokens[-1] == "2:50"
+    table.write_text("".join(f"{n}::Drama\n" for n in range(9)))
+    with pytest.raises(RayvecError, match="fit several kinds of node"):
+        train_inline(ratings, tmp_path / "b", **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "at", "warning"), [("Total,9,14", 5, "totals"), ("-,-,kg", 1, "units")]
+)
+def test_a_row_of_totals_or_units_is_told(row, at, warning, tmp_path):
+    rows = ["source,target,mass", *(f"{n},{n + 1},2" for n in range(4))]
+    text = "\n".join([*rows[:at], row, *rows[at:]])
+    assert warning in read(tmp_path, "a.csv", text)[1].warnings[0]

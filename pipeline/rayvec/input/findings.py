@@ -43,6 +43,7 @@ class Findings:
     decimal_marks: dict[str, set[str]] = field(default_factory=dict)  # by file
     unread: Counter[str] = field(default_factory=Counter)  # a file's declared rows, less those read
     two_kinds: TwoKinds | None = None
+    kinds: dict[str, str] = field(default_factory=dict)  # under --bipartite, a file that has each
     has_adjacency_lists: bool = False
 
     @property
@@ -68,6 +69,7 @@ class Findings:
         self.unread.update(other.unread)
         self.two_kinds = self.two_kinds or other.two_kinds
         self.has_adjacency_lists |= other.has_adjacency_lists
+        self.kinds |= other.kinds
         self.warnings |= other.warnings
         self.token_columns |= other.token_columns
         self.other_columns |= other.other_columns
@@ -116,6 +118,8 @@ class Findings:
                 f"({events / self.events:.0%}). If it stands for unknown visitors, list it in "
                 "--null-values; otherwise check --group-by."
             )
+        if options.session_gap and self.sessions == self.events:
+            yield "No two events are closer than --session-gap. Check its unit, as in 30m."
         if account.tokens_unsegmented > account.tokens_read / 10:
             yield (
                 "The text looks unsegmented (Chinese, Japanese or Thai without spaces), so whole "

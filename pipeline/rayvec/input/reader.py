@@ -16,8 +16,8 @@ from rayvec.input.bytes.compression import Member, compression_of, is_packed, me
 from rayvec.input.bytes.decoding import TooLongError, encoding_of
 from rayvec.input.findings import Findings
 from rayvec.input.meaning.base import InputBatch, Meaning
-from rayvec.input.meaning.edges import Edges
 from rayvec.input.meaning.events import Events
+from rayvec.input.meaning.graphs.edges import Edges
 from rayvec.input.meaning.text import Sentences
 from rayvec.input.meaning.tokens import Words, is_present
 from rayvec.input.paths import is_visible
@@ -166,11 +166,7 @@ class Reader:
         """Reads an open file, and notes its format and whether it gave a token."""
         self.open_file, has_tokens = file, False
         meaning = replace(self.meaning, partition=_partition_of(path.removeprefix(self.root)))
-        if format:
-            batches = itertools.chain.from_iterable(
-                map(meaning.read_table, format.read(file, meaning))
-            )
-        for batch in batches if format else meaning.read_text(file):
+        for batch in meaning.read_file(file, format):
             is_words = isinstance(batch, Words)
             has_tokens = has_tokens or not is_words or is_present(batch.values).true_count > 0
             yield batch

@@ -126,7 +126,7 @@ def features_of(
     if not model.has_features:
         return FeatureTable.none(corpus.words)
     features = find_features(corpus.tokens(), model, attributes)
-    tell_of_features(features, attributes, progress)
+    tell_of_features(features, corpus.tokens(), attributes, progress)
     return features
 
 

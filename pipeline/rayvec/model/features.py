@@ -7,14 +7,13 @@ the attributes too, so that an item which was never seen can be predicted.
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.input.attributes.key import prefix_of, unmatched
+from rayvec.input.attributes.key import as_nodes, unmatched
 from rayvec.input.attributes.table import Attributes
 from rayvec.input.meaning.ids import without_zero_decimals
 from rayvec.input.meaning.words import composed
@@ -127,18 +126,16 @@ def _matched(
     """Matches the table of attributes to the vocabulary. Returns the tokens that only the table
     has, the attributes that some word has, and the attributes of each word and each of those
     tokens."""
-    if attributes.options.bipartite and (prefix := prefix_of(attributes.column, tokens)):
-        bare = pc.replace_substring_regex(attributes.tokens, f"^{re.escape(prefix)}", "")
-        attributes = replace(attributes, tokens=pc.utf8_replace_slice(bare, 0, 0, prefix))
+    if attributes.options.bipartite:
+        nodes = as_nodes(attributes.tokens, attributes.column, tokens, attributes.path)
+        attributes = replace(attributes, tokens=nodes)
     places = positions(tokens, attributes.tokens)
     if tokens.type == TEXT and (places < 0).any():  # the table's 38.0 was read as 38
         respelled = without_zero_decimals(composed(tokens))
         places = np.where(places < 0, positions(respelled, attributes.tokens), places)
     of_words = attributes.of_tokens.taken(places)
     if not len(of_words.rows):
-        raise unmatched(
-            attributes.path, attributes.column, attributes.tokens, tokens, attributes.options
-        )
+        raise unmatched(attributes.path, attributes.column, attributes.tokens, tokens)
     used, is_other = np.unique(of_words.rows), np.ones(len(attributes.tokens), bool)
     is_other[places[places >= 0]] = False
     known = attributes.of_tokens.among(used, 0)
@@ -156,7 +153,7 @@ def _matched(
 
 
 def tell_of_features(
-    table: FeatureTable, attributes: Attributes | None, progress: Progress
+    table: FeatureTable, tokens: pa.Array, attributes: Attributes | None, progress: Progress
 ) -> None:
     """Says how many tokens have features, and warns of listed tokens that get no vector."""
     account, parts = table.account or FeatureAccount(), []
@@ -170,6 +167,13 @@ def tell_of_features(
             f"{account.tokens_listed_only:,} more get a vector from theirs alone"
         )
     progress.note("; ".join(parts))
+    name = attributes.column if attributes else "1"  # a table without a header has only numbers
+    if attributes and not name.isdecimal() and positions(pa.array([name], TEXT), tokens)[0] >= 0:
+        warn(
+            f"{attributes.path}: took the row of {shown(name)} for a header, though that is a "
+            "token. "
+            "If it is data, put a header above it."
+        )
     if attributes and attributes.nameless:
         warn(
             f"{attributes.path} has rows without a token ({attributes.nameless:,}). They were "

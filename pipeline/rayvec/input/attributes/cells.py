@@ -11,15 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.input.bytes.decoding import UndecodableError, encoding_of
+from rayvec.input.bytes.decoding import UndecodableError
 from rayvec.input.later import is_surely_utf8, start_of
 from rayvec.input.meaning.base import (
     INDEX,
     NUMBER,
     InputBatch,
     Meaning,
+    has_numbers,
     is_numbered,
     is_repeated_below,
+    start_as_text,
 )
 from rayvec.input.meaning.ids import as_tokens
 from rayvec.input.reader import Reader
@@ -29,13 +31,15 @@ from rayvec.input.tables.arrow_types import is_list, unwrapped
 from rayvec.input.tables.cells import LISTS
 from rayvec.input.tables.dialect import Dialect
 from rayvec.input.tables.formats import table_formats
-from rayvec.input.tables.labels import ColumnLabel, find_column
+from rayvec.input.tables.labels import ColumnLabel, find_column, index_columns
 from rayvec.input.tables.nested import STEP, owners_of
 from rayvec.options.sections import InputOptions
 from rayvec.store.token_columns import TEXT
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
+
+KEY = re.compile(r"(id|key|item|product|sku|code)s?(:token)?$", re.IGNORECASE)  # as keys are named
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,8 @@ class _WholeRows(Meaning):
             return dialect.has_header
         shape, *below = (re.sub(r"\d+", "0", row[0]) for row in (first, *rows))
         is_an_id = NUMBER.fullmatch(first[0]) or ("0" in shape and shape in below)
-        return not (is_an_id or is_repeated_below(first, rows))
+        has_ids_below = has_numbers([row[:1] for row in rows])
+        return not (is_an_id or (is_repeated_below(first, rows) and not has_ids_below))
 
     def read_table(self, rows: TableRows) -> Iterator[InputBatch]:
         found, names = self.found, rows.batch.schema.names
@@ -102,6 +107,10 @@ class _WholeRows(Meaning):
         for column in columns:
             values, label, looks_like = column.parsed() if column.looks_like == LISTS else column
             values = values if looks_like is None else self.null_for_markers(column)
+            if looks_like is not None and (
+                label.column == found.first or KEY.search(label.column or "")
+            ):
+                self.warn_of_grouped_ids(values, label)
             found.add(str(label.column), values, np.arange(len(values)), label)
         found.end_rows(rows.source, len(rows.batch))
         return iter(())
@@ -136,7 +145,12 @@ class _Gathered:
             keys, above = keys.dictionary_encode(), "" if path == STEP else path + STEP
             numbers = [self.number_of(f"{above}{key}") for key in keys.dictionary.to_pylist()]
             columns = np.array(numbers, np.int32)[keys.indices.to_numpy()]
-            self._add_texts(_as_texts(items, label), rows[owners_of(entries)], columns)
+            rows = rows[owners_of(entries)]
+            if not pa.types.is_nested(items.type):
+                return self._add_texts(_as_texts(items, label), rows, columns)
+            order = np.argsort(columns, kind="stable")
+            for some in np.split(order, np.flatnonzero(np.diff(columns[order])) + 1)[: len(order)]:
+                self.add(f"{above}{keys[some[0]].as_py()}", items.take(some), rows[some], label)
         elif is_list(kind):
             self.add(path, values.flatten(), rows[owners_of(values)], label)
         elif pa.types.is_struct(kind):
@@ -185,9 +199,8 @@ def _first_column(rows: pa.RecordBatch) -> str:
         and first in ([*map(str, range(start, len(first) + start))] for start in (0, 1))
     ):
         return rows.schema.names[1]
-    index = (rows.schema.pandas_metadata or {}).get("index_columns", [])
-    is_named = len(index) == 1 and isinstance(index[0], str) and not INDEX.fullmatch(index[0])
-    return index[0] if is_named else name
+    index = index_columns(rows.schema)
+    return index[0] if len(index) == 1 and not INDEX.fullmatch(index[0]) else name
 
 
 def read_cells(path: str, input: InputOptions, ours: Sequence[Location]) -> TableCells:
@@ -226,10 +239,16 @@ def _options_for(file: Location, input: InputOptions) -> InputOptions:
     options = InputOptions(encoding_errors=input.encoding_errors, null_values=input.null_values)
     if not is_surely_utf8(head, input.encoding):
         options = replace(options, encoding=input.encoding)
-    lines = head.decode(encoding_of(head, options), "replace").strip().splitlines()[:10]
+    lines = start_as_text(head, options).strip().splitlines()[:10]
     found = (
         mark
         for mark in (input.separator, "::")
         if mark and sum(mark in line for line in lines) > len(lines) / 2
     )
-    return replace(options, separator=next(found, None))
+    has_spaces_alone = (
+        not re.search(r"[,;|\t]", "".join(lines[:1]))
+        and len({len(line.split()) for line in lines}) == 1
+    )
+    return replace(
+        options, separator=next(found, " " if has_spaces_alone and " " in lines[0] else None)
+    )

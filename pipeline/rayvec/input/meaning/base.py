@@ -36,7 +36,7 @@ InputBatch: TypeAlias = Words | pa.RecordBatch
 
 NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
 INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")  # as pandas and R save their row numbers
-_GROUPED = r"^\d{1,3}([,\x{a0}]\d{3})+$"
+_GROUPED = r"^[1-9]\d{0,2}([,.\x{a0}]\d{3})+$"
 _SLICE_BYTES = 8 * 2**20
 
 
@@ -73,6 +73,11 @@ class Meaning(abc.ABC):
     @abc.abstractmethod
     def has_header(self, dialect: Dialect, label: str) -> bool: ...
 
+    def read_file(self, file: OpenFile, format: Format | None) -> Iterator[InputBatch]:
+        if format is None:
+            return self.read_text(file)
+        return itertools.chain.from_iterable(map(self.read_table, format.read(file, self)))
+
     def read_columns(self, columns: list[Column]) -> Iterator[InputBatch]:
         """Reads some rows of the columns that were picked."""
         raise NotImplementedError
@@ -97,7 +102,7 @@ class Meaning(abc.ABC):
         """Returns the format to read a file in, or None for plain text."""
         if self.options.input_format != "auto":
             return table_formats().get(self.options.input_format)
-        start = head.decode(encoding_of(head, self.options), "replace").lstrip("\ufeff")
+        start = start_as_text(head, self.options)
         is_table = self.takes_for_a_table(re.sub(r"(?m)^[#%].*\n?", "", start))
         return format_of(name, head) or (table_formats()["csv"] if is_table else None)
 
@@ -223,15 +228,22 @@ class Meaning(abc.ABC):
         cells, label = self.null_for_markers(column), column.label
         if column.looks_like is None:
             return cells
-        if b"," in (text := characters_of(cells)) or "\xa0".encode() in text:
-            for grouped in cells.filter(pc.match_substring_regex(cells, _GROUPED))[:1].to_pylist():
-                self.findings.warn(
-                    f"The {label} has ids with thousands separators, such as {shown(grouped)}. "
-                    "They are other tokens than the plain numbers: export the column without "
-                    "formatting."
-                )
+        self.warn_of_grouped_ids(cells, label)
         ids = self.ids_from_text(cells, label, label.column, as_integers)
         return self.null_for_markers(Column(ids, label))  # 0 in --null-values stands for 0.0 too
+
+    def warn_of_grouped_ids(self, cells: pa.Array, label: ColumnLabel) -> None:
+        text = characters_of(cells)
+        if not (b"," in text or "\xa0".encode() in text or b"." in text[:1000]):
+            return
+        marked = cells.filter(pc.match_substring_regex(cells, r"^\d+[,.\x{a0}][\d,.\x{a0}]+$"))
+        if len(marked) and pc.all(pc.match_substring_regex(marked, _GROUPED)).as_py():
+            self.findings.warn(
+                f"The {label} has ids with thousands separators, such as "
+                f"{shown(marked[0].as_py())}. "
+                "They are other tokens than the plain numbers: export the column without "
+                "formatting."
+            )
 
     def ids_from_text(
         self, cells: pa.Array, label: ColumnLabel, column: object, as_integers: bool
@@ -264,9 +276,19 @@ def exploded(columns: Sequence[Column], account: Account) -> Sequence[Column]:
     ]
 
 
+def start_as_text(head: bytes, options: InputOptions) -> str:
+    return head.decode(encoding_of(head, options), "replace").lstrip("\ufeff")
+
+
 def is_numbered(names: Sequence[str]) -> bool:
     """Whether a header is 0, 1, 2 and so on, as pandas names columns that have no names."""
     return len(names) > 1 and list(names) == [str(number) for number in range(len(names))]
+
+
+def has_numbers(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether one of the first columns holds only numbers. Text above those is then a header."""
+    columns = zip(*(row[:20] for row in rows), strict=False)
+    return any(all(map(NUMBER.fullmatch, column)) for column in columns)
 
 
 def is_repeated_below(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
@@ -274,4 +296,6 @@ def is_repeated_below(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bo
     first two columns count as one."""
     ends = {cell for row in rows for cell in row[:2] if cell}
     pairs = itertools.chain.from_iterable(zip(first, row, strict=False) for row in rows)
-    return not ends.isdisjoint(first[:2]) or any(name and name == cell for name, cell in pairs)
+    if not ends.isdisjoint(first[:2]):
+        return True
+    return not has_numbers(rows) and any(name and name == cell for name, cell in pairs)

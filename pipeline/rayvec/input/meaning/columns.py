@@ -5,7 +5,7 @@ from __future__ import annotations
 import pyarrow as pa
 
 from rayvec.input.tables.arrow_types import is_list, is_text
-from rayvec.input.tables.labels import find_column, listed
+from rayvec.input.tables.labels import find_column, index_columns, listed
 from rayvec.input.tables.nested import fields_in, with_types
 from rayvec.options.sections import InputOptions
 from rayvec_workers.errors import RayvecError, shown
@@ -88,6 +88,8 @@ def wanted_columns(schema: pa.Schema, options: InputOptions, where: str) -> list
     if options.column is not None:
         return keys
     others = [field for field in schema if field.name not in keys]
+    index = index_columns(schema)  # it holds the tokens only if nothing else does
+    others = [f for f in others if f.name not in index and _fits(f.type, options)] or others
     fitting = [field.name for field in others if _fits(field.type, options)]
     fitting = fitting or [field.name for field in others if _may_be_ids(field.type, options)]
     if len(fitting) == 1:

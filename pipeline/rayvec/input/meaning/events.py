@@ -23,6 +23,7 @@ from rayvec_workers.errors import RayvecError, shown
 
 _TIME = pa.timestamp("ns")
 _USUAL_YEARS = (6.3e17, 4.1e18)  # 1990 to 2100, in nanoseconds since 1970
+_DATE_IN_DIGITS = r"^(199|20\d)\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d([0-5]\d){0,2})?$"
 _NUMBERS = (pa.int64(), pa.float64())
 
 
@@ -87,6 +88,12 @@ def _in_unit_of(gap: str, order: pa.Array, label: ColumnLabel) -> pa.Array:
         return order
     if are_times:
         raise RayvecError(f"The {label} holds times, so give --session-gap a unit, as in 30m.")
+    some = order.drop_null()[:1000].cast(pa.string())
+    if pc.all(pc.match_substring_regex(some, _DATE_IN_DIGITS)).as_py():
+        raise RayvecError(
+            f"The {label} holds dates such as {some[0].as_py()}. Say how they are written, as in "
+            f"--time-format {'%Y%m%d%H%M%S'[: len(some[0].as_py()) - 2]}."
+        )
     usual = pc.quantile(order, interpolation="lower")[0].as_py()
     for nanoseconds in (10**9, 10**6, 10**3, 1):
         if _USUAL_YEARS[0] <= usual * nanoseconds <= _USUAL_YEARS[1]:
@@ -97,7 +104,7 @@ def _in_unit_of(gap: str, order: pa.Array, label: ColumnLabel) -> pa.Array:
     raise RayvecError(
         f"The {label} holds numbers such as {usual}, which are not all times since 1970, so their "
         "unit is unknown. Give --session-gap as a plain number in that unit: for seconds, "
-        f"--session-gap {seconds_in(gap):.0f}. For dates such as 20240131, pass --time-format."
+        f"--session-gap {seconds_in(gap):.0f}."
     )
 
 
@@ -119,6 +126,8 @@ def _as_order(column: pa.Array, label: ColumnLabel, time_format: str | None) -> 
     if column.type == pa.string() and _has_non_iso_zone(column):  # as BigQuery and Rails write it
         values = pc.replace_substring_regex(column, r" ?(UTC|GMT)$", "Z")
         values = pc.replace_substring_regex(values, r" ([-+]\d\d(:?\d\d)?)$", r"\1")
+    if column.type == pa.string() and b"/" in characters_of(column[:1000]):
+        values = pc.replace_substring_regex(values, r"^(\d{4})/(\d\d)/(\d\d)", r"\1-\2-\3")
     return _cast(values, column, kinds, label)
 
 

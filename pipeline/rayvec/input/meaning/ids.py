@@ -42,7 +42,7 @@ def as_tokens(values: pa.Array, label: ColumnLabel) -> pa.Array:
         )
     if not (is_text(kind) or pa.types.is_null(kind)):
         raise RayvecError(
-            f"The {label} holds tokens of type {kind}. Tokens must be strings or integers: "
+            f"There are tokens of type {kind} in {label}. Tokens must be strings or integers: "
             "cast them."
         )
     check_length(strings := as_text(values, label), label)

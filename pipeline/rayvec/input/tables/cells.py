@@ -37,6 +37,7 @@ LISTS = pa.list_(pa.string())
 _FIRST_ITEM = re.compile(r"""\[\s*(['"[{]|\]$|(?:[\d-]|null|None|nan|np\.|[^],]*+,)[^]]*+\]$)""")
 _STRING = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\"""")
 MOST_DEPTH = 64
+MOST_PYTHON = 2**20  # characters for Python's own parser, which takes far more memory
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 _VALUE = rf"{_STRING.pattern}|-?\d++\.?\d*+(?:[eE][-+]?\d+)?|None|nan|<NA>"
 _ITEM = re.compile(rf"\s*(?:np\.\w+\(({_VALUE})\)|({_VALUE}))(?:\s*,|\s|$)")
@@ -101,8 +102,9 @@ def _list(cell: str, label: ColumnLabel, at: int) -> list[Any] | None:
     if cell.startswith("[") and cell.endswith("]"):
         check_depth(cell, lambda: label.cell(at))
         try:
-            return json.loads(cell)
-        except ValueError:
+            is_pythons = cell.startswith(("[{'", "[[")) and "'" in cell and len(cell) <= MOST_PYTHON
+            return ast.literal_eval(cell) if is_pythons else json.loads(cell)
+        except (ValueError, SyntaxError, TypeError):
             items, start, inside = [], 0, cell[1:-1].rstrip()
         while match := _ITEM.match(inside, start):
             items.append(match[1] or match[2])

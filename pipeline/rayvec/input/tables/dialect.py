@@ -46,6 +46,19 @@ def _count_among(names: Sequence[str], wanted: Sequence[str]) -> int:
     return sum(find_column(names, name) is not None for name in wanted)
 
 
+def has_row_names(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether the rows below the first are numbered in a column that it lacks, as R writes them."""
+    numbered = enumerate(rows[1:], 1)
+    return (
+        len(rows) > 1
+        and len(rows[0]) > 1
+        and all(
+            len(row) == len(rows[0]) + 1 and row[0] == str(number) and row[-1]
+            for number, row in numbered
+        )
+    )
+
+
 def has_swallowed_rows(row: Sequence[str]) -> bool:
     """Whether a stray quote in a TSV has made the rows after it part of one cell."""
     return any("\t" in cell and "\n" in cell for cell in row)
@@ -112,6 +125,7 @@ class Sample:
             names = [str(number + 1) for number in range(len(rows[0]) if rows else 0)]
             skipped = ends[0] - 1 if rows and lines[0] == "\n" else 0
             return replace(dialect, lines=skipped, names=names, rows=rows)
+        rows[0] = [""] * has_row_names(rows) + rows[0]
         # A title fills fewer cells than a row of data does; pandas leaves the first name empty.
         usual = Counter(sum(map(bool, row)) for row in reversed(rows)).most_common(1)[0][0]
         fitting = [at for at, row in enumerate(rows) if 0 < _count_among(row, named) == len(named)]

@@ -33,6 +33,12 @@ def _folded(name: str) -> str:
     return _TYPE.sub("", unicodedata.normalize("NFC", name.strip().casefold()))
 
 
+def index_columns(schema: pa.Schema) -> list[str]:
+    """Returns the columns that were a frame's index."""
+    names = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in names if isinstance(name, str)]
+
+
 def is_sequence(name: str) -> bool:
     """Whether a column's name says, as in RecBole's files, that spaces part each cell's values."""
     return bool((found := _TYPE.search(name)) and found[1])

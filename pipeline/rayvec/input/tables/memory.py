@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,14 +13,23 @@ from rayvec_workers.errors import RayvecError, shown
 
 
 def from_pandas(frame: Any) -> pa.Table:
-    """Converts a frame. A column of mixed values gets a type that cannot hold the tokens."""
-    columns = []
-    for _, column in frame.items():
+    """Converts a frame, with any named index last, as in its Parquet. A column of mixed values gets
+    a type that cannot hold the tokens."""
+    columns, index = (
+        [],
+        [name for name in frame.index.names if name is not None and name not in frame],
+    )
+    for column in [
+        *(column for _, column in frame.items()),
+        *map(frame.index.get_level_values, index),
+    ]:
         try:
             columns.append(pa.array(column))
         except UNCONVERTIBLE:
             columns.append(pa.array([{}] * len(column), pa.struct([])))
-    return pa.table(columns, list(map(str, frame.columns)))
+    names = list(map(str, [*frame.columns, *index]))
+    marks = {"pandas": json.dumps({"index_columns": names[len(frame.columns) :]})}
+    return pa.table(columns, names, metadata=marks)
 
 
 def lists_to_arrow(rows: Sequence[Any], label: ColumnLabel) -> pa.Array:

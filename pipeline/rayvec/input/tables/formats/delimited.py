@@ -19,7 +19,7 @@ from rayvec.input.bytes import FileRange, OpenFile
 from rayvec.input.bytes.decoding import BETWEEN_ROWS, MAX_ROW_BYTES, Text, as_string
 from rayvec.input.findings import Findings
 from rayvec.input.tables import Format, TableConsumer, TableRows
-from rayvec.input.tables.cells import column_type
+from rayvec.input.tables.cells import MARKERS, column_type
 from rayvec.input.tables.dialect import (
     STAND_IN,
     Dialect,
@@ -32,6 +32,8 @@ from rayvec_workers.errors import RayvecError, shown
 
 _SAMPLE_LINES, _SAMPLE_BYTES, _LEAST_LINES = 200, 2**21, 10
 _BATCH_ROWS, _BATCH_CHARACTERS = 2**16, 2**23
+
+_TOTAL = re.compile(rb'\n"?(Grand )?(Total|TOTAL|Sum)s?"?[,;\t][-\d.,;\t" ]*\s*$')
 
 Cells = tuple[list[pa.Array], Callable[[int], str]]  # some columns, and what to call a row of them
 
@@ -72,11 +74,29 @@ def read_delimited(kind: str, file: OpenFile, consumer: TableConsumer) -> Iterat
     columns = itertools.zip_longest(*dialect.rows, [""] * len(dialect.names), fillvalue="")
     schema = pa.schema(zip(dialect.names, map(column_type, columns), strict=False))
     parser.numbers = consumer.choose(schema, label)
+    if units := _units_row(dialect):
+        consumer.findings.warn(
+            f"{label} has {shown(units)} between its header and its numbers, and that was read as "
+            "a "
+            "row. If it gives units, remove it."
+        )
     chosen = pa.schema(map(schema.field, parser.numbers))
     for cells, row_name in parser.cells():
         if dialect.separator == STAND_IN:
             cells = [pc.replace_substring(column, STAND_IN, options.separator) for column in cells]
         yield TableRows(pa.record_batch(cells, chosen.names), label, row_name, chosen.types)
+
+
+def _units_row(dialect: Dialect) -> str:
+    """Returns the first row, if it has no digit, and yet some column has only numbers below it."""
+    first, *rows = dialect.rows if dialect.has_header and dialect.rows[3:] else [[]]
+    has_text_over_numbers = any(
+        (column_type([cell]), column_type(below)) == (pa.string(), pa.int64())
+        and cell not in MARKERS
+        for cell, *below in zip(first[:20], *rows, strict=False)
+    )
+    text = " ".join(first[:20])
+    return text if has_text_over_numbers and not re.search(r"\d", text) else ""
 
 
 def _sampled(texts: Iterator[bytes]) -> tuple[bytes, list[str], bool]:
@@ -164,6 +184,11 @@ class _CellParser:
 
     def cells(self) -> Iterator[Cells]:
         for data in filter(None, self.texts):
+            if _TOTAL.search(data[-1000:]):
+                self.findings.warn(
+                    f"{self.label} seems to end with a row of totals, which was read like any "
+                    "other. If it is one, remove it."
+                )
             if (columns := self._regular(data)) is None:
                 yield from self._row_by_row(data)
                 continue

@@ -24,7 +24,7 @@ import pyarrow.json
 from rayvec.input.bytes import OpenFile
 from rayvec.input.bytes.decoding import BETWEEN_ROWS, Text, lines_of
 from rayvec.input.tables import Format, TableConsumer, TableRows
-from rayvec.input.tables.cells import check_depth
+from rayvec.input.tables.cells import MOST_PYTHON, check_depth
 from rayvec.input.tables.labels import UNCONVERTIBLE, ColumnLabel, find_column
 from rayvec.input.tables.memory import lists_to_arrow
 from rayvec.input.tables.nested import STEP, fields_in, find_path, starts_of
@@ -34,7 +34,7 @@ _SURROGATE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
 _CURE = "Write one whole JSON object on each line, as `jq -c '.[]'` does."
 # A file that starts with [ may be one large array. That shows before its line is read whole.
 MAX_ARRAY_BYTES = 2**26
-_SAMPLE_LINES, _MOST_COLUMNS, _MOST_PYTHON = 100, 64, 2**20
+_SAMPLE_LINES, _MOST_COLUMNS = 100, 64
 
 Record: TypeAlias = dict[str, Any]
 
@@ -146,7 +146,7 @@ def _records(text: Text, file: OpenFile, consumer: TableConsumer) -> Iterator[Re
 def _parsed(line: str, offset: int, file: OpenFile) -> Any:
     check_depth(line, lambda: f"The line at byte {offset:,} of {file.label}")
     try:
-        if line.startswith("{'") and len(line) <= _MOST_PYTHON:  # a dictionary, as Python prints it
+        if line.startswith("{'") and len(line) <= MOST_PYTHON:  # a dictionary, as Python prints it
             line = json.dumps(ast.literal_eval(line))
         value = json.loads(line)
         if isinstance(value, list) and value and isinstance(value[0], dict | list):

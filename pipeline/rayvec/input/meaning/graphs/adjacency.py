@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayvec.input.bytes import OpenFile
-from rayvec.input.meaning.edge_lines import filled_lines, first_lines
+from rayvec.input.meaning.graphs.lines import SPACED_REMARK, filled_lines, first_lines
 from rayvec.input.meaning.tokens import is_present
 from rayvec.input.tables.labels import ColumnLabel
 from rayvec.input.tables.nested import owners_of
@@ -23,8 +23,11 @@ _MISPLACED = r"[,;]$|^[\[{]|^\d+(,\d+)+$|^\d+:[\d.]+$"
 def adjacent_nodes(file: OpenFile) -> Iterator[tuple[pa.Array, Array, ColumnLabel]]:
     """Yields some lines' nodes, the index of each line's first, and a label for the nodes."""
     separator = file.options.separator
-    for chunk in first_lines(file)[1]:
-        lines, label = filled_lines(chunk, file.account, has_remarks=not separator)
+    first, chunks = first_lines(file)
+    # NetworkX begins with the command that wrote the file, the time, and the graph's name.
+    above = first[1] if first[1:] and first[1].text.startswith("# GMT ") else None
+    for chunk in chunks:
+        lines, label = filled_lines(chunk, file.account, above, SPACED_REMARK)
         if b":" in chunk.data or b"->" in chunk.data:  # as in `a: b c` or `a -> b c`
             lines = pc.replace_substring_regex(lines, r"^(\S+?)(?: ?:| ->)(?:\s+|$)", "\\1\t")
         lists = pc.utf8_split_whitespace(lines)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,28 +15,37 @@ import pyarrow.compute as pc
 
 from rayvec.input.bytes import OpenFile
 from rayvec.input.bytes.compression import suffix_of
-from rayvec.input.meaning.adjacency import adjacent_nodes
+from rayvec.input.findings import TwoKinds
 from rayvec.input.meaning.base import (
     NUMBER,
     Column,
     InputBatch,
     Meaning,
     exploded,
+    has_numbers,
     is_numbered,
     is_repeated_below,
+    start_as_text,
 )
-from rayvec.input.meaning.edge_ends import EdgeTable, is_usual_header, telling_pair
-from rayvec.input.meaning.edge_lines import LineLayout, filled_lines, first_lines, is_matrix_market
+from rayvec.input.meaning.graphs.adjacency import adjacent_nodes
+from rayvec.input.meaning.graphs.ends import EdgeTable
+from rayvec.input.meaning.graphs.layout import LineLayout, is_matrix_market
+from rayvec.input.meaning.graphs.lines import filled_lines, first_lines
+from rayvec.input.meaning.graphs.names import (
+    are_positions,
+    is_usual_header,
+    names_in_comment,
+    telling_pair,
+)
 from rayvec.input.meaning.ids import as_tokens
 from rayvec.input.meaning.numbers import plain_numbers
 from rayvec.input.meaning.tokens import Words, is_present
 from rayvec.input.tables import Format, TableRows
 from rayvec.input.tables.arrow_types import is_list, is_text
-from rayvec.input.tables.cells import LISTS, column_type
+from rayvec.input.tables.cells import LISTS
 from rayvec.input.tables.dialect import Dialect
 from rayvec.input.tables.labels import ColumnLabel, find_column, first_failure, rows_after
 from rayvec.input.tables.memory import lists_to_arrow
-from rayvec.options.sections import InputOptions
 from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import Array
 
@@ -48,6 +58,8 @@ class Edges(Meaning):
     skips_comments = True
     disagreement = ("each edge's first node", "Name the ends with --edge-columns")
     _sample: Sequence[Sequence[str]] = ()  # the file's first rows, if it is text
+    _comments: Sequence[str] = ()  # those above them
+    _layout: LineLayout | None = None  # of plain text
 
     @property
     def asked_for(self) -> list[str]:
@@ -67,8 +79,11 @@ class Edges(Meaning):
         has_commas = bool(
             re.match(r'\s*("[^"]*"|[^\s,;{[]+)([,;] ?("[^"]*"|[^\s,;]+))+\r?\n', start)
         )
+        has_quotes = "\t" in start and re.search(r'(?m)(^|\t)"[^"]*"(\t|\r?$)', start)
         separator = self.options.separator
-        return has_commas or bool(separator and (separator in start or not start.strip()))
+        return bool(has_commas or has_quotes) or bool(
+            separator and (separator in start or not start.strip())
+        )
 
     def format_of(self, name: str, head: bytes = b"") -> Format | None:
         is_plain = is_matrix_market(head) or self._is_adjacency(name)
@@ -78,17 +93,56 @@ class Edges(Meaning):
         given = self.options.input_format
         return given == "adjacency" or (given == "auto" and suffix_of(name) == ".adjlist")
 
-    def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
-        return self._columns_of(EdgeTable(schema, where, self._sample), self.options)
+    def read_file(self, file: OpenFile, format: Format | None) -> Iterator[InputBatch]:
+        lines = start_as_text(file.head, self.options).splitlines()
+        self._comments = [*itertools.takewhile(lambda line: line[:1] in "#%", filter(None, lines))]
+        return super().read_file(file, format)
 
-    def _columns_of(self, table: EdgeTable, options: InputOptions) -> list[str]:
-        picked = table.columns(options)
-        self.findings.two_kinds = self.findings.two_kinds or table.two_kinds(picked[:2])
-        for name in table.schema.names if self.options.weight is None else ():
+    def choose(self, schema: pa.Schema, where: str) -> list[int]:
+        """Takes names from a comment where the columns have none, and tells repeated ones apart."""
+        names, seen = schema.names, Counter[str]()
+        if self._comments and are_positions(names):
+            names = names_in_comment(self._comments[-1], len(names)) or names
+        for at, name in enumerate(names):
+            names[at] = f"{name} ({at + 1})" if seen[name] and name else name
+            seen[name] += 1
+        numbers = super().choose(pa.schema(zip(names, schema.types, strict=True)), where)
+        self._names = [names[number] for number in numbers]
+        return numbers
+
+    def read_table(self, rows: TableRows) -> Iterator[InputBatch]:
+        return super().read_table(replace(rows, batch=rows.batch.rename_columns(self._names)))
+
+    def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
+        options, layout = self.options, self._layout
+        table = EdgeTable(schema, where, self._sample, is_plain_text=bool(layout))
+        konect = self._comments and re.match(r"% ?(sym|asym|bip)\b", self._comments[0])
+        sizes = layout and layout.sizes
+        if (konect or sizes) and not options.edge_columns:  # these formats put the ends first
+            options = replace(options, edge_columns="1,2")
+        picked = table.columns(replace(options, weight=None) if layout and layout.data else options)
+        sign = None if konect or sizes else table.two_kinds(picked[:2])
+        if konect and konect[1] == "bip":
+            sign = TwoKinds(f"{where} says that its graph is bipartite", is_sure=True)
+        elif sizes and sizes[0] != sizes[1]:
+            sign = TwoKinds(f"{where} is a matrix of {sizes[0]:,} by {sizes[1]:,}", is_sure=True)
+        self.findings.two_kinds = self.findings.two_kinds or sign
+        self.findings.kinds.update(dict.fromkeys(picked[:2] if options.bipartite else (), where))
+        for name in schema.names if options.weight is None else ():
             is_usual = name.lower() in ("weight", "weights", "3")
             if is_usual and name not in picked and table.may_be_weights(name):
                 self._warn_of_unused(name)
         return picked
+
+    def check_parts_agree(self) -> None:
+        super().check_parts_agree()
+        for (a, here), (b, there) in itertools.combinations(self.findings.kinds.items(), 2):
+            if a.casefold() == b.casefold() or a.isdecimal() != b.isdecimal():
+                raise RayvecError(
+                    f"Under --bipartite a column's name is part of its nodes' names, and {here} "
+                    "has "
+                    f"{shown(a)} where {there} has {shown(b)}. Give all files the same header."
+                )
 
     def _warn_of_unused(self, name: str) -> None:
         self.findings.warn(
@@ -106,12 +160,11 @@ class Edges(Meaning):
                 f"The first row of {label}, {','.join(first)}, may be an edge or pandas's header. "
                 "For an edge, pass --no-header; for a header, pass --edge-columns 0,1."
             )
-        if is_repeated_below(first, dialect.rows) or any(map(NUMBER.fullmatch, first[:3])):
+        is_data = (NUMBER.fullmatch(cell) or cell.startswith("{") for cell in first[:3])
+        if any(is_data) or is_repeated_below(first, dialect.rows):
             self._sample = [first, *dialect.rows]
             return False
-        columns = zip(*(row[:20] for row in dialect.rows), strict=False)
-        has_numbers = any(all(map(NUMBER.fullmatch, column)) for column in columns)
-        if not (has_numbers or is_usual_header(first[:2]) or telling_pair(first)):
+        if not (has_numbers(dialect.rows) or is_usual_header(first[:2]) or telling_pair(first)):
             self.findings.warn(
                 f"{label}: took {', '.join(map(shown, first[:3]))} for a header. "
                 "If that is an edge, pass --no-header."
@@ -121,88 +174,92 @@ class Edges(Meaning):
     def fields_of(self, value: Any, where: str) -> dict[str, Any]:
         if not isinstance(value, list):
             return super().fields_of(value, where)
-        return {
-            str(number): field
-            for number, field in enumerate(self._fields(value, f"The line at {where}"), 1)
-        }
+        fields = self._fields(value, f"The line at {where}")
+        return dict(zip(self._names_of(value), fields, strict=False))
 
     def _fields(self, row: Any, where: str) -> tuple[Any, ...]:
         """Returns the fields of an edge without names. Of NetworkX's data, the weight is kept."""
         is_row = hasattr(row, "__iter__") and not isinstance(row, str | bytes | Mapping)
         values = tuple(row.tolist() if hasattr(row, "tolist") else row) if is_row else ()
-        if len(values) < 2 or (values[3:] and not self.options.edge_columns):
+        is_long = values[3:] and not (self.options.edge_columns or hasattr(row, "_fields"))
+        if len(values) < 2 or is_long:
             raise RayvecError(
                 f"{where} is not an edge: {shown(str(row), 40)}. Give two nodes, and perhaps a "
-                "weight, or name the --edge-columns. If the rows are walks, pass --no-edges."
+                "weight. If it has more fields, name the --edge-columns; if the rows are walks, "
+                "pass --no-edges."
             )
-        if values[2:] and isinstance(values[-1], Mapping):
-            return (*values[:-1], *[values[-1].get("weight")] * bool(self.options.weight))
+        if len(values) == 3 and isinstance(values[2], Mapping):
+            return (*values[:2], *[values[2].get(self._weight_key)] * bool(self.options.weight))
         return values
 
+    def _names_of(self, row: Any) -> Iterable[str]:
+        """Returns the names of such fields: a named tuple's own, or else their positions."""
+        if isinstance(row, tuple | list) and len(row) == 3 and isinstance(row[2], Mapping):
+            return ["1", "2", self.options.weight or "3"]
+        return getattr(row, "_fields", None) or map(str, itertools.count(1))
+
+    @property
+    def _weight_key(self) -> str:
+        """Where NetworkX's data has the weight."""
+        return "weight" if (name := self.options.weight or "3").isdecimal() else name
+
     def read_lists(self, rows: Iterator[Any]) -> Iterator[InputBatch]:
-        edges = (self._fields(row, f"Edge {number:,}") for number, row in enumerate(rows, 1))
         passed = 0
-        while some := list(itertools.islice(edges, _BATCH_EDGES)):
-            self._sample = self._sample or [list(map(str, edge)) for edge in some[:_SAMPLE_EDGES]]
+        while some := list(itertools.islice(rows, _BATCH_EDGES)):
+            names = self._names_of(some[0])
+            if all(isinstance(row, Mapping) for row in some):
+                names = list(dict.fromkeys(itertools.chain(*some)))
+                edges = [tuple(map(row.get, names)) for row in some]
+            else:
+                edges = [self._fields(row, f"Edge {n:,}") for n, row in enumerate(some, passed + 1)]
+            self._sample = self._sample or [list(map(str, edge)) for edge in edges[:_SAMPLE_EDGES]]
             row_name, passed = rows_after(passed), passed + len(some)
             columns = {
-                str(number): lists_to_arrow(values, ColumnLabel(str(number), "the edges", row_name))
-                for number, values in enumerate(itertools.zip_longest(*some), 1)
+                str(name): lists_to_arrow(values, ColumnLabel(str(name), "the edges", row_name))
+                for values, name in zip(itertools.zip_longest(*edges), names, strict=False)
             }
             batch = pa.record_batch(columns)
             batch = batch.select(self.choose(batch.schema, "the input"))
             yield from self.read_table(TableRows(batch, "the input", row_name))
 
     def read_text(self, file: OpenFile) -> Iterator[InputBatch]:
-        return (
-            self._read_adjacency(file) if self._is_adjacency(file.label) else self._read_lines(file)
-        )
+        return (self._read_adjacency if self._is_adjacency(file.label) else self._read_lines)(file)
 
     def _read_lines(self, file: OpenFile) -> Iterator[Words]:
         options, (lines, chunks) = self.options, first_lines(file)
-        if all(line.text[0] in "#%" for line in lines):
+        self._comments = [
+            line.text for line in itertools.takewhile(lambda line: line.is_comment, lines)
+        ]
+        if len(self._comments) == len(lines):
             for chunk in chunks:
                 filled_lines(chunk, file.account)  # it refuses comments that may be edges
             return
-        (layout := LineLayout.of(lines, file)).check_rows(lines)
+        self._layout = layout = LineLayout.of(lines, file)
+        layout.check_rows(lines)
         if layout.above and layout.entries is None:
-            self.findings.warn(f"{file.label}: took {shown(' '.join(layout.names))} for a header.")
-        key = (
-            layout.data
-            and options.weight
-            and ("weight" if options.weight == "3" else options.weight)
-        )
+            self.findings.warn(f"{file.label}: took {shown(layout.above.text)} for a header.")
         if "'weight'" in layout.data.replace('"', "'") and not options.weight:
             self._warn_of_unused("3")
-        options = replace(
-            options,
-            edge_columns=options.edge_columns or ("1,2" if layout.has_ends_first else None),
-            weight=None if key else options.weight,
-        )
-        columns = itertools.zip_longest(*layout.rows, [""] * len(layout.names), fillvalue="")
-        schema = pa.schema(zip(layout.names, map(column_type, columns), strict=False))
-        picked = self._columns_of(EdgeTable(schema, file.label, layout.rows), options)
-        if layout.has_ends_first:
-            self.findings.two_kinds = layout.two_kinds or self.findings.two_kinds
-        mirrors = layout.is_symmetric and (options.directed or options.bipartite)
+        self._sample = layout.rows
+        numbers = self.choose(layout.schema, file.label)
         for chunk in chunks:
-            fields = layout.fields_of(chunk, file.account, picked[2:])
+            fields = layout.fields_of(chunk, file.account, numbers[2:])
             if layout.entries is not None:
                 declared = layout.entries * (not chunk.offset)
                 self.findings.unread[file.label] += declared - len(fields.lines)
-            first, second, *weights = (fields.column(layout.names.index(name)) for name in picked)
-            ends = [
-                self.ids_from_text(end, fields.label, at, False)
-                for at, end in enumerate((first, second))
-            ]
-            weight = fields.data(key) if key else weights[0] if weights else None
-            yield from self._edges(ends, weight, fields.label, picked)
-            if mirrors:
+            label, weights = fields.label, fields.column(numbers[2]) if numbers[2:] else None
+            if layout.data and options.weight:
+                weights = _in_dictionaries(fields.lines, self._weight_key)
+            ends = [self.ids_from_text(fields.column(at), label, at, False) for at in numbers[:2]]
+            del fields
+            yield from self._edges(ends, weights, label, self._names)
+            if layout.is_symmetric and (options.directed or options.bipartite):  # the other half
                 differ = pc.not_equal(*ends)
-                weight = None if weight is None else weight.filter(differ)
-                yield from self._edges(
-                    [end.filter(differ) for end in ends[::-1]], weight, fields.label, picked
+                ends, weights = (
+                    [end.filter(differ) for end in ends[::-1]],
+                    weights and weights.filter(differ),
                 )
+                yield from self._edges(ends, weights, label, self._names)
 
     def _read_adjacency(self, file: OpenFile) -> Iterator[Words]:
         if self.options.weight or self.options.edge_columns:
@@ -268,11 +325,21 @@ class Edges(Meaning):
 
         if weights is not None and is_text(weights.type):
             weights = pc.utf8_trim_whitespace(weights.cast(pa.string(), safe=False))
+            if pc.starts_with(weights[:1], "{").true_count:
+                weights = _in_dictionaries(weights, self._weight_key)
             weights = plain_numbers(weights, label, self.findings)
         numbers = None if weights is None else _weights(weights.filter(has_both), refuse)
         ends = [self._of_kind(end, name) for end, name in zip(ends, names, strict=False)]
         nodes = pa.concat_arrays(ends).take((rows[:, None] + [0, len(has_both)]).reshape(-1))
         yield Words(nodes, np.array([len(nodes)]), from_text=False, weights=numbers)
+
+
+def _in_dictionaries(texts: pa.Array, key: str) -> pa.Array:
+    """Returns a value from the dictionary that each text ends with, or null where that has none."""
+    flat = pc.replace_substring_regex(texts, r":\s*\{[^{}]*\}", ": 0")  # without inner ones
+    value = r"""(?:np\.\w+\()?(?P<value>'[^']*'|"[^"]*"|[^,)}]*)"""
+    found = pc.extract_regex(flat, rf"""[{{,]\s*['"]{re.escape(key)}['"]:\s*{value}""")
+    return pc.utf8_trim(pc.struct_field(found, [0]), "'\" ")
 
 
 def _weights(column: pa.Array, refuse: Callable[[int, object], RayvecError]) -> Array:

@@ -91,9 +91,9 @@ def test_the_tables_separator_leaves_the_input_as_it_is(tmp_path):
 
 
 def test_mixed_types_sequences_and_maps(tmp_path):
-    cells = [9.5, "from 4", True, {"max": 7.0}]
+    cells = [9.5, "from 4", True, {"max": 7.0, "min": 1e-7}]
     text = "\n".join(json.dumps({"id": id, "Price": cell}) for id, cell in enumerate(cells, 1))
-    names = [["price=9.5"], ["price=from 4"], ["price=true"], ["price.max=7"]]
+    names = [["price=9.5"], ["price=from 4"], ["price=true"], ["price.max=7", "price.min=1e-7"]]
     assert list(found(tmp_path, "a.jsonl", text).values()) == names
     text = "id:token\tname:token\tkind:token_seq\n1\ta b\tc d\n"
     assert found(tmp_path, "a.item", text) == {

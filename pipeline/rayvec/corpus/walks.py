@@ -58,6 +58,7 @@ def walk_edges(
 
     nodes = count_vocabulary(chunks, 1, None, scratch / "nodes", runtime, check)
     progress.stage("building the graph")
+    pa.default_memory_pool().release_unused()  # what reading left, as this stage needs the most
     if findings.two_kinds and options.bipartite is None:
         _check_kinds_apart(chunks, nodes, findings.two_kinds)
     graph, account.graph = _build(chunks, nodes, options.directed)

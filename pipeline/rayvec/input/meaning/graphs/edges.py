@@ -330,7 +330,7 @@ class Edges(Meaning):
             weights = plain_numbers(weights, label, self.findings)
         numbers = None if weights is None else _weights(weights.filter(has_both), refuse)
         ends = [self._of_kind(end, name) for end, name in zip(ends, names, strict=False)]
-        nodes = pa.concat_arrays(ends).take((rows[:, None] + [0, len(has_both)]).reshape(-1))
+        nodes = pa.concat_arrays(ends).take(np.stack([rows, rows + len(has_both)], 1).reshape(-1))
         yield Words(nodes, np.array([len(nodes)]), from_text=False, weights=numbers)
 
 

@@ -134,7 +134,8 @@ class LineLayout:
             tabbed = pc.replace_substring_regex(lines, r"\s+", "\t")
             lines = pc.if_else(pc.match_substring(lines, "\t"), lines, tabbed)
             lines = pc.replace_substring_regex(lines, r" *\t *", "\t")
-        lists = pc.split_pattern(lines, "\t") if self.has_tabs else pc.utf8_split_whitespace(lines)
+        at_spaces = pc.ascii_split_whitespace if chunk.data.isascii() else pc.utf8_split_whitespace
+        lists = pc.split_pattern(lines, "\t") if self.has_tabs else at_spaces(lines)
         lacking = len(self.names) - lengths_of(lists)
         is_wrong = (lacking < 0) | (lacking > (len(self.names) - 1 in weight))
         for at in np.flatnonzero(is_wrong)[:1].tolist():

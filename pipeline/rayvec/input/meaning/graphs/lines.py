@@ -87,9 +87,9 @@ def filled_lines(
 
     With `may_have_signs`, a node may begin as a comment does.
     """
-    lines, skipped = pc.utf8_trim_whitespace(lines_of(chunk)), 0
+    lines, skipped = pc.ascii_trim_whitespace(lines_of(chunk)), 0
     if not chunk.data.isascii():
-        lines = pc.utf8_ltrim_whitespace(pc.utf8_ltrim(lines, "\ufeff"))
+        lines = pc.utf8_trim_whitespace(pc.utf8_ltrim(lines, "\ufeff"))
     if above and chunk.offset < above.end:
         skipped = max(0, above.number - chunk.lines_before())
     if b"#" in chunk.data or b"%" in chunk.data:

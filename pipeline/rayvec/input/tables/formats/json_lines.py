@@ -221,7 +221,7 @@ def _as_maps(records: Iterable[Record]) -> pa.RecordBatch:
                 add(path, item)
         elif value is not None and value == value:  # NaN is not equal to itself
             paths.append(path)
-            cells.append(value if isinstance(value, str) else str(value).lower().removesuffix(".0"))
+            cells.append(value if isinstance(value, str) else _as_text(value))
 
     for record in records:
         for name, value in record.items():
@@ -229,6 +229,13 @@ def _as_maps(records: Iterable[Record]) -> pa.RecordBatch:
         offsets.append(len(cells))
     texts = (pa.array(part, pa.string()) for part in (paths, cells))
     return pa.record_batch([pa.MapArray.from_arrays(offsets, *texts)], [STEP])
+
+
+def _as_text(value: float) -> str:
+    """Spells a number or a truth as Arrow does, so that Parquet gives the same text."""
+    if isinstance(value, float) and not 1e-4 <= abs(value) < 1e9:
+        return str(pa.scalar(value).cast(pa.string()))
+    return str(value).lower().removesuffix(".0")
 
 
 def _line_of_record(text: Text, at: int) -> str:

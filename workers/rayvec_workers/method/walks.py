@@ -214,7 +214,10 @@ def _step_with_memory(
         before, node, chosen = walks[lane, step - 2], walks[lane, step - 1], -1
         if node >= 0 and starts[node] < starts[node + 1]:
             key: Any = draw_one(keys[lane], step)
-            chosen = _by_rejection(graph, before, node, key, back, away)
+            # From a leaf to a hub under a large q, nearly every try would be rejected.
+            near, edges = starts[before + 1] - starts[before], starts[node + 1] - starts[node]
+            if away * _LEAST_TRIES >= 1 or near * _LEAST_TRIES >= edges:
+                chosen = _by_rejection(graph, before, node, key, back, away)
             if chosen < 0:
                 chosen = _by_weighing(graph, before, node, key, back, away)
         walks[lane, step] = chosen

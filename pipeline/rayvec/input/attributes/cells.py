@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from rayvec.input.later import is_surely_utf8, start_of
 from rayvec.input.meaning.base import (
     INDEX,
     NUMBER,
+    Column,
     InputBatch,
     Meaning,
     has_numbers,
@@ -24,6 +26,7 @@ from rayvec.input.meaning.base import (
     start_as_text,
 )
 from rayvec.input.meaning.ids import as_tokens
+from rayvec.input.meaning.tokens import is_present
 from rayvec.input.reader import Reader
 from rayvec.input.sources import Files, source_of
 from rayvec.input.tables import Format, TableRows
@@ -102,18 +105,34 @@ class _WholeRows(Meaning):
             for name in self.partition
             if not find_column(names, name)
         ]
+        for name in names if names != [STEP] and rows.looks_like else ():
+            found.number_of(name)  # in the table's order
         if found.first is None and len(rows.batch) and names != [STEP]:
             found.first = _first_column(rows.batch)
+        self._add_text([column for column in columns if column.looks_like not in (None, LISTS)])
         for column in columns:
-            values, label, looks_like = column.parsed() if column.looks_like == LISTS else column
-            values = values if looks_like is None else self.null_for_markers(column)
-            if looks_like is not None and (
-                label.column == found.first or KEY.search(label.column or "")
-            ):
-                self.warn_of_grouped_ids(values, label)
-            found.add(str(label.column), values, np.arange(len(values)), label)
+            if column.looks_like in (None, LISTS):
+                values, label, _ = column.parsed() if column.looks_like else column
+                found.add(str(label.column), values, np.arange(len(values)), label)
         found.end_rows(rows.source, len(rows.batch))
         return iter(())
+
+    def _add_text(self, columns: list[Column]) -> None:
+        """Adds a CSV's columns. They are taken together, as there may be thousands."""
+        if not columns:
+            return
+        found, count = self.found, len(columns[0].values)
+        texts = pc.utf8_trim_whitespace(pa.concat_arrays([column.values for column in columns]))
+        is_missing = pc.is_in(texts, pa.array(["", *self.markers(is_csv=True)]))
+        is_marker = pc.and_(is_missing, is_present(texts)).to_numpy(zero_copy_only=False)
+        for column in itertools.compress(columns, is_marker.reshape(len(columns), -1).any(axis=1)):
+            self.null_for_markers(column)  # for its warnings
+        for values, label, _ in columns:
+            if label.column == found.first or KEY.search(label.column or ""):
+                self.warn_of_grouped_ids(values, label)
+        numbers = np.array([found.number_of(str(c.label.column)) for c in columns], np.int32)
+        texts = pc.if_else(is_missing, None, texts).cast(TEXT)
+        found.add_texts(texts, np.tile(np.arange(count), len(columns)), numbers.repeat(count))
 
 
 @dataclass
@@ -147,7 +166,7 @@ class _Gathered:
             columns = np.array(numbers, np.int32)[keys.indices.to_numpy()]
             rows = rows[owners_of(entries)]
             if not pa.types.is_nested(items.type):
-                return self._add_texts(_as_texts(items, label), rows, columns)
+                return self.add_texts(_as_texts(items, label), rows, columns)
             order = np.argsort(columns, kind="stable")
             for some in np.split(order, np.flatnonzero(np.diff(columns[order])) + 1)[: len(order)]:
                 self.add(f"{above}{keys[some[0]].as_py()}", items.take(some), rows[some], label)
@@ -164,9 +183,9 @@ class _Gathered:
                 ) else None
             except RayvecError as error:
                 self.faults.setdefault(number, str(error))
-            self._add_texts(_as_texts(values, label), rows, np.full(len(rows), number, np.int32))
+            self.add_texts(_as_texts(values, label), rows, np.full(len(rows), number, np.int32))
 
-    def _add_texts(self, texts: pa.Array, rows: Array, columns: Array) -> None:
+    def add_texts(self, texts: pa.Array, rows: Array, columns: Array) -> None:
         if texts.null_count:
             is_filled = texts.is_valid().to_numpy(zero_copy_only=False)
             texts, rows, columns = texts.drop_null(), rows[is_filled], columns[is_filled]
@@ -252,3 +271,9 @@ def _options_for(file: Location, input: InputOptions) -> InputOptions:
     return replace(
         options, separator=next(found, " " if has_spaces_alone and " " in lines[0] else None)
     )
+
+
+def distinct_pairs(pairs: Array) -> Array:
+    """Returns the distinct values in order. On millions, that is far faster than `np.unique`."""
+    ordered = np.sort(pairs)
+    return ordered[np.diff(ordered, prepend=-1) != 0]

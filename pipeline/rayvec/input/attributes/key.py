@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.input.attributes.cells import KEY, TableCells
+from rayvec.input.attributes.cells import KEY, TableCells, distinct_pairs
 from rayvec.input.meaning.base import INDEX
 from rayvec.input.meaning.graphs.names import ITEMS, words_of
 from rayvec.input.meaning.words import composed, lower_case
@@ -88,13 +88,15 @@ def _counts(cells: TableCells, known: pa.Array, options: InputOptions) -> list[A
     A column of lists holds no tokens, and gets no values counted.
     """
     count = functools.partial(np.bincount, minlength=len(cells.labels))
-    in_rows = np.unique(cells.columns.astype(np.int64) << 32 | cells.rows) >> 32
+    in_rows = distinct_pairs(cells.columns.astype(np.int64) << 32 | cells.rows) >> 32
     is_taken = (count(in_rows) == count(cells.columns))[cells.columns]
     values = cells.texts.filter(is_taken).dictionary_encode()
     tokens = values.dictionary
     tokens = lower_case(tokens, options.tokenizer_version) if options.lowercase else tokens
     is_known = positions(_comparable(tokens), _comparable(known)) >= 0
-    pairs = np.unique(cells.columns[is_taken].astype(np.int64) << 32 | values.indices.to_numpy())
+    pairs = distinct_pairs(
+        cells.columns[is_taken].astype(np.int64) << 32 | values.indices.to_numpy()
+    )
     columns, ids = np.divmod(pairs, 2**32)
     return [count(cells.columns), count(columns), count(columns[is_known[ids]])]
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayvec.input.attributes.cells import TableCells, read_cells
+from rayvec.input.attributes.cells import TableCells, distinct_pairs, read_cells
 from rayvec.input.attributes.key import matching_column
 from rayvec.input.meaning.base import INDEX
 from rayvec.input.meaning.ids import as_tokens, ids_from_text, without_zero_decimals
@@ -123,7 +123,9 @@ class AttributeTable:
             headings, values.filter(is_filled), pa.scalar("=", TEXT)
         )
         (listed, token_ids), (named, name_ids) = _numbered(tokens), _numbered(names)
-        pairs = np.unique(token_ids[token_of_row[cells.rows[is_taken][of_cells]]] << 32 | name_ids)
+        pairs = distinct_pairs(
+            token_ids[token_of_row[cells.rows[is_taken][of_cells]]] << 32 | name_ids
+        )
         starts = running_total(np.bincount(pairs >> 32, minlength=len(listed)))
         features = Features(starts, (pairs & 0xFFFFFFFF).astype(np.int32))
         nameless = cells.count - len(tokens)

@@ -189,17 +189,17 @@ class Meaning(abc.ABC):
         (value,) = ids_from_text(value, label, as_integers=True)
         return Column(pa.repeat(value, len(rows.batch)), label)
 
+    def markers(self, is_csv: bool) -> tuple[str, ...]:
+        given = self.options.null_values
+        return MARKERS * is_csv if given is None else tuple(filter(None, given.split(",")))
+
     def null_for_markers(self, column: Column) -> pa.Array:
         """Makes null the cells that mean missing, such as NA.
 
         A column with a type has nulls of its own, so there only --null-values counts.
         """
-        values, given, is_csv = (
-            column.values,
-            self.options.null_values,
-            column.looks_like is not None,
-        )
-        markers = MARKERS * is_csv if given is None else tuple(filter(None, given.split(",")))
+        values, given = column.values, self.options.null_values
+        markers = self.markers(is_csv := column.looks_like is not None)
         if is_csv:
             if not characters_of(values).translate(None, b"0123456789") and given is None:
                 is_empty = pc.equal(pc.binary_length(values), 0)

@@ -6,6 +6,7 @@ hold nodes. Otherwise the user is asked.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import shlex
@@ -59,12 +60,16 @@ class EdgeTable:
     rows: Sequence[Sequence[str]] = ()  # its first ones, if it is text
     is_plain_text: bool = False
 
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: at for at, name in enumerate(self.schema.names)}
+
     def _cells(self, name: str) -> list[str]:
-        at = self.schema.get_field_index(name)
+        at = self._numbers[name]
         return [row[at] for row in self.rows if row[at:] and row[at] and row[at] not in MARKERS]
 
     def _is_numeric(self, name: str) -> bool:
-        kind = self.schema.field(name).type
+        kind = self.schema.field(self._numbers[name]).type
         return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
     def columns(self, options: InputOptions) -> list[str]:
@@ -87,10 +92,11 @@ class EdgeTable:
                 f"{listed(with_types(self.schema))}. If spaces separate its nodes, pass "
                 "--input-format text; if its rows are walks, pass --no-edges."
             )
-        # Floats in a typed column may well be ids with gaps, so only what is seen rules one out.
-        if pair := telling_pair(
-            [name for name in names if not (self.rows and names[2:] and self._is_measure(name))]
-        ):
+        # Floats in a typed column may well be ids with gaps, so only what is seen rules a pair out.
+        pair = telling_pair(names)
+        if pair and self.rows and names[2:] and any(map(self._is_measure, pair)):
+            pair = telling_pair([name for name in names if name not in pair])
+        if pair:
             return pair
         are_plain = not any(is_property(name) or self._is_measure(name) for name in names[:2])
         if not names[2:] or (are_plain and all(self._is_no_node(n, names[:2]) for n in names[2:])):
@@ -120,7 +126,7 @@ class EdgeTable:
                 re.search(r"[.,]\d*[1-9]", c) for c in cells
             )
             return has_fractions or all(cell[0] == "{" or _TIME.fullmatch(cell) for cell in cells)
-        kind = self.schema.field(name).type
+        kind = self.schema.field(self._numbers[name]).type
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         return not (
             is_text(kind) or pa.types.is_integer(kind) or kind in (pa.binary(16), pa.uuid())

@@ -10,6 +10,8 @@ import loopback  # noqa: F401
 
 # Jobs run in the test's own process. Tests of Ray say so, or use the fixture `on_ray`.
 os.environ.update(RAY_ADDRESS="none", TRITON_INTERPRET="1")
+# Threads that spin while they wait would take the other test process's core.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
 
 settings.register_profile(
     "quick",

@@ -14,8 +14,6 @@ from helpers import ROOT, click_sessions, topic_lines
 # What other benchmarks import or start; `steps.py` is run by `scaling.py`.
 PARTS_OF_OTHERS = {"common", "in_process", "steps", "gensim_peer"}
 QUICK = [
-    "cluster --parts real_actors",
-    "features --parts attributes",
     "gpu --device cpu --backends numba --modes cbow-ns",
     "gpu_host --parts several",
     "graphs --parts config",
@@ -25,7 +23,6 @@ QUICK = [
     "overheads --parts kernels",
     "paper",
     "peers --cases defaults --fasttext",
-    "preparing --parts sessions",
     "refresh --recipes decay",
     "scaling --parts round_cost projection --stored-costs",
     "sessions --sets beauty --parts config --trainers 1",
@@ -34,12 +31,11 @@ QUICK = [
     "tables",
     "trainers --modes cbow-ns --trainers 2 --plot a.png",
     "using",
-    "vocabulary --parts long_tokens",
 ]
 # The other parts, but for `graphs --parts peer`, whose PecanPy cannot be installed beside rayvec.
 SLOW = [
-    "cluster --parts large_model",
-    "features --parts subwords trainers --architectures cbow",
+    "cluster --parts real_actors large_model",
+    "features --parts attributes subwords trainers --architectures cbow",
     "gpu --device cpu --backends torch stale --modes cbow-ns",
     "gpu_host --parts lone",
     "graphs --parts large",
@@ -47,12 +43,12 @@ SLOW = [
     "outages --words 0",
     "overheads --parts scaling",
     "peers --cases skipgram-ns --fasttext skipgram-ns --plot a.png",
-    "preparing --parts beside_gensim ten_times",
+    "preparing --parts sessions beside_gensim ten_times",
     "revision HEAD --modes cbow-ns --repeats 1",  # the other commit compiles from cold
     "scaling --parts two_nodes projection",
     "sessions --sets beauty --parts defaults tune",
     "starting --parts ptb sizes",
-    "vocabulary --parts growth",
+    "vocabulary --parts long_tokens growth",
 ]
 
 

@@ -99,7 +99,9 @@ def test_a_failure_is_a_line_and_leaves_nothing(family, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_signal_to_the_group_checkpoints_and_ray_stays_on_loopback(
     number, family, corpus_file, tmp_path, monkeypatch
 ):

@@ -153,6 +153,7 @@ def spilled(cluster):
     ).store_stats.spilled_bytes_total
 
 
+@pytest.mark.slow
 def test_a_run_that_the_plan_accepts_on_small_stores_does_not_spill(cluster, join, tmp_path):
     """Unshortened, a round's pulls and pushes alone would be larger than a store."""
     join()

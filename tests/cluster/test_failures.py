@@ -305,6 +305,7 @@ sys.exit(main(sys.argv[5:]))
 """
 
 
+@pytest.mark.slow
 def test_the_driver_is_killed_again_and_again(cluster, calm, corpus_file, tmp_path):
     arguments = [
         "train",

@@ -37,7 +37,7 @@ def test_a_key_of_several_columns(tmp_path):
         read(tmp_path, text, "a.csv", group_by="user,visit")
 
 
-@pytest.mark.parametrize("flag", ["--column", "--order-by", "--attributes", "--config", "--output"])
+@pytest.mark.parametrize("flag", ["--column", "--order-by", "--attributes", "--config"])
 def test_a_second_name_is_refused(flag, capsys):
     assert main(["train", "input", flag, "a", flag, "b"]) == 2
     assert f"{flag} is given twice, as 'a' and 'b'" in capsys.readouterr().err

@@ -109,7 +109,7 @@ def test_every_kind_of_file_is_read_and_an_export_replaced(store, tmp_path):
     ("store", "method", "name", "seconds"),
     [
         (S3, "PUT", "/checkpoint/", 8),
-        (S3, "PUT", "/staged/vectors/", 8),
+        pytest.param(S3, "PUT", "/staged/vectors/", 8, marks=pytest.mark.slow),
         (GCS, "GET", "encoded.*alt=media", 9),
     ],
     indirect=["store"],
@@ -197,6 +197,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 @on_s3
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_an_export_to_a_slow_endpoint_holds_little_memory(store, tmp_path):
     rows, dim = 20_000, 4096  # 328 MB
     values = pa.FixedSizeListArray.from_arrays(np.ones(250 * dim, np.float32), dim)

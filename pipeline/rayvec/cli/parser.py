@@ -16,12 +16,12 @@ from rayvec.options.sections import SECTIONS, flag, opposite_flag
 from rayvec_workers.errors import RayvecError, shown, warn
 
 MODEL_HELP = "a run's folder, or a word2vec, fastText, Parquet or safetensors file"
-_NAMING = ["config", *NAMING_OPTIONS]
+_NAMING = {"config", *NAMING_OPTIONS} - {"output"}
 
 
 def _check_once(action: argparse.Action, parsed: argparse.Namespace, value: Any) -> None:
-    """Refuses a second column or file, as both may be meant. A second setting wins, with a
-    warning."""
+    """Refuses a second column or file to read, as both may be meant. Any other second value
+    wins, with a warning."""
     first = vars(parsed).setdefault("first_values", {}).setdefault(action.dest, value)
     if first != value and action.option_strings:
         twice = f"{action.option_strings[0]} is given twice, as {shown(first)} and {shown(value)}"

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rayvec.input.bytes.compression import members, suffix_of
 from rayvec.input.sources import Source
 from rayvec.input.tables.formats import format_of
-from rayvec.options.given import Given
 from rayvec.options.groups import COLUMN_OPTIONS, EDGE_OPTIONS, FILE_OPTIONS, TABLE_OPTIONS
 from rayvec.options.sections import Config, InputOptions, flag
 from rayvec.store.specs import RunSpec
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.storage.location import Location
+
+if TYPE_CHECKING:  # it loads pydantic, which a task that reads has no need of
+    from rayvec.options.given import Given
 
 _PHRASE_OPTIONS = ("phrases", "phrase_threshold", "phrase_min_count")  # its table is used instead
 

@@ -36,7 +36,9 @@ def check(backend: Backend) -> None:
             kernel = case.kernel(backend)
             kernel.in_flight = 1
             case.attach(kernel)
-            case.check(case.trained(kernel), case.expected(), tolerance)
+            whole = [table.rows.new_ones(len(table.slots)) for table in kernel.tables]
+            with mock.patch.object(kernel.damping, "factors", return_value=whole):
+                case.check(case.trained(kernel), case.expected(on_device=True), tolerance)
     show(backend=backend.name, device=backend.device, agrees_with_autograd=True)
 
 
@@ -48,7 +50,7 @@ def engine_of(name: str) -> object:
     from rayvec_workers.kernels.gpu.triton_engine import engine_for
 
     waves = engine_for(torch.device("cpu"))
-    return dataclasses.replace(waves, train=torch_engine.train_wave, most_lanes=None)
+    return dataclasses.replace(waves, train=torch_engine.train_wave, most_in_flight=None)
 
 
 def main() -> None:

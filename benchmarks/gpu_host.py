@@ -68,7 +68,7 @@ class HostOnly(Trainer):
             return wave.rates.new_zeros(wave.lanes).sum(), wave.tokens.new_zeros(wave.lanes).sum()
 
         engine = dataclasses.replace(
-            triton_engine.engine_for(torch.device("cpu")), train=launch, most_lanes=None
+            triton_engine.engine_for(torch.device("cpu")), train=launch, most_in_flight=None
         )
         with mock.patch.object(torch_engine, "TORCH", engine):
             damping._SAMPLES = _FEW

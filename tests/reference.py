@@ -1,7 +1,10 @@
 """word2vec from its formulas, with torch's autograd. It shares no arithmetic with the kernels."""
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +14,7 @@ from rayvec.cluster.needs import model_of
 from rayvec.options.sections import ModelOptions
 from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels.choosing import make_kernel
+from rayvec_workers.kernels.cpu.blocks import MOST_NEGATIVE_WEIGHT
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.method.generator import draw
 from rayvec_workers.method.packing import Coding, pack_changes
@@ -38,6 +42,31 @@ def path_of(word, tree):
     return path
 
 
+def negative_of(objective, key, counter):
+    high, low = divmod(splitmix(key, counter), 2**32)
+    drawn = high * len(objective.noise) >> 32
+    threshold, alias = divmod(int(objective.noise[drawn]), 2**32)
+    return drawn if low < threshold else alias
+
+
+class Term(NamedTuple):
+    """A part of the loss: one input, or the mean of a window, against some output rows."""
+
+    piece: int
+    words: list
+    rows: list
+    weights: list  # below zero where the score should be
+
+    def loss(self, v, u):
+        h = v[self.words].mean(
+            0
+        )  # the value of the mean, and the gradient of a sum of up to 16 words
+        total = h * min(16, len(self.words))
+        weights = torch.tensor(self.weights, dtype=torch.float64)
+        scores = u[self.rows] @ (h.detach() + total - total.detach())
+        return -(weights.abs() * logsigmoid(weights.sign() * scores)).sum()
+
+
 def examples(model, objective, pieces, keys):
     """Each position's (piece, context words, output rows with their signs)."""
     negative = model.negative if model.loss == "ns" else 0
@@ -54,13 +83,72 @@ def examples(model, objective, pieces, keys):
                 )
                 outputs = [(word, 1)] if negative else path_of(word, objective.tree)
                 for k in range(negative):
-                    high, low = divmod(splitmix(key, shared + 1 + k), 2**32)
-                    drawn = high * model.vocabulary_size >> 32
-                    threshold, alias = divmod(int(objective.noise[drawn]), 2**32)
-                    drawn = drawn if low < threshold else alias
+                    drawn = negative_of(objective, key, shared + 1 + k)
                     outputs += [(drawn, -1)] * (drawn != word)
                 after = line[at + 1 : at + 1 + reach] if model.context == "both" else []
                 yield number, line[max(0, at - reach) : at] + after, outputs
+
+
+def position_steps(case):
+    """For each position, its steps, each of which is a list of terms."""
+    for piece, context, outputs in examples(case.model, case.objective, case.pieces, case.keys):
+        inputs = (
+            [context] if case.model.architecture == "cbow" and context else [[it] for it in context]
+        )
+        terms = [Term(piece, words, *map(list, zip(*outputs, strict=True))) for words in inputs]
+        yield [terms[first : first + STEP_INPUTS] for first in range(0, len(terms), STEP_INPUTS)]
+
+
+def chance_in_window(model, distance):
+    """That a target's window holds the input which stands so far before it."""
+    reaches = [model.window] if model.fixed_window else range(1, model.window + 1)
+    is_seen = distance > 0 or (distance < 0 and model.context == "both")
+    return sum(is_seen and abs(distance) <= reach for reach in reaches) / len(reaches)
+
+
+def block_steps(case, on_device):
+    """For each block of inputs, its steps. The CPU cuts up each piece, a device the batch."""
+    model, size, k = case.model, 16 if on_device else 4, case.model.negative
+    chances = {it: chance_in_window(model, it) for it in range(-model.window, model.window + 1)}
+    numbers = range(len(case.pieces))
+    for pieces in [numbers] if on_device else [[number] for number in numbers]:
+        text, ring = [], []  # each position's piece, word, and its targets' places and weights
+        for piece in pieces:
+            for line in (lines := case.pieces[piece]):
+                places = range(len(text), len(text) + len(line))
+                for at, word in zip(places, line, strict=True):
+                    weights = {at + it: w for it, w in chances.items() if w and at + it in places}
+                    text.append((piece, word, weights))
+            draws = ceil(sum(map(len, lines)) * k / 8) * any(line[1:] for line in lines)
+            ring += [negative_of(case.objective, case.keys[piece], n) for n in range(draws)]
+        totals = [sum(weights.values()) - 1e-9 for *_, weights in text]
+        for start in range(0, len(text) if ring else 0, size):
+            block = text[start : start + size]
+            if on_device:
+                ahead = max(max(weights, default=0) - at for at, (*_, weights) in enumerate(text))
+                first, heaviest = start - ahead * (model.context == "both"), max(totals)
+                steps = ceil(
+                    max(heaviest / 8, heaviest * k / 40, (start + 16 + ahead - first) / 32)
+                )
+                count = 32
+            else:
+                first, heaviest = min([start, *block[0][2]]), max(totals[start : start + size])
+                steps = ceil(heaviest / 8)
+                count = max(k, ceil(k * heaviest / max(1, steps) / MOST_NEGATIVE_WEIGHT))
+            found = [[] for _ in range(steps)]
+            for step, (piece, word, weights) in itertools.product(range(steps), block):
+                drawn = [
+                    ring[(start * k // 8 + step * count + n) % len(ring)] for n in range(count)
+                ]
+                targets = Counter()
+                for place, weight in weights.items():
+                    targets[text[place][1]] += weight * ((place - first) % steps == step)
+                total = targets.total()
+                against = [(targets[row] - total) * k / count for row in drawn]
+                found[step].append(
+                    Term(piece, [word], [*targets, *drawn], [*targets.values(), *against])
+                )
+            yield found
 
 
 @dataclass
@@ -90,32 +178,31 @@ class Case:
             self.rates,
         )
 
-    def expected(self, span=None, factors=(1, 1)):
-        """(tables, loss, pairs) after SGD. Positions `span` apart take their step at once."""
+    def steps(self, on_device=False):
+        """For each position or block, its steps."""
+        in_blocks = (self.model.architecture, self.model.loss) == ("skipgram", "ns")
+        return list(block_steps(self, on_device) if in_blocks else position_steps(self))
+
+    def terms(self, on_device=False):
+        return [term for steps in self.steps(on_device) for step in steps for term in step]
+
+    def expected(self, on_device=False, span=None, factors=(1, 1)):
+        """(tables, loss, pairs) after SGD. Positions or blocks `span` apart step at once."""
         v, u = (
             torch.tensor(table, dtype=torch.float64, requires_grad=True) for table in self.tables
         )
-        positions = list(examples(self.model, self.objective, self.pieces, self.keys))
-        cbow, total, pairs = self.model.architecture == "cbow", 0.0, 0
-        width = 10**6 if cbow else STEP_INPUTS
-        for together in [
-            positions[k :: span or len(positions)] for k in range(span or len(positions))
-        ]:
-            for start in range(
-                0, max((len(context) for _, context, _ in together), default=0), width
-            ):
+        units, total, pairs = self.steps(on_device), 0.0, 0
+        span = span or len(units)
+        for together in (units[k::span] for k in range(span)):
+            for steps in itertools.zip_longest(*together, fillvalue=()):
                 objective = 0
-                for piece, context, outputs in together:
-                    if not (words := context[start : start + width]):
-                        continue
-                    h = v[words]
-                    if cbow:  # the value of the mean, and the gradient of a sum of up to 16 words
-                        total_of = h.mean(0) * min(16, len(words))
-                        h = (h.mean(0).detach() + total_of - total_of.detach())[None]
-                    rows, signs = zip(*outputs, strict=True)
-                    loss = -logsigmoid(torch.tensor(signs) * (h @ u[list(rows)].T)).sum()
-                    objective = objective + float(self.rates[piece]) * loss
-                    total, pairs = total + loss.item(), pairs + len(h)
+                for term in itertools.chain(*steps):
+                    loss = term.loss(v, u)
+                    objective = objective + float(self.rates[term.piece]) * loss
+                    total += loss.item()
+                    pairs += (
+                        1 if self.model.loss == "hs" else sum(max(0, it) for it in term.weights)
+                    )
                 gradients = torch.autograd.grad(objective, (v, u))
                 with torch.no_grad():
                     for table, gradient, factor in zip((v, u), gradients, factors, strict=True):
@@ -145,7 +232,7 @@ class Case:
         return [table.rows[::-1, : self.model.dim] for table in self.local], tally.loss, tally.pairs
 
     def check(self, actual, expected, tolerance=1e-4):
-        assert actual[2] == expected[2]
+        assert abs(actual[2] - expected[2]) <= 0.5  # weighted pairs are rounded
         np.testing.assert_allclose(actual[1], expected[1], rtol=tolerance)
         for got, wanted, before in zip(actual[0], expected[0], self.tables, strict=True):
             largest = np.abs(wanted - before).max()
@@ -172,6 +259,7 @@ def awkward_cases(architecture, loss, length=12):
         "a row of two stretches": case(dim=120, lengths=(3, 1, 2)),
         "two words": case(dim=8, words=2),
         "a window of several steps": case(dim=5, window=50, fixed_window=True, lengths=(19, 3)),
+        "a drawn window of several steps": case(dim=5, window=12, lengths=(27, 1, 4), scale=0.3),
         "badly wrong pairs": case(dim=16, scale=4.0),
         "positions that share negatives": case(dim=3, lengths=(1, 69, 3)),
         "earlier words only": case(dim=6, context="before", words=300),

@@ -23,9 +23,9 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
 def kind_of(name):
-    if name in ("size", "span", "words", "window"):
+    if name in ("size", "span", "words", "window", "ring_size", "steps", "back"):
         return "i32"
-    if name.endswith(("rates", "losses", "_rows", "_factors")):
+    if name.endswith(("rates", "losses", "pairs", "_rows", "_factors")):
         return "*fp32"
     return "*i32" if name.endswith("slots") else "*i64"
 
@@ -33,12 +33,15 @@ def kind_of(name):
 def compiled_for(capability, architecture, loss, dim):
     counts = 10**7 // np.arange(1, 10**5 + 1)
     objective = Objective.of(model_of(ModelOptions(architecture, loss, dim), len(counts)), counts)
-    kernel, constants = engine.wave_kernel, engine.constants(objective, dim)
+    kernel = engine.block_kernel if objective.in_blocks else engine.wave_kernel
+    constants = engine.constants(objective, dim)
     signature = {it: "constexpr" if it in constants else kind_of(it) for it in kernel.arg_names}
     pointers = [number for number, kind in enumerate(signature.values()) if kind[0] == "*"]
     aligned = {(number,): [["tt.divisibility", 16]] for number in pointers}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), engine.LAUNCH)
+    compiled = triton.compile(
+        source, GPUTarget("cuda", capability, 32), engine.launch_options(objective)
+    )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([CUOBJDUMP, "--dump-resource-usage", file.name], text=True)
@@ -49,6 +52,7 @@ def compiled_for(capability, architecture, loss, dim):
         "shared": compiled.metadata.shared,
         "warps": compiled.metadata.num_warps,
         "reads_past_l1": "ld.global.cg" in compiled.asm["ptx"],
+        "uses_tensor_cores": "mma" in compiled.asm["ptx"],
     }
 
 

@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import subprocess
@@ -11,7 +12,7 @@ from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.cpu.train import CpuKernel
 from rayvec_workers.records import LocalTable
 from rayvec_workers.threads import Threads
-from reference import Case, awkward_cases, make_model
+from reference import Case, awkward_cases, examples, make_model
 
 CASES = {
     f"{a} {o}: {name}": case for a, o in MODES for name, case in awkward_cases(a, o, 40).items()
@@ -47,6 +48,46 @@ def test_threads_average_their_changes_to_the_top_of_the_tree():
     case.check(case.trained(kernel), (tables, loss, pairs))
 
 
+@pytest.mark.parametrize("architecture", ["skipgram", "cbow"])
+def test_threads_average_their_changes_to_the_most_frequent_words_outputs(architecture):
+    """Ten words are seen 10,000 times or more."""
+    case = Case(make_model(300, 20, architecture), [[[0, 299, 9, 10, 1, 150]], []])
+    case.attach(kernel := CpuKernel(case.objective, Threads(2)))
+    tables, loss, pairs = case.expected()
+    tables[1][:10] = (tables[1][:10] + case.tables[1][:10]) / 2
+    case.check(case.trained(kernel), (tables, loss, pairs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"fixed_window": True}, {"context": "before"}, {"window": 13, "negative": 20}],
+    ids=str,
+)
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_blocks_have_the_expected_loss_and_gradient_of_drawn_windows(options, backend):
+    """Against drawn windows and negatives. At a rate near 0, the rows hardly move."""
+    lines = np.random.default_rng(0).integers(6, size=17).tolist(), [1, 2], [3]
+    case = Case(make_model(6, 4, **options), [lines] * 3000, scale=1.0)
+    case.rates[:] = 1e-7
+    case.tables[0][:, 0] = case.tables[1][:, 1] = 0  # where such small changes are not rounded away
+    v, u = (table.astype(float) for table in case.tables)
+    counts = np.zeros((2, 6, 6))  # of true and of noise pairs
+    for _, context, outputs in examples(
+        case.model, case.objective, case.pieces[:500], case.keys[:500]
+    ):
+        for (row, sign), word in itertools.product(outputs, context):
+            counts[int(sign < 0), word, row] += 6
+    chances = 1 / (1 + np.exp(-v @ u.T))
+    loss = -(counts[0] * np.log(chances) + counts[1] * np.log1p(-chances)).sum()
+    g = 1e-7 * (counts[0] * (1 - chances) - counts[1] * chances)
+    case.attach(kernel := case.kernel(Backend(backend)))
+    tables, found, pairs = case.trained(kernel)
+    assert pairs == pytest.approx(counts[0].sum(), rel=0.02)
+    assert found == pytest.approx(loss, rel=0.03)
+    for after, change in (tables[0][:, 0], g @ u[:, 0]), (tables[1][:, 1], g.T @ v[:, 1]):
+        np.testing.assert_allclose(after, change, atol=0.06 * abs(change).max())
+
+
 def test_rows_past_two_to_the_31_cells():
     """The memory is reserved but never touched, apart from the rows in use."""
     case = awkward_cases("skipgram", "ns")["usual"]
@@ -64,7 +105,7 @@ def test_rows_past_two_to_the_31_cells():
 _EMIT = """
 import sys
 from llvmlite import binding, ir
-from rayvec_workers.kernels.cpu import simd, tiles
+from rayvec_workers.kernels.cpu import block_tiles, simd, tiles
 
 triple, cpu = sys.argv[1:]
 module = ir.Module()
@@ -73,6 +114,10 @@ code = simd.Code(ir.IRBuilder(function.append_basic_block()))
 values = [simd.Address(code, a) if n in (0, 2, 4) else a for n, a in enumerate(function.args)]
 tiles.score.emit(code, *values[:7])
 tiles.add_sums.emit(code, *values)
+block = [simd.Address(code, a) if n in (0, 1, 3, 4) else a for n, a in enumerate(function.args)]
+block_tiles.score.emit(code, *block[:4], block[7])
+block_tiles.update_inputs.emit(code, *block[:7])
+block_tiles.update_outputs.emit(code, *block[:7])
 code.builder.ret_void()
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
@@ -101,7 +146,8 @@ def test_tiles_are_vector_code_on_other_processors(triple, cpu, features, instru
         pytest.skip(f"this LLVM cannot generate code for {triple}")
     assert done.returncode == 0, done.stderr
     in_scores, in_updates = 3 * sum(range(7)), sum(range(15))  # of every size that is unrolled
-    assert len(re.findall(instruction, done.stdout)) >= in_scores + in_updates
+    in_blocks = 3 * 4 * sum(range(4))
+    assert len(re.findall(instruction, done.stdout)) >= in_scores + in_updates + in_blocks
 
 
 @pytest.mark.slow  # it compiles from cold
@@ -116,8 +162,8 @@ numba.config.CPU_FEATURES = real
 from reference import awkward_cases
 from rayvec_workers.kernels import Backend
 assert simd.VECTOR_FLOATS == 16
-for architecture in ("skipgram", "cbow"):
-    for case in awkward_cases(architecture, "hs").values():
+for mode in (("skipgram", "hs"), ("cbow", "hs"), ("skipgram", "ns")):
+    for case in awkward_cases(*mode).values():
         case.attach(kernel := case.kernel(Backend()))
         case.check(case.trained(kernel), case.expected())
 """

@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import logsigmoid
 
 from helpers import MODES
 from rayvec_workers.kernels import Backend
@@ -15,7 +14,7 @@ from rayvec_workers.method.stiffness import Stiffness, stiffest
 from rayvec_workers.records import Features, LocalTable, Touched, Vocabulary
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
-from reference import Case, examples, make_model
+from reference import Case, make_model
 
 WORDS, SHARED = 12, 5
 
@@ -35,7 +34,7 @@ def commonness(lists):
     return np.bincount(rows) / len(lists)
 
 
-def gradients(case, lists):
+def gradients(case, lists, on_device):
     """Of the batch's whole loss. A row gets the whole gradient of each vector that it is in,
     and a word's own row more, by how common its other rows are."""
     tables = [torch.tensor(it, dtype=torch.float64, requires_grad=True) for it in case.tables]
@@ -47,13 +46,7 @@ def gradients(case, lists):
         table if own is None else torch.stack([mean(table[np.array(it)]) for it in own])
         for table, own in zip(tables, lists, strict=True)
     )
-    total = 0
-    for piece, context, outputs in examples(case.model, case.objective, case.pieces, case.keys):
-        if context:
-            h = mean(v[context])[None] if case.model.architecture == "cbow" else v[context]
-            rows, signs = zip(*outputs, strict=True)
-            scores = torch.tensor(signs) * (h @ u[list(rows)].T)
-            total = total - float(case.rates[piece]) * logsigmoid(scores).sum()
+    total = sum(float(case.rates[it.piece]) * it.loss(v, u) for it in case.terms(on_device))
     found = [it.numpy() for it in torch.autograd.grad(total, tables)]
     for gradient, own in zip(found, lists, strict=True):
         for rows in own or ():
@@ -77,9 +70,12 @@ def test_changes_agree_with_autograd(architecture, loss, backend):
     inner = case.kernel(Backend(backend))
     inner.in_flight = 1
     case.attach(kernel := FeatureKernel(inner, model, words, case.objective, Threads(1)))
-    kernel.stretch = 2
+    kernel.stretch = (
+        3 if case.objective.in_blocks and backend != "numba" else 2
+    )  # as `terms` cuts it
     trained = case.trained(kernel)[0]
-    for after, before, gradient in zip(trained, case.tables, gradients(case, lists), strict=True):
+    wanted = gradients(case, lists, on_device=backend != "numba")
+    for after, before, gradient in zip(trained, case.tables, wanted, strict=True):
         np.testing.assert_allclose(after - before, -gradient, atol=0.01 * abs(gradient).max())
     assert (trained[0][WORDS:] != case.tables[0][WORDS:]).any()
 

@@ -27,11 +27,11 @@ CASES = {
 }
 
 
-def kernel_for(case, backend, lanes=1):
+def kernel_for(case, backend, in_flight=1):
     if backend == "triton":
         pytest.importorskip("triton")
     kernel = case.kernel(Backend(backend))
-    kernel.in_flight, kernel.engine = lanes, dataclasses.replace(kernel.engine, span=10**6)
+    kernel.in_flight, kernel.engine = in_flight, dataclasses.replace(kernel.engine, span=10**6)
     return kernel
 
 
@@ -47,23 +47,27 @@ def test_one_lane_agrees_with_autograd(name, backend):
     case = CASES[name]
     case.attach(kernel := kernel_for(case, backend))
     factors = with_factors(kernel, case)
-    case.check(case.trained(kernel), case.expected(factors=factors))
+    case.check(case.trained(kernel), case.expected(on_device=True, factors=factors))
 
 
 @pytest.mark.parametrize(("architecture", "loss"), MODES)
 def test_torch_lanes_all_read_before_any_writes(architecture, loss):
-    case = awkward_cases(architecture, loss, 71)["usual"]
-    case.attach(kernel := kernel_for(case, "torch", lanes=4))
+    case = awkward_cases(
+        architecture, loss, 759 if (architecture, loss) == ("skipgram", "ns") else 71
+    )["usual"]
+    in_flight, span = (48, 16) if case.objective.in_blocks else (4, 20)
+    case.attach(kernel := kernel_for(case, "torch", in_flight=in_flight))
     factors = with_factors(kernel, case)
-    case.check(case.trained(kernel), case.expected(span=20, factors=factors))
+    case.check(case.trained(kernel), case.expected(on_device=True, span=span, factors=factors))
 
 
-def test_triton_lanes_cover_every_position_once():
+@pytest.mark.parametrize(("loss", "length", "in_flight"), [("hs", 41, 3), ("ns", 300, 32)])
+def test_triton_lanes_cover_every_position_once(loss, length, in_flight):
     """The interpreter runs the programs in turn, which is plain SGD."""
-    case = awkward_cases("skipgram", "ns", 41)["usual"]
-    case.attach(kernel := kernel_for(case, "triton", lanes=3))
+    case = awkward_cases("skipgram", loss, length)["usual"]
+    case.attach(kernel := kernel_for(case, "triton", in_flight=in_flight))
     factors = with_factors(kernel, case)
-    case.check(case.trained(kernel), case.expected(factors=factors))
+    case.check(case.trained(kernel), case.expected(on_device=True, factors=factors))
 
 
 @pytest.mark.parametrize("architecture", ["skipgram", "cbow"])
@@ -72,7 +76,7 @@ def test_triton_takes_many_negatives_in_several_steps(architecture):
     case = Case(make_model(500, 8, architecture, negative=70), [[[3, 400, 17]]])
     case.rates *= 1e-2
     case.attach(kernel := kernel_for(case, "triton"))
-    case.check(case.trained(kernel), case.expected(), tolerance=1e-2)
+    case.check(case.trained(kernel), case.expected(on_device=True), tolerance=1e-2)
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -84,7 +88,8 @@ def test_rows_past_two_to_the_31_cells(backend):
     rows[first:] = near.rows
     kernel.attach([LocalTable(rows, near.slots + np.int32(first)), case.local[1]])
     case.local[0] = LocalTable(rows[first:], near.slots)
-    case.check(case.trained(kernel), case.expected())
+    factors = with_factors(kernel, case)
+    case.check(case.trained(kernel), case.expected(on_device=True, factors=factors))
 
 
 def test_frozen_rows_keep_their_bits():
@@ -102,7 +107,7 @@ def test_damping_holds_hot_rows_and_spares_rare_ones(architecture, loss):
     rng = np.random.default_rng(0)
     lines = np.minimum(rng.zipf(1.3, (2000, 32)) - 1, rng.integers(5000, size=(2000, 32))).tolist()
     case = Case(make_model(5000, 16, architecture, loss), [lines])
-    case.attach(kernel := kernel_for(case, "torch", lanes=4000))
+    case.attach(kernel := kernel_for(case, "torch", in_flight=4000))
     seen, original = [], kernel.damping.factors
     kernel.damping.factors = lambda *arguments: seen.append(original(*arguments)) or seen[-1]
     damped = case.trained(kernel)
@@ -160,10 +165,11 @@ def test_damping_agrees_with_its_formula_for_every_row(architecture, loss, rares
     case = zipf_case(architecture, loss)
     for table in case.tables:
         table[:] = 3 * np.eye(16)[0]
-    case.attach(kernel := kernel_for(case, "torch", lanes=100))
+    case.attach(kernel := kernel_for(case, "torch", in_flight=100))
     before = case.batch()._replace(tokens=np.full(6400, 77, np.int32))  # which must leave no trace
     wave, factors = factors_of_waves(kernel, before, case.batch())[1]
 
+    assert wave.in_flight == (112 if case.objective.in_blocks else 100)
     inputs = np.bincount(case.batch().tokens, minlength=5000) / 6400
     if loss == "ns":
         outputs = inputs + 5 * case.counts**0.75 / (case.counts**0.75).sum()
@@ -173,7 +179,7 @@ def test_damping_agrees_with_its_formula_for_every_row(architecture, loss, rares
             outputs[[node for node, _ in path_of(word, case.objective.tree)]] += inputs[word]
     updates = wave.mean_window * outputs.sum(), 1 if architecture == "cbow" else wave.mean_window
     for found, shares, times in zip(factors, (inputs, outputs), updates, strict=True):
-        x = {"ns": 0.13, "hs": 0.2}[loss] * 9 * shares * times * 0.05 * 99
+        x = {"ns": 0.13, "hs": 0.2}[loss] * 9 * shares * times * 0.05 * (wave.in_flight - 1)
         expected = 1 / x.clip(min=1) / (1 if loss == "hs" else (x / 4).clip(1, 8))
         is_sampled = shares >= 1 / rarest
         np.testing.assert_allclose(found[is_sampled], expected[is_sampled], rtol=5e-3)
@@ -195,7 +201,7 @@ def test_a_wave_does_no_work_as_long_as_the_vocabulary(loss):
     case, sizes = zipf_case("skipgram", loss, words=400_000), []
     case.counts = 10**7 // np.arange(1, 400_001)
     case.objective = Objective.of(case.model, case.counts)
-    case.attach(kernel := kernel_for(case, "torch", lanes=100))
+    case.attach(kernel := kernel_for(case, "torch", in_flight=100))
     ((wave, _),) = factors_of_waves(kernel, case.batch())
     kernel.damping.ranges = tuple(getattr(kernel.damping, "ranges", ()))  # views cost nothing
     with Sizes():
@@ -208,7 +214,7 @@ def test_a_wave_does_no_work_as_long_as_the_vocabulary(loss):
 )
 def test_waves_take_every_piece_once_and_tritons_grow_longer(backend, lengths):
     case = Case(make_model(64, 4), [[], *([[word] * 32] for word in range(64)), []])
-    case.attach(kernel := kernel_for(case, backend, lanes=2))
+    case.attach(kernel := kernel_for(case, backend, in_flight=2))
     kernel.engine = dataclasses.replace(kernel.engine, span=16)
     waves = [wave for wave, _ in factors_of_waves(kernel, case.batch())]
     assert torch.cat([wave.tokens for wave in waves]).tolist() == case.batch().tokens.tolist()
@@ -224,16 +230,30 @@ def test_the_lanes_are_those_that_the_compiled_kernel_leaves_room_for(monkeypatc
         get_current_device=lambda: 0, utils=SimpleNamespace(get_device_properties=lambda _: gpu)
     )
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
-    most_lanes = engine_for(torch.device("cuda")).most_lanes
+    most_in_flight = engine_for(torch.device("cuda")).most_in_flight
     for registers, shared, programs in [(52, 0, 16), (128, 4096, 16), (129, 0, 12), (64, 40960, 5)]:
-        most_lanes.__self__.compiled = SimpleNamespace(
+        most_in_flight.__self__.compiled = SimpleNamespace(
             n_regs=registers, metadata=SimpleNamespace(shared=shared)
         )
-        assert most_lanes() == 108 * programs
-    kernel = kernel_for(Case(make_model(5, 4), [[[1]]]), "torch", lanes=2112)
-    kernel.engine = dataclasses.replace(kernel.engine, most_lanes=most_lanes)
+        assert most_in_flight() == 108 * programs
+    kernel = kernel_for(Case(make_model(5, 4), [[[1]]]), "torch", in_flight=2112)
+    kernel.engine = dataclasses.replace(kernel.engine, most_in_flight=most_in_flight)
     kernel.warm_up()
     assert kernel.in_flight == 108 * 5
+    most_in_flight.__self__.in_blocks = True
+    assert most_in_flight() == 108 * 16
+
+
+@pytest.mark.parametrize(("capability", "is_torch"), [((7, 5), True), ((8, 0), False)])
+def test_a_gpu_that_triton_does_not_support_gets_torch(capability, is_torch, monkeypatch):
+    pytest.importorskip("triton")
+    from rayvec_workers.kernels.gpu import device, torch_engine
+
+    monkeypatch.setattr(device, "open_device", lambda *_: torch.device("cuda"))
+    monkeypatch.setattr(device, "DeviceKernel", lambda engine, *_: engine)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    engine = Case(make_model(5, 4), [[[1]]]).kernel(Backend("triton", "cuda"))
+    assert (engine is torch_engine.TORCH) == is_torch
 
 
 def test_tritons_errors_come_with_their_own_cures(monkeypatch):
@@ -249,7 +269,7 @@ def test_tritons_errors_come_with_their_own_cures(monkeypatch):
         (AssertionError("libcuda.so cannot found!\nPlease"), "LD_LIBRARY_PATH"),
     ]:
         launch = mock.MagicMock(**{"__getitem__.side_effect": error})
-        monkeypatch.setattr("rayvec_workers.kernels.gpu.triton_engine.wave_kernel", launch)
+        monkeypatch.setattr("rayvec_workers.kernels.gpu.triton_engine.block_kernel", launch)
         with pytest.raises(UnfitDeviceError, match=f"{message}.*--backend torch"):
             Case(make_model(5, 4), [[[1]]]).kernel(Backend("triton")).warm_up()
 
@@ -264,9 +284,12 @@ def test_an_operation_that_torch_lacks_on_a_device_blames_no_compiler(monkeypatc
 @pytest.mark.timeout(400)
 def test_the_compiled_kernel_never_spills_and_an_sm_holds_the_programs_assumed():
     pytest.importorskip("triton")
-    from rayvec_workers.kernels.gpu.triton_engine import MOST_PROGRAMS, programs_per_sm
+    from rayvec_workers.kernels.gpu.triton_engine import IN_FLIGHT_PER_SM, programs_per_sm
 
-    cases = [(90, *mode, dim) for mode in MODES for dim in (100, 300)] + [(80, *MODES[0], 128)]
+    cases = [(90, *mode, dim) for mode in MODES for dim in (100, 300)] + [
+        (80, *MODES[0], 128),
+        (80, *MODES[0], 300),
+    ]
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("compile_triton.py"), json.dumps(cases)],
         env=os.environ | {"TRITON_INTERPRET": "0"},
@@ -275,6 +298,10 @@ def test_the_compiled_kernel_never_spills_and_an_sm_holds_the_programs_assumed()
     )
     assert done.returncode == 0, done.stderr[-3000:]
     for case, found in zip(cases, json.loads(done.stdout), strict=True):
-        assert (found["spilled"], found["warps"], found["reads_past_l1"]) == (0, 1, True), case
-        held = programs_per_sm(found["registers"], found["shared"], 163 * 1024)
-        assert held >= (MOST_PROGRAMS if case[0] == 90 else 8), (case, found)
+        assert (found["spilled"], found["reads_past_l1"]) == (0, True), case
+        if case[1:3] == ("skipgram", "ns"):  # an SM holds one block
+            assert found["registers"] * 32 * found["warps"] <= 2**16 and found["shared"] < 99 * 1024
+            assert found["uses_tensor_cores"]
+        else:
+            held = programs_per_sm(found["registers"], found["shared"], 163 * 1024)
+            assert found["warps"] == 1 and held >= (IN_FLIGHT_PER_SM if case[0] == 90 else 8), found

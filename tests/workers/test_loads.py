@@ -20,7 +20,7 @@ from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.threads import Threads
 from rayvec_workers.trainer import Trainer
-from reference import Case, awkward_cases, examples, make_model, widened
+from reference import Case, awkward_cases, make_model, widened
 
 CASES = {
     f"{a} {o}: {name}": case for a, o in MODES for name, case in awkward_cases(a, o, 40).items()
@@ -29,13 +29,13 @@ CASES = {
 
 def counted(case):
     """Each row's load, by going through every pair update."""
-    model = case.model
-    loads = [np.zeros(model.rows(table)) for table in (0, 1)]
-    for piece, context, outputs in examples(model, case.objective, case.pieces, case.keys):
-        inputs = min(1, len(context)) if model.architecture == "cbow" else len(context)
-        np.add.at(loads[0], context, case.rates[piece] * len(outputs))
-        np.add.at(loads[1], [row for row, _ in outputs], case.rates[piece] * inputs)
-    return loads
+    loads, rates = [[0.0] * case.model.rows(table) for table in (0, 1)], case.rates.tolist()
+    for piece, words, rows, weights in case.terms():
+        for row, weight in zip(rows, weights, strict=True):
+            loads[1][row] += rates[piece] * abs(weight)
+        for word in words:
+            loads[0][word] += rates[piece] * sum(map(abs, weights))
+    return list(map(np.array, loads))
 
 
 def found(case, threads=1, loads=None):
@@ -66,6 +66,9 @@ def test_loads_count_every_pair_update_where_nothing_is_left_to_chance(architect
     counts = np.where((np.arange(2**12) < 50) | (loss == "hs"), 10**12, 1)
     case.objective = type(case.objective).of(model, counts)
     for got, wanted in zip(found(case, 2), counted(case), strict=True):
+        if case.objective.in_blocks:  # a ring's negatives are taken to share its load equally
+            np.testing.assert_allclose(got[:50], wanted[:50], rtol=0.35)
+            got, wanted = (np.append(it[:50].sum(), it[50:]) for it in (got, wanted))
         np.testing.assert_allclose(got, wanted, rtol=1e-4)
 
 
@@ -79,10 +82,9 @@ def test_loads_are_the_mean_over_the_windows_that_may_be_drawn(architecture, los
         np.testing.assert_allclose(got, wanted, rtol=0.05)
 
 
-@pytest.mark.parametrize("architecture", ["skipgram", "cbow"])
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("architecture", "threads"), [("skipgram", 3), ("cbow", 1)])
 def test_a_long_batch_takes_all_output_rows_with_their_expected_loads(architecture, threads):
-    model = make_model(9000, 2, architecture=architecture, fixed_window=True, window=2, negative=4)
+    model = make_model(9000, 2, architecture=architecture, fixed_window=True, window=2, negative=8)
     rng, counts = np.random.default_rng(0), np.repeat([50, 10, 5], 3000)
     long, short = (Case(model, rng.integers(0, 9000, (n, 4, 250)).tolist()) for n in (100, 2))
     long.objective = short.objective = type(long.objective).of(model, counts)

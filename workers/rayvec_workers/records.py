@@ -17,8 +17,9 @@ Array: TypeAlias = NDArray[Any]
 INPUT, OUTPUT = TABLES = (0, 1)
 TABLE_NAMES = ("input", "output")
 
-# Skip-gram trains this many words of a window in one step. All of a step's gradients are taken
-# before any is applied, so a wider step would overshoot the output rows that its words share.
+# Under hierarchical softmax, skip-gram trains this many words of a window in one step. All of a
+# step's gradients are taken before any is applied, so a wider step would overshoot the output rows
+# that its words share.
 STEP_INPUTS = 16
 
 # In CBOW each word of a window gets the whole change of their mean, up to so many words. In a wider
@@ -26,10 +27,13 @@ STEP_INPUTS = 16
 # little but the last line that it stood in.
 UNDIVIDED_WORDS = 16
 
-# Positions that differ only in these bits share their negatives. They are near enough for the rows
-# to be still in the cache, and far enough apart that windows of up to 7 do not overlap: shared
-# between adjacent positions, they cost CBOW four analogy points.
+# In CBOW, positions that differ only in these bits share their negatives. They are near enough for
+# the rows to be still in the cache, and far enough apart that windows of up to 7 do not overlap:
+# shared between adjacent positions, they cost four analogy points.
 SHARING_BITS = 0b110000
+
+# In skip-gram, a piece draws K negatives for so many positions.
+RING_POSITIONS = 8
 
 
 class Bits(NamedTuple):
@@ -150,6 +154,10 @@ class Batch(NamedTuple):
         return cls(
             np.empty(0, np.int32), none, none, np.empty(0, np.uint64), np.empty(0, np.float32)
         )
+
+    @property
+    def longest_piece(self) -> int:
+        return int(np.diff(self.line_starts[self.piece_lines]).max(initial=0))
 
     def part(self, pieces: slice) -> Batch:
         lines = self.piece_lines[pieces.start : pieces.stop + 1]

@@ -114,8 +114,12 @@ class Workload:
 
     def takes_all_outputs(self, pieces: float) -> bool:
         """Whether a share of so many pieces takes every output row, and so draws no negatives."""
-        tokens, least = pieces * self.kept_per_piece, self.as_negative.min()
-        return self.model.loss == "ns" and draws_every_word(tokens, self.model.negative, least)
+        draws = pieces * self.kept_per_piece * self._draws_per_token
+        return self.model.loss == "ns" and draws_every_word(draws, self.as_negative.min())
+
+    @property
+    def _draws_per_token(self) -> float:
+        return draws_per_token(self.model.negative, self.model.architecture == "cbow")
 
     def rows_touched(self, pieces: float) -> float:
         """Returns the expected number of distinct rows, of both tables, that so many pieces
@@ -130,8 +134,7 @@ class Workload:
         if self.takes_all_outputs(pieces):
             return inputs + self.model.vocabulary_size
         if self.model.loss == "ns":
-            drawn = draws_per_token(self.model.negative)
-            return inputs + distinct(self.as_input + drawn * self.as_negative)
+            return inputs + distinct(self.as_input + self._draws_per_token * self.as_negative)
         # A word is 2^-k of the inner node k levels above it, which is 2^k times as frequent.
         return inputs + sum(distinct(self.as_input * 2**k) / 2**k for k in range(1, 24))
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:  # they load Numba, which the driver does not need to start a 
     from rayvec_workers.method.examples import Objective
     from rayvec_workers.threads import Threads
 
+_TRITON_CAPABILITY = (8, 0)  # Triton does not support older GPUs, so torch trains on them
+
 
 def make_kernel(
     backend: Backend, model: Model, counts: Array, objective: Objective, threads: Threads
@@ -26,7 +28,8 @@ def make_kernel(
 
     torch.set_num_threads(threads.count)
     device = open_device(backend, model)
-    if backend.name == "triton":
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < _TRITON_CAPABILITY
+    if backend.name == "triton" and not is_old:
         from rayvec_workers.kernels.gpu.triton_engine import engine_for
 
         return DeviceKernel(engine_for(device), device, model, counts, objective)

@@ -1,8 +1,8 @@
-"""From a piece of text to its training examples: each position's window and output rows.
+"""From a piece of text to its training examples: each position's window, and in CBOW its negatives.
 
 Position i of a piece owns the generator's counters from i · (negative + 1): the first draws its
-window, the others its negatives, which the whole window shares. Positions 16, 32 and 48 further
-on use the same negatives, and do not draw their own.
+window, the others its negatives. Positions 16, 32 and 48 further on use the same negatives, and do
+not draw their own. Skip-gram with negative sampling has its own way: see `blocks`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from rayvec_workers.method.huffman import code_lengths, huffman_tree
 from rayvec_workers.method.noise import alias_table
 from rayvec_workers.records import SHARING_BITS, Array, Batch, Model
 
-SLACK = 32  # spare entries after the output lists, for vector loads and prefetches past the end
+# The output rows that are hot: the top of the Huffman tree, or words that are this frequent.
+_HOT_NODES, _HOT_SHARE, _HOT_COUNT = 255, 1e-3, 10_000
 
 
 class Objective(NamedTuple):
@@ -30,6 +31,7 @@ class Objective(NamedTuple):
     looks_ahead: bool  # whether a window also holds the words after its position
     negative: int
     most_outputs: int  # of one position
+    hot_outputs: int  # so many rows, the first, see enough data to converge within a piece
     noise: Array  # the alias table; empty under hierarchical softmax
     tree: Array  # the Huffman tree's links; empty under negative sampling
     path_lengths: Array  # of each word, in that tree
@@ -39,6 +41,9 @@ class Objective(NamedTuple):
         hierarchical = model.loss == "hs"
         tree = huffman_tree(counts) if hierarchical else np.empty(0, np.uint32)
         lengths = code_lengths(tree) if hierarchical else np.empty(0)
+        hot_words = np.count_nonzero(
+            counts[:_HOT_NODES] >= max(_HOT_COUNT, _HOT_SHARE * counts.sum())
+        )
         return cls(
             cbow=model.architecture == "cbow",
             hierarchical=hierarchical,
@@ -47,12 +52,24 @@ class Objective(NamedTuple):
             looks_ahead=model.context == "both",
             negative=0 if hierarchical else model.negative,
             most_outputs=int(lengths.max()) if hierarchical else model.negative + 1,
+            hot_outputs=_HOT_NODES if hierarchical else int(hot_words),
             noise=np.empty(0, np.uint64)
             if hierarchical
             else alias_table(counts, model.ns_exponent),
             tree=tree,
             path_lengths=lengths.astype(np.uint8),
         )
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether it trains as `blocks` describes, and not a position at a time."""
+        return not (self.cbow or self.hierarchical)
+
+    def one_side(self) -> Array:
+        """Returns the expected number of context words on one side, by the line's words there."""
+        window = self.window
+        reaches = np.ones(window) if self.fixed_window else 1 - np.arange(window) / window
+        return np.append(0, np.cumsum(reaches)).astype(np.float32)
 
     def chance_loss(self, targets: Array) -> float:
         """Returns the mean loss of a pair when every score is zero: log 2 for each output row."""
@@ -71,28 +88,9 @@ class Examples(NamedTuple):
 
     @classmethod
     def room_for(cls, batch: Batch, objective: Objective) -> Examples:
-        size = int(np.diff(batch.line_starts[batch.piece_lines]).max(initial=0))
+        size = batch.longest_piece
         negatives = np.empty((size, objective.negative), np.uint32)
         return cls(np.empty(size, np.int64), np.empty(size, np.int64), negatives)
-
-
-class Outputs(NamedTuple):
-    """Position i's output rows and their signs are entries starts[i] to starts[i + 1].
-
-    A position with no neighbour has none.
-    """
-
-    starts: Array
-    rows: Array
-    signs: Array
-
-    @classmethod
-    def room_for(cls, examples: Examples, objective: Objective) -> Outputs:
-        size = len(examples.left)
-        room = size * objective.most_outputs + SLACK
-        return cls(
-            np.empty(size + 1, np.int64), np.zeros(room, np.uint32), np.zeros(room, np.float32)
-        )
 
 
 @inlined
@@ -143,30 +141,3 @@ def draw_examples(pieces: Batch, piece: int, objective: Objective, into: Example
             word = below(bits, len(noise))
             negatives[i, k] = word_or_alias(bits, word, noise[word])
     return tokens
-
-
-@compiled
-def list_outputs(tokens: Array, objective: Objective, examples: Examples, into: Outputs) -> None:
-    left, right, negatives = examples
-    starts, rows, signs = into
-    tree, one = objective.tree, np.uint64(1)
-    n = np.uint64(0)  # unsigned indexes need no check for Python's negative ones
-    for i in range(len(tokens)):
-        starts[i], target = n, np.uint32(tokens[i])
-        if right[i] - left[i] == 1:
-            continue
-        if objective.hierarchical:
-            node = np.uint64(len(tree) // 2) + target
-            for _ in range(objective.path_lengths[target]):  # a known count lets walks overlap
-                link = np.uint64(tree[node])
-                node = link >> one
-                rows[n], signs[n] = node, 1 - 2 * np.int32(link & one)
-                n += one
-            continue
-        rows[n], signs[n] = target, 1
-        n += one
-        for k in range(objective.negative):
-            word = negatives[np.uint64(i & ~SHARING_BITS), k]
-            rows[n], signs[n] = word, -1
-            n += np.uint64(word != target)  # a negative equal to the target is skipped
-    starts[len(tokens)] = n

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rayvec_workers.compiled import compiled, readonly
+from rayvec_workers.method.blocks import draw_ring, ring_size
 from rayvec_workers.method.examples import Objective, below, draw_one, word_or_alias
 from rayvec_workers.method.noise import chances_in
-from rayvec_workers.method.sampling import draws_every_word
+from rayvec_workers.method.sampling import draws_every_word, draws_per_token
 from rayvec_workers.records import (
     INPUT,
     OUTPUT,
@@ -54,10 +55,7 @@ class Loads:
         sums = np.zeros((lines * _LINE + (threads.count - 1) * private, 2), np.float32)
         self.sheet = Sheet(sums, np.zeros(lines, bool), private)
         self.sheet.is_used[: private // _LINE] = True
-        # The expected number of context words on one side, by the words that the line has there.
-        window = objective.window
-        reaches = np.ones(window) if objective.fixed_window else 1 - np.arange(window) / window
-        self.one_side = np.append(0, np.cumsum(reaches)).astype(np.float32)
+        self.one_side = objective.one_side()
 
     def warm_up(self) -> None:
         """Compiles what only long batches need, or loads it from the cache."""
@@ -85,12 +83,13 @@ class Loads:
 
     def takes_all_outputs(self, tokens: int) -> bool:
         """Whether a batch of so many tokens takes every output row, and draws no negatives."""
-        words, negative = len(self.objective.noise), self.objective.negative
+        words = len(self.objective.noise)
+        draws = tokens * draws_per_token(self.objective.negative, self.objective.cbow)
         # No chance need be looked at if even equal ones are too small.
         return (
             words > 0
-            and draws_every_word(tokens, negative, 1 / words)
-            and draws_every_word(tokens, negative, self._least_chance)
+            and draws_every_word(draws, 1 / words)
+            and draws_every_word(draws, self._least_chance)
         )
 
     @functools.cached_property
@@ -163,8 +162,7 @@ def _tally(
         lines = range(pieces.piece_lines[piece], pieces.piece_lines[piece + 1])
         origin, key = line_starts[lines.start], pieces.keys[piece]
         words = pieces.tokens[origin : line_starts[lines.stop]].copy()
-        scratch = np.zeros((3, len(words)), np.float32)
-        as_input, as_target, as_drawn = scratch[0], scratch[1], scratch[2]
+        as_input, as_target = np.zeros(len(words), np.float32), np.zeros(len(words), np.float32)
         rate = max(pieces.rates[piece], np.float32(1e-30))  # rows are read even at rate 0
         for line in lines:
             begin, end = line_starts[line] - origin, line_starts[line + 1] - origin
@@ -182,21 +180,36 @@ def _tally(
 
         if not (draws and negative):
             continue
-        for i in range(len(words)):
-            as_drawn[np.uint64(i & ~SHARING_BITS)] += as_target[i]
-        drawing = np.flatnonzero(as_drawn)
-        bits = np.empty(len(drawing) * negative, np.uint64)
-        words, loads = np.empty(len(bits), np.int32), np.empty(len(bits), np.float32)
-        for n in range(len(drawing)):
-            i = int(drawing[n])
-            for k in range(negative):
-                at = np.uint64(n * negative + k)
-                bits[at], loads[at] = draw_one(key, i * (negative + 1) + 1 + k), as_drawn[i]
-        for n in range(len(bits)):
-            word = below(bits[n], len(noise))
-            words[n] = word_or_alias(bits[n], word, noise[word])
-        _add(sheet, thread, OUTPUT, words, loads, 1.0)
+        if cbow:
+            _add_shared_negatives(sheet, thread, key, objective, as_target)
+        elif as_target.any():  # the blocks go round the ring at an even pace
+            ring = np.empty(ring_size(len(words), negative), np.int32)
+            draw_ring(key, noise, ring)
+            load = as_target.sum() * negative / len(ring)
+            _add(sheet, thread, OUTPUT, ring, np.ones(len(ring), np.float32), load)
     return total
+
+
+@compiled
+def _add_shared_negatives(
+    sheet: Sheet, thread: int, key: int, objective: Objective, as_target: Array
+) -> None:
+    """Gives each negative of a piece the loads of the targets that share it."""
+    noise, negative, as_drawn = objective.noise, objective.negative, np.zeros_like(as_target)
+    for i in range(len(as_target)):
+        as_drawn[np.uint64(i & ~SHARING_BITS)] += as_target[i]
+    drawing = np.flatnonzero(as_drawn)
+    bits = np.empty(len(drawing) * negative, np.uint64)
+    words, loads = np.empty(len(bits), np.int32), np.empty(len(bits), np.float32)
+    for n in range(len(drawing)):
+        i = int(drawing[n])
+        for k in range(negative):
+            at = np.uint64(n * negative + k)
+            bits[at], loads[at] = draw_one(key, i * (negative + 1) + 1 + k), as_drawn[i]
+    for n in range(len(bits)):
+        word = below(bits[n], len(noise))
+        words[n] = word_or_alias(bits[n], word, noise[word])
+    _add(sheet, thread, OUTPUT, words, loads, 1.0)
 
 
 @compiled

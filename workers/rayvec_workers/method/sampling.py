@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayvec_workers.records import SHARING_BITS, Array
+from rayvec_workers.records import RING_POSITIONS, SHARING_BITS, Array
 
 SURE_DRAWS = 3  # a word that is expected so often is missed one time in twenty
 
@@ -31,14 +31,14 @@ def noise_distribution(counts: Array, exponent: float) -> Array:
     return weights
 
 
-def draws_per_token(negative: int) -> float:
+def draws_per_token(negative: int, cbow: bool) -> float:
     """Returns the negatives drawn for a token: under `negative`, as positions share their draws."""
-    return negative / 2 ** SHARING_BITS.bit_count()
+    return negative / (2 ** SHARING_BITS.bit_count() if cbow else RING_POSITIONS)
 
 
-def draws_every_word(tokens: float, negative: int, least_chance: float) -> bool:
-    """Whether nearly every word will be a negative of one of so many tokens."""
-    return tokens * draws_per_token(negative) * least_chance >= SURE_DRAWS
+def draws_every_word(draws: float, least_chance: float) -> bool:
+    """Whether nearly every word will be among so many negatives."""
+    return draws * least_chance >= SURE_DRAWS
 
 
 def keep_probability(counts: Array, threshold: float, rule: str, total: int | None = None) -> Array:

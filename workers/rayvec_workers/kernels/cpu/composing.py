@@ -26,8 +26,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rayvec_workers.compiled import compiled, inlined, readonly
+from rayvec_workers.kernels.cpu.tables import TableMap, address, addresses, mapped
 from rayvec_workers.kernels.cpu.tiles import add_sums, copy_rows, prefetch_row, score, set_sums
-from rayvec_workers.kernels.cpu.train import TableMap, address, addresses, mapped
 from rayvec_workers.method.stiffness import DIRECTIONS, FEEDBACK, Stiffness
 from rayvec_workers.records import Array, Features, LocalTable, Touched
 from rayvec_workers.rows import aligned_rows

@@ -78,6 +78,10 @@ class Vector:
         mask = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
         return self._like(self.builder.shuffle_vector(self.value, self._operand(other), mask))
 
+    def repeated(self) -> Vector:
+        """Returns a vector of eight, which holds these four elements twice."""
+        return self.shuffle(self, [0, 1, 2, 3] * 2)
+
     def _bits(self) -> ir.Value:
         return self.builder.bitcast(self.value, ir.VectorType(I32, self.width))
 
@@ -92,6 +96,13 @@ class Vector:
         n = shifted._bits()
         scaled = self.builder.add(series._bits(), self.builder.shl(n, ir.Constant(n.type, 23)))
         return self._like(self.builder.bitcast(scaled, self.value.type))
+
+    def log1p(self) -> Vector:
+        """log(1 + x) to about 1e-5 of its value, for 0 ≤ x ≤ 1, by a fitted polynomial."""
+        series = self.times_plus(-0.023335604, 0.099863851)
+        for coefficient in (-0.20883141, 0.32475758, -0.49930251, 0.99999033):
+            series = series.times_plus(self, coefficient)
+        return series * self
 
     def frexp(self) -> tuple[Vector, Vector]:
         """(m, n) with x = m · 2^n and m in [1, 2), for positive x."""
@@ -202,9 +213,12 @@ class Code:
             b.branch(done)
         b.position_at_end(done)
 
+    def numbers(self, values: Sequence[float]) -> Vector:
+        return Vector(self, ir.Constant(ir.VectorType(F32, len(values)), list(map(float, values))))
+
     def ones_first(self, count: ir.Value) -> Vector:
         """A vector of eight: ones in the first `count`, then zeros."""
-        numbers = Vector(self, ir.Constant(ir.VectorType(F32, 8), [float(n) for n in range(8)]))
+        numbers = self.numbers(range(8))
         return (self.splat(self.builder.sitofp(count, F32), 8) - numbers).if_above(0.0, 1.0, 0.0)
 
     def sums(self, vectors: Sequence[Vector]) -> Vector:

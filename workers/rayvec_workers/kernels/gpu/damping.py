@@ -89,7 +89,7 @@ class Damping:
         ]
         for table in TABLES:
             stiffness = _stiffness(tables[1 - table], rows[1 - table].drawn)
-            load = rows[table].shares * (updates[table] * wave.top_rate * (wave.lanes - 1))
+            load = rows[table].shares * (updates[table] * wave.top_rate * (wave.in_flight - 1))
             x = _DAMPING_SLOPES[self.model.loss] * stiffness.clamp(min=_LEAST_STIFFNESS) * load
             margin = 1.0 if self.hierarchical else (x / _HOT).clamp(1, _MOST_MARGIN)
             factors, free, ids = self._factors[table], self._free[table], rows[table].ids

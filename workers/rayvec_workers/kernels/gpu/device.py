@@ -22,7 +22,7 @@ from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Model, Tally
 from rayvec_workers.rows import blocks
 
-_TOKENS_FOR_A_LANE = 1024  # the least of the corpus for each lane, so a small one gets few lanes
+_TOKENS_FOR_ONE_IN_FLIGHT = 1024  # of the corpus, so that a small one has few positions in flight
 _SHORTEST_SPAN = 16
 # Pairs of (waves trained so far, factor on a wave's length). Waves start short, as the damping is
 # set once a wave and rows change fastest at first. Later, longer waves need fewer launches.
@@ -33,19 +33,19 @@ _WORKING_BYTES, _BYTES_PER_WORD = 2**29, 100
 
 @dataclass(frozen=True)
 class Engine:
-    """A function that trains a wave, and the number of lanes and their span that suit it.
+    """A function that trains a wave, and the positions in flight that suit it.
 
     train(wave, objective, tables, factors) returns the summed loss and the number of pairs; the
-    factors damp each row's updates. Once it has run, most_lanes() says how many lanes the device
-    runs at once, if that is limited.
+    factors damp each row's updates. A wave has `span` times as many positions as are in flight.
+    Once it has run, most_in_flight() says how many the device holds at once, if that is limited.
     """
 
     train: Callable[
         [Wave, DeviceObjective, Sequence[DeviceTable], Sequence[Tensor]], tuple[Tensor, Tensor]
     ]
-    lanes: int
+    in_flight: int
     span: int
-    most_lanes: Callable[[], int] | None = None
+    most_in_flight: Callable[[], int] | None = None
     lengthens: bool = False  # whether waves grow as training goes on
 
 
@@ -103,7 +103,9 @@ class DeviceKernel:
         self.engine, self.device, self.model = engine, device, model
         self.objective = DeviceObjective.of(objective, device)
         self.damping = Damping(model, counts, self.objective)
-        self.in_flight = max(1, min(engine.lanes, int(counts.sum()) // _TOKENS_FOR_A_LANE))
+        self.in_flight = max(
+            1, min(engine.in_flight, int(counts.sum()) // _TOKENS_FOR_ONE_IN_FLIGHT)
+        )
         self.copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.stretch = -(-self.in_flight * engine.span // _TOKENS_OF_A_PIECE)
         self.trained = 0  # tokens
@@ -126,8 +128,8 @@ class DeviceKernel:
                 f"torch {torch.__version__} cannot run the kernels on {self.device}: "
                 f"{short_message(error)}. Upgrade torch, or pass --device cpu."
             ) from error
-        if self.engine.most_lanes:
-            self.in_flight = min(self.in_flight, self.engine.most_lanes())
+        if self.engine.most_in_flight:
+            self.in_flight = min(self.in_flight, self.engine.most_in_flight())
 
     @_memory_explained()
     def attach(self, tables: Sequence[LocalTable]) -> None:
@@ -167,8 +169,10 @@ class DeviceKernel:
     @_memory_explained()
     def train(self, batch: Batch) -> Tally:
         results = []
-        for pieces, lanes in self._waves(batch):
-            wave = Wave.of(batch, pieces, lanes, self.objective.host, self._upload)
+        for pieces, in_flight in self._waves(batch):
+            if np.diff((part := batch.part(pieces)).line_starts).max() < 2:
+                continue
+            wave = Wave.of(part, in_flight, self.objective, self._upload)
             factors = self.damping.factors(wave, self.tables)
             results.append(self.engine.train(wave, self.objective, self.tables, factors))
         if not results:
@@ -177,10 +181,10 @@ class DeviceKernel:
         loss, pairs = (
             sum(torch.stack(of_waves).tolist()) for of_waves in zip(*results, strict=True)
         )
-        return Tally(tokens=len(batch.tokens), pairs=pairs, loss=loss)
+        return Tally(tokens=len(batch.tokens), pairs=round(pairs), loss=loss)
 
     def _waves(self, batch: Batch) -> Iterator[tuple[slice, int]]:
-        """Waves of about equal size: their pieces, and their number of lanes."""
+        """Waves of about equal size: their pieces, and their positions in flight."""
         origins, usual = batch.line_starts[batch.piece_lines], self.in_flight * self.engine.span
         first = 0
         while left := int(origins[-1] - origins[first]):

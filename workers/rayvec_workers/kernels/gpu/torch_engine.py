@@ -1,4 +1,4 @@
-"""All four modes as batched tensor code. A step trains one position of every lane."""
+"""All four modes as batched tensor code. A step trains one position, or block, of every lane."""
 
 from __future__ import annotations
 
@@ -9,28 +9,22 @@ from torch import Tensor
 from torch.nn.functional import embedding, softplus
 
 from rayvec_workers.kernels.gpu.device import Engine
-from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
-from rayvec_workers.method.generator import GOLDEN, MIX_1, MIX_2
-from rayvec_workers.records import INPUT, OUTPUT, SHARING_BITS, STEP_INPUTS, UNDIVIDED_WORDS
-
-_LOW = 2**32 - 1
-
-
-def _shifted(x: Tensor, bits: int) -> Tensor:
-    """Returns a right shift of the unsigned number that an int64's bits spell."""
-    return (x >> bits) & (2 ** (64 - bits) - 1)
-
-
-def _draw(keys: Tensor, counters: Tensor) -> Tensor:
-    """`generator.draw` in int64, whose products wrap as uint64's do."""
-    x = (counters + 1) * (GOLDEN - 2**64) + keys
-    x = (x ^ _shifted(x, 30)) * (MIX_1 - 2**64)
-    x = (x ^ _shifted(x, 27)) * (MIX_2 - 2**64)
-    return x ^ _shifted(x, 31)
-
-
-def _below(bits: Tensor, bound: int) -> Tensor:
-    return _shifted(bits, 32) * bound >> 32
+from rayvec_workers.kernels.gpu.draws import below, draw, negatives
+from rayvec_workers.kernels.gpu.wave import (
+    BLOCK_INPUTS,
+    BLOCK_OUTPUTS,
+    DeviceObjective,
+    DeviceTable,
+    Wave,
+)
+from rayvec_workers.records import (
+    INPUT,
+    OUTPUT,
+    RING_POSITIONS,
+    SHARING_BITS,
+    STEP_INPUTS,
+    UNDIVIDED_WORDS,
+)
 
 
 def _outputs(
@@ -46,10 +40,7 @@ def _outputs(
         return torch.stack(nodes, 1), torch.stack(turns, 1).float()
     numbers = torch.arange(1, objective.host.negative + 1, device=targets.device)
     counters = (places & ~SHARING_BITS) * (objective.host.negative + 1)
-    bits = _draw(keys[:, None], counters[:, None] + numbers)
-    words = _below(bits, len(objective.noise))
-    entries = objective.noise[words]
-    words = torch.where((bits & _LOW) < _shifted(entries, 32), words, entries & _LOW)
+    words = negatives(keys[:, None], counters[:, None] + numbers, objective.noise)
     signs = torch.cat([torch.ones_like(words[:, :1]), -(words != targets[:, None]).long()], 1)
     return torch.cat([targets[:, None], words], 1), signs.float()
 
@@ -63,7 +54,7 @@ def _step(
 ) -> tuple[Tensor, Tensor]:
     host, (inputs, outputs) = objective.host, tables
     keys, counters = wave.keys[at], wave.places[at] * (host.negative + 1)
-    reach = host.window if host.fixed_window else 1 + _below(_draw(keys, counters), host.window)
+    reach = host.window if host.fixed_window else 1 + below(draw(keys, counters), host.window)
     left = torch.maximum(wave.begins[at], at - reach)
     right = torch.minimum(wave.ends[at], at + reach + 1) if host.looks_ahead else at + 1
     sizes = (right - left - 1)[:, None]
@@ -109,18 +100,62 @@ def _step(
     return loss, (sizes > 0).sum()
 
 
+def _block_steps(
+    wave: Wave,
+    starts: Tensor,
+    objective: DeviceObjective,
+    tables: Sequence[DeviceTable],
+    factors: Sequence[Tensor],
+) -> tuple[Tensor, Tensor]:
+    """Trains the blocks that start at these positions (see `method.blocks`)."""
+    assert wave.blocks is not None
+    host, (inputs, outputs), (ring, steps, back) = objective.host, tables, wave.blocks
+    numbers, last = torch.arange(BLOCK_OUTPUTS, device=starts.device), len(wave.tokens) - 1
+    places = starts[:, None] + numbers[:BLOCK_INPUTS]
+    at = places.clamp(max=last)[:, :, None]
+    input_ids = wave.tokens[at[:, :, 0]]
+    input_slots = inputs.slots[input_ids].long()
+    loss, pairs = wave.rates.new_zeros(()), wave.rates.new_zeros(())
+    for step in range(steps):
+        near = (starts[:, None] + (step - back + steps * numbers))[:, None, :]
+        distances = (near - at).abs()
+        weights = (host.window + 1 - distances) / host.window
+        weights = (weights > 0).float() if host.fixed_window else weights.clamp(min=0)
+        begins = wave.begins[at] if host.looks_ahead else at
+        weights *= (
+            (near >= begins) & (near < wave.ends[at]) & (near != at) & (places <= last)[:, :, None]
+        )
+        first = starts // RING_POSITIONS * host.negative + step * BLOCK_OUTPUTS
+        targets, drawn = (
+            wave.tokens[near[:, 0].clamp(0, last)],
+            ring[(first[:, None] + numbers) % len(ring)],
+        )
+        against = torch.bmm(weights, (targets[:, :, None] != drawn[:, None, :]).float())
+        pairs += weights.sum()
+        weights = torch.cat([weights, against * (-host.negative / BLOCK_OUTPUTS)], 2)
+        output_ids = torch.cat([targets, drawn], 1)
+        output_slots = outputs.slots[output_ids].long()
+        h, u = embedding(input_slots, inputs.rows), embedding(output_slots, outputs.rows)
+        x = weights.sign() * torch.bmm(h, u.transpose(1, 2))
+        g = wave.rates[at] * weights * torch.sigmoid(-x)
+        change = torch.bmm(g * factors[INPUT][input_ids][:, :, None], u)
+        inputs.rows.index_add_(0, input_slots.flatten(), change.flatten(0, 1))
+        change = torch.bmm((g * factors[OUTPUT][output_ids][:, None, :]).transpose(1, 2), h)
+        outputs.rows.index_add_(0, output_slots.flatten(), change.flatten(0, 1))
+        loss += (softplus(-x) * weights.abs()).sum()
+    return loss, pairs
+
+
 def train_wave(
     wave: Wave, objective: DeviceObjective, tables: Sequence[DeviceTable], factors: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    if wave.longest_line < 2:
-        return wave.rates.new_zeros(()), wave.tokens.new_zeros(())
     positions = torch.arange(len(wave.tokens), device=wave.tokens.device)
-    steps = [
-        _step(wave, positions[k :: wave.span], objective, tables, factors) for k in range(wave.span)
-    ]
+    step = _block_steps if wave.blocks else _step
+    firsts = range(0, wave.span, BLOCK_INPUTS if wave.blocks else 1)
+    steps = [step(wave, positions[k :: wave.span], objective, tables, factors) for k in firsts]
     losses, pairs = zip(*steps, strict=True)
     return torch.stack(losses).sum(), torch.stack(pairs).sum()
 
 
 # The same on every device, so that the CPU shows the quality that a GPU gets.
-TORCH = Engine(train_wave, lanes=8192, span=32)
+TORCH = Engine(train_wave, in_flight=8192, span=32)

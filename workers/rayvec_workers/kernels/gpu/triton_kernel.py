@@ -1,9 +1,7 @@
-"""All four modes as one fused Triton kernel. Each program is a lane, and a single warp.
+"""CBOW and hierarchical softmax as one fused Triton kernel. Each program is a lane, and one warp.
 
 For each position it draws the window and the outputs, takes their products, and adds the changes
-atomically. Rows are read afresh each time, past the L1 cache, which does not see other programs'
-atomics: so a row is stale by one position of each lane and no more, which is what the damping
-allows for.
+atomically.
 
 Registers decide how many programs a GPU holds. So rows are taken COLUMNS at a time, and any number
 of dimensions needs the same registers.
@@ -14,6 +12,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from rayvec_workers.kernels.gpu.triton_rows import add_to_rows, logistic, read_rows, row_starts
 from rayvec_workers.method import generator
 from rayvec_workers.records import SHARING_BITS, STEP_INPUTS, UNDIVIDED_WORDS
 
@@ -82,37 +81,6 @@ def _window(
 
 
 @triton.jit
-def _starts(
-    rows: tl.tensor, slots: tl.tensor, ids: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Pointers to some rows. Offsets have 64 bits."""
-    return rows + tl.load(slots + ids, real, 0).to(tl.int64) * WIDTH
-
-
-@triton.jit
-def _read(starts: tl.tensor, real: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    mask = real[:, None] & (columns < WIDTH)[None, :]
-    return tl.load(starts[:, None] + columns[None, :], mask, 0.0, cache_modifier=".cg")
-
-
-@triton.jit
-def _add(
-    starts: tl.tensor, real: tl.tensor, columns: tl.tensor, change: tl.tensor, WIDTH: tl.constexpr
-) -> None:
-    mask = real[:, None] & (columns < WIDTH)[None, :]
-    tl.atomic_add(starts[:, None] + columns[None, :], change, mask, sem="relaxed")
-
-
-@triton.jit
-def _logistic(scores: tl.tensor, signs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the summed loss, and the steepest way down for each score."""
-    x = scores * signs
-    e = tl.exp(-tl.abs(x))
-    losses = tl.where(signs != 0, tl.maximum(-x, 0.0) + tl.log(1 + e), 0.0)
-    return tl.sum(losses), signs * tl.where(x > 0, e, 1.0) / (1 + e)
-
-
-@triton.jit
 def _skipgram_step(
     inputs: tl.tensor,
     real: tl.tensor,
@@ -127,15 +95,15 @@ def _skipgram_step(
     used, scores = signs != 0, tl.zeros((INPUTS, signs.shape[0]), tl.float32)
     for column in range(0, WIDTH, COLUMNS):
         columns = column + tl.arange(0, COLUMNS)
-        h, u = _read(inputs, real, columns, WIDTH), _read(outputs, used, columns, WIDTH)
+        h, u = read_rows(inputs, real, columns, WIDTH), read_rows(outputs, used, columns, WIDTH)
         scores = tl.dot(h, tl.trans(u), scores)
-    loss, g = _logistic(scores, tl.where(real[:, None], signs[None, :], 0.0))
+    loss, g = logistic(scores, tl.where(real[:, None], signs[None, :], 0.0))
     for_inputs, for_outputs = g * input_rates[:, None], tl.trans(g * output_rates[None, :])
     for column in range(0, WIDTH, COLUMNS):
         columns = column + tl.arange(0, COLUMNS)
-        h, u = _read(inputs, real, columns, WIDTH), _read(outputs, used, columns, WIDTH)
-        _add(inputs, real, columns, tl.dot(for_inputs, u), WIDTH)
-        _add(outputs, used, columns, tl.dot(for_outputs, h), WIDTH)
+        h, u = read_rows(inputs, real, columns, WIDTH), read_rows(outputs, used, columns, WIDTH)
+        add_to_rows(inputs, real, columns, tl.dot(for_inputs, u), WIDTH)
+        add_to_rows(outputs, used, columns, tl.dot(for_outputs, h), WIDTH)
     return loss
 
 
@@ -153,7 +121,7 @@ def _window_mean(
     sums = tl.zeros((MEAN_INPUTS, columns.shape[0]), tl.float32)
     for first in range(left, stop, MEAN_INPUTS):
         near, real = _window(tokens, at, first, stop, MEAN_INPUTS)
-        sums += _read(_starts(rows, slots, near, real, WIDTH), real, columns, WIDTH)
+        sums += read_rows(row_starts(rows, slots, near, real, WIDTH), real, columns, WIDTH)
     return tl.sum(sums, 0) / (stop - left).to(tl.float32)
 
 
@@ -178,18 +146,18 @@ def _cbow_step(
     for column in range(0, WIDTH, COLUMNS):
         columns = column + tl.arange(0, COLUMNS)
         h = _window_mean(tokens, at, left, stop, rows, slots, columns, WIDTH)
-        scores += tl.sum(_read(outputs, used, columns, WIDTH) * h[None, :], 1)
-    loss, g = _logistic(scores, signs)
+        scores += tl.sum(read_rows(outputs, used, columns, WIDTH) * h[None, :], 1)
+    loss, g = logistic(scores, signs)
     rate *= tl.minimum(1.0, UNDIVIDED / (stop - left).to(tl.float32))
     for column in range(0, WIDTH, COLUMNS):
         columns = column + tl.arange(0, COLUMNS)
         h = _window_mean(tokens, at, left, stop, rows, slots, columns, WIDTH)
-        change = rate * tl.sum(_read(outputs, used, columns, WIDTH) * g[:, None], 0)
-        _add(outputs, used, columns, (g * output_rates)[:, None] * h[None, :], WIDTH)
+        change = rate * tl.sum(read_rows(outputs, used, columns, WIDTH) * g[:, None], 0)
+        add_to_rows(outputs, used, columns, (g * output_rates)[:, None] * h[None, :], WIDTH)
         for first in range(left, stop, MEAN_INPUTS):
             near, real = _window(tokens, at, first, stop, MEAN_INPUTS)
             changes = tl.load(factors + near, real, 0.0)[:, None] * change[None, :]
-            _add(_starts(rows, slots, near, real, WIDTH), real, columns, changes, WIDTH)
+            add_to_rows(row_starts(rows, slots, near, real, WIDTH), real, columns, changes, WIDTH)
     return loss
 
 
@@ -245,7 +213,7 @@ def wave_kernel(
                     ids, signs = _negatives(
                         noise_or_tree, words, target, key, place, numbers, NEGATIVE
                     )
-                outputs = _starts(output_rows, output_slots, ids, signs != 0, WIDTH)
+                outputs = row_starts(output_rows, output_slots, ids, signs != 0, WIDTH)
                 output_rates = rate * tl.load(output_factors + ids, signs != 0, 0.0)
                 if CBOW:
                     loss += _cbow_step(
@@ -254,7 +222,7 @@ def wave_kernel(
                     )  # fmt: skip
                 else:
                     near, real = _window(tokens, at, first, stop, INPUTS)
-                    inputs = _starts(input_rows, input_slots, near, real, WIDTH)
+                    inputs = row_starts(input_rows, input_slots, near, real, WIDTH)
                     input_rates = rate * tl.load(input_factors + near, real, 0.0)
                     loss += _skipgram_step(
                         inputs, real, input_rates, outputs, signs, output_rates, WIDTH, COLUMNS
@@ -262,4 +230,4 @@ def wave_kernel(
                 tl.debug_barrier()  # the next step reads rows that other threads have just changed
                 step += 1
     tl.store(losses + lane, loss)
-    tl.store(pairs + lane, count.to(tl.int64))
+    tl.store(pairs + lane, count.to(tl.float32))

@@ -1,20 +1,30 @@
 """A wave: some consecutive pieces on the device, which many lanes train at once.
 
-Lane k takes positions k · span to (k + 1) · span, one after another. So the positions in flight at
-any moment lie a span apart, and they all read the tables before any of them writes.
+Lane k takes positions k · span to (k + 1) · span, one position or one block after another. So those
+in flight at any moment lie a span apart, and they all read the tables before any of them writes.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayvec_workers.kernels.gpu.draws import negatives
+from rayvec_workers.method.blocks import MOST_STEP_WEIGHT
 from rayvec_workers.method.examples import Objective
-from rayvec_workers.records import Array, Batch
+from rayvec_workers.records import RING_POSITIONS, Array, Batch
+from rayvec_workers.rows import running_total
+
+# A block's step has 16 inputs against 32 places of targets and 32 negatives. That fills the tensor
+# cores' tiles of 16 by 16.
+BLOCK_INPUTS, BLOCK_OUTPUTS = 16, 32
+_MOST_NEGATIVE_WEIGHT = 1.25
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,42 @@ class DeviceTable:
     slots: Tensor
 
 
+class Blocks(NamedTuple):
+    """How a wave's blocks find their outputs. Each step takes every `steps`-th target."""
+
+    ring: Tensor  # the rings of all its pieces, one after another
+    steps: int
+    back: int  # how far before a block its first target may lie
+
+    @classmethod
+    def of(
+        cls,
+        batch: Batch,
+        keys: Tensor,
+        objective: DeviceObjective,
+        upload: Callable[[Array], Tensor],
+    ) -> Blocks:
+        host, lengths = objective.host, np.diff(batch.line_starts)
+        has_pairs = np.diff(running_total(lengths > 1)[batch.piece_lines]) > 0
+        sizes = np.diff(batch.line_starts[batch.piece_lines])
+        firsts = running_total(has_pairs * -(-sizes * host.negative // RING_POSITIONS))
+        numbers, starts = torch.arange(int(firsts[-1]), device=keys.device), upload(firsts)
+        piece = torch.searchsorted(starts, numbers, right=True) - 1
+        ring = negatives(keys[piece], numbers - starts[piece], objective.noise)
+
+        others, one_side = int(lengths.max()) - 1, host.one_side()
+        ahead = min(others, host.window)
+        sides = (others // 2, others - others // 2) if host.looks_ahead else (others,)
+        heaviest = float(sum(one_side[min(side, host.window)] for side in sides))
+        back = ahead * host.looks_ahead
+        steps = max(
+            heaviest / MOST_STEP_WEIGHT,
+            heaviest * host.negative / (BLOCK_OUTPUTS * _MOST_NEGATIVE_WEIGHT),
+            (back + BLOCK_INPUTS + ahead) / BLOCK_OUTPUTS,
+        )
+        return cls(ring, math.ceil(steps - 1e-4), back)
+
+
 @dataclass(frozen=True)
 class Wave:
     """Each tensor has an entry for each position."""
@@ -47,34 +93,39 @@ class Wave:
     places: Tensor  # within its piece, which gives its counters
     keys: Tensor
     rates: Tensor
+    blocks: Blocks | None  # if it trains in blocks
     lanes: int
     span: int
     longest_line: int
     mean_window: float  # the expected number of context words of a position
     top_rate: float
 
+    @property
+    def in_flight(self) -> int:
+        """The positions that read the tables at once."""
+        return min(len(self.tokens), self.lanes * (BLOCK_INPUTS if self.blocks else 1))
+
     @classmethod
     def of(
         cls,
         batch: Batch,
-        pieces: slice,
-        lanes: int,
-        objective: Objective,
+        in_flight: int,
+        objective: DeviceObjective,
         upload: Callable[[Array], Tensor],
     ) -> Wave:
-        starts = batch.line_starts[
-            batch.piece_lines[pieces.start] : batch.piece_lines[pieces.stop] + 1
-        ]
-        origins = batch.line_starts[batch.piece_lines[pieces.start : pieces.stop + 1]] - starts[0]
-        tokens = upload(batch.tokens[starts[0] : starts[-1]]).long()
-        line_starts, piece_starts = upload(starts - starts[0]), upload(origins)
-        keys, rates = upload(batch.keys[pieces].view(np.int64)), upload(batch.rates[pieces])
+        """Takes pieces of which at least one has a pair, with about so many positions in flight."""
+        host, starts = objective.host, batch.line_starts
+        tokens = upload(batch.tokens).long()
+        line_starts, piece_starts = upload(starts), upload(starts[batch.piece_lines])
+        keys, rates = upload(batch.keys.view(np.int64)), upload(batch.rates)
         positions = torch.arange(len(tokens), device=tokens.device)
         line = torch.searchsorted(line_starts, positions, right=True) - 1
         piece = torch.searchsorted(piece_starts, positions, right=True) - 1
-        lines, span = np.bincount(np.diff(starts)), -(-len(tokens) // lanes)  # by their length
+        block = BLOCK_INPUTS if host.in_blocks else 1
+        span = block * math.ceil(len(tokens) / (block * math.ceil(in_flight / block)))
+        lines = np.bincount(np.diff(starts))  # by their length
         lengths = np.arange(len(lines))
-        usual = objective.window if objective.fixed_window else (objective.window + 1) / 2
+        usual = host.window if host.fixed_window else (host.window + 1) / 2
         reach = np.minimum(usual, np.maximum(0, lengths - 1))
         pairs = float((lines * reach * (2 * lengths - reach - 1)).sum())
         return cls(
@@ -84,9 +135,10 @@ class Wave:
             places=positions - piece_starts[piece],
             keys=keys[piece],
             rates=rates[piece],
+            blocks=Blocks.of(batch, keys, objective, upload) if host.in_blocks else None,
             lanes=-(-len(tokens) // span),
             span=span,
             longest_line=len(lines) - 1,
-            mean_window=pairs / len(tokens) / (1 if objective.looks_ahead else 2),
-            top_rate=float(batch.rates[pieces].max()),
+            mean_window=pairs / len(tokens) / (1 if host.looks_ahead else 2),
+            top_rate=float(batch.rates.max()),
         )

@@ -1,4 +1,4 @@
-"""Node vectors from edges: their quality, their speed beside PecanPy, and walks on large graphs.
+"""Node vectors from edges: their quality against time, beside pycleora and PecanPy, and large graphs.
 
 PecanPy needs an older NumPy than rayvec does. Install it apart, and name its command in --pecanpy.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import gzip
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,14 @@ from common import RAYVEC, arguments, flags, fresh, measure, run_parts, show, si
 # PecanPy's defaults, and those of gensim that it leaves.
 MATCHED = {"edges": True, "walks": 10, "walk_length": 80, "dim": 128, "window": 10, "epochs": 1}
 MATCHED_TRAINING = {"sample": 1e-3, "lr": 0.025, "ns_exponent": 0.75, "threads": 2}
+
+_PROPAGATE = """
+import sys, pycleora, pyarrow as pa, pyarrow.parquet as pq
+graph = pycleora.SparseMatrix.from_iterator(map(str.strip, open(sys.argv[1])), "complex::reflexive::a")
+rows = pycleora.embed(graph, 128, int(sys.argv[3]))
+vectors = pa.FixedSizeListArray.from_arrays(rows.ravel(), 128)
+pq.write_table(pa.table({"token": graph.entity_ids, "vector": vectors}), sys.argv[2])
+"""
 
 
 def f1_scores(model: Path, given: argparse.Namespace) -> dict[str, float]:
@@ -62,6 +71,19 @@ def config(given: argparse.Namespace) -> None:
         show(seed=seed, seconds=measured.seconds, **f1_scores(run, given))
 
 
+def curve(given: argparse.Namespace) -> None:
+    """Score against the whole command's time. Fewer walks get a higher rate."""
+    edges, theirs, run = blogcatalog(given), given.work / "cleora.parquet", given.work / "curve"
+    for iterations in sized((4, 10, 40), (4,)):
+        seconds = measure([sys.executable, "-c", _PROPAGATE, edges, theirs, iterations]).seconds
+        show(tool="pycleora", iterations=iterations, seconds=seconds, **f1_scores(theirs, given))
+    train(edges, run, config="graph", walks=1, epochs=1)  # compiles
+    for walks, epochs in sized(((10, 1), (20, 1), (10, 4), (40, 1), (80, 1)), ((10, 1),)):
+        options = {"walks": walks, "epochs": epochs, "lr": 0.5 / (walks * epochs)}
+        seconds = train(edges, run, config="graph", **options)[0].seconds
+        show(tool="rayvec", **options, seconds=seconds, **f1_scores(run, given))
+
+
 def peer(given: argparse.Namespace) -> None:
     edges, theirs, run = blogcatalog(given), given.work / "pecanpy.txt", given.work / "matched"
     train(edges, run, edges=True, walks=1, epochs=1, dim=128)  # compiles
@@ -98,4 +120,4 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", nargs="+", type=int, default=sized([0, 1, 2], [0]))
     parser.add_argument("--edges", type=int, default=sized(50_000_000, 10_000))
     parser.add_argument("--edges-per-node", type=int, default=50)
-    run_parts(parser, config, peer, large)
+    run_parts(parser, config, curve, peer, large)

@@ -14,7 +14,6 @@ from rayvec.cluster.needs import model_of
 from rayvec.options.sections import ModelOptions
 from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels.choosing import make_kernel
-from rayvec_workers.kernels.cpu.blocks import MOST_NEGATIVE_WEIGHT
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.method.generator import draw
 from rayvec_workers.method.packing import Coding, pack_changes
@@ -122,24 +121,27 @@ def block_steps(case, on_device):
             draws = ceil(sum(map(len, lines)) * k / 8) * any(line[1:] for line in lines)
             ring += [negative_of(case.objective, case.keys[piece], n) for n in range(draws)]
         totals = [sum(weights.values()) - 1e-9 for *_, weights in text]
-        for start in range(0, len(text) if ring else 0, size):
-            block = text[start : start + size]
+        inputs = [at for at in range(len(text)) if on_device or text[at][2]]
+        for n in range(0, len(inputs) if ring else 0, size):
+            start, block = inputs[n], [text[at] for at in inputs[n : n + size]]
             if on_device:
                 ahead = max(max(weights, default=0) - at for at, (*_, weights) in enumerate(text))
                 first, heaviest = start - ahead * (model.context == "both"), max(totals)
                 steps = ceil(
-                    max(heaviest / 8, heaviest * k / 40, (start + 16 + ahead - first) / 32)
+                    max(heaviest / 6, heaviest * k / 40, (start + 16 + ahead - first) / 32)
                 )
                 count = 32
             else:
-                first, heaviest = min([start, *block[0][2]]), max(totals[start : start + size])
-                steps = ceil(heaviest / 8)
-                count = max(k, ceil(k * heaviest / max(1, steps) / MOST_NEGATIVE_WEIGHT))
+                first, heaviest = (
+                    min(min(it[2]) for it in block),
+                    max(totals[at] for at in inputs[n : n + size]),
+                )
+                steps = ceil(heaviest / 6)
+                count = ceil(k * np.clip(heaviest / steps / 1.25, 1, 2.6) - 1e-9)
+            at = start * k // 8 if on_device else n * len(ring) // len(inputs)
             found = [[] for _ in range(steps)]
             for step, (piece, word, weights) in itertools.product(range(steps), block):
-                drawn = [
-                    ring[(start * k // 8 + step * count + n) % len(ring)] for n in range(count)
-                ]
+                drawn = [ring[(at + step * count + it) % len(ring)] for it in range(count)]
                 targets = Counter()
                 for place, weight in weights.items():
                     targets[text[place][1]] += weight * ((place - first) % steps == step)
@@ -263,6 +265,7 @@ def awkward_cases(architecture, loss, length=12):
         "badly wrong pairs": case(dim=16, scale=4.0),
         "positions that share negatives": case(dim=3, lengths=(1, 69, 3)),
         "earlier words only": case(dim=6, context="before", words=300),
+        "one-token lines among others": case(dim=2, window=2, lengths=(2, *[1] * 30, 3, 1, 2)),
         "one-token lines": case(dim=4, lengths=(1, 1, 1)),
     }
 

@@ -38,7 +38,7 @@ SLOW = [
     "features --parts attributes subwords trainers --architectures cbow",
     "gpu --device cpu --backends torch stale --modes cbow-ns",
     "gpu_host --parts lone",
-    "graphs --parts large",
+    "graphs --parts curve large",
     "odd_inputs",
     "outages --words 0",
     "overheads --parts scaling",

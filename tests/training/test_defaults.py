@@ -71,7 +71,7 @@ def test_plan_follows_the_data_as_train_does(tmp_path, capsys):
 @pytest.mark.parametrize(("ring", "options"), [(0, {}), (400, {}), (0, {"walks": 40})])
 def test_a_directed_graph_from_users_to_items_gives_their_groups(ring, options):
     """Also beside a ring of other nodes, whose walks never end."""
-    edges = user_item_edges(600, 200, 10) + [(f"r{n}", f"r{(n + 1) % ring}") for n in range(ring)]
+    edges = user_item_edges(600, 200, 14) + [(f"r{n}", f"r{(n + 1) % ring}") for n in range(ring)]
     vectors = rayvec.train(edges, config="graph", directed=True, **options, **HERE)
     for kind in "ui":
         nodes = [node for node in vectors.tokens if node[0] == kind]
@@ -100,7 +100,7 @@ def shuffled(lines):
 
 @pytest.mark.parametrize("mode", [{}, {"architecture": "skipgram"}, {"loss": "hs"}])
 def test_nothing_depends_on_the_order_of_a_basket(mode, tmp_path):
-    lines, later, options = baskets(3000, 0), baskets(1500, 1), {"epochs": 8, **mode, **HERE}
+    lines, later, options = baskets(6000, 0), baskets(4000, 1), {"epochs": 8, **mode, **HERE}
     listed = rayvec.train(lines, tmp_path / "a", config="sessions", window="all", **options)
     mixed = rayvec.train(shuffled(lines), tmp_path / "b", config="baskets", **options)
     assert bytes_of(tmp_path / "a") == bytes_of(tmp_path / "b")
@@ -135,3 +135,16 @@ def test_a_model_of_another_architecture_can_be_refreshed_as_baskets(tmp_path):
     rayvec.train(baskets(300, 0), tmp_path / "a", **options)
     new = rayvec.train(baskets(300, 1), init_from=tmp_path / "a", window="all", **options)
     assert {"architecture": "skipgram", "context": "both"}.items() <= new.report["settings"].items()
+
+
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [(4, {}), (4, {"context": "before"}), (10, {"window": 16, "fixed_window": True})],
+)
+def test_the_default_rate_suits_a_handful_of_words_with_many_negatives(words, options):
+    rng = np.random.default_rng(0)
+    lines = (
+        2 * rng.integers(words // 2, size=(2000, 40)) + rng.integers(2, size=(2000, 1))
+    ).tolist()
+    vectors = rayvec.train(lines, negative=20, sample=0, epochs=3, **options, **HERE)
+    assert all(vectors.most_similar(word, topn=1)[0][0] % 2 == word % 2 for word in range(words))

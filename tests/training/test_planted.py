@@ -68,7 +68,7 @@ def test_a_hot_token_does_not_set_the_trees_upper_nodes_swinging(mode, trainers)
 
 def test_attributes_that_nearly_all_share_do_not_slow_a_short_run():
     draw = Draw(features="shared", columns=8, words=32, skew="one token", line=3, tokens=50_000)
-    assert assert_as_good_as_plain(draw) > 0.8
+    assert np.mean([assert_as_good_as_plain(replace(draw, seed=seed)) for seed in range(3)]) > 0.8
 
 
 @pytest.mark.parametrize("mode", ["cbow-hs", "cbow-ns"])

@@ -62,7 +62,7 @@ def test_every_mode_learns(architecture, loss, trainers, backend, corpus_file, t
 def test_the_merge_passes_a_quality_test_that_the_plain_mean_fails(
     architecture, loss, tmp_path, monkeypatch
 ):
-    lines = topic_lines(8000, words=100)  # rare words, of which a mean keeps a sixteenth
+    lines = topic_lines(7000, words=100)  # rare words, of which a mean keeps a sixteenth
     options = {"architecture": architecture, "loss": loss, "trainers": 16}
     merged = purity(train_inline(lines, tmp_path / "merged", **options))
     monkeypatch.setattr(

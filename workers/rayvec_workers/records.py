@@ -32,8 +32,11 @@ UNDIVIDED_WORDS = 16
 # shared between adjacent positions, they cost four analogy points.
 SHARING_BITS = 0b110000
 
-# In skip-gram, a piece draws K negatives for so many positions.
+# In skip-gram with negative sampling, a piece draws K negatives for so many positions.
 RING_POSITIONS = 8
+# It trains so many inputs at a step on the CPU (see `method.blocks`). So that none overshoots, a
+# block takes several steps if an input's targets weigh more than this.
+CPU_BLOCK, MOST_STEP_WEIGHT = 4, 6
 
 
 class Bits(NamedTuple):

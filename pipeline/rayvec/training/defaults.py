@@ -14,7 +14,7 @@ from rayvec.cluster.needs import model_of
 from rayvec.options.sections import Config, ModelOptions
 from rayvec.store.prepared import Corpus, read_vocabulary
 from rayvec_workers.method.sampling import keep_probability, noise_distribution
-from rayvec_workers.records import STEP_INPUTS, Array
+from rayvec_workers.records import CPU_BLOCK, MOST_STEP_WEIGHT, STEP_INPUTS, Array
 
 _SPARED = 2.6  # subsampling keeps every token of a word that is up to so many times the threshold
 _MOST_GAIN = 0.6  # of one step on a row that the step names many times; at about 1.5 it diverges
@@ -66,18 +66,25 @@ def _sample(counts: Array, model: ModelOptions) -> float:
 
 
 def _rate(counts: Array, model: ModelOptions) -> float:
-    """Returns the mode's usual rate, unless one token would fill most of a step of skip-gram, as
-    its inputs and as its negatives. Each of those pairs adds its change before any sees
-    another's."""
+    """Returns the mode's usual rate, unless one token or a few would fill most of a step of
+    skip-gram, as its inputs and as its negatives. Each of those pairs adds its change before any
+    sees another's."""
     first, last = model.rates
     if model.architecture == "cbow":
         return first
     frequent, total = counts[: 2**16], int(counts.sum())
     kept = frequent * keep_probability(frequent, model.sample, model.sample_rule, total)
-    top_share = kept[0] / (kept.sum() + total - frequent.sum())
-    inputs = top_share * min(STEP_INPUTS, _mean_window(model, len(counts)))
-    negatives = model.negative * noise_distribution(frequent, model.ns_exponent)[0]
-    gain = inputs * max(1.0, negatives * (model.loss == "ns"))
+    shares = kept / (kept.sum() + total - frequent.sum())
+    window, noise = (
+        _mean_window(model, len(counts)),
+        noise_distribution(frequent, model.ns_exponent),
+    )
+    gain = shares[0] * min(STEP_INPUTS, window)
+    if model.loss == "ns":
+        # The norm of a block's matrix of weights, by input and negative, counts half as much.
+        negatives = model.negative * np.linalg.norm(noise * (1 - shares))
+        of_block = CPU_BLOCK * min(MOST_STEP_WEIGHT, window) * np.linalg.norm(shares) * negatives
+        gain = max(gain * max(1.0, model.negative * noise[0]), of_block / 2)
     return max(last, min(first, float(f"{_MOST_GAIN / gain:.2g}")))
 
 

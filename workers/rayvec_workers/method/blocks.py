@@ -5,8 +5,8 @@ negatives. No window is drawn. A target weighs the chance that a drawn window wo
 input's N negatives each weigh K / N times the sum of its targets' weights. So the expected gradient
 is that of K negatives for each pair. A negative does not count against a target that it equals.
 
-A piece draws its negatives as one ring, K for every eight positions. A block takes them from its
-own place in the ring on, so the next block finds most of its negatives in the cache.
+A piece draws its negatives as one ring, K for every eight positions. The blocks go round it at
+an even pace, so each finds most of its negatives in the cache.
 """
 
 from __future__ import annotations
@@ -15,9 +15,8 @@ from rayvec_workers.compiled import compiled, inlined
 from rayvec_workers.method.examples import below, draw_one, word_or_alias
 from rayvec_workers.records import RING_POSITIONS, Array
 
-# All of a step's gradients are taken before any is applied. So that an input does not overshoot,
-# a block whose targets weigh more than this takes them in several steps.
-MOST_STEP_WEIGHT = 8
+# What a negative should weigh at most. Heavier ones save time, but add noise to the gradient.
+NEGATIVE_WEIGHT = 1.25
 
 
 @inlined

@@ -1,8 +1,8 @@
 """Which rows a batch will touch, and how hard: known before training, from the batch alone.
 
 The loads are expected values: drawing each window and walking each path would cost an eighth of the
-training itself. The rows are exact, as the negatives are drawn, unless the batch is so long that
-nearly every word will be a negative. Then it takes all the output rows, and draws nothing.
+training itself. No row is missed, as the negatives are drawn. If the batch is so long that nearly
+every word will be a negative, it takes all the output rows, and draws nothing.
 """
 
 from __future__ import annotations

@@ -18,45 +18,45 @@ from rayvec_workers.kernels.cpu.simd import (
     Variable,
     generated,
 )
+from rayvec_workers.records import CPU_BLOCK
 from rayvec_workers.rows import CACHE_LINE
 
-INPUTS, TILE = 4, 3
+INPUTS, TILE = CPU_BLOCK, 3
 LOSS_SUMS = 16  # scores that become g at once. Fewer would wait on each other's long chains.
 SPARE_LINES = LOSS_SUMS // INPUTS  # that a matrix needs after its last
 _LINE = 4 * INPUTS  # the bytes of a matrix's line
 _INT, _FLOAT = types.int64, types.float32
 
 
-@generated(Address, _INT, _FLOAT, _FLOAT, Address, Address, _FLOAT, _FLOAT)
+@generated(Address, _INT, _FLOAT, _FLOAT, Address, Address, Address, _FLOAT, _FLOAT)
 def weigh(
     code: Code,
     weights: Address,
     targets: ir.Value,
     first: ir.Value,
     gap: ir.Value,
+    places: Address,
     lows: Address,
     highs: Address,
     top: ir.Value,
     slope: ir.Value,
 ) -> None:
-    """Fills in the weights of so many targets, which are `gap` positions apart.
+    """Fills in the weights of so many targets, which stand at positions first, first + gap, ...
 
-    The first target is `first` positions after the first input. An input reaches the targets at
-    distances above its low and below its high, and each weighs top − slope · |distance|.
-    The next line after the targets gets each input's total.
+    An input at a place reaches the other positions strictly between its low and its high, and each
+    weighs top − slope · distance. The line after the targets' gets each input's total.
     """
-    low, high = lows.load(4).repeated(), highs.load(4).repeated()
-    top, slope, gap = (code.splat(value, 8) for value in (top, slope, gap))
-    start = code.splat(first, 8) - code.numbers([0, 1, 2, 3] * 2)
-    distance = Variable(gap.times_plus(code.numbers([0] * 4 + [1] * 4), start))
+    place, low, high = (values.load(INPUTS).repeated() for values in (places, lows, highs))
+    top, slope, gap, first = (code.splat(value, 8) for value in (top, slope, gap, first))
+    positions = Variable(gap.times_plus(code.numbers([0] * INPUTS + [1] * INPUTS), first))
     totals = Variable(code.constant(0.0, 8))
     with code.loop(targets, 2) as target:
-        d = distance.get()
-        weight = abs(d).if_above(0.0, top - slope * abs(d), 0.0)
-        weight = (high - d).if_above(0.0, (d - low).if_above(0.0, weight, 0.0), 0.0)
+        at = positions.get()
+        weight = abs(at - place).if_above(0.0, top - slope * abs(at - place), 0.0)
+        weight = (high - at).if_above(0.0, (at - low).if_above(0.0, weight, 0.0), 0.0)
         weights.at(target, _LINE).store(weight)
         totals.set(totals.get() + weight)
-        distance.set(gap.times_plus(2.0, d))
+        positions.set(gap.times_plus(2.0, at))
     total = totals.get()
     weights.at(targets, _LINE).store(total + total.shuffle(total, [4, 5, 6, 7, 0, 1, 2, 3]))
 

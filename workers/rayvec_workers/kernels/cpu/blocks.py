@@ -22,37 +22,45 @@ from rayvec_workers.kernels.cpu.block_tiles import (
 )
 from rayvec_workers.kernels.cpu.simd import take_ticket
 from rayvec_workers.kernels.cpu.tables import (
-    Rows,
-    Tables,
+    RowList,
+    ThreadTables,
     address,
     copy_hot_rows,
     hand_back_hot_rows,
     locate,
 )
-from rayvec_workers.method.blocks import MOST_STEP_WEIGHT, draw_ring, ring_size
+from rayvec_workers.method.blocks import NEGATIVE_WEIGHT, draw_ring, ring_size
 from rayvec_workers.method.examples import Objective
-from rayvec_workers.records import INPUT, OUTPUT, RING_POSITIONS, Array, Batch
+from rayvec_workers.records import INPUT, MOST_STEP_WEIGHT, OUTPUT, Array, Batch
 from rayvec_workers.rows import aligned_rows
 
-# A step takes enough negatives that none weighs more than this. Heavier ones cost quality.
-MOST_NEGATIVE_WEIGHT = 1.9
+# A step takes no more than this times K negatives. That is 13 by default, which with the 14 targets
+# fills nine tiles. With 10, wiki17m loses two analogy points.
+_MOST_SETS = 2.6
 _PADDING = 3 * INPUTS  # positions after a piece, for its last block and the prefetches
 _STAMPS = 4096
 unsigned = np.uint64  # such an index needs no check for Python's negative ones
 
 
-class Scratch(NamedTuple):
-    """One thread's working memory."""
+class Reaches(NamedTuple):
+    """For each input of a piece, in float32. A position with no target is no input."""
 
-    inputs: Rows  # of each position of the piece
-    targets: Rows
-    ring: Rows  # and after its end, its start again
-    lows: Array  # a position's targets lie at distances strictly between these two
+    places: Array  # its position
+    lows: Array  # its targets stand strictly between these two
     highs: Array
     totals: Array  # the sum of their weights
+
+
+class BlockScratch(NamedTuple):
+    """One thread's working memory."""
+
+    inputs: RowList
+    targets: RowList  # of each position of the piece
+    ring: RowList  # and after its end, its start again
+    reaches: Reaches
     one_side: Array
     stamps: Array  # by an id's low bits, the last position so far where such a target stood
-    outputs: Rows  # of one step: its targets, and then its negatives
+    outputs: RowList  # of one step: its targets, and then its negatives
     coming: Array  # addresses of the targets and inputs that the next blocks add
     hidden: Array
     weights: Array
@@ -60,20 +68,18 @@ class Scratch(NamedTuple):
     loss: Array
 
     @classmethod
-    def room_for(cls, batch: Batch, objective: Objective, tables: Tables) -> Scratch:
+    def room_for(cls, batch: Batch, objective: Objective, tables: ThreadTables) -> BlockScratch:
         positions, negative = batch.longest_piece + _PADDING, objective.negative
         reach = 2 * min(objective.window, positions)
-        lines = INPUTS + reach + math.ceil(negative * MOST_STEP_WEIGHT) + SPARE_LINES
+        lines = positions + math.ceil(negative * _MOST_SETS) + SPARE_LINES
         return cls(
-            inputs=Rows.room_for(positions, tables.inputs),
-            targets=Rows.room_for(positions, tables.outputs),
-            ring=Rows.room_for((positions + 2 * reach) * negative, tables.outputs),
-            lows=np.zeros(positions, np.float32),
-            highs=np.zeros(positions, np.float32),
-            totals=np.zeros(positions, np.float32),
+            inputs=RowList.room_for(positions, tables.inputs),
+            targets=RowList.room_for(positions, tables.outputs),
+            ring=RowList.room_for((positions + 2 * reach) * negative, tables.outputs),
+            reaches=Reaches(*np.zeros((len(Reaches._fields), positions), np.float32)),
             one_side=objective.one_side(),
             stamps=np.zeros(_STAMPS, np.int32),
-            outputs=Rows.room_for(lines, tables.outputs),
+            outputs=RowList.room_for(lines, tables.outputs),
             coming=np.zeros(2 * INPUTS, np.int64),
             hidden=aligned_rows(INPUTS, tables.spare.shape[1]),
             weights=aligned_rows(lines, INPUTS),
@@ -83,8 +89,8 @@ class Scratch(NamedTuple):
 
 
 @compiled
-def train(
-    pieces: Batch, tickets: Array, objective: Objective, tables: Tables, scratch: Scratch
+def train_blocks(
+    pieces: Batch, tickets: Array, objective: Objective, tables: ThreadTables, scratch: BlockScratch
 ) -> tuple[float, float]:
     """Trains pieces until none is left. Returns their summed loss, and their pairs' weight."""
     loss, pairs, negative = 0.0, 0.0, objective.negative
@@ -93,83 +99,92 @@ def train(
         if piece >= len(pieces.keys):
             return loss, pairs
         starts = pieces.line_starts[pieces.piece_lines[piece] : pieces.piece_lines[piece + 1] + 1]
-        weight, heaviest = _find_targets(starts, objective, scratch)
-        if not weight:
-            continue
         tokens, size = pieces.tokens[starts[0] : starts[-1]], starts[-1] - starts[0]
+        inputs = _find_inputs(tokens, starts, objective, scratch)
+        if not inputs:
+            continue
         for i in range(size + _PADDING):
-            scratch.inputs.ids[i] = scratch.targets.ids[i] = tokens[min(i, size - 1)]
+            scratch.targets.ids[i] = tokens[min(i, size - 1)]
+        totals = scratch.reaches.totals[:inputs]
         ring, drawn = scratch.ring.ids, ring_size(size, negative)
         draw_ring(pieces.keys[piece], objective.noise, ring[:drawn])
-        lapped = drawn + math.ceil(heaviest + 1) * negative  # no block takes more
+        lapped = drawn + math.ceil(totals.max() + 1) * negative  # no block takes more
         for n in range(drawn, lapped):
             ring[n] = ring[n - drawn]
-        locate(scratch.inputs, size + _PADDING, tables, INPUT)
+        locate(scratch.inputs, inputs + _PADDING, tables, INPUT)
         locate(scratch.targets, size + _PADDING, tables, OUTPUT)
         locate(scratch.ring, lapped, tables, OUTPUT)
         copy_hot_rows(tables)
-        loss += _train_piece(size, pieces.rates[piece], objective, tables.inputs.stride, scratch)
+        loss += _train_piece(
+            inputs, drawn, pieces.rates[piece], objective, tables.inputs.stride, scratch
+        )
         hand_back_hot_rows(tables)
-        pairs += weight
+        for total in totals:
+            pairs += total
 
 
 @compiled
-def _find_targets(starts: Array, objective: Objective, scratch: Scratch) -> tuple[float, float]:
-    """Finds each position's reach. Returns the sum of all the totals, and the largest."""
-    lows, highs, totals, one_side = scratch.lows, scratch.highs, scratch.totals, scratch.one_side
-    window, weight, heaviest = objective.window, 0.0, 0.0
+def _find_inputs(tokens: Array, starts: Array, objective: Objective, scratch: BlockScratch) -> int:
+    """Lists a piece's inputs and their reaches, and returns their number."""
+    (places, lows, highs, totals), one_side = scratch.reaches, scratch.one_side
+    ids, window, both, count = scratch.inputs.ids, objective.window, objective.looks_ahead, 0
     for line in range(len(starts) - 1):
         begin, end = starts[line] - starts[0], starts[line + 1] - starts[0]
         for i in range(begin, end):
             # An input's targets are the positions whose windows hold it.
-            before, after = min(i - begin, window) * objective.looks_ahead, min(end - 1 - i, window)
-            total, at = one_side[unsigned(before)] + one_side[unsigned(after)], unsigned(i)
-            lows[at], highs[at], totals[at] = -before - 1, after + 1, total
-            weight, heaviest = weight + total, max(heaviest, total)
-    size = starts[-1] - starts[0]
-    for i in range(size, size + INPUTS):
-        lows[i] = highs[i] = totals[i] = 0
-    return weight, heaviest
+            before, after, n = (
+                min(i - begin, window) * both,
+                min(end - 1 - i, window),
+                unsigned(count),
+            )
+            ids[n], places[n], lows[n], highs[n] = (
+                tokens[unsigned(i)],
+                i,
+                i - before - both,
+                i + after + 1,
+            )
+            totals[n] = one_side[unsigned(before)] + one_side[unsigned(after)]
+            count += before + after > 0
+    for i in range(count, count + _PADDING):
+        ids[i], lows[i], highs[i], totals[i] = ids[max(0, count - 1)], 0, 0, 0
+    return count
 
 
 @inlined
 def _shape(heaviest: float, negative: int) -> tuple[int, int]:
     """Returns a block's number of steps, and each one's number of negatives."""
-    heaviest -= 1e-4  # so that rounding never adds one
-    steps = math.ceil(heaviest / MOST_STEP_WEIGHT)
-    return steps, max(negative, math.ceil(negative * heaviest / (steps * MOST_NEGATIVE_WEIGHT)))
+    steps = math.ceil(heaviest / MOST_STEP_WEIGHT - 1e-4)  # so that rounding never adds one
+    sets = min(max(1.0, heaviest / (steps * NEGATIVE_WEIGHT)), _MOST_SETS)
+    return steps, math.ceil(negative * sets - 1e-3)
 
 
 @compiled
 def _train_piece(
-    size: int, rate: float, objective: Objective, stride: int, scratch: Scratch
+    size: int, drawn: int, rate: float, objective: Objective, stride: int, scratch: BlockScratch
 ) -> float:
-    """Trains each block in turn, and returns the loss."""
-    inputs, targets, ring, lows, highs, totals, _, stamps, outputs, coming = scratch[:10]
+    """Trains `size` inputs in blocks, with a ring of `drawn` negatives. Returns the loss."""
+    inputs, targets, ring, (places, lows, highs, totals), _, stamps, outputs, coming = scratch[:8]
     hidden, g = address(scratch.hidden, 0), address(scratch.matrix, 0)
     rows, homes, weights = address(outputs.rows, 0), address(outputs.homes, 0), scratch.weights
-    negative, fresh = objective.negative, ring_size(INPUTS, objective.negative)
+    negative = objective.negative
+    fresh = min(negative, -(-INPUTS * drawn // size))  # the negatives that the next block adds
     slope = np.float32(0 if objective.fixed_window else 1 / objective.window)
     scratch.loss[:], stamps[:], stamped = 0, -1, 0
     for start in range(0, size, INPUTS):
         heaviest = 0.0
         for j in range(INPUTS):
             heaviest = max(heaviest, totals[unsigned(start + j)])
-        if not heaviest:
-            continue
-        last = min(start + INPUTS, size) - 1
-        first, stop = start + int(lows[unsigned(start)]) + 1, last + int(highs[unsigned(last)])
+        first, stop = (
+            int(lows[unsigned(start)]) + 1,
+            int(highs[unsigned(min(start + INPUTS, size) - 1)]),
+        )
         for i in range(stamped, stop):
             stamps[targets.ids[unsigned(i)] % np.uint32(_STAMPS)] = i
         for j in range(INPUTS):
             coming[j] = targets.rows[unsigned(stop + j)]
             coming[INPUTS + j] = inputs.rows[unsigned(start + 2 * INPUTS + j)]
         steps, negatives = _shape(heaviest, negative)
-        stamped, at, share = (
-            stop,
-            start * negative // RING_POSITIONS,
-            np.float32(negative / negatives),
-        )
+        stamped, at, share = stop, start * drawn // size, np.float32(negative / negatives)
 
         for step in range(steps):  # each takes every `steps`-th target, and its own negatives
             count = 0
@@ -180,8 +195,10 @@ def _train_piece(
                     targets.homes[n],
                     count + 1,
                 )
-            low, high, offset = address(lows, start), address(highs, start), first + step - start
-            weigh(address(weights, 0), count, offset, steps, low, high, 1 + slope, slope)
+            place, low, high = address(places, start), address(lows, start), address(highs, start)
+            weigh(
+                address(weights, 0), count, first + step, steps, place, low, high, 1 + slope, slope
+            )
             spread(address(weights, INPUTS * count), negatives, -share)
             for i in range(negatives):
                 k, n = unsigned(count + i), unsigned(at + i)

@@ -9,8 +9,8 @@ import numpy as np
 from rayvec_workers.compiled import compiled
 from rayvec_workers.kernels.cpu.simd import take_ticket
 from rayvec_workers.kernels.cpu.tables import (
-    Rows,
-    Tables,
+    RowList,
+    ThreadTables,
     address,
     addresses,
     copy_hot_rows,
@@ -46,12 +46,12 @@ _SLACK = 32  # spare entries after a list, for vector loads and prefetches past 
 unsigned = np.uint64  # such an index needs no check for Python's negative ones
 
 
-class Scratch(NamedTuple):
+class PositionScratch(NamedTuple):
     """One thread's working memory."""
 
     examples: Examples
-    inputs: Rows  # of each position of the piece
-    outputs: Rows  # position i's are entries starts[i] to starts[i + 1]; it has none if alone
+    inputs: RowList  # of each position of the piece
+    outputs: RowList  # position i's are entries starts[i] to starts[i + 1]; it has none if alone
     starts: Array
     signs: Array
     nodes: Array  # where the paths stand, as they are listed
@@ -63,7 +63,7 @@ class Scratch(NamedTuple):
     loss: Array
 
     @classmethod
-    def room_for(cls, batch: Batch, objective: Objective, tables: Tables) -> Scratch:
+    def room_for(cls, batch: Batch, objective: Objective, tables: ThreadTables) -> PositionScratch:
         positions, hidden = (
             batch.longest_piece + _SLACK,
             aligned_rows(STEP_INPUTS, tables.spare.shape[1]),
@@ -71,8 +71,8 @@ class Scratch(NamedTuple):
         listed = positions * objective.most_outputs
         return cls(
             examples=Examples.room_for(batch, objective),
-            inputs=Rows.room_for(positions, tables.inputs),
-            outputs=Rows.room_for(listed, tables.outputs),
+            inputs=RowList.room_for(positions, tables.inputs),
+            outputs=RowList.room_for(listed, tables.outputs),
             starts=np.zeros(positions, np.int64),
             signs=np.zeros(listed, np.float32),
             nodes=np.zeros(positions, np.uint32),
@@ -86,8 +86,12 @@ class Scratch(NamedTuple):
 
 
 @compiled
-def train(
-    pieces: Batch, tickets: Array, objective: Objective, tables: Tables, scratch: Scratch
+def train_positions(
+    pieces: Batch,
+    tickets: Array,
+    objective: Objective,
+    tables: ThreadTables,
+    scratch: PositionScratch,
 ) -> tuple[float, float]:
     """Trains pieces until none is left. Returns their summed loss, and their number of pairs."""
     terms, loss, pairs = scratch.loss, 0.0, 0
@@ -116,7 +120,7 @@ def train(
 
 
 @compiled
-def _list_negatives(tokens: Array, objective: Objective, scratch: Scratch) -> None:
+def _list_negatives(tokens: Array, objective: Objective, scratch: PositionScratch) -> None:
     """Lists each position's target and negatives, with their signs."""
     (left, right, negatives), _, (ids, _, _), starts, signs = scratch[:5]
     n = unsigned(0)
@@ -134,7 +138,7 @@ def _list_negatives(tokens: Array, objective: Objective, scratch: Scratch) -> No
 
 
 @compiled
-def _list_paths(tokens: Array, objective: Objective, scratch: Scratch) -> None:
+def _list_paths(tokens: Array, objective: Objective, scratch: PositionScratch) -> None:
     """Lists the nodes of each position's path, with their signs.
 
     All paths climb a level at a time, as a single one would wait for each link in turn.
@@ -157,7 +161,7 @@ def _list_paths(tokens: Array, objective: Objective, scratch: Scratch) -> None:
 
 @compiled
 def _train_piece(
-    size: int, rate: float, objective: Objective, stride: int, scratch: Scratch
+    size: int, rate: float, objective: Objective, stride: int, scratch: PositionScratch
 ) -> int:
     """Trains each position against the words of its window. Returns the number of pairs."""
     (left, right, _), inputs, outputs, starts, signs, _, _, fractions = scratch[:8]

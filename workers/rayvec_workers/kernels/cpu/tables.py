@@ -35,7 +35,7 @@ def address(array: Array, index: int) -> int:
     return int(np.int64(array.ctypes.data)) + index * array.itemsize
 
 
-class Rows(NamedTuple):
+class RowList(NamedTuple):
     """A list of rows of one table: their ids, where each is read, and where its changes go."""
 
     ids: Array
@@ -43,12 +43,12 @@ class Rows(NamedTuple):
     homes: Array  # the same addresses, but the sink's for a frozen row
 
     @classmethod
-    def room_for(cls, count: int, table: TableMap) -> Rows:
+    def room_for(cls, count: int, table: TableMap) -> RowList:
         rows = np.zeros(count, np.int64)
         return cls(np.zeros(count, np.uint32), rows, rows.copy() if len(table.frozen) else rows)
 
 
-class Tables(NamedTuple):
+class ThreadTables(NamedTuple):
     """Both tables, as one thread sees them.
 
     Threads would fight over the cache lines of the hottest output rows. So each trains a piece on
@@ -64,7 +64,9 @@ class Tables(NamedTuple):
     spare_rows: Array
 
     @classmethod
-    def of(cls, inputs: LocalTable, outputs: LocalTable, hot_outputs: int, threads: int) -> Tables:
+    def of(
+        cls, inputs: LocalTable, outputs: LocalTable, hot_outputs: int, threads: int
+    ) -> ThreadTables:
         hot = outputs.slots[: hot_outputs if threads > 1 and len(outputs.rows) else 0]
         spare = aligned_rows(1 + 2 * len(hot), inputs.rows.shape[1])
         maps, spare_rows = (
@@ -75,7 +77,7 @@ class Tables(NamedTuple):
 
 
 @compiled
-def locate(rows: Rows, count: int, tables: Tables, table: int) -> None:
+def locate(rows: RowList, count: int, tables: ThreadTables, table: int) -> None:
     """Fills in the addresses of the first rows of a list."""
     (ids, found, homes), sink = rows, tables.spare_rows[0]
     origin, stride, slots, frozen = tables.outputs if table == OUTPUT else tables.inputs
@@ -88,14 +90,14 @@ def locate(rows: Rows, count: int, tables: Tables, table: int) -> None:
 
 
 @compiled
-def copy_hot_rows(tables: Tables) -> None:
+def copy_hot_rows(tables: ThreadTables) -> None:
     count, own = len(tables.hot), address(tables.spare_rows, 1)
     if count:
         copy_twice(address(tables.hot, 0), count, own, own + 8 * count, tables.inputs.stride)
 
 
 @compiled
-def hand_back_hot_rows(tables: Tables) -> None:
+def hand_back_hot_rows(tables: ThreadTables) -> None:
     count, own, stride = len(tables.hot), address(tables.spare_rows, 1), tables.inputs.stride
     if count:
         add_differences(address(tables.hot, 0), count, own, own + 8 * count, tables.share, stride)

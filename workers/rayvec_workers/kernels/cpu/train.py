@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rayvec_workers.compiled import readonly
-from rayvec_workers.kernels.cpu import blocks, positions
+from rayvec_workers.kernels.cpu.blocks import BlockScratch, train_blocks
+from rayvec_workers.kernels.cpu.positions import PositionScratch, train_positions
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS
-from rayvec_workers.kernels.cpu.tables import Tables
+from rayvec_workers.kernels.cpu.tables import ThreadTables
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Tally
 from rayvec_workers.rows import aligned_rows
@@ -30,7 +31,6 @@ class CpuKernel:
         self.objective, self.threads = objective, threads
         self.tables: Sequence[LocalTable] = ()
         self.stretch = _PIECES_FOR_A_THREAD * threads.count
-        self._steps = blocks if objective.in_blocks else positions
 
     def warm_up(self) -> None:
         self.attach([LocalTable(aligned_rows(1, VECTOR_FLOATS), np.zeros(1, np.int32))] * 2)
@@ -54,9 +54,11 @@ class CpuKernel:
         tickets, threads = np.zeros(1, np.int64), min(self.threads.count, len(batch.keys))
 
         def work(_: int) -> tuple[float, float]:
-            tables = Tables.of(inputs, outputs, objective.hot_outputs, threads)
-            scratch = self._steps.Scratch.room_for(batch, objective, tables)
-            return self._steps.train(batch, tickets, objective, tables, scratch)
+            tables = ThreadTables.of(inputs, outputs, objective.hot_outputs, threads)
+            job = batch, tickets, objective, tables
+            if objective.in_blocks:
+                return train_blocks(*job, BlockScratch.room_for(batch, objective, tables))
+            return train_positions(*job, PositionScratch.room_for(batch, objective, tables))
 
         loss, pairs = map(sum, zip(*self.threads.on_each(work), strict=True))
         return Tally(tokens=len(batch.tokens), pairs=round(pairs), loss=loss)

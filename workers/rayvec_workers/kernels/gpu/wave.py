@@ -16,15 +16,14 @@ import torch
 from torch import Tensor
 
 from rayvec_workers.kernels.gpu.draws import negatives
-from rayvec_workers.method.blocks import MOST_STEP_WEIGHT
+from rayvec_workers.method.blocks import NEGATIVE_WEIGHT
 from rayvec_workers.method.examples import Objective
-from rayvec_workers.records import RING_POSITIONS, Array, Batch
+from rayvec_workers.records import MOST_STEP_WEIGHT, RING_POSITIONS, Array, Batch
 from rayvec_workers.rows import running_total
 
 # A block's step has 16 inputs against 32 places of targets and 32 negatives. That fills the tensor
 # cores' tiles of 16 by 16.
 BLOCK_INPUTS, BLOCK_OUTPUTS = 16, 32
-_MOST_NEGATIVE_WEIGHT = 1.25
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class Blocks(NamedTuple):
         back = ahead * host.looks_ahead
         steps = max(
             heaviest / MOST_STEP_WEIGHT,
-            heaviest * host.negative / (BLOCK_OUTPUTS * _MOST_NEGATIVE_WEIGHT),
+            heaviest * host.negative / (BLOCK_OUTPUTS * NEGATIVE_WEIGHT),
             (back + BLOCK_INPUTS + ahead) / BLOCK_OUTPUTS,
         )
         return cls(ring, math.ceil(steps - 1e-4), back)

@@ -34,7 +34,7 @@ def check(backend: Backend) -> None:
     for mode in MODES:
         for case in awkward_cases(*mode.split("-")).values():
             kernel = case.kernel(backend)
-            kernel.in_flight = 1
+            kernel.in_flight, kernel.engine = 1, dataclasses.replace(kernel.engine, span=10**6)
             case.attach(kernel)
             whole = [table.rows.new_ones(len(table.slots)) for table in kernel.tables]
             with mock.patch.object(kernel.damping, "factors", return_value=whole):

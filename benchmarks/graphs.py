@@ -1,4 +1,4 @@
-"""Node vectors from edges: their quality against time, beside pycleora and PecanPy, and large graphs.
+"""Node vectors from edges: score against time, beside pycleora and PecanPy; and large graphs.
 
 PecanPy needs an older NumPy than rayvec does. Install it apart, and name its command in --pecanpy.
 """
@@ -24,7 +24,8 @@ MATCHED_TRAINING = {"sample": 1e-3, "lr": 0.025, "ns_exponent": 0.75, "threads":
 
 _PROPAGATE = """
 import sys, pycleora, pyarrow as pa, pyarrow.parquet as pq
-graph = pycleora.SparseMatrix.from_iterator(map(str.strip, open(sys.argv[1])), "complex::reflexive::a")
+edges = map(str.strip, open(sys.argv[1]))
+graph = pycleora.SparseMatrix.from_iterator(edges, "complex::reflexive::a")
 rows = pycleora.embed(graph, 128, int(sys.argv[3]))
 vectors = pa.FixedSizeListArray.from_arrays(rows.ravel(), 128)
 pq.write_table(pa.table({"token": graph.entity_ids, "vector": vectors}), sys.argv[2])

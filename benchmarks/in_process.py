@@ -18,7 +18,7 @@ from rayvec.runtime.inline import Inline
 from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.prepared import Corpus
 from rayvec.store.state import State
-from rayvec.training.last_step import balance_tables
+from rayvec.training.balancing import balance_tables
 from rayvec.training.recovery import Recovery
 from rayvec.training.rounds import Training
 from rayvec_workers.records import INPUT, Vocabulary

@@ -19,8 +19,10 @@ from rayvec.corpus.stream import Stream
 from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
 from rayvec.training import recovery
+from rayvec.training.balancing import level_tables
 from rayvec_workers.kernels.cpu.train import CpuKernel
 from rayvec_workers.method import loads
+from rayvec_workers.shard import Shard
 
 
 @pytest.mark.parametrize("trainers", [1, 2, 3, 7])
@@ -146,6 +148,32 @@ def test_balancing_changes_no_score(corpus_file, tmp_path, monkeypatch):
     )
 
 
+def test_levelling_matches_the_moments_and_changes_no_score(corpus_file, tmp_path, monkeypatch):
+    seen = []
+
+    def lopsided_and_levelled(actors):
+        def tables():
+            return [actors.client.read(t, slice(0, actors.model.vocabulary_size)) for t in (0, 1)]
+
+        factors = np.linspace(0.5, 3, actors.model.dim, dtype=np.float32)
+        actors.on_shards(Shard.multiply, [np.diag(factors), np.diag(1 / factors)])
+        before = tables()
+        level_tables(actors)
+        seen.append((before, tables()))
+
+    monkeypatch.setattr("rayvec.training.exchange.level_tables", lopsided_and_levelled)
+    train_inline(corpus_file, tmp_path / "a", trainers=8, shards=2)
+    assert len(seen) == report_of(tmp_path / "a")["rounds"] // 4
+    before, after = seen[-1]
+    np.testing.assert_allclose(*(v @ u.T for v, u in (before, after)), atol=1e-4)
+    before, after = (np.linalg.norm(v.T @ v - u.T @ u) for v, u in (before, after))
+    assert after < 0.05 * before
+
+    seen.clear()
+    train_inline(corpus_file, tmp_path / "b", trainers=8, init_from=tmp_path / "a")
+    assert not seen
+
+
 class Failing(Inline):
     """Kills the actor that gets the nth call of a method, after it has done the work."""
 
@@ -177,7 +205,7 @@ class Failing(Inline):
     ("trainers", "method", "nth"),
     [
         *[(3, method, 9) for method in ("receive", "pull", "train", "stage", "commit")],
-        *[(3, method, 1) for method in ("connect", "initialise", "stretch", "run")],
+        *[(3, method, 1) for method in ("connect", "initialise", "multiply", "stretch", "run")],
         *[(1, method, nth) for method, nth in (("train_kept", 2), ("flush", 1), ("run", 2))],
     ],
 )

@@ -171,6 +171,13 @@ class Shard:
                 along = (table[block] * direction).sum(axis=1, keepdims=True)
                 table[block] += along * np.float32(factor - 1) * direction
 
+    def multiply(self, matrices: Sequence[Array]) -> None:
+        """Multiplies each table's rows by a matrix."""
+        self.is_changing = True
+        for table, matrix in zip(self.tables, matrices, strict=True):
+            for block in blocks(len(table), self.model.dim, 2**19):
+                table[block] = table[block] @ matrix
+
     def read(self, table: int, indexes: Ids) -> Array:
         return self.tables[table][indexes]
 

@@ -14,6 +14,7 @@ from rayvec.cluster.actors import Actors
 from rayvec.corpus.stream import Share
 from rayvec.runtime import Actor
 from rayvec.store.state import State
+from rayvec.training.balancing import level_tables
 from rayvec_workers.errors import DivergedError
 from rayvec_workers.method.stiffness import SAMPLES, stiffness_by_table
 from rayvec_workers.records import RoundReport, Tally
@@ -24,6 +25,7 @@ from rayvec_workers.trainer import Trainer
 _DIVERGED = 20  # times the loss of a model that knows nothing
 _FAR_WORSE = 1.5  # the same for a whole epoch's loss
 _WORSE = 1.1  # and for the finished model, whose loss is measured and has little noise
+_LEVELLING_ROUNDS = 4  # between two passes of `level_tables` over all rows
 _TICKETS = itertools.count()  # so that a late push of a failed try is never taken for another
 
 
@@ -158,7 +160,10 @@ class LoneExchange(Exchange):
 class ShardedExchange(Exchange):
     """Trainers pull, train and push. All shards stage the pushes, and only then do all commit."""
 
-    def __init__(self, actors: Actors, state: State) -> None:
+    def __init__(self, actors: Actors, state: State, continues: bool) -> None:
+        mode = actors.model.architecture, actors.model.loss
+        # The vectors of a run that continues a model must stay comparable with the old ones.
+        self._levels = mode == ("skipgram", "ns") and len(actors.trainers) > 1 and not continues
         compiling = [actor.call(Trainer.prepare_to_exchange) for actor in actors.trainers]
         actors.on_shards(Shard.prepare_to_exchange)
         actors.runtime.get(compiling)
@@ -183,11 +188,17 @@ class ShardedExchange(Exchange):
             actors.runtime.get([call for report in reports for call in report.staging])
             with self._changing_rows():
                 actors.on_shards(Shard.commit, self.state.round, self._tickets, stiffness)
+                if self._levels and not (done := self.state.round + 1) % _LEVELLING_ROUNDS:
+                    level_tables(actors)
+                    actors.on_shards(Shard.seal, done, done)
         return tally + Tally(pushed_bytes=len(actors.shards) * sent_bytes(stiffness))
 
     def flush(self) -> None:
         """Every round ends in the shards."""
 
 
-def make_exchange(actors: Actors, state: State) -> Exchange:
-    return (LoneExchange if actors.plan.keeps_rows else ShardedExchange)(actors, state)
+def make_exchange(actors: Actors, state: State, continues: bool) -> Exchange:
+    """Returns the exchange that the plan asks for. A run `continues` a model under --init-from."""
+    if actors.plan.keeps_rows:
+        return LoneExchange(actors, state)
+    return ShardedExchange(actors, state, continues)

@@ -16,7 +16,7 @@ from rayvec.model.trained import TrainedModel
 from rayvec.report.record import Drift, TokenDrift
 from rayvec.store.runs import REMAINDERS
 from rayvec.store.token_columns import positions
-from rayvec.training.last_step import fit_attributes
+from rayvec.training.attributes import fit_attributes
 from rayvec.training.start import StartingRows
 from rayvec.training.tables import Tables
 from rayvec_workers.records import INPUT, TABLES, Array, Features, Model, Vocabulary

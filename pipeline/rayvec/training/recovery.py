@@ -60,7 +60,7 @@ class Recovery:
         """Connects the started actors, and gives new shards the rows that `rewind` found."""
         actors, number = self.actors, self.state.round
         actors.reshard(number if self._exchange else None)
-        exchange = make_exchange(actors, self.state)
+        exchange = make_exchange(actors, self.state, continues=self.first_rows is not None)
         if not self._exchange:
             if checkpoint:
                 actors.on_shards(Shard.restore, checkpoint.folder, checkpoint.files, number)

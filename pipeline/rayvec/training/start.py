@@ -17,7 +17,8 @@ from rayvec.progress import Progress
 from rayvec.report.record import Drift
 from rayvec.store.prepared import Corpus
 from rayvec.store.ranking import Ranking
-from rayvec.training.last_step import balance_tables, fit_attributes
+from rayvec.training.attributes import fit_attributes
+from rayvec.training.balancing import balance_tables
 from rayvec_workers.records import Array, Model, Vocabulary
 from rayvec_workers.storage.location import Location
 

@@ -1,4 +1,4 @@
-"""What is done to the rows once the last round is over."""
+"""Fitting the attributes' rows, once the last round is over."""
 
 from __future__ import annotations
 
@@ -11,12 +11,9 @@ from rayvec.model.composed import means
 from rayvec.training.tables import ShardRows, Tables
 from rayvec_workers.records import TABLES, Array, Features
 from rayvec_workers.rows import blocks
-from rayvec_workers.shard import Shard
 
 _SAMPLE_BYTES = 2**27  # of vectors that the fit goes by: those of the most frequent tokens
 _RIDGE, _STEPS = 2.0, 50
-_RATIO = 3.0  # the output offset over the input offset; one skip-gram trainer reaches about 2
-_FREQUENT, _SAMPLES = 2**15, 4096
 
 
 def fit_attributes(actors: Actors, free: Array) -> None:
@@ -68,29 +65,3 @@ def _ridge(matrix: Any, targets: Array) -> Array:
     wanted = (matrix.T @ targets).ravel()
     solution, _ = cg(LinearOperator(size, normal), wanted, rtol=1e-4, maxiter=_STEPS, M=scaled)
     return solution.reshape(shape).astype(np.float32)
-
-
-def balance_tables(actors: Actors) -> None:
-    """Shares negative sampling's common direction out between the two tables.
-
-    Negative sampling learns a bias, as an offset that all input vectors share, against an opposite
-    one in the output vectors. Shrinking one table along that direction and stretching the other
-    changes no u·v, so the objective leaves the split open. Yet an offset in the input vectors blurs
-    their cosines. One trainer's noise happens to push it into the output table, and merging
-    averages that noise away. So every run sets the split, whatever its number of trainers.
-    """
-    model = actors.model
-    if model.loss != "ns":
-        return
-    words = min(model.vocabulary_size, _FREQUENT)
-    ids = np.arange(0, words, -(-words // _SAMPLES))
-    inputs, outputs = (
-        Tables.of(actors).vectors(table).take(ids).mean(axis=0, dtype=np.float64)
-        for table in TABLES
-    )
-    offset = float(np.linalg.norm(inputs))
-    opposite = -float(outputs @ inputs) / offset if offset else 0.0
-    # Without an opposite offset, too little has been learned for there to be a bias.
-    if offset / 10 < opposite < _RATIO * offset:
-        factor = (opposite / offset / _RATIO) ** 0.5
-        actors.on_shards(Shard.stretch, (inputs / offset).astype(np.float32), (factor, 1 / factor))

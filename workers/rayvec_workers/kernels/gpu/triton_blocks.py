@@ -88,12 +88,13 @@ def block_kernel(
     for start in tl.range(lane * span, stop, INPUTS, disable_licm=True):
         at = start + tl.arange(0, INPUTS)
         real = at < size
-        words, rate = tl.load(tokens + at, real, 0), tl.load(rates + at, real, 0.0)
-        begin = tl.load(begins + at, real, 0).to(tl.int32) if LOOKS_AHEAD else at
-        end = tl.load(ends + at, real, 0).to(tl.int32)
-        inputs = row_starts(input_rows, input_slots, words, real, WIDTH)
-        factors = tl.load(input_factors + words, real, 0.0)
         for step in tl.range(steps, disable_licm=True):
+            words, rate = tl.load(tokens + at, real, 0), tl.load(rates + at, real, 0.0)
+            begin = tl.load(begins + at, real, 0).to(tl.int32) if LOOKS_AHEAD else at
+            end = tl.load(ends + at, real, 0).to(tl.int32)
+            inputs = row_starts(input_rows, input_slots, words, real, WIDTH)
+            factors = tl.load(input_factors + words, real, 0.0)
+
             near = start - back + step + steps * numbers
             distances = tl.abs(near[:, None] - at[None, :])
             reached = (near[:, None] >= begin[None, :]) & (near[:, None] < end[None, :])

@@ -10,6 +10,7 @@ from numba import njit, types
 
 from common import MODES, ON_RAY, arguments, corpus_of, show, sized, standard, train
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS, Address, Code, Variable, generated
+from rayvec_workers.records import RING_POSITIONS
 
 _CHAINS = 12
 
@@ -51,8 +52,8 @@ def peak_bandwidth() -> float:
 
 
 def kernels(corpus: Path, work: Path) -> None:
-    """Useful work only: three multiply-adds a dimension for each pair and output row, and each
-    position's new rows (one input, and its outputs) read and written once."""
+    """Useful work only: the textbook's three multiply-adds a dimension for each pair and output
+    row, and each position's new rows (one input, and its outputs) read and written once."""
     from in_process import prepared, train_here
     from rayvec_workers.method.huffman import code_lengths, huffman_tree
     from rayvec_workers.method.sampling import keep_probability
@@ -74,11 +75,13 @@ def kernels(corpus: Path, work: Path) -> None:
             state.seconds.compute,
             state.epochs,
         )
+        new_rows = 1 + (1 + 5 / RING_POSITIONS if mode == "skipgram-ns" else outputs)
         show(
             mode=mode,
             dim=dim,
+            ns_per_token=round(1e9 * seconds / epoch.tokens_trained),
             of_multiply_add_peak=3 * dim * outputs * epoch.pairs / seconds / peak,
-            of_bandwidth=4 * dim * (1 + outputs) * epoch.tokens_trained / seconds / bandwidth,
+            of_bandwidth=4 * dim * new_rows * epoch.tokens_trained / seconds / bandwidth,
         )
 
 

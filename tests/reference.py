@@ -136,7 +136,7 @@ def block_steps(case, on_device):
                     min(min(it[2]) for it in block),
                     max(totals[at] for at in inputs[n : n + size]),
                 )
-                steps = ceil(heaviest / 6)
+                steps = ceil(heaviest / (3 if model.feature_rows[0] else 6))
                 count = ceil(k * np.clip(heaviest / steps / 1.25, 1, 2.6) - 1e-9)
             at = start * k // 8 if on_device else n * len(ring) // len(inputs)
             found = [[] for _ in range(steps)]

@@ -15,7 +15,7 @@ from rayvec_workers.compiled import compiled, inlined
 from rayvec_workers.method.generator import GOLDEN, MIX_1, MIX_2
 from rayvec_workers.method.huffman import code_lengths, huffman_tree
 from rayvec_workers.method.noise import alias_table
-from rayvec_workers.records import SHARING_BITS, Array, Batch, Model
+from rayvec_workers.records import INPUT, MOST_STEP_WEIGHT, SHARING_BITS, Array, Batch, Model
 
 # The output rows that are hot: the top of the Huffman tree, or words that are this frequent.
 _HOT_NODES, _HOT_SHARE, _HOT_COUNT = 255, 1e-3, 10_000
@@ -30,6 +30,7 @@ class Objective(NamedTuple):
     fixed_window: bool
     looks_ahead: bool  # whether a window also holds the words after its position
     negative: int
+    step_weight: float  # the most that an input's targets weigh in one step of a CPU's block
     most_outputs: int  # of one position
     hot_outputs: int  # so many rows, the first, see enough data to converge within a piece
     noise: Array  # the alias table; empty under hierarchical softmax
@@ -51,6 +52,8 @@ class Objective(NamedTuple):
             fixed_window=model.fixed_window,
             looks_ahead=model.context == "both",
             negative=0 if hierarchical else model.negative,
+            # A feature's row adds up the noise of all its tokens, so it needs lighter negatives.
+            step_weight=MOST_STEP_WEIGHT / (2 if model.feature_rows[INPUT] else 1),
             most_outputs=int(lengths.max()) if hierarchical else model.negative + 1,
             hot_outputs=_HOT_NODES if hierarchical else int(hot_words),
             noise=np.empty(0, np.uint64)

@@ -31,7 +31,7 @@ from rayvec_workers.kernels.cpu.tables import (
 )
 from rayvec_workers.method.blocks import NEGATIVE_WEIGHT, draw_ring, ring_size
 from rayvec_workers.method.examples import Objective
-from rayvec_workers.records import INPUT, MOST_STEP_WEIGHT, OUTPUT, Array, Batch
+from rayvec_workers.records import INPUT, OUTPUT, Array, Batch
 from rayvec_workers.rows import aligned_rows
 
 # A step takes no more than this times K negatives. That is 13 by default, which with the 14 targets
@@ -108,7 +108,7 @@ def train_blocks(
         totals = scratch.reaches.totals[:inputs]
         ring, drawn = scratch.ring.ids, ring_size(size, negative)
         draw_ring(pieces.keys[piece], objective.noise, ring[:drawn])
-        lapped = drawn + math.ceil(totals.max() + 1) * negative  # no block takes more
+        lapped = drawn + math.ceil(totals.max() + 3) * negative  # no block takes more
         for n in range(drawn, lapped):
             ring[n] = ring[n - drawn]
         locate(scratch.inputs, inputs + _PADDING, tables, INPUT)
@@ -151,9 +151,9 @@ def _find_inputs(tokens: Array, starts: Array, objective: Objective, scratch: Bl
 
 
 @inlined
-def _shape(heaviest: float, negative: int) -> tuple[int, int]:
+def _shape(heaviest: float, negative: int, step_weight: float) -> tuple[int, int]:
     """Returns a block's number of steps, and each one's number of negatives."""
-    steps = math.ceil(heaviest / MOST_STEP_WEIGHT - 1e-4)  # so that rounding never adds one
+    steps = math.ceil(heaviest / step_weight - 1e-4)  # so that rounding never adds one
     sets = min(max(1.0, heaviest / (steps * NEGATIVE_WEIGHT)), _MOST_SETS)
     return steps, math.ceil(negative * sets - 1e-3)
 
@@ -183,7 +183,7 @@ def _train_piece(
         for j in range(INPUTS):
             coming[j] = targets.rows[unsigned(stop + j)]
             coming[INPUTS + j] = inputs.rows[unsigned(start + 2 * INPUTS + j)]
-        steps, negatives = _shape(heaviest, negative)
+        steps, negatives = _shape(heaviest, negative, objective.step_weight)
         stamped, at, share = stop, start * drawn // size, np.float32(negative / negatives)
 
         for step in range(steps):  # each takes every `steps`-th target, and its own negatives

@@ -57,27 +57,28 @@ class Costs:
 
 # From `benchmarks/scaling.py --parts projection`. docs/performance.md has the method.
 MEASURED = Costs(
-    streamed_token=Cost(0, 31.5),
-    trained_token=Cost(0, 898),
-    surveyed_token=Cost(0, 14),
-    drawn_token=Cost(0, 58),
-    trainer_row=Cost(70, 380),
-    trainer_peer=Cost(1.9e6, 0),
-    shard_row=Cost(11, 270),
-    merged_row=Cost(0, 970),
-    shard_peer=Cost(2.1e6, 0),
-    commit=Cost(12e6, 0),
-    call=Cost(0.398e6, 0),
-    stored_message=Cost(4.39e6, 0),
-    stored_byte=Cost(0.59, 0),
-    moved_byte=Cost(0, 0.9),
-    block=Cost(18.94e6, 0),
-    spread=0.119,
-    background=0.066,
+    streamed_token=Cost(0, 11.3),
+    trained_token=Cost(0, 502),
+    surveyed_token=Cost(0, 8.9),
+    drawn_token=Cost(0, 27),
+    trainer_row=Cost(66, 400),
+    trainer_peer=Cost(2.1e6, 0),
+    shard_row=Cost(5.9, 270),
+    merged_row=Cost(45, 650),
+    shard_peer=Cost(1.9e6, 0),
+    commit=Cost(6.2e6, 0),
+    call=Cost(0.322e6, 0),
+    stored_message=Cost(3.92e6, 0),
+    stored_byte=Cost(0.7, 0),
+    moved_byte=Cost(0, 0.8),
+    block=Cost(15.5e6, 0),
+    spread=0.11,
+    background=0.053,
 )
 
-_COMPOSING = 1.5  # what subwords add to a token of 100 dimensions
-_MODES = {("skipgram", "ns"): 1, ("skipgram", "hs"): 1.4, ("cbow", "ns"): 0.6, ("cbow", "hs"): 0.75}
+_COMPOSING = 3.9  # what subwords add to a token of 100 dimensions
+# From `benchmarks/overheads.py --parts kernels`.
+_MODES = {("skipgram", "ns"): 1, ("skipgram", "hs"): 3.5, ("cbow", "ns"): 0.8, ("cbow", "hs"): 1.5}
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,7 @@ def plot(rows: list[dict[str, Any]], picture: Path) -> None:
             panel.annotate(
                 case,
                 (row["seconds"], row["analogy"]),
-                (5, 3),
+                (5, -10 if case == "cbow-ns" else 3),  # it lies close to skipgram-ns
                 textcoords="offset points",
                 fontsize=8,
             )

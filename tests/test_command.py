@@ -236,6 +236,7 @@ train("b", first.join)  # so the thread that started Ray ends while this call ne
 """
 
 
+@pytest.mark.slow
 def test_calls_in_two_threads_share_one_ray(family, corpus_file, tmp_path):
     script = [sys.executable, "-c", OVERLAPPING, corpus_file, tmp_path]
     done = subprocess.run(script, capture_output=True, text=True, timeout=150)

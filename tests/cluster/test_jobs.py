@@ -45,6 +45,7 @@ def read_json(s3, key):
     return json.loads(s3.get(key))
 
 
+@pytest.mark.slow
 def test_a_job_trains_from_s3_to_s3_and_resumes_when_killed(s3, dashboard, tmp_path):
     rng, epochs = np.random.default_rng(0), 6
     for part in range(2):

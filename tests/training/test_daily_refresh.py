@@ -143,6 +143,7 @@ def test_the_first_figure_of_eval_counts_cases_with_unknown_items(old, tmp_path,
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_new_days_of_real_sessions_keep_up_with_training_afresh(data, tmp_path):
     """benchmarks/refresh.py has ten days, on more sessions."""
     with gzip.open(data / "sessions/diginetica.train.txt.gz", "rt") as file:

@@ -107,7 +107,7 @@ def large(given: argparse.Namespace) -> None:
                 ends = (nodes * rng.random((2, block)) ** 2).astype(np.int64)
                 rows = pa.table([*ends, rng.integers(1, 10, block)], list("abw"))
                 pyarrow.csv.write_csv(rows, file, style)
-        for options in ({}, {"weight": 3, "return_p": 0.5, "explore_q": 2}):
+        for options in ({"edge_columns": "1,2"}, {"weight": 3, "return_p": 0.5, "explore_q": 2}):
             settings = flags(edges=True, walks=10, address="none", output=fresh(folder), **options)
             measured = measure([*RAYVEC, "prepare", path, *settings])
             show(edges=edges, nodes=nodes, **options, seconds=measured.seconds, mb=measured.peak)

@@ -89,6 +89,7 @@ def block_kernel(
         at = start + tl.arange(0, INPUTS)
         real = at < size
         for step in tl.range(steps, disable_licm=True):
+            # These are the same in each step, but keeping them makes wide rows spill on sm_80.
             words, rate = tl.load(tokens + at, real, 0), tl.load(rates + at, real, 0.0)
             begin = tl.load(begins + at, real, 0).to(tl.int32) if LOOKS_AHEAD else at
             end = tl.load(ends + at, real, 0).to(tl.int32)

@@ -13,8 +13,6 @@ epochs: 3
 lr: 0.025
 
 # Trainers, threads and shards are left to the cluster, so they follow nodes that come and go.
-# Every node holds a shard, so that no link carries more than its part. A lost node then costs all
-# since the last checkpoint, so those are frequent. Where nodes are preempted every few minutes,
-# add --shard-labels market=on-demand: `rayvec plan` says what that costs in speed.
-checkpoint_seconds: 120
+# Every node holds a shard, so that no link carries more than its part. When a node gets notice, its
+# rows move to the others.
 wait_seconds: 600 # an autoscaler may need minutes to bring up the first nodes

@@ -5,6 +5,7 @@ It loads Numba only to pack and merge, which the shard of a lone trainer never d
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -42,6 +43,8 @@ class Shard:
         self.staged: dict[int, Packed] = {}
         self.round: int | None = None  # None until it has rows
         self.is_changing = False  # some rows have been overwritten, and others may follow
+        self._copy: list[Array] = []  # of the tables, for a checkpoint
+        self._copy_saved_in: Location | None = None
 
     def ping(self) -> None:
         """Returns once the calls before it have."""
@@ -156,7 +159,7 @@ class Shard:
         self.seal(round_number, round_number + 1)
 
     def take_over(self, old: RowSource, round_number: int) -> None:
-        """Copies this shard's rows from the shards of another layout."""
+        """Copies this shard's rows from the shards that held them, in whatever layout."""
         for table, rows in enumerate(self.tables):
             for block in blocks(*rows.shape):
                 ids = self.layout.ids(self.index, np.arange(block.start, block.stop))
@@ -187,14 +190,42 @@ class Shard:
 
     def save(self, folder: Location, round_number: int) -> list[SavedRows]:
         self._check_holds(round_number)
-        return [
-            save_rows(folder, table, self.layout, self.index, self.tables[table])
-            for table in TABLES
+        return self._save(folder, self.tables)
+
+    def _save(self, folder: Location, tables: Sequence[Array]) -> list[SavedRows]:
+        return [save_rows(folder, t, self.layout, self.index, tables[t]) for t in TABLES]
+
+    def copy_rows(self, round_number: int) -> None:
+        """Sets the rows aside, so that they can be saved while training goes on."""
+        self._check_holds(round_number)
+        self._copy, self._copy_saved_in = self._copy or list(map(np.empty_like, self.tables)), None
+        self._assign(self._copy, self.tables)
+
+    def save_copy(self, folder: Location) -> tuple[list[SavedRows], float]:
+        """Saves what `copy_rows` set aside. It may run beside any call but that one. Returns the
+        files, and the CPU time that they took."""
+        began, files = time.thread_time(), self._save(folder, self._copy)
+        self._copy_saved_in = folder
+        return files, time.thread_time() - began
+
+    def drop_copy(self) -> None:
+        self._copy, self._copy_saved_in = [], None
+
+    def _assign(self, targets: Sequence[Array], sources: Sequence[Array]) -> None:
+        jobs = [
+            (target[part], source[part])
+            for target, source in zip(targets, sources, strict=True)
+            for part in self.threads.parts(len(source))
         ]
+        self.threads.map(lambda job: np.copyto(*job), jobs)
 
     def restore(self, folder: Location, saved: Sequence[SavedRows], round_number: int) -> None:
-        """Loads this shard's rows from a checkpoint, whatever number of shards made it."""
+        """Loads this shard's rows from a checkpoint, whatever number of shards made it. A shard
+        that still has the copy which it saved there reads no file."""
         self.round = None
-        for part in saved:
-            load_rows(folder, part, self.layout, self.index, self.tables[part.table])
+        if folder == self._copy_saved_in:
+            self._assign(self.tables, self._copy)
+        else:
+            for part in saved:
+                load_rows(folder, part, self.layout, self.index, self.tables[part.table])
         self.round, self.is_changing = round_number, False

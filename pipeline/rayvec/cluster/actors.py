@@ -1,7 +1,8 @@
-"""A run's actors: starting them, replacing the dead, and taking on nodes that join."""
+"""A run's actors: starting them, replacing the dead, and following nodes that come and go."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,11 +19,12 @@ from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
 from rayvec_workers.records import Vocabulary
 from rayvec_workers.shard import Shard
-from rayvec_workers.shard_client import Arguments, ShardClient
+from rayvec_workers.shard_client import Arguments, Future, ShardClient
 from rayvec_workers.trainer import Item, Trainer
 
 SECONDS_BETWEEN_LOOKS = 2.0
 START_SECONDS = 60.0  # the least that a process is given to start
+PING_SECONDS = 3.0
 STALL_SECONDS_WHEN_STOPPING = 10.0  # a scheduler gives a stopped job half a minute or so
 
 
@@ -46,14 +48,29 @@ class Actors:
         self.trainers: list[Actor[Trainer]] = []
         self.shards: list[Actor[Shard]] = []
         self._known: dict[str, Node] = {}  # each as it was before this run claimed anything there
+        self._gone: set[int] = set()  # the shards whose processes have ended
         self._planned_on: set[str] = set()
         self._looked = time.monotonic()
+        self._meanwhile: Callable[[], None] = lambda: None
+        self.preempted: set[str] = set()  # the nodes that the run has left at their notice
 
-    def watch(self, is_stopping: Callable[[], bool]) -> None:
-        """From now on, an actor that freezes is ended, and so counts as lost."""
-        usual = self.options.stall_seconds
+    def watch(self, is_stopping: Callable[[], bool], meanwhile: Callable[[], None]) -> None:
+        """From now on, an actor that freezes is ended, and so counts as lost. `meanwhile` is
+        called again and again while the trainers work."""
+        usual, self._meanwhile = self.options.stall_seconds, meanwhile
         hurried = min(usual, STALL_SECONDS_WHEN_STOPPING)
         self.runtime.watch(lambda: hurried if is_stopping() else usual, WARNER.get())
+
+    def notice(self) -> float:
+        """Returns the seconds until the first node goes that the run needs; or infinity."""
+        notices = self.runtime.notices()
+        used = {place.node for place in (*self.plan.trainers, *self.plan.shards)}
+        used |= {notices.driver_node, *(shard.place.node for shard in self.held_shards)}
+        leaving = {node: left for node, left in notices.seconds_left.items() if node in used}
+        for node in sorted(leaving.keys() - self.preempted - {notices.driver_node}):
+            self.preempted.add(node)
+            self.progress.note(f"leaving the node {self._known[node].name}, which is shutting down")
+        return min(leaving.values(), default=math.inf)
 
     def _nodes(self) -> list[Node]:
         nodes = self.runtime.nodes()
@@ -67,17 +84,24 @@ class Actors:
         self._planned_on = {node.id for node in nodes}
         return [self._known[node.id] for node in nodes]
 
+    @property
+    def held_shards(self) -> list[Actor[Shard]]:
+        """The shards that are still running."""
+        return [shard for index, shard in enumerate(self.shards) if index not in self._gone]
+
     def _plan(self) -> Plan:
         plan = make_plan(self.workload, nodes := self._nodes(), self.options)
-        return plan.succeeding([actor.place for actor in self.shards], nodes)
+        shards, held = ([it.place for it in some] for some in (self.shards, self.held_shards))
+        return plan.succeeding(shards, held, nodes, self.options.shard_labels).with_copies(nodes)
 
-    def make_plan(self) -> None:
-        """Plans for the cluster as it is now."""
-        self.plan = when_schedulable(self._plan, self.runtime, self.options.wait_seconds)
+    def make_plan(self, seconds: float) -> None:
+        """Plans for the cluster as it is now, or as it becomes within so many seconds."""
+        self.plan = when_schedulable(self._plan, self.runtime, seconds)
         ask_for_trainers(self.options, self.runtime.nodes(), self.runtime)
 
-    def start(self) -> None:
-        """Starts the actors of the plan that are not running, and stops those that it lacks."""
+    def start(self, round_number: int | None) -> None:
+        """Starts the actors of the plan that are not running, and stops those that it lacks. New
+        shards take over the rows of that round, if the old ones hold any."""
         plan, options = self.plan, self.options
         gpu_share = min(place.gpus for place in plan.trainers) or 1.0
         backend = Backend(options.backend_name, options.device, plan.row_bytes, gpu_share)
@@ -87,32 +111,32 @@ class Actors:
             actor or self._start(Trainer, index, place, self.words, place.threads, backend)
             for index, (place, actor) in enumerate(zip(plan.trainers, staying, strict=True))
         ]
-        self.shards = self.shards or self._start_shards()
-        self._wait_for([*self.trainers, *self.shards])
+        self._start_shards(round_number)
+        self._wait_for(self.trainers)
 
-    def reshard(self, round_number: int | None) -> None:
-        """Replaces the shards, if the plan has others. They take over the rows of that round.
-
-        The old ones stay until then, so a death among the new loses nothing.
-        """
-        if [actor.place for actor in self.shards] == self.plan.shards:
-            return
-        spare = self._start_shards()
+    def _start_shards(self, round_number: int | None) -> None:
+        """The old shards stay until the new have the rows, so a death among those loses nothing."""
+        places, layout = self.plan.shards, Layout(len(self.plan.shards))
+        same_layout = self.shards if len(self.shards) == len(places) else []
+        staying = {
+            index: shard
+            for index, shard in enumerate(same_layout)
+            if index not in self._gone and shard.place == places[index]
+        }
+        shards = [
+            staying.get(index) or self._start(Shard, index, place, layout, index, place.threads)
+            for index, place in enumerate(places)
+        ]
+        spare = [shard for index, shard in enumerate(shards) if index not in staying]
         try:
             self._wait_for(spare)
             if round_number is not None:
                 old = self.client
                 self.runtime.get([new.call(Shard.take_over, old, round_number) for new in spare])
-            self.shards, spare = spare, self.shards
+            spare = [shard for shard in self.held_shards if shard not in shards]
+            self.shards, self._gone = shards, set()
         finally:
             self._stop(spare)
-
-    def _start_shards(self) -> list[Actor[Shard]]:
-        layout = Layout(len(self.plan.shards))
-        return [
-            self._start(Shard, index, place, layout, index, place.threads)
-            for index, place in enumerate(self.plan.shards)
-        ]
 
     def _wait_for(self, actors: Sequence[Actor[Any]]) -> None:
         seconds = max(self.options.wait_seconds, START_SECONDS)
@@ -129,26 +153,39 @@ class Actors:
         return ShardClient(self.model, Layout(len(self.shards)), caller)
 
     def remove_dead(self) -> bool:
-        """Forgets the actors that no longer answer. Returns whether the shards all live."""
-        self.trainers = self._living(self.trainers, Trainer.ping)
-        living = self._living(self.shards, Shard.ping)
-        if not living or len(living) < len(self.shards):
-            self._stop(living)
-            self.shards = []
-        return bool(self.shards)
+        """Stops the actors that no longer answer. Returns whether the shards all live.
 
-    def _living(self, actors: list[Actor[Held]], ping: Callable[[Held], None]) -> list[Actor[Held]]:
-        living = []
+        A trainer may be waiting for something that will never come, and is cheap to replace. So it
+        has little time to answer. A shard has all the time that the watchdog allows.
+        """
+        deadline = time.monotonic() + PING_SECONDS
+
+        def give_up_when_late() -> None:
+            if time.monotonic() > deadline:
+                raise WorkerLostError
+
+        silent = self._silent(self.trainers, Trainer.ping, give_up_when_late)
+        self.trainers = [actor for actor in self.trainers if actor not in silent]
+        dead = self._silent(self.held_shards, Shard.ping, lambda: None)
+        self._gone |= {index for index, shard in enumerate(self.shards) if shard in dead}
+        return bool(self.shards) and not self._gone
+
+    def _silent(
+        self, actors: list[Actor[Held]], ping: Callable[[Held], None], meanwhile: Callable[[], None]
+    ) -> list[Actor[Held]]:
+        silent = []
         for actor, answer in [(actor, actor.call(ping)) for actor in actors]:
             try:
-                self.runtime.get([answer])
-                living.append(actor)
+                self.runtime.get([answer], meanwhile)
             except WorkerLostError:
-                self._stop([actor])
-        return living
+                silent.append(actor)
+        self._stop(silent)
+        return silent
 
-    def could_grow(self) -> bool:
-        """Whether nodes have joined that would change the trainers or the shards."""
+    def should_move(self) -> bool:
+        """Whether a node is leaving, or nodes have joined that would change the plan."""
+        if self.notice() < math.inf:
+            return True
         if time.monotonic() - self._looked < SECONDS_BETWEEN_LOOKS:
             return False
         self._looked = time.monotonic()
@@ -159,6 +196,10 @@ class Actors:
         except UnschedulableError:
             return False
         return (plan.trainers, plan.shards) != (self.plan.trainers, self.plan.shards)
+
+    def from_trainers(self, calls: Sequence[Future]) -> list[Any]:
+        """Waits for calls that may take long."""
+        return self.runtime.get(calls, self._meanwhile)
 
     def on_trainers(
         self, method: Callable[[Trainer, *Arguments], Result], *arguments: *Arguments
@@ -175,7 +216,7 @@ class Actors:
         results = []
         for start in range(0, len(items), len(self.trainers)):
             pairs = zip(self.trainers, items[start:], strict=False)
-            results += self.runtime.get(
+            results += self.from_trainers(
                 [actor.call(Trainer.run, job, wanted) for actor, wanted in pairs]
             )
         return results
@@ -184,9 +225,15 @@ class Actors:
         for actor in actors:
             self.runtime.stop(actor.handle)
 
+    def stop_trainers(self) -> None:
+        self._stop(self.trainers)
+        self.trainers = []
+
     def close(self) -> None:
-        self._stop(self.trainers + self.shards)
-        self.trainers, self.shards = [], []
+        """Stops all the actors. The run remembers where its shards were, in case it goes on."""
+        self.stop_trainers()
+        self._stop(self.held_shards)
+        self._gone = set(range(len(self.shards)))
 
 
 def _matched(

@@ -130,7 +130,12 @@ def _try_trainers(places: Sequence[Placement], config: Config, runtime: Runtime)
     arguments = model_of(config.model, _PROBE_WORDS), words, 1, backend
     probes = [runtime.start(Trainer, replace(place, cpus=0), *arguments) for place in places]
     try:
-        runtime.wait_until_started(probes, max(options.wait_seconds, START_SECONDS))
+        for place, probe in zip(places, probes, strict=True):
+            try:
+                runtime.wait_until_started([probe], max(options.wait_seconds, START_SECONDS))
+            except WorkerLostError:
+                if place.node in {node.id for node in runtime.nodes()}:
+                    raise
     finally:
         for probe in probes:
             runtime.stop(probe)

@@ -188,8 +188,9 @@ class Workload:
         """Returns what a trainer adds to the process of the shard whose rows it trains."""
         return self.trainer_memory(pieces, True) - _TRAINER_BYTES / 2 - self.model.table_bytes
 
-    def shard_memory(self, shards: int) -> float:
-        return _SHARD_BYTES + (self.model.table_bytes + 4 * self.model.rows(INPUT)) / shards
+    def shard_memory(self, shards: int, has_copy: bool = False) -> float:
+        rows = (1 + has_copy) * self.model.table_bytes + 4 * self.model.rows(INPUT)
+        return _SHARD_BYTES + rows / shards
 
     def driver_memory(self, text_bytes: int, config: Config) -> float:
         """Returns the driver's private memory, for tokens that have `text_bytes` in all."""

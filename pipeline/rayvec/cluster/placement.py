@@ -15,6 +15,7 @@ from rayvec_workers.errors import RayvecError, warn
 
 Result = TypeVar("Result")
 
+_ROOMIER = 1.1  # times a shard's share of its node's memory, for a move to be worth it
 _GRACE = 3.0  # seconds of silent waiting: Ray is slow to free the CPUs of a run that has ended
 
 
@@ -125,7 +126,32 @@ def place_shards(nodes: Sequence[Node], count: int) -> list[Placement]:
     """Spreads shards by memory. They claim no CPU, as they work while the trainers wait."""
     homes = _deal(count, nodes, lambda node: node.memory)
     sharing = Counter(node.id for node in homes)
-    return [Placement(node.id, max(1, int(node.cpus / sharing[node.id]))) for node in homes]
+    return [_shard_on(node, sharing[node.id]) for node in homes]
+
+
+def rehome_shards(shards: Sequence[Placement], nodes: Sequence[Node]) -> list[Placement]:
+    """Places as many shards again, and moves as few as it can: those whose nodes are not among
+    these, and those that share a node while another has clearly more room."""
+    by_id = {node.id: node for node in nodes}
+    homes = [by_id.get(shard.node) for shard in shards]
+    held = Counter(home.id for home in homes if home)
+    for index, home in sorted(enumerate(homes), key=lambda pair: pair[1] is not None):
+        best = max(nodes, key=lambda node: node.memory / (held[node.id] + 1))
+        if home is None or (
+            held[home.id] > held[best.id] + 1
+            and best.memory / (held[best.id] + 1) > _ROOMIER * home.memory / held[home.id]
+        ):
+            held.subtract([home.id] if home else [])
+            held[best.id] += 1
+            homes[index] = best
+    return [
+        shard if home.id == shard.node else _shard_on(home, held[home.id])
+        for shard, home in zip(shards, filter(None, homes), strict=True)
+    ]
+
+
+def _shard_on(node: Node, sharing: int) -> Placement:
+    return Placement(node.id, max(1, int(node.cpus / sharing)))
 
 
 def ask_for_trainers(options: ClusterOptions, nodes: Sequence[Node], runtime: Runtime) -> None:

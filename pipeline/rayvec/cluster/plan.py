@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rayvec.cluster.needs import Workload
@@ -13,6 +13,7 @@ from rayvec.cluster.placement import (
     UnschedulableError,
     place_shards,
     place_trainers,
+    rehome_shards,
     shard_nodes,
 )
 from rayvec.cluster.schedule import Schedule
@@ -37,7 +38,8 @@ _UNEVEN = 1.5  # a node may make so many times its part of the stream's blocks
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
 PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
 _EARLY = 1 / 32  # of a run
-_RESHARD_AT = 1.25  # times the nodes that the shards are on: moving all the rows takes a while
+_RESHARD_AT = 1.25  # times the shards that there are: moving all the rows takes a while
+_SHARDS_FOR_A_TRAINER = 2  # the most that a shrinking run keeps, as each costs messages
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Plan:
     flow: Flow  # of the stream
     keeps_rows: bool  # a lone trainer holds the whole model between rounds
     borrows_rows: bool = False  # and those are the shard's own, in the same process
+    copies_rows: bool = False  # shards keep a copy, from which a checkpoint is written
 
     @functools.cached_property
     def longest_round(self) -> int:
@@ -89,7 +92,7 @@ class Plan:
 
     @property
     def shard_memory(self) -> float:
-        return self.workload.shard_memory(len(self.shards))
+        return self.workload.shard_memory(len(self.shards), self.copies_rows)
 
     @functools.cached_property
     def stores(self) -> dict[str, float]:
@@ -115,20 +118,38 @@ class Plan:
             held[place.node] += messages * others / len(self.shards)
         return dict(held)
 
-    def succeeding(self, shards: list[Placement], nodes: Sequence[Node]) -> Plan:
-        """Returns the plan for a run that has these shards. They stay, unless this plan spreads the
-        rows over clearly more nodes, and those have room for both the old and the new."""
+    def succeeding(
+        self,
+        shards: list[Placement],
+        held: Sequence[Placement],
+        nodes: Sequence[Node],
+        labels: Mapping[str, str],
+    ) -> Plan:
+        """Returns the plan for a run that has had these shards, of which some are still `held`.
+
+        Their number stays, so that only the rows of a node that leaves have to move. It changes to
+        this plan's if that is clearly better or the only way, and if the nodes have room for both
+        the old shards and the new.
+        """
         if not shards:
             return self
-        held, each = (
-            Counter(shard.node for shard in shards),
-            self.workload.shard_memory(len(shards)),
+        each, holding = self.workload.shard_memory(len(shards)), Counter(it.node for it in held)
+        left = [replace(node, memory=int(node.memory - each * holding[node.id])) for node in nodes]
+        kept = replace(self, shards=rehome_shards(shards, shard_nodes(nodes, labels)))
+        fits = not (kept := kept.shortened(nodes)).overfull(nodes)
+        is_better = len(self.shards) >= _RESHARD_AT * len(shards) or (
+            len(shards) > max(len(self.shards), _SHARDS_FOR_A_TRAINER * len(self.trainers))
         )
-        left = [replace(node, memory=int(node.memory - each * held[node.id])) for node in nodes]
-        is_wider = len({place.node for place in self.shards}) >= _RESHARD_AT * len(held)
-        if is_wider and not self.overfull(left):
+        if (is_better or not fits) and not self.overfull(left):
             return self
-        return replace(self, shards=shards).shortened(nodes)
+        if not fits:
+            raise _too_large(kept, nodes, labels)
+        return kept
+
+    def with_copies(self, nodes: Sequence[Node]) -> Plan:
+        """Returns this plan with `copies_rows`, if the shards are processes that have the room."""
+        roomy = replace(self, copies_rows=True)
+        return self if nodes[0].shares_memory or roomy.overfull(nodes) else roomy
 
     def shortened(self, nodes: Sequence[Node]) -> Plan:
         """Returns this plan, with a stream and rounds that are short enough for the object stores,
@@ -203,7 +224,9 @@ def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions
             raise _store_too_small(plans[0], nodes)
         if options.trainer_memory or memory <= _LEAST_MEMORY:
             raise _too_large(
-                next(candidate for candidate in plans if candidate.overfull(nodes)), nodes, options
+                next(candidate for candidate in plans if candidate.overfull(nodes)),
+                nodes,
+                options.shard_labels,
             )
         memory //= 2
 
@@ -236,7 +259,7 @@ def _with(
     return Plan(workload, trainers, shards, schedule, flow, keeps_rows, borrows)
 
 
-def _too_large(plan: Plan, nodes: Sequence[Node], options: ClusterOptions) -> UnschedulableError:
+def _too_large(plan: Plan, nodes: Sequence[Node], labels: Mapping[str, str]) -> UnschedulableError:
     node, need = plan.overfull(nodes) or (nodes[0], 0)
     model = plan.workload.model
     # Bundles as large as the largest node ask an autoscaler for more of its kind.
@@ -248,7 +271,7 @@ def _too_large(plan: Plan, nodes: Sequence[Node], options: ClusterOptions) -> Un
         f"{size(model.table_bytes)}; the cluster has {size(sum(n.memory for n in nodes))}). "
         "Add nodes, or lower --dim, --max-vocab, --trainers or --trainer-memory.",
         [{"memory": 0.9 * largest}] * min(count, 1000),
-        options.shard_labels,
+        labels,
     )
 
 

@@ -15,6 +15,7 @@ from rayvec.runtime import Runtime
 from rayvec.runtime.connection import ANY, PRIVATE, PROCESS, named_or_found, open_runtime
 from rayvec.runtime.machine import is_connected, reservation
 from rayvec.store.runs import LEASE
+from rayvec_workers.errors import WARNER
 from rayvec_workers.storage.location import Location
 
 # Up to this size, Ray's start would be a noticeable part of the job. docs/performance.md has both.
@@ -50,6 +51,7 @@ def connected(
     """Opens the job's runtime, once its nodes prove fit and see the input and the output."""
     config, source = request.config, request.source
     with connect(address_for(source, config), progress) as runtime:
+        runtime.watch(lambda: config.cluster.stall_seconds, WARNER.get())
         if trains:
             check_cluster(config, runtime)
         admit_nodes(

@@ -114,7 +114,7 @@ def forecast(paths: list[str], given: Given) -> Forecast:
         features = find_features(found.seen, config.model, attributes)
         workload = workload.with_features(features, counts)
     nodes = _nodes(address_for(source, config), config)
-    plan = make_plan(workload, nodes, config.cluster)
+    plan = make_plan(workload, nodes, config.cluster).with_copies(nodes)
     timing, is_as_read = project(plan), not (config.input.phrases or config.input.edges)
     driver_memory = workload.driver_memory(text_bytes, config)
     if found.edges:

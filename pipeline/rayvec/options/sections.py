@@ -326,7 +326,9 @@ class RunOptions(Section):
     work_dir: PathText | None = option(
         None, "where the encoded corpus lives until the run ends (default: inside the output)"
     )
-    checkpoint_seconds: Number = option(300.0, "least time between checkpoints", ge=0)
+    checkpoint_seconds: Number | None = option(
+        None, "least time between checkpoints (default: by what one costs)", ge=0
+    )
     overwrite: bool = option(False, "replace a result that is damaged, or was made otherwise")
     quiet: bool = option(False, "show warnings only")
 

@@ -219,7 +219,10 @@ def _details(report: Report, model: TrainedModel) -> Iterator[Markup]:
         (name.replace("_", " "), f"{value:.1f} s", bar(value / sum(seconds.values())))
         for name, value in seconds.items()
     ]
-    names = ("trainers", "threads", "shards", "backend", "rounds", "failures", "resumed_from_round")
+    names = (
+        *("trainers", "threads", "shards", "backend", "rounds"),
+        *("failures", "preemptions", "resumed_from_round"),
+    )
     cluster = [(name.replace("_", " "), getattr(report, name)) for name in names]
     cluster.insert(0, ("runtime", report.runtime))
     cluster.append(("traffic", size(report.pulled_bytes + report.pushed_bytes)))

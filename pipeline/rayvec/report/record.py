@@ -66,6 +66,7 @@ class Report(BaseModel, frozen=True):
     resumed_from_round: int
     rounds: int
     failures: int
+    preemptions: int = 0  # nodes that were left at their notice
     runtime: str = "ray"  # or "process"
     trainers: int
     threads: int

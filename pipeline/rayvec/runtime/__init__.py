@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures as concurrent
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -42,6 +43,14 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Notices:
+    """The nodes that are about to be taken away, as spot machines are. Ray says that they drain."""
+
+    seconds_left: Mapping[str, float] = field(default_factory=dict)  # by node
+    driver_node: str = ""
+
+
+@dataclass(frozen=True)
 class Placement:
     """Where an actor runs, and what it claims there."""
 
@@ -68,7 +77,10 @@ class Runtime(Protocol):
     is_reserved: bool  # its nodes are what Ray has reserved for the task that this process runs
 
     def nodes(self) -> list[Node]:
-        """Returns the living nodes, without those that were not admitted."""
+        """Returns the nodes that may be given work: they are admitted, answer, and do not drain."""
+
+    def notices(self) -> Notices:
+        """Says which nodes drain. It is cheap enough to be asked at any time."""
 
     def admit(self, is_fit: Callable[[Node], bool], wait: Callable[[], None]) -> None:
         """From now on, a node that joins takes part only if it `is_fit`. When tasks have no node
@@ -91,7 +103,7 @@ class Runtime(Protocol):
     def on_nodes(
         self, task: Callable[..., Result], nodes: Sequence[str], *arguments: Any
     ) -> dict[str, Result]:
-        """Runs task(*arguments) once on each of these nodes. One that has died is left out."""
+        """Runs task(*arguments) once on each of these nodes. One that is gone is left out."""
 
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         """Yields a Ray Dataset's blocks, in order, as items for `map`."""
@@ -108,7 +120,8 @@ class Runtime(Protocol):
     ) -> Handle: ...
 
     def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
-        """From now on, ends any actor that gives no sign of life for `limit()` seconds."""
+        """From now on, ends any actor that gives no sign of life for `limit()` seconds. A node that
+        does not answer is given up sooner."""
 
     def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
         """Raises if one has no process after `seconds`, or if its constructor failed."""
@@ -119,8 +132,12 @@ class Runtime(Protocol):
     def call_beside(self, actor: Handle, method: str, *arguments: Any) -> Future:
         """Starts a call that may run while the actor is busy with the calls before it."""
 
-    def get(self, futures: Sequence[Future]) -> list[Any]:
-        """Waits for the values. Raises `WorkerLostError`, or what the call raised."""
+    def get(self, futures: Sequence[Future], meanwhile: Callable[[], None] = ...) -> list[Any]:
+        """Waits for the values. Raises `WorkerLostError`, or what the call raised. `meanwhile` is
+        called several times a second, and may end the wait by raising."""
+
+    def in_background(self, work: Callable[[], Result]) -> concurrent.Future[Result]:
+        """Starts work of the driver's own, which may use this runtime, beside the caller."""
 
     def caller(self, actors: Sequence[Handle]) -> Caller:
         """Returns a way to call these actors that may be handed to another actor."""

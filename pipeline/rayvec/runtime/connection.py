@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import threading
@@ -14,7 +15,13 @@ from rayvec.runtime import Runtime, WorkerLostError
 from rayvec.runtime.in_process import InProcess
 from rayvec.runtime.machine import answers, is_connected, reservation, running_cluster
 from rayvec.runtime.private import private_ray
-from rayvec.runtime.quietly import environment, init_ray, shut_ray_down, without_chatter
+from rayvec.runtime.quietly import (
+    environment,
+    init_ray,
+    shut_ray_down,
+    without_chatter,
+    without_raw_errors,
+)
 from rayvec_workers.errors import RayvecError
 
 if TYPE_CHECKING:
@@ -47,6 +54,7 @@ class _Connection:
             self.address, self.has_failed = None, False
             if not ray.is_initialized():
                 stack.enter_context(environment(_QUIET))
+                stack.enter_context(without_raw_errors())
                 self.address = named_or_found(address) or PRIVATE
                 stack.enter_context(
                     private_ray(lambda: self.has_failed)
@@ -122,6 +130,8 @@ def connect(address: str | None = None) -> Iterator[OnRay]:
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
+    import ray
+
     from rayvec.runtime.errors import REFUSALS
 
     if "://" in address:
@@ -136,7 +146,11 @@ def _joined(address: str) -> Iterator[None]:
         init_ray(address=address)
     except failures as error:
         raise RayvecError(f"Cannot connect to Ray at {address}: {error}") from error
+    head = ray.get_runtime_context().gcs_address
     try:
         yield
     finally:
-        shut_ray_down()
+        if answers(head, seconds=3):
+            shut_ray_down()
+        else:  # Ray's shutdown would wait a minute for it
+            atexit.unregister(ray.shutdown)

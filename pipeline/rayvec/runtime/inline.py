@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures as concurrent
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from rayvec.runtime import Flow, Handle, Node, Placement, Result
+from rayvec.runtime import Flow, Handle, Node, Notices, Placement, Result
 from rayvec_workers.shard_client import Caller, Future
 
 
@@ -20,6 +21,9 @@ class Inline:
 
     def nodes(self) -> list[Node]:
         return [self.node]
+
+    def notices(self) -> Notices:
+        return Notices()
 
     def admit(self, is_fit: Callable[[Node], bool], wait: Callable[[], None]) -> None:
         """No node joins one process."""
@@ -71,8 +75,18 @@ class Inline:
     def call_beside(self, actor: Handle, method: str, *arguments: Any) -> Future:
         return self.call(actor, method, *arguments)
 
-    def get(self, futures: Sequence[Future]) -> list[Any]:
+    def get(
+        self, futures: Sequence[Future], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Any]:
         return list(futures)
+
+    def in_background(self, work: Callable[[], Result]) -> concurrent.Future[Result]:
+        outcome = concurrent.Future[Result]()
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+        return outcome
 
     def caller(self, actors: Sequence[Handle]) -> Caller:
         return _InlineCaller(self, actors)

@@ -72,10 +72,10 @@ def running_cluster() -> str | None:
     return None
 
 
-def answers(address: str) -> bool:
+def answers(address: str, seconds: float = 10) -> bool:
     host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        socket.create_connection((host.strip("[]"), int(port)), timeout=seconds).close()
     except (OSError, ValueError, OverflowError):
         return False
     return True

@@ -11,6 +11,7 @@ from dataclasses import replace
 import ray
 
 from rayvec.runtime import Node, WorkerLostError
+from rayvec.runtime.lookout import Lookout, node_name
 from rayvec.runtime.machine import Reservation, memory_limit
 from rayvec_workers.errors import RayvecError
 
@@ -20,32 +21,27 @@ _FRESH_SECONDS = 1.0
 OnNodes = Callable[[Callable[[], int], Sequence[str]], dict[str, int]]
 
 
-def living() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-
-
-def _reported() -> list[Node]:
+def _reported(lookout: Lookout) -> list[Node]:
     from ray._private.state import available_resources_per_node
 
-    free, nodes = available_resources_per_node(), []
-    for node in ray.nodes():
-        if node["Alive"]:
-            total = node["Resources"]
-            unclaimed = free.get(node["NodeID"], total)
-            nodes.append(
-                Node(
-                    id=node["NodeID"],
-                    cpus=unclaimed.get("CPU", 0),
-                    memory=int(unclaimed.get("memory", 0)),
-                    gpus=unclaimed.get("GPU", 0),
-                    labels=node.get("Labels", {}),
-                    name=f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})",
-                    busy=any(unclaimed.get(key, 0) < total.get(key, 0) for key in ("CPU", "GPU")),
-                    all_cpus=total.get("CPU", 0),
-                    store=int(total.get("object_store_memory", 0)),
-                )
+    free, nodes = lookout.asking_head(available_resources_per_node), []
+    for key, node in sorted(lookout.usable().items()):
+        total = node["Resources"]
+        unclaimed = free.get(key, total)
+        nodes.append(
+            Node(
+                id=key,
+                cpus=unclaimed.get("CPU", 0),
+                memory=int(unclaimed.get("memory", 0)),
+                gpus=unclaimed.get("GPU", 0),
+                labels=node.get("Labels", {}),
+                name=node_name(node),
+                busy=any(unclaimed.get(kind, 0) < total.get(kind, 0) for kind in ("CPU", "GPU")),
+                all_cpus=total.get("CPU", 0),
+                store=int(total.get("object_store_memory", 0)),
             )
-    return sorted(nodes, key=lambda node: node.id)
+        )
+    return nodes
 
 
 class Roster:
@@ -55,8 +51,10 @@ class Roster:
     container's whole limit. Only the node can tell which it is, and `on_nodes` asks it.
     """
 
-    def __init__(self, reserved: Reservation | None, on_nodes: OnNodes | None) -> None:
-        self._reserved, self._on_nodes = reserved, on_nodes
+    def __init__(
+        self, lookout: Lookout, reserved: Reservation | None, on_nodes: OnNodes | None
+    ) -> None:
+        self.lookout, self._reserved, self._on_nodes = lookout, reserved, on_nodes
         self.is_fit: Callable[[Node], bool] = lambda node: True
         self.wait: Callable[[], None] = lambda: None
         self._fit: dict[str, bool] = {}
@@ -65,7 +63,7 @@ class Roster:
         self._looked = -math.inf
 
     def nodes(self) -> list[Node]:
-        nodes = _reported()
+        nodes = _reported(self.lookout)
         if self._reserved:
             cpus = self._reserved.cpus
             nodes = [
@@ -73,14 +71,16 @@ class Roster:
                 for node in nodes
                 if node.id in cpus
             ]
+        # A node that comes back is met again, as its first check may have been cut off.
+        self._fit = {node.id: self._fit[node.id] for node in nodes if node.id in self._fit}
         new = [node for node in nodes if node.id not in self._fit]
         self._fit |= {node.id: True for node in new}  # for now: `is_fit` may look at the nodes too
         self._fit |= {node.id: self.is_fit(node) for node in new}
-        if self._on_nodes and (ids := [node.id for node in new if self._fit[node.id]]):
+        if self._on_nodes and (ids := [node.id for node in new if self._fit.get(node.id)]):
             # A node that lacks our code fails the next check by name.
             with contextlib.suppress(WorkerLostError, ray.exceptions.RayError):
                 self._limits |= self._on_nodes(memory_limit, ids)
-        return [self._without_store(node) for node in nodes if self._fit[node.id]]
+        return [self._without_store(node) for node in nodes if self._fit.get(node.id)]
 
     def _without_store(self, node: Node) -> Node:
         if node.id not in self._limits:

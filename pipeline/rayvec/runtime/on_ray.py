@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures as concurrent
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 import ray
 
-from rayvec.runtime import Flow, Handle, Node, Placement, Result, WorkerLostError
+from rayvec.runtime import Flow, Handle, Node, Notices, Placement, Result, WorkerLostError
 from rayvec.runtime.autoscaler import StandingRequest
+from rayvec.runtime.background import in_thread
 from rayvec.runtime.errors import ray_errors
+from rayvec.runtime.lookout import Lookout
 from rayvec.runtime.machine import Reservation
-from rayvec.runtime.nodes import Roster, living
+from rayvec.runtime.nodes import Roster
 from rayvec.runtime.tasks import pinned, run_tasks
 from rayvec.runtime.watchdog import Watchdog
 from rayvec_workers.errors import RayvecError
@@ -76,8 +82,9 @@ class OnRay:
         options: Any = {"max_restarts": 0, "max_task_retries": 0}
         options["concurrency_groups"] = {"pulse": 1, "beside": 1}
         self._host: Any = ray.remote(**options)(Host)
-        self._watchdog = Watchdog()
-        self._roster = Roster(reserved, None if is_local else self.on_nodes)
+        self._lookout = Lookout(is_local)
+        self._watchdog = Watchdog(self._lookout)
+        self._roster = Roster(self._lookout, reserved, None if is_local else self.on_nodes)
         self._request: StandingRequest | None = None
         self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
@@ -88,7 +95,9 @@ class OnRay:
             ray.cancel(future)
         for execution in list(self._executions):
             execution.close()
-        self.request([], {})
+        with contextlib.suppress(RayvecError):  # a lost head has dropped the request
+            self.request([], {})
+        self._lookout.close()
 
     def _execution(self, results: Iterator[Result]) -> Generator[Result, None, None]:
         def run() -> Generator[Result, None, None]:
@@ -101,6 +110,9 @@ class OnRay:
     def nodes(self) -> list[Node]:
         return self._roster.nodes()
 
+    def notices(self) -> Notices:
+        return self._lookout.notices()
+
     def admit(self, is_fit: Callable[[Node], bool], wait: Callable[[], None]) -> None:
         self._roster.is_fit, self._roster.wait = is_fit, wait
 
@@ -109,7 +121,7 @@ class OnRay:
         if self.is_local or self.is_reserved or (old and old.wanted == (bundles, labels)):
             return
         if old:
-            old.withdraw()
+            self._lookout.asking_head(old.withdraw)
         self._request = StandingRequest(bundles, labels) if bundles else None
 
     def map(
@@ -137,13 +149,20 @@ class OnRay:
             node: remote.options(scheduling_strategy=pinned(node)).remote(*arguments)
             for node in nodes
         }
+
+        def give_up_if_lost(node: str) -> None:
+            if self._lookout.is_lost(node):
+                raise WorkerLostError
+
         results = {}
         for node, call in calls.items():
             try:
-                [results[node]] = self.get([call])
+                [results[node]] = self.get([call], functools.partial(give_up_if_lost, node))
             except WorkerLostError:
-                if node in living():
-                    raise
+                if node in self._lookout.usable():
+                    time.sleep(1)  # the head may not know yet what has become of the node
+                    if node in self._lookout.usable():
+                        raise
         return results
 
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
@@ -157,9 +176,7 @@ class OnRay:
         from rayvec.runtime import ray_data
 
         flow = replace(flow, nodes=flow.nodes or list(self._roster.slots()))
-        return self._execution(
-            ray_data.stream(items, ray.put((task, shared)), flow, self._watchdog)
-        )
+        return self._execution(ray_data.stream(items, ray.put((task, shared)), flow, self._lookout))
 
     def share(self, value: Any) -> Future:
         return ray.put(value)
@@ -175,17 +192,19 @@ class OnRay:
         }
         handle = self._host.options(scheduling_strategy=pinned(place.node), **options).remote()
         actor = RayHandle(handle, handle.pid.remote(), handle.create.remote(make, *arguments))
-        self._watchdog.add(handle, name, pinned(place.node))
+        self._watchdog.add(handle, name, place.node)
         return actor
 
     def watch(self, limit: Callable[[], float], warn: Callable[[str], None]) -> None:
-        self._watchdog.limit, self._watchdog.warn = limit, warn
+        self._lookout.watch(limit, warn)
 
     def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
-        waiting = [actor.scheduled for actor in actors]
-        while waiting:  # the clock starts again whenever one comes up
-            ready, waiting = ray.wait(waiting, timeout=seconds)
-            if not ready:
+        waiting, since = {actor.scheduled for actor in actors}, time.monotonic()
+        while waiting:
+            if ready := self._lookout.finished(list(waiting), 1):
+                self.get(ready)  # raises if its node has refused it
+                waiting, since = waiting.difference(ready), time.monotonic()
+            elif time.monotonic() - since > seconds:
                 raise RayvecError(
                     f"{len(waiting)} of this run's actors got no place on the cluster in "
                     f"{seconds:.0f} s: other work has taken its resources. "
@@ -199,9 +218,14 @@ class OnRay:
     def call_beside(self, actor: Handle, method: str, *arguments: Any) -> Future:
         return actor.handle.call_beside.remote(method, *arguments)
 
-    def get(self, futures: Sequence[Future]) -> list[Any]:
+    def get(
+        self, futures: Sequence[Future], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Any]:
         with ray_errors():
-            return ray.get(list(futures))
+            return self._lookout.get(futures, meanwhile)
+
+    def in_background(self, work: Callable[[], Result]) -> concurrent.Future[Result]:
+        return in_thread(work)
 
     def caller(self, actors: Sequence[Handle]) -> Caller:
         return _RayCaller([actor.handle for actor in actors])

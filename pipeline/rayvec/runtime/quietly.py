@@ -45,6 +45,18 @@ def without_chatter() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_raw_errors() -> Iterator[None]:
+    """Keeps what the head says of dead nodes and workers off standard output, where Ray prints it
+    even without `log_to_driver`. A run says in its own words what it has lost."""
+    from ray._private import worker
+
+    with contextlib.ExitStack() as stack:
+        if hasattr(worker, name := "_worker_logs_enabled"):
+            stack.enter_context(replaced(worker, name, False))
+        yield
+
+
+@contextlib.contextmanager
 def _stderr_held() -> Iterator[None]:
     """Holds back what Ray's C++ code writes to standard error, unless the step fails.
 

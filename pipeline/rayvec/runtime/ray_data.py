@@ -8,6 +8,8 @@ import inspect
 import math
 import queue
 import threading
+import time
+import uuid
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -19,8 +21,8 @@ from ray.data.block import BlockMetadata
 
 from rayvec.runtime import Flow, WorkerLostError
 from rayvec.runtime.errors import errors_named
-from rayvec.runtime.nodes import living
-from rayvec.runtime.watchdog import Watchdog
+from rayvec.runtime.lookout import Lookout
+from rayvec_workers.errors import RayvecError
 from rayvec_workers.shard_client import Future
 
 _TASKS_IN_AN_EXECUTION = 2000  # an execution's start grows with its tasks: 27 s for 20,000
@@ -85,7 +87,7 @@ def _only_on(nodes: Sequence[str]) -> dict[str, Any]:
 
 
 def _execute(
-    items: Sequence[Any], common: Future, flow: Flow, limit: float
+    items: Sequence[Any], common: Future, flow: Flow, limit: float, name: str
 ) -> Generator[Future, None, None]:
     """Makes the items' blocks, in tasks that claim no CPU."""
     count = len(items)
@@ -96,15 +98,26 @@ def _execute(
         concurrency=min(flow.tasks, count),
         **_only_on(flow.nodes),
     )
+    dataset.set_name(name)
     context = _configure(dataset).context
     context.target_max_block_size = None  # a block is never split
     context.execution_no_progress_timeout_s = limit if limit < math.inf else -1
     return _block_refs(dataset)
 
 
-def stream(
-    items: Sequence[Any], common: Future, flow: Flow, watchdog: Watchdog
-) -> Iterator[Future]:
+def _end_executions(name: str, producer: threading.Thread) -> None:
+    """Ends the producer, which may be waiting for tasks whose nodes are gone. Ray Data has no call
+    for that, but an execution is a thread that bears its dataset's name."""
+    deadline = time.monotonic() + LEAST_STALL_SECONDS
+    while producer.is_alive() and time.monotonic() < deadline:
+        threads: list[Any] = threading.enumerate()
+        for thread in threads:
+            if name in thread.name and hasattr(thread, "shutdown"):
+                thread.shutdown(force=False)
+        producer.join(0.05)
+
+
+def stream(items: Sequence[Any], common: Future, flow: Flow, lookout: Lookout) -> Iterator[Future]:
     """Yields a block for each item, made in executions of `flow.ahead` items, each one in advance.
 
     Ray Data's own back pressure would do, but an execution that is held back polls without rest,
@@ -112,21 +125,21 @@ def stream(
     """
     made: queue.SimpleQueue[Any] = queue.SimpleQueue()
     ahead = min(flow.ahead, _TASKS_IN_AN_EXECUTION)
-    room, closed = threading.Semaphore(2), threading.Event()
+    room, closed, name = threading.Semaphore(2), threading.Event(), f"rayvec-{uuid.uuid4().hex}"
 
     def execute(left: Sequence[Any]) -> None:
         """Makes these blocks. Tasks change nothing, so if none comes in time they are run again,
         with twice the time: a frozen task cannot be told from a slow one."""
-        limit = max(watchdog.limit(), LEAST_STALL_SECONDS)
+        limit = max(lookout.stall_seconds(), LEAST_STALL_SECONDS)
         while left and not closed.is_set():
             try:
-                with contextlib.closing(_execute(left, common, flow, limit)) as refs:
+                with contextlib.closing(_execute(left, common, flow, limit, name)) as refs:
                     while not closed.is_set() and (ref := next(refs, None)):
                         made.put(ref)
                         left = left[1:]
                 return
             except errors_named(ray.data.exceptions, "ExecutionTimeoutError"):
-                watchdog.warn(
+                lookout.warn(
                     f"No block of the corpus has come for {limit:g} s, so it is read again."
                 )
                 limit *= 2
@@ -144,9 +157,9 @@ def stream(
     def take() -> Any:
         while True:
             with contextlib.suppress(queue.Empty):
-                return made.get(timeout=2)
-            if living().isdisjoint(flow.nodes):  # Ray would keep the tasks waiting for them
-                raise WorkerLostError("The nodes that read the corpus are gone.")
+                return made.get(timeout=1)
+            if not lookout.usable().keys() >= set(flow.nodes):  # Ray may keep a task waiting for it
+                raise WorkerLostError("A node that reads the corpus is gone.")
 
     producer = threading.Thread(target=produce, daemon=True)
     producer.start()
@@ -160,7 +173,8 @@ def stream(
     finally:
         closed.set()
         room.release()
-        producer.join(30)
+        with contextlib.suppress(RayvecError):
+            lookout.asking_head(lambda: _end_executions(name, producer))
 
 
 def arrow_blocks(dataset: Dataset) -> Generator[Future, None, None]:

@@ -3,7 +3,8 @@
 An actor is frozen only if two things hold. It has not answered a call, which it takes in a thread
 of its own, for the whole limit. And a task on its node finds that its process has used no CPU time
 for half of that: native code may keep Python's threads waiting, but Ray's own threads go on. So
-neither a long call nor a slow node counts. A node that runs no task is left to Ray's health checks.
+neither a long call nor a slow node counts. The actors of a node that the lookout has given up are
+ended too. Ray then never calls them again, even if the node comes back.
 """
 
 from __future__ import annotations
@@ -12,7 +13,6 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,8 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
+from rayvec.runtime.lookout import Lookout
+from rayvec.runtime.tasks import pinned
 from rayvec_workers.shard_client import Future
 
 # Time is counted in ticks, which stop when the driver itself stands still.
@@ -42,7 +44,7 @@ def _activity(pid: int) -> tuple[float, int] | None:
 class _Watched:
     handle: Any
     name: str
-    placement: Any
+    node: str
     pulse: Future
     pid: int | None = None  # once it has started
     asked: float = 0.0  # seconds since the pulse was sent
@@ -64,7 +66,7 @@ class _Watched:
         if self.pid is None or self.asked < limit / 4:
             return False
         if self.looked >= limit / 4 and len(self.looks) < 4:  # one may get a frozen worker itself
-            self.looks.append(look.options(scheduling_strategy=self.placement).remote(self.pid))
+            self.looks.append(look.options(scheduling_strategy=pinned(self.node)).remote(self.pid))
             self.looked = 0.0
         ready, self.looks = ray.wait(self.looks, timeout=0)
         for activity in ray.get(ready):
@@ -78,18 +80,17 @@ class _Watched:
 class Watchdog:
     """Watches actors, in a thread that runs for as long as it has any."""
 
-    def __init__(self) -> None:
-        self.limit: Callable[[], float] = lambda: math.inf
-        self.warn: Callable[[str], None] = lambda text: None
+    def __init__(self, lookout: Lookout) -> None:
+        self._lookout = lookout
         self._look: Any = ray.remote(num_cpus=0)(_activity)
         self._watched: dict[Any, _Watched] = {}
         self._lock, self._running = threading.Lock(), False
 
-    def add(self, handle: Any, name: str, placement: Any) -> None:
-        if self.limit() == math.inf:
+    def add(self, handle: Any, name: str, node: str) -> None:
+        if self._lookout.stall_seconds() == math.inf:
             return
         with self._lock:
-            self._watched[handle] = _Watched(handle, name, placement, handle.pid.remote())
+            self._watched[handle] = _Watched(handle, name, node, handle.pid.remote())
             if not self._running:
                 self._running = True
                 threading.Thread(target=self._run, daemon=True).start()
@@ -118,16 +119,17 @@ class Watchdog:
             return self._running
 
     def _check(self, actor: _Watched) -> None:
-        limit = self.limit()
-        try:
-            if not actor.is_frozen(limit, self._look):
+        lookout, limit = self._lookout, self._lookout.stall_seconds()
+        if not lookout.is_lost(actor.node):
+            try:
+                if lookout.is_in_doubt(actor.node) or not actor.is_frozen(limit, self._look):
+                    return
+            except RayError:  # it has died, or its node has; whoever calls it will hear of that
+                actor.pulse, actor.asked, actor.looks = actor.handle.pid.remote(), 0.0, []
                 return
-        except RayError:  # it has died, or its node has; whoever calls it will hear of that
-            actor.pulse, actor.asked, actor.looks = actor.handle.pid.remote(), 0.0, []
-            return
-        self.warn(
-            f"{actor.name} (process {actor.pid}) has given no sign of life for {limit:g} s "
-            "(--stall-seconds), and is ended."
-        )
+            lookout.warn(
+                f"{actor.name} (process {actor.pid}) has given no sign of life for {limit:g} s "
+                "(--stall-seconds), and is ended."
+            )
         del self._watched[actor.handle]
         ray.kill(actor.handle)

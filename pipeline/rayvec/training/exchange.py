@@ -76,7 +76,7 @@ class Exchange(abc.ABC):
         """Takes the loss of a share on each trainer, and changes no row."""
         actors, keeps_rows = self.actors, self.actors.plan.keeps_rows
         pairs = zip(actors.trainers, shares, strict=False)
-        return actors.runtime.get(
+        return actors.from_trainers(
             [
                 actor.call(Trainer.measure, keeps_rows, share.parts, *share.blocks)
                 for actor, share in pairs
@@ -179,7 +179,7 @@ class ShardedExchange(Exchange):
 
     def end_round(self) -> Tally:
         actors = self.actors
-        reports: list[RoundReport] = actors.runtime.get(self._training)
+        reports: list[RoundReport] = actors.from_trainers(self._training)
         tally = self._unless_diverged(sum((report.tally for report in reports), Tally()))
         with self.state.seconds.timing("merge"):
             stiffness = stiffness_by_table(actors.model, [report.moments for report in reports])

@@ -150,6 +150,7 @@ def report_of(
         resumed_from_round=recovery.found.round,
         rounds=state.round,
         failures=recovery.failures,
+        preemptions=len(recovery.actors.preempted),
         runtime=recovery.actors.runtime.name,
         trainers=len(plan.trainers),
         threads=max(place.threads for place in plan.trainers),

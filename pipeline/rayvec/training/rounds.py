@@ -27,7 +27,7 @@ _SAMPLE_PIECES = 16  # on which the loss is measured, to tell whether a run has 
 
 @dataclass(frozen=True)
 class Training:
-    """Trains a corpus round by round, through failures and joining nodes."""
+    """Trains a corpus round by round, through failures and nodes that come and go."""
 
     corpus: Corpus
     actors: Actors
@@ -39,25 +39,25 @@ class Training:
 
     def run(self, write_result: Callable[[], None]) -> None:
         """Trains to the end, then calls `write_result` with the final rows in the shards."""
-        with contextlib.closing(self.actors), self.recovery.saving_on_error():
+        with contextlib.closing(self.recovery), self.recovery.saving_on_error():
             while True:
                 try:
                     if self._train_on_one_plan():
+                        self.recovery.before_result()
                         return write_result()
                 except WorkerLostError as error:
                     self.recovery.recover(error)
 
     def _train_on_one_plan(self) -> bool:
-        """Starts the actors and trains. Returns False if it stops early for new nodes to join."""
+        """Starts the actors and trains. Returns False if it stops early, to move to other nodes."""
+        self.recovery.make_plan()
         actors, checkpoint = self.actors, self.recovery.rewind()
-        actors.make_plan()
         plan, cursor, options = actors.plan, self.recovery.state.cursor, actors.workload.options
         stream = Stream(self.corpus, options, cursor, actors.runtime, plan.flow, self.holdout)
         with contextlib.closing(stream):
             # Before the actors, which would take the worker processes that have loaded our code.
-            stream.fetch(min(cursor + 1, plan.schedule.end))
-            actors.start()
-            actors.progress.note(f"training with {plan}")
+            if not actors.shards:
+                stream.fetch(min(cursor + 1, plan.schedule.end))
             self._train_rounds(stream, exchange := self.recovery.restore(checkpoint))
             exchange.flush()
         return exchange.state.cursor == plan.schedule.end
@@ -87,7 +87,7 @@ class Training:
             hand_out(state.cursor)
         while state.cursor < schedule.end:
             self.recovery.stop_if_asked()
-            if self.actors.could_grow():
+            if self.actors.should_move():
                 return
             exchange.begin_round()
             stop, began = schedule.stop(state.cursor), time.monotonic()

@@ -1,0 +1,132 @@
+"""A Ray cluster on separate test hosts. docs/development.md says what makes those."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+NO_HOSTS = "needs separate hosts: see docs/development.md"
+_VARIABLES = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+
+
+def unused_hosts() -> list[int]:
+    """A host serves one cluster, as one that was powered off does not come back."""
+    folder = os.environ.get("HOSTS_FOLDER")
+    files = Path(folder).glob("*.pid") if folder else ()
+    return sorted(int(file.stem) for file in files if not file.with_suffix(".used").exists())
+
+
+class Command:
+    """A process on a host. Its lines of output are kept, each with the time at which it came."""
+
+    def __init__(self, host: int, *words: Any, **variables: str) -> None:
+        environment = os.environ | _VARIABLES | variables
+        for name in ("RAY_ADDRESS", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+            environment.pop(name, None)
+        self.lines: list[tuple[float, str]] = []
+        self.process = subprocess.Popen(
+            ["on", str(host), *map(str, words)],
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        for line in self.process.stdout or ():
+            self.lines.append((time.monotonic(), line.rstrip()))
+
+    @property
+    def output(self) -> str:
+        return "\n".join(line for _, line in self.lines)
+
+    def times(self, pattern: str, since: float = 0.0) -> list[float]:
+        return [at for at, line in list(self.lines) if at >= since and re.search(pattern, line)]
+
+    def until(self, condition: Callable[[], Any], seconds: float = 180) -> Any:
+        deadline = time.monotonic() + seconds
+        while not (value := condition()):
+            if time.monotonic() > deadline or not self._reader.is_alive():
+                if value := condition():
+                    break
+                raise TimeoutError(f"waited in vain, and the output is:\n{self.output}")
+            time.sleep(0.05)
+        return value
+
+    def says(self, pattern: str, since: float = 0.0, seconds: float = 180) -> float:
+        """Waits for such a line, and returns when it came."""
+        return self.until(lambda: self.times(pattern, since), seconds)[0]
+
+    def terminate(self) -> None:
+        """Signals the command itself, and not the process that entered its host."""
+        psutil.Process(self.process.pid).children()[0].send_signal(signal.SIGTERM)
+
+    def status(self, seconds: float = 600) -> int:
+        self.until(lambda: self.process.poll() is not None or not self._reader.is_alive(), seconds)
+        self._reader.join(2)
+        return self.process.wait()
+
+
+class Cluster(contextlib.AbstractContextManager["Cluster"]):
+    """A head, and workers of one CPU each. Ray has its default settings."""
+
+    def __init__(self, workers: int, head_cpus: int = 0, dashboard: bool = False) -> None:
+        self.rays: dict[int, Command] = {}
+        self.head = unused_hosts()[0]
+        self.address = f"10.77.0.{self.head}:6379"
+        self._start("--head", f"--num-cpus={head_cpus}", f"--include-dashboard={dashboard}")
+        self.workers = [self.add() for _ in range(workers)]
+
+    def add(self, cpus: int = 1) -> int:
+        return self._start(f"--address={self.address}", f"--num-cpus={cpus}")
+
+    def _start(self, *flags: str) -> int:
+        host = unused_hosts()[0]
+        Path(os.environ["HOSTS_FOLDER"], f"{host}.used").touch()
+        own = f"--node-ip-address=10.77.0.{host}", "--object-store-memory=1500000000"
+        self.rays[host] = Command(host, "ray", "start", "--block", *own, *flags)
+        self.rays[host].says("will now block")
+        return host
+
+    def rayvec(self, *words: Any, host: int | None = None, **variables: str) -> Command:
+        """Starts a command of rayvec, which also says when each round ends."""
+        words = ("-c", _TELLING, *words, f"--address={self.address}")
+        return Command(host or self.head, sys.executable, *words, **variables)
+
+    def give_notice(self, host: int, seconds: float = 30) -> threading.Timer:
+        """Does what a pod's eviction does. Ray drains the node for 30 s."""
+        self.rays[host].terminate()
+        timer = threading.Timer(seconds, self.do, ["power-off", host])
+        timer.daemon = True
+        timer.start()
+        return timer
+
+    def do(self, verb: str, host: int) -> None:
+        """The verbs are `unplug`, `plug` and `power-off`."""
+        subprocess.run([verb, str(host)], check=False, stderr=subprocess.DEVNULL)
+
+    def __exit__(self, *_: object) -> None:
+        for host in self.rays:
+            self.do("power-off", host)
+
+
+_TELLING = """
+import sys
+from rayvec.cli.main import main
+from rayvec.progress import Lines
+Lines.advance = lambda lines, status: lines.note(f"round ends at {status.fraction:.6f}")
+sys.exit(main())
+"""

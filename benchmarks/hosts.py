@@ -102,9 +102,13 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         return host
 
     def rayvec(self, *words: Any, host: int | None = None, **variables: str) -> Command:
-        """Starts a command of rayvec, which also says when each round ends."""
+        """Starts a command of rayvec, which also tells of each round and each checkpoint."""
         words = ("-c", _TELLING, *words, f"--address={self.address}")
         return Command(host or self.head, sys.executable, *words, **variables)
+
+    def has_actors(self, host: int) -> bool:
+        (listing := Command(host, "ps", "-eo", "args")).status()
+        return "ray::Host" in listing.output
 
     def give_notice(self, host: int, seconds: float = 30) -> threading.Timer:
         """Does what a pod's eviction does. Ray drains the node for 30 s."""
@@ -127,6 +131,12 @@ _TELLING = """
 import sys
 from rayvec.cli.main import main
 from rayvec.progress import Lines
-Lines.advance = lambda lines, status: lines.note(f"round ends at {status.fraction:.6f}")
+from rayvec.training.checkpointing import Checkpointer
+Lines.advance = lambda lines, status: lines.note(f"round ends at {status.fraction:.9f}")
+note_saved = Checkpointer.note_saved
+def telling(saver, state, cost, *rest):
+    saver.actors.progress.note(f"checkpoint cost {cost:.3f}")
+    note_saved(saver, state, cost, *rest)
+Checkpointer.note_saved = telling
 sys.exit(main())
 """

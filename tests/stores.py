@@ -1,11 +1,18 @@
-"""Object stores on loopback: moto's S3, and as much of GCS's JSON API as Arrow uses."""
+"""Object stores on loopback: moto's S3, as much of GCS's JSON API as we use, and real servers."""
 
+import base64
+import contextlib
 import datetime
 import itertools
 import json
 import logging
 import multiprocessing
+import os
 import re
+import shutil
+import socket
+import subprocess
+import tempfile
 import threading
 import time
 import uuid
@@ -13,8 +20,12 @@ from dataclasses import dataclass
 from multiprocessing.managers import BaseManager
 from urllib.parse import unquote
 
+import pyarrow.fs as pafs
+import pytest
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
+
+from rayvec_workers.storage import object_stores
 
 
 @dataclass
@@ -68,28 +79,38 @@ class Store:
         return self.application(environment, started)
 
 
+def _aws_variables(url):
+    keys = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
+    return keys | {"AWS_ENDPOINT_URL": url, "AWS_DEFAULT_REGION": "us-east-1"}
+
+
+def _aws_bucket(url):
+    import boto3
+
+    keys = {"aws_access_key_id": "a", "aws_secret_access_key": "b"}
+    return boto3.resource("s3", "us-east-1", endpoint_url=url, **keys).Bucket("bucket")
+
+
 class S3(Store):
     root = "s3://bucket"
 
     def __init__(self):
         from moto.server import DomainDispatcherApplication, create_backend_app
 
-        super().__init__(DomainDispatcherApplication(create_backend_app))
-        self.variables = {
-            "AWS_ENDPOINT_URL": self.url,
-            "AWS_ACCESS_KEY_ID": "a",
-            "AWS_SECRET_ACCESS_KEY": "b",
-            "AWS_DEFAULT_REGION": "us-east-1",
-        }
+        moto, lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
+
+        def application(environment, start_response):
+            """moto checks a put's condition and then writes, in two steps."""
+            is_conditional = {"HTTP_IF_MATCH", "HTTP_IF_NONE_MATCH"} & environment.keys()
+            with lock if is_conditional else contextlib.nullcontext():
+                return moto(environment, start_response)
+
+        super().__init__(application)
+        self.variables = _aws_variables(self.url)
 
     def __enter__(self):
-        import boto3
-
         super().__enter__()
-        keys = {"aws_access_key_id": "a", "aws_secret_access_key": "b"}
-        self.bucket = boto3.resource("s3", "us-east-1", endpoint_url=self.url, **keys).Bucket(
-            "bucket"
-        )
+        self.bucket = _aws_bucket(self.url)
         self.bucket.create()
         self.bucket.objects.delete()  # moto's objects outlive its server
         return self
@@ -110,6 +131,7 @@ class _GcsServer(Store):
     def __init__(self):
         super().__init__(Request.application(self._answer))
         self.objects, self.uploads, self.generations = {}, {}, itertools.count(1)
+        self.lock = threading.Lock()
 
     def start(self):
         return self.__enter__().url
@@ -127,7 +149,9 @@ class _GcsServer(Store):
         return {key: len(data) for key, (_, data) in sorted(self.objects.copy().items())}
 
     def _answer(self, request):
-        path = request.environ["RAW_URI"].partition("?")[0]
+        path = request.environ["RAW_URI"].partition("?")[0].removeprefix("/download")
+        if request.args.get("uploadType") == "multipart":
+            return self._put_if(request)
         if path.startswith("/upload/"):
             return self._upload(request)
         names = [unquote(part) for part in path.split("/")[6:]]
@@ -144,7 +168,8 @@ class _GcsServer(Store):
             return _json({"done": True, "resource": self.put(names[-1], found[1])})
         if request.args.get("alt") != "media":
             return _json(found[0])
-        return Response(found[1]).make_conditional(request, True, len(found[1]))
+        generation = {"X-Goog-Generation": found[0]["generation"]}
+        return Response(found[1], headers=generation).make_conditional(request, True, len(found[1]))
 
     def _listing(self, query, page=3):
         prefix, delimiter = query.get("prefix", ""), query.get("delimiter")
@@ -163,6 +188,17 @@ class _GcsServer(Store):
         for key in keys[:page]:
             answer.setdefault(key[1], []).append(entries[key])
         return answer
+
+    def _put_if(self, request):
+        boundary = f"--{request.mimetype_params['boundary']}".encode()
+        parts = request.get_data().split(boundary)[1:3]
+        about, data = (part.partition(b"\r\n\r\n")[2][:-2] for part in parts)
+        name = json.loads(about)["name"]
+        with self.lock:
+            generation = self.objects[name][0]["generation"] if name in self.objects else "0"
+            if request.args.get("ifGenerationMatch", generation) != generation:
+                return _json({"error": {"code": 412, "message": "Precondition failed"}}, 412)
+            return _json(self.put(name, data))
 
     def _upload(self, request):
         if request.method == "POST":
@@ -205,3 +241,90 @@ class GCS:
 
 def _json(content, status=200):
     return Response(json.dumps(content), status, mimetype="application/json")
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+class _Program:
+    """A real server. A test that needs one skips where it is not installed."""
+
+    def __enter__(self):
+        if not shutil.which(self.program):
+            pytest.skip(f"needs `{self.program}` on the PATH (see docs/development.md)")
+        self.folder = tempfile.TemporaryDirectory()
+        silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        words = [self.program, *self.arguments()]
+        self.process = subprocess.Popen(
+            words, cwd=self.folder.name, env=os.environ | self.variables, **silent
+        )
+        deadline = time.monotonic() + 60
+        while True:
+            try:
+                self.make_bucket()
+                return self
+            except Exception:
+                if time.monotonic() > deadline or self.process.poll() is not None:
+                    self.__exit__()
+                    raise
+                time.sleep(0.2)
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self.folder.cleanup()
+
+
+class Seaweed(_Program):
+    program, root = "weed", "s3://bucket"
+
+    def arguments(self):
+        parts = ("s3", "master", "volume", "filer")
+        ports = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+        ports = dict(zip(ports, _free_ports(8), strict=True))
+        self.url = f"http://127.0.0.1:{ports['s3.port']}"
+        self.variables = _aws_variables(self.url)
+        return [
+            *("server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
+            *("-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=100"),
+            *(f"-{name}={port}" for name, port in ports.items()),
+        ]
+
+    def make_bucket(self):
+        socket.create_connection(("127.0.0.1", self.url.rpartition(":")[2])).close()
+        if not (bucket := _aws_bucket(self.url)).creation_date:
+            bucket.create()
+        bucket.put_object(Key="probe", Body=bytes(9999))  # a volume has to be there too
+
+
+class Azurite(_Program):
+    """Microsoft's emulator, with the container in the path."""
+
+    program, key = "azurite-blob", base64.b64encode(b"a key").decode()
+
+    def arguments(self):
+        (port,) = _free_ports(1)
+        self.host, self.variables = f"127.0.0.1:{port}", {"AZURITE_ACCOUNTS": f"acme:{self.key}"}
+        self.root = f"abfs://acme@{self.host}/box"
+        quiet = "--disableTelemetry", "--skipApiVersionCheck", "--inMemoryPersistence"
+        return ["--blobHost=127.0.0.1", f"--blobPort={port}", *quiet]
+
+    @property
+    def filesystem(self):
+        places = {f"{kind}_storage_authority": self.host for kind in ("blob", "dfs")}
+        schemes = {f"{kind}_storage_scheme": "http" for kind in ("blob", "dfs")}
+        return pafs.AzureFileSystem("acme", account_key=self.key, **places, **schemes)
+
+    def make_bucket(self):
+        socket.create_connection(tuple(self.host.split(":"))).close()
+        self.filesystem.create_dir("box")
+
+    def sign_in(self):
+        """An address can give neither a key nor plain HTTP."""
+        bucket = object_stores.bucket("abfs", f"acme@{self.host}")
+        bucket.opened = (self.filesystem, bucket.opened[1])

@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, click_sessions, topic_lines
 
 # What other benchmarks import or start; `steps.py` is run by `scaling.py`.
-PARTS_OF_OTHERS = {"common", "in_process", "steps", "gensim_peer"}
+PARTS_OF_OTHERS = {"hosts", "common", "in_process", "steps", "gensim_peer"}
 QUICK = [
     "gpu --device cpu --backends numba --modes cbow-ns",
     "gpu_host --parts several",

@@ -84,7 +84,7 @@ def train(
     wait_seconds: float = 45.0,
     stall_seconds: float = 60.0,
     work_dir: PathLike | None = None,
-    checkpoint_seconds: float = 300.0,
+    checkpoint_seconds: float | None = None,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> Vectors:
@@ -166,7 +166,7 @@ def train(
         wait_seconds: how long to wait for resources that the cluster lacks
         stall_seconds: replace an actor that gives no sign of life for so long
         work_dir: where the encoded corpus lives until the run ends (default: inside the output)
-        checkpoint_seconds: least time between checkpoints
+        checkpoint_seconds: least time between checkpoints (default: by what one costs)
         overwrite: replace a result that is damaged, or was made otherwise
         quiet: show warnings only
     """
@@ -235,7 +235,7 @@ def tune(
     trainer_memory: int | str | None = None,
     wait_seconds: float = 45.0,
     stall_seconds: float = 60.0,
-    checkpoint_seconds: float = 300.0,
+    checkpoint_seconds: float | None = None,
     overwrite: bool = False,
     quiet: bool = False,
     trials: int | None = None,
@@ -313,7 +313,7 @@ def tune(
         trainer_memory: memory for one trainer's rows, as in 4GB (default: 768MiB a thread)
         wait_seconds: how long to wait for resources that the cluster lacks
         stall_seconds: replace an actor that gives no sign of life for so long
-        checkpoint_seconds: least time between checkpoints
+        checkpoint_seconds: least time between checkpoints (default: by what one costs)
         overwrite: replace a result that is damaged, or was made otherwise
         quiet: show warnings only
         trials: most trials (default: 20, or any number under `budget_seconds`)

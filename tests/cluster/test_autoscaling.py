@@ -15,6 +15,7 @@ from ray.experimental.internal_kv import _internal_kv_get
 
 from helpers import SMALL, make_config, prepare, report_of, train_inline, wait_for
 from rayvec.cluster.checks import admit_nodes
+from rayvec.cluster.shared_files import SharedFiles
 from rayvec.jobs.plan import forecast
 from rayvec.options.given import Given
 from rayvec.progress import showing_progress
@@ -117,13 +118,13 @@ def test_without_the_coordinator_the_request_is_made_again_and_again(cluster, mo
 def test_data_tasks_keep_off_the_head_and_off_an_unused_node(
     cluster, join, tmp_path, monkeypatch, capsys
 ):
-    def unseen(files):
-        return files if ray.get_runtime_context().get_node_labels().get("disk") == "none" else []
+    def stamps(files):
+        return [None if ray.get_runtime_context().get_node_labels().get("disk") else (0,)]
 
-    monkeypatch.setattr("rayvec.cluster.checks.unseen_files", unseen)
+    monkeypatch.setattr("rayvec.cluster.shared_files.stamps_of", stamps)
     runtime, task = OnRay(), make_whereabouts()
     with showing_progress(quiet=True):
-        admit_nodes([Location.of(tmp_path)], make_config({}), runtime, trains=True)
+        admit_nodes(SharedFiles([], [Location.of(tmp_path)]), make_config({}), runtime, trains=True)
     good, _ = join(num_cpus=1), join(labels={"disk": "none"})
     used = {cluster.first.node_id, good.node_id}
     assert nodes_of(runtime.map(task, range(30))) == used

@@ -1,6 +1,7 @@
 """Mounted file systems: full, failing, or slow to show what another machine made."""
 
 import builtins
+import contextlib
 import errno
 import os
 import shutil
@@ -28,6 +29,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(pauses=[])
     clock.sleep, clock.monotonic = clock.pauses.append, lambda: sum(clock.pauses)
     monkeypatch.setattr(retries, "time", clock)
+    monkeypatch.setattr("rayvec.training.checkpointing.cancelled_by", contextlib.nullcontext)
     return clock
 
 

@@ -141,7 +141,9 @@ def test_a_refusal_is_not_waited_for_and_a_failed_write_keeps_the_old_file(store
     path = Location.of(f"{store.root}/job.json")
     path.write_json({"old": 1})
     store.fault = lambda request: 403 if request.method in ("PUT", "POST") else None
-    with pytest.raises(RayvecError, match=r"Cannot write .*job\.json.*ACCESS_DENIED.*may write to"):
+    with pytest.raises(
+        RayvecError, match=r"Cannot write .*job\.json.*403.*Forbidden.*may write to"
+    ):
         path.write_json({"new": 1})
     assert path.read_json() == {"old": 1}
 
@@ -183,7 +185,8 @@ def test_a_store_that_cannot_move_gets_its_result_by_copies(calm, corpus_file, t
         def move(self, source, target):
             raise pa.ArrowNotImplementedError("not implemented without hierarchical namespace")
 
-    object_stores.bucket("abfs", "flat").opened = (Flat(), str(tmp_path))
+    flat = object_stores.bucket("abfs", "flat")
+    flat.opened, flat.client = (Flat(), str(tmp_path)), None
     train_inline(corpus_file, "abfs://flat/run", trainers=2)
     assert bytes_of(tmp_path / "run") == calm
 

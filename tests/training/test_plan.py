@@ -168,7 +168,7 @@ def test_the_shipped_cluster_config_spreads_the_shards():
 def test_shards_are_replaced_only_for_clearly_more_nodes_with_room():
     def succeeding(load, before, after):
         old = make_plan(load, before, ClusterOptions()).shards
-        return len(make_plan(load, after, ClusterOptions()).succeeding(old, after).shards)
+        return len(make_plan(load, after, ClusterOptions()).succeeding(old, old, after, {}).shards)
 
     nodes = sixteen_cores(10)
     assert [succeeding(workload(), nodes[:8], nodes[:n]) for n in (8, 9, 10)] == [8, 8, 10]

@@ -1,14 +1,12 @@
-"""One to three failures at random calls of a run, and the same command again until it finishes.
+"""Failures and notices at random calls of a run, and the same command again until it finishes.
 
 RAYVEC_SEEDS sets the number of seeds.
 """
 
 import contextlib
-import errno
 import os
 import random
 import shutil
-import signal
 import threading
 import time
 from collections import Counter
@@ -17,93 +15,27 @@ from types import SimpleNamespace
 
 import pytest
 
+from chaos import Chaos
 from helpers import SMALL, bytes_of, report_of, topic_lines
 from rayvec import RayvecError
+from rayvec.cluster import placement
 from rayvec.jobs.train import run_training
 from rayvec.options.given import Given
-from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
 from rayvec.signals import handled_by, interrupt
 from rayvec.training import recovery
-from rayvec_workers.shard import Shard
+from rayvec_workers import shard
 from rayvec_workers.storage import retries
 from rayvec_workers.storage.location import Location
 
 SEEDS, BATCH = int(os.environ.get("RAYVEC_SEEDS", 300)), 100
 KINDS = ["trainer", "shard", "SIGTERM", "outage", "full disk", "storage gone"]
+KINDS += ["drain", "all drain", "driver drains"]
 SHAPES = [
-    {"trainers": trainers, "checkpoint_seconds": seconds, "shards": 2, "dim": 4, "epochs": 3}
+    {"trainers": trainers, "checkpoint_seconds": seconds, "shards": shards, "dim": 4, "epochs": 3}
     for trainers in (1, 2)
-    for seconds in (0, 300)
+    for seconds, shards in ((0, 2), (300, None))
 ]
-
-
-class Chaos(Inline):
-    """Counts the calls to actors and to storage, and strikes just before those that are planned."""
-
-    def __init__(self, plan=(), seed=0):
-        super().__init__()
-        self.plan, self.random = list(plan), random.Random(seed)
-        self.steps, self.struck = [], []
-        self.restart()
-
-    def restart(self):
-        self.living, self.errors = [], []
-
-    def step(self, name):
-        self.steps.append(name)
-        while self.plan and self.is_due(self.plan[0][0]):
-            self.strike(self.plan.pop(0)[1])
-
-    def is_due(self, when):
-        return len(self.steps) >= when if isinstance(when, int) else self.steps[-1] == when
-
-    def strike(self, kind):
-        if kind is None:  # only a point to wait for
-            return
-        self.struck.append(kind)
-        victims = [it for it in self.living if isinstance(it, Shard) == (kind == "shard")]
-        if kind == "SIGTERM":
-            signal.raise_signal(signal.SIGTERM)
-        elif kind in ("trainer", "shard"):
-            if victims:
-                self.living.remove(self.random.choice(victims))
-        else:  # the last is as if the driver were killed: it can clean nothing up
-            codes = {"outage": [errno.EIO] * 3, "full disk": [errno.ENOSPC] * 2}
-            self.errors = codes.get(kind, [errno.EACCES] * 1000)
-
-    def touch_storage(self, verb):
-        self.step(verb)
-        if self.errors and (verb == "write" or self.errors[0] != errno.ENOSPC):
-            code = self.errors.pop()
-            raise OSError(code, os.strerror(code))
-
-    def start(self, make, place, *arguments, **_):
-        self.living.append(make(*arguments))
-        return self.living[-1]
-
-    def stop(self, actor):
-        if actor in self.living:
-            self.living.remove(actor)
-
-    def call(self, actor, method, *arguments):
-        self.step(method)
-        try:
-            self.get(arguments)
-            if actor in self.living:
-                result = getattr(actor, method)(*arguments)
-                self.step(f"after {method}")
-                if actor in self.living:
-                    return result
-        except (WorkerLostError, RayvecError) as error:
-            return error
-        return WorkerLostError("killed")
-
-    def get(self, futures):
-        for future in futures:
-            if isinstance(future, Exception):
-                raise future
-        return list(futures)
 
 
 @pytest.fixture
@@ -118,6 +50,9 @@ def finish(source, monkeypatch):
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None)
     for module in (recovery, retries):
         monkeypatch.setattr(module, "time", clock)
+    waiting = SimpleNamespace(monotonic=time.monotonic, sleep=lambda it: current[0].sleep(it))
+    monkeypatch.setattr(placement, "time", waiting)
+    monkeypatch.setattr("rayvec.cluster.actors.SECONDS_BETWEEN_LOOKS", 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     retried, current = Location.retried, []
 
@@ -149,7 +84,8 @@ def finish(source, monkeypatch):
                 assert error is None
                 return saved
             # Deaths and outages are overcome within the command.
-            fatal = {"SIGTERM", "full disk", "storage gone"} & set(runtime.struck[before:])
+            fatal = {"SIGTERM", "driver drains", "full disk", "storage gone"}
+            fatal &= set(runtime.struck[before:])
             assert error is None or fatal or "6 times" in str(error), error
             # Once the whole result is staged, the next try only moves it into place.
             if (folder / "work/job.json").exists() and not (
@@ -170,7 +106,7 @@ def plan_of(seed, steps):
     training = range(steps.index("connect"), len(steps) - steps[::-1].index("after run"))
     when, plan = rng.choice(rng.choice([range(len(steps)), training, training])), []
     for _ in range(rng.randint(1, 3)):
-        plan.append((when, rng.choices(KINDS, [3, 3, 3, 1, 1, 2])[0]))
+        plan.append((when, rng.choices(KINDS, [3, 3, 3, 1, 1, 2, 6, 2, 1])[0]))
         when += rng.randrange(rng.choice([15, 40, 150]))
     return plan
 
@@ -210,6 +146,53 @@ def test_the_same_command_always_ends_on_the_undisturbed_bytes(first, finish, tm
 )
 def test_shards_that_were_never_restored_are_never_saved(then, finish, tmp_path):
     finish(tmp_path / "calm", Chaos(), **SHAPES[2])
-    runtime = Chaos([("after save", None), ("stage", "shard"), *then])
+    runtime = Chaos([("after save_copy", None), ("stage", "shard"), *then])
     assert finish(tmp_path / "run", runtime, **SHAPES[2]) == [1]
     assert not runtime.plan and bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
+
+
+@pytest.mark.parametrize("seconds", [0, 30])
+@pytest.mark.parametrize(
+    ("shape", "kind"), [(1, "drain"), (1, "all drain"), (3, "drain"), (3, "all drain")]
+)
+def test_a_notice_costs_no_finished_round(shape, kind, seconds, finish, tmp_path, recwarn):
+    finish(tmp_path / "calm", calm := Chaos(), **SHAPES[shape])
+    method, merge = ("train_kept",) * 2 if shape == 1 else ("train", "commit")
+    plan = [(f"after {merge}", None), (method, kind)]
+    runtime = Chaos(plan, lives=[300], notices=[seconds])
+    assert finish(tmp_path / "run", runtime, **SHAPES[shape]) == []
+    assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
+    steps, calm_steps, report = (
+        Counter(runtime.steps),
+        Counter(calm.steps),
+        report_of(tmp_path / "run"),
+    )
+    assert steps[merge] == calm_steps[merge] and report["failures"] == 0 < report["preemptions"]
+    # Only a round that has no time left is done again, and only with nowhere to go is a file read.
+    assert (steps[method] > calm_steps[method]) == (shape == 3 and not seconds)
+    assert bool(steps["restore"]) == (kind == "all drain")
+
+
+def test_only_the_leaving_nodes_shard_moves_and_it_moves_on_to_a_new_node(finish, tmp_path):
+    runtime = Chaos([("after commit", "drain")], nodes=3, lives=[250], notices=[30])
+    finish(tmp_path / "run", runtime, **SHAPES[3] | {"trainers": 3, "epochs": 9})
+    assert runtime.steps.count("take_over") == 2 and report_of(tmp_path / "run")["shards"] == 3
+
+
+def test_the_driver_stops_with_a_checkpoint_when_its_own_node_drains(finish, tmp_path):
+    finish(tmp_path / "calm", Chaos(), **SHAPES[3])
+    runtime = Chaos([("after commit", "driver drains")], notices=[30])
+    assert finish(tmp_path / "run", runtime, **SHAPES[3]) == [1]
+    assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
+
+
+def test_a_shard_that_lives_goes_back_without_reading_a_file(finish, tmp_path, monkeypatch):
+    finish(tmp_path / "calm", Chaos(), **SHAPES[2])
+    loaders, load = set(), shard.load_rows
+    monkeypatch.setattr(shard, "load_rows", lambda *it: (loaders.add(it[3]), load(*it)))
+    # The shard dies once the checkpoint is whole, and before the next is begun.
+    runtime = Chaos([("after save_copy", None), ("write", None), ("stage", "shard")])
+    runtime.in_background = Inline().in_background
+    finish(tmp_path / "run", runtime, **SHAPES[2])
+    assert len(loaders) == 1 and runtime.steps.count("restore") == 2
+    assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")

@@ -18,7 +18,7 @@ from rayvec.cluster.schedule import Schedule
 from rayvec.corpus.stream import Stream
 from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
-from rayvec.training import recovery
+from rayvec.training import checkpointing, recovery
 from rayvec.training.balancing import level_tables
 from rayvec_workers.kernels.cpu.train import CpuKernel
 from rayvec_workers.method import loads
@@ -193,7 +193,7 @@ class Failing(Inline):
             self.dead.append(actor)
         return WorkerLostError("killed")
 
-    def get(self, futures):
+    def get(self, futures, meanwhile=None):
         for future in futures:
             if isinstance(future, WorkerLostError):
                 raise future
@@ -240,14 +240,16 @@ def test_frequent_failures_do_not_put_checkpoints_off(corpus_file, tmp_path, mon
 
         def call(self, actor, method, *arguments, **options):
             self.now += 100 * (method == "commit")
-            self.saves += method == "save"
+            self.saves += method == "copy_rows"
             self.left = self.left or 6 * (
                 method == "train"
             )  # a trainer dies after every second round
             return super().call(actor, method, *arguments, **options)
 
     runtime = Churning("train", 6)
-    monkeypatch.setattr(recovery, "time", SimpleNamespace(monotonic=lambda: runtime.now, sleep=id))
+    clock = SimpleNamespace(monotonic=lambda: runtime.now, sleep=id)
+    for module in (recovery, checkpointing):
+        monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(recovery.Recovery, "total_seconds", 1.0)
     train_inline(corpus_file, tmp_path, runtime, trainers=2, epochs=9, checkpoint_seconds=300)
     report = report_of(tmp_path)

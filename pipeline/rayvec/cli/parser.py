@@ -148,7 +148,7 @@ def make_parser() -> Parser:
         metavar="K=V",
         action="append",
         default=[],
-        help="set a variable in the job; repeatable",
+        help="set a variable in the job, for all who see the job to read; repeatable",
     )
     submit.add_argument(
         "arguments",

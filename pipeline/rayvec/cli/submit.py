@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
-import contextlib
 import logging
 import os
 import re
@@ -12,8 +10,6 @@ import shlex
 import shutil
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +20,13 @@ from rayvec.options.given import PATH_OPTIONS, UNSETTABLE, shipped_configs
 from rayvec.options.groups import WALK_OPTIONS
 from rayvec.options.resolving import resolve
 from rayvec.options.sections import flag, opposite_flag
-from rayvec_workers.errors import RayvecError, printable, shown
+from rayvec_workers.errors import RayvecError, shown, warn
 from rayvec_workers.storage.location import Location
 
 _PATH_ARGUMENTS = ("model", "file", "files", "run", "output", "train")
 # Ray kills a stopped job after 3 s by default: too soon to end a round and write a checkpoint.
 _ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120", "PYTHONUNBUFFERED": "1"}
+_SECRET = r"(^|_)(SECRET|PASSWORD|TOKEN)(_|$)|_KEY$|CONNECTION_STRING"  # in a variable's name
 
 
 def job_arguments(arguments: list[str]) -> list[str]:
@@ -85,24 +82,12 @@ def _variables(pairs: list[str]) -> dict[str, str]:
     variables = dict(pair.split("=", 1) for pair in pairs)
     if len(variables) < len(set(pairs)):
         raise RayvecError("--env gives one variable two values. Keep one.")
+    if secrets := [name for name in variables if re.search(_SECRET, name, re.IGNORECASE)]:
+        warn(
+            f"Anyone who may see the job can read {' and '.join(secrets)}. Set credentials on the "
+            "nodes instead, as the manifests in deploy/ do from a Kubernetes Secret."
+        )
     return variables
-
-
-@contextlib.contextmanager
-def _explained(address: str) -> Iterator[None]:
-    from rayvec.runtime.errors import REFUSALS
-
-    try:
-        yield
-    except REFUSALS as error:
-        raise RayvecError(
-            f"{address} wants the cluster's token, and got none or another. "
-            "Set RAY_AUTH_TOKEN to it, and RAY_AUTH_MODE=token."
-        ) from error
-    except OSError as error:
-        raise RayvecError(
-            f"No Ray dashboard answers at {address}. Give its URL, as in http://HEAD:8265."
-        ) from error
 
 
 def run_submit(parsed: argparse.Namespace) -> int:
@@ -120,10 +105,10 @@ def run_submit(parsed: argparse.Namespace) -> int:
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
         os.environ.pop(name, None)  # Ray's client would let these win over --address
 
-    from ray.job_submission import JobSubmissionClient
+    from rayvec.cli.dashboard import Dashboard  # it loads Ray
 
     logging.disable(logging.WARNING)
-    with _explained(address), tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         # Copies without caches, so that the same code has the same hash, and is uploaded once.
         modules = [
             shutil.copytree(
@@ -136,49 +121,13 @@ def run_submit(parsed: argparse.Namespace) -> int:
         (shipped := modules[0] / "configs").mkdir(exist_ok=True)  # a checkout keeps them outside
         for config in shipped_configs().values():
             shutil.copy(config, shipped)
-        client = JobSubmissionClient(address)
         environment = {"py_modules": list(map(str, modules)), "env_vars": variables}
-        job = client.submit_job(entrypoint=command, runtime_env=environment)
-    print(job, flush=True)
-    if parsed.no_wait:
-        return 0
+        (dashboard := Dashboard(address)).submit(command, environment)
+    print(dashboard.job, flush=True)
     try:
-        with _explained(address):
-            return _follow(client, job)
+        return 0 if parsed.no_wait else dashboard.follow()
     except KeyboardInterrupt:
         print(
-            "Detached; the job goes on. To stop it: "
-            f"ray job stop --address {shlex.quote(address)} {job}",
-            file=sys.stderr,
+            f"Detached; the job goes on. To stop it: {dashboard.command('stop')}", file=sys.stderr
         )
         return 0
-
-
-def _follow(client: Any, job: str) -> int:
-    shown_so_far = 0
-
-    def show(text: str) -> None:
-        nonlocal shown_so_far
-        shown_so_far += len(text)
-        print("\n".join(map(printable, text.split("\n"))), end="", file=sys.stderr, flush=True)
-
-    async def tail() -> None:
-        async for text in client.tail_job_logs(job):
-            show(text)
-
-    with contextlib.suppress(Exception):  # a proxy may refuse or drop the websocket: then poll
-        asyncio.run(tail())
-    while True:
-        info = client.get_job_info(job)
-        show(client.get_job_logs(job)[shown_so_far:])
-        if info.status.is_terminal():
-            break
-        time.sleep(2)
-    if info.status == "SUCCEEDED":
-        return 0
-    reason = "" if info.driver_exit_code else f": {printable(info.message or '')}"
-    print(
-        f"Job {job} {'was stopped' if info.status == 'STOPPED' else 'failed'}{reason}",
-        file=sys.stderr,
-    )
-    return 2 if info.driver_exit_code == 2 else 1

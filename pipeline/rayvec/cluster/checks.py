@@ -19,12 +19,12 @@ from rayvec.cluster.placement import (
     shard_nodes,
     when_schedulable,
 )
+from rayvec.cluster.shared_files import SharedFiles
 from rayvec.options.sections import Config
 from rayvec.runtime import Node, Placement, Runtime, WorkerLostError
 from rayvec_workers.errors import WARNER, RayvecError
 from rayvec_workers.kernels import Backend
 from rayvec_workers.records import Vocabulary
-from rayvec_workers.storage.location import Location
 from rayvec_workers.trainer import Trainer
 
 _PACKAGES = {
@@ -50,15 +50,15 @@ def check_cluster(config: Config, runtime: Runtime) -> None:
     _check_trainers(list({place.node: place for place in places}.values()), config, runtime)
 
 
-def admit_nodes(files: Sequence[Location], config: Config, runtime: Runtime, trains: bool) -> None:
-    """Refuses files that a node cannot see. From now on, a node that joins is checked once, and
+def admit_nodes(files: SharedFiles, config: Config, runtime: Runtime, trains: bool) -> None:
+    """Refuses files that a node does not share. From now on, a node that joins is checked once, and
     left unused if it cannot see them, or cannot run the trainers of a command that `trains`."""
 
     warn = WARNER.get()  # a node may be met in another thread
 
     def is_fit(node: Node) -> bool:
         try:
-            _check_visible(files, runtime, [node])
+            files.check(runtime, [node])
             if trains:
                 with contextlib.suppress(UnschedulableError):  # it could hold no trainer anyway
                     places = place_trainers([node], replace(config.cluster, trainers=1), 1)
@@ -80,24 +80,8 @@ def admit_nodes(files: Sequence[Location], config: Config, runtime: Runtime, tra
         when_schedulable(attempt, runtime, config.cluster.wait_seconds)
         ask_for_trainers(config.cluster, runtime.nodes(), runtime)
 
-    _check_visible(files, runtime, runtime.nodes())
+    files.check(runtime, runtime.nodes())
     runtime.admit(is_fit, wait)
-
-
-def unseen_files(files: Sequence[Location]) -> list[Location]:
-    return [file for file in files if not file.exists()]
-
-
-def _check_visible(files: Sequence[Location], runtime: Runtime, nodes: Sequence[Node]) -> None:
-    if runtime.is_local:
-        return
-    found = runtime.on_nodes(unseen_files, [node.id for node in nodes], files)
-    for node in nodes:
-        if unseen := found.get(node.id):
-            raise RayvecError(
-                f"The node {node.name} cannot see {unseen[0]}. Put the input, --output and "
-                "--work-dir on storage that all nodes share: a mounted file system, s3:// or gs://."
-            )
 
 
 def _missing(packages: Sequence[str]) -> list[str]:

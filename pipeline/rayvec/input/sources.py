@@ -55,9 +55,9 @@ class Source:
         """Returns what tells this input from another. It is empty if only the content can tell."""
         return {}
 
-    def samples(self) -> list[Location]:
-        """Returns a few of its files, to check that workers can see them."""
-        return list({entry.path.parent: entry.path for entry in self.entries}.values())[:32]
+    def files(self) -> list[Location]:
+        """Returns the files that workers will read."""
+        return [entry.path for entry in self.entries]
 
     def work_bytes(self, options: InputOptions) -> float:
         """Returns its size, as the bytes of plain text that would take as long to read."""
@@ -88,8 +88,8 @@ class Prepared(Source):
     def identity(self) -> dict[str, Any]:
         return {"digest": self.corpus.digest}
 
-    def samples(self) -> list[Location]:
-        return [self.corpus.folder / MANIFEST]
+    def files(self) -> list[Location]:
+        return self.corpus.unchecked_files
 
     def work_bytes(self, options: InputOptions) -> float:
         return _TOKEN_BYTES * self.corpus.account.tokens_read

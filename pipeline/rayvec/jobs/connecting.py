@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from rayvec.cluster.checks import admit_nodes, check_cluster
+from rayvec.cluster.shared_files import SharedFiles
 from rayvec.input.sources import RayDataset, Source
 from rayvec.jobs.request import Request
 from rayvec.options.sections import Config
@@ -54,10 +55,6 @@ def connected(
         runtime.watch(lambda: config.cluster.stall_seconds, WARNER.get())
         if trains:
             check_cluster(config, runtime)
-        admit_nodes(
-            [Location.of(config.run.output or "") / LEASE, *source.samples()],
-            config,
-            runtime,
-            trains,
-        )
+        lease = Location.of(config.run.output or "") / LEASE
+        admit_nodes(SharedFiles(request.files_for_workers, [lease]), config, runtime, trains)
         yield runtime

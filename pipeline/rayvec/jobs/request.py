@@ -77,6 +77,10 @@ class Request:
         return [read_questions(Location.of(file), spec, tokenizer=tokenizer) for file in files]
 
     @property
+    def files_for_workers(self) -> list[Location]:
+        return [*self.source.files(), *(self.validation.files() if self.validation else [])]
+
+    @property
     def knows_its_input(self) -> bool:
         """Whether the input can be told from another before it is read.
 

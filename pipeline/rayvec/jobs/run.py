@@ -12,6 +12,7 @@ import pyarrow as pa
 from rayvec.cluster.actors import Actors
 from rayvec.cluster.checks import admit_nodes
 from rayvec.cluster.needs import Workload
+from rayvec.cluster.shared_files import SharedFiles
 from rayvec.corpus.holdout import NO_HOLDOUT
 from rayvec.corpus.phrase_table import read_phrases
 from rayvec.corpus.prepare import Preparer
@@ -25,7 +26,7 @@ from rayvec.progress import Progress, counted
 from rayvec.runtime import Runtime
 from rayvec.signals import handled_by
 from rayvec.store.checkpoints import Checkpoints
-from rayvec.store.prepared import MANIFEST, Corpus
+from rayvec.store.prepared import Corpus
 from rayvec.store.runs import LEASE, PHRASES, REPORT, SEEN, Run
 from rayvec.store.specs import RunSpec
 from rayvec.store.state import Epoch
@@ -80,7 +81,8 @@ def train_job(
     work.check_room(workload.model.table_bytes, word_bytes)
     rows = start.rows(corpus, features, progress)
     words, features = rows.vocabulary(corpus.counts, workload.model)
-    admit_nodes([work.folder / LEASE, corpus.folder / MANIFEST], config, runtime, trains=True)
+    files = SharedFiles(corpus.unchecked_files, [work.folder / LEASE])
+    admit_nodes(files, config, runtime, trains=True)
     actors = Actors(workload, words, config.cluster, runtime, progress, features)
     checkpoints = Checkpoints(work.checkpoints, output.check_lease)
     first_rows, seconds = rows.write if start.continues else None, config.run.checkpoint_seconds

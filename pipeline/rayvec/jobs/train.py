@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from rayvec.cluster.checks import admit_nodes
 from rayvec.cluster.placement import UnschedulableError, ask_for_trainers
+from rayvec.cluster.shared_files import SharedFiles
 from rayvec.corpus.driver_memory import check_driver_memory, token_copies
 from rayvec.corpus.prepare import Preparer
 from rayvec.input.attributes.key import UnmatchedError
@@ -144,7 +145,8 @@ def _prepare(
     folder = work.locate(name := work.new_corpus_folder(config.run.work_dir))
     if config.run.work_dir:
         (probe := folder / "probe.json").write_json({}, durable=False)
-        admit_nodes([work.folder / LEASE, probe, *source.samples()], config, runtime, trains=True)
+        files = SharedFiles(request.files_for_workers, [work.folder / LEASE, probe])
+        admit_nodes(files, config, runtime, trains=True)
     preparer = Preparer(
         folder, options, runtime, progress, token_copies=copies, seed=config.model.seed
     )

@@ -5,8 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
@@ -59,7 +60,7 @@ class _Connection:
                 stack.enter_context(
                     private_ray(lambda: self.has_failed)
                     if self.address == PRIVATE
-                    else _joined(self.address)
+                    else _joined(self.address, lambda: self.has_failed)
                 )
             stack.enter_context(without_chatter())
             self.stack = stack.pop_all()
@@ -129,7 +130,7 @@ def connect(address: str | None = None) -> Iterator[OnRay]:
 
 
 @contextlib.contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _joined(address: str, has_failed: Callable[[], bool]) -> Iterator[None]:
     import ray
 
     from rayvec.runtime.errors import REFUSALS
@@ -150,7 +151,14 @@ def _joined(address: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if answers(head, seconds=3):
+        if has_failed() and not answers(head, seconds=3):
+            # Ray's shutdown would wait a minute for the head, and Python's would crash without it.
+            atexit.register(_exit_at_once)
+        else:
             shut_ray_down()
-        else:  # Ray's shutdown would wait a minute for it
-            atexit.unregister(ray.shutdown)
+
+
+def _exit_at_once() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(2)

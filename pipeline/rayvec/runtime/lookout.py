@@ -42,7 +42,7 @@ class _Port:
     number: int
     silence: float = 0.0  # seconds for which it has not answered
     is_reported: bool = False
-    is_lost: bool = False  # until it answers again
+    probation: float = 0.0  # seconds for which it must answer, once it has been given up
 
     async def answers(self) -> bool:
         try:
@@ -93,8 +93,14 @@ class Lookout:
             passed = min(time.monotonic() - began, _CONNECT_SECONDS)  # the driver may stand still
             for (node, port), has_answered in zip(ports, answers, strict=True):
                 port.silence = 0.0 if has_answered else port.silence + passed
-                port.is_lost = port.silence >= self._limit
-                if node not in self.had_notice and not self._closed.is_set():
+                if port.silence >= self._limit:
+                    # Ray's connections to it have backed off, and take as long again to go on.
+                    port.probation = max(port.probation, 2 * port.silence)
+                elif has_answered:
+                    port.probation = max(0.0, port.probation - passed)
+                head = self._ports[_HEAD]
+                is_told = port is not head and port.host == head.host and head.is_reported
+                if not (node in self.had_notice or is_told or self._closed.is_set()):
                     self._report(port)
 
     def _report(self, port: _Port) -> None:
@@ -102,14 +108,14 @@ class Lookout:
             port.is_reported = True
             self.warn(
                 f"{port.name} does not answer. It counts as lost after {self._limit:.0f} s "
-                "(a third of --stall-seconds)."
+                "(see --stall-seconds)."
             )
         elif port.is_reported and not port.silence:
             port.is_reported = False
             self.warn(f"{port.name} answers again.")
 
     def is_lost(self, node: str) -> bool:
-        return node in (ports := self._ports) and ports[node].is_lost
+        return node in (ports := self._ports) and ports[node].probation > 0
 
     def is_in_doubt(self, node: str) -> bool:
         """Whether this node or the head has missed the last probe."""
@@ -192,6 +198,6 @@ class Lookout:
         while True:
             with contextlib.suppress(ray.exceptions.GetTimeoutError):
                 return ray.get(list(done), timeout=None if seconds == math.inf else seconds)
-            if any(port.is_lost for port in self._ports.values()):
+            if any(map(self.is_lost, self._ports)):
                 raise WorkerLostError("A node that holds a result does not answer.")
             seconds *= 2

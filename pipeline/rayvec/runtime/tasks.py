@@ -42,7 +42,7 @@ def _task(item: Any, common: tuple[Callable[..., Any], Sequence[Any]]) -> tuple[
 
 
 @dataclass
-class _Task:
+class _PlacedTask:
     item: Any
     node: str = ""
     receipt: Future = None
@@ -50,19 +50,19 @@ class _Task:
     losses: int = 0
 
 
-class _Tasks:
+class _TaskPool:
     """Keeps each node's slots filled. Ray runs a task again if its process dies. If its node
     dies, drains or falls silent, it goes to another node here."""
 
     def __init__(self, common: Future, roster: Roster) -> None:
         self.common, self.roster, self.lookout = common, roster, roster.lookout
-        self.running: dict[Future, _Task] = {}  # by receipt
+        self.running: dict[Future, _PlacedTask] = {}  # by receipt
 
     def free_slots(self) -> int:
         slots = self.roster.slots()
         return max(0, sum(slots.values()) - sum(it.node in slots for it in self.running.values()))
 
-    def start(self, task: _Task) -> _Task:
+    def start(self, task: _PlacedTask) -> _PlacedTask:
         slots, busy = self.roster.slots(), Counter(it.node for it in self.running.values())
         task.node = min(slots, key=lambda node: (busy[node] + 1) / slots[node])
         remote: Any = _task.options(scheduling_strategy=pinned(task.node))
@@ -78,7 +78,7 @@ class _Tasks:
             ray.cancel(self.running.pop(task.receipt).receipt)
             self._start_again(task, WorkerLostError("A task's node does not answer."))
 
-    def fetch(self, task: _Task, value: Future) -> list[Any]:
+    def fetch(self, task: _PlacedTask, value: Future) -> list[Any]:
         """Returns the value in a list; or an empty list, if the task has to run again."""
         try:
             return self.lookout.get([value], lambda: None)
@@ -86,7 +86,7 @@ class _Tasks:
             self._start_again(task, error)
             return []
 
-    def _start_again(self, task: _Task, error: Exception) -> None:
+    def _start_again(self, task: _PlacedTask, error: Exception) -> None:
         self.roster.forget()
         is_listed = task.node in self.roster.slots()
         never_ran = isinstance(error, exceptions.TaskUnschedulableError) and not is_listed
@@ -102,10 +102,12 @@ class _Tasks:
 
 def run_tasks(items: Iterator[Any], common: Future, roster: Roster) -> Iterator[Any]:
     """Runs a task for each item, and yields the results in the items' order."""
-    tasks, coming = _Tasks(common, roster), deque[_Task]()
+    tasks, coming = _TaskPool(common, roster), deque[_PlacedTask]()
     try:
         while True:
-            coming += (tasks.start(_Task(it)) for it in itertools.islice(items, tasks.free_slots()))
+            coming += (
+                tasks.start(_PlacedTask(it)) for it in itertools.islice(items, tasks.free_slots())
+            )
             if not coming:
                 return
             if coming[0].receipt in tasks.running:

@@ -4,8 +4,8 @@ The holder rewrites lease.json every few seconds. A newcomer takes over at once 
 dead process on its own machine; otherwise it watches the file, and takes over if that stays the
 same for `EXPIRY_SECONDS` seconds. Clocks that differ between machines do not matter.
 
-Arrow cannot create an object only if it is absent. So on an object store, two commands that start
-in the same instant are told apart only at the next renewal.
+Every write is conditional on what was read. So of two commands that start or take over together,
+one wins; and a renewal that arrives late cannot undo a takeover.
 """
 
 from __future__ import annotations
@@ -26,7 +26,6 @@ from rayvec.progress import Progress
 from rayvec.store.runs import LEASE
 from rayvec_workers.errors import (
     WARNER,
-    DamagedFileError,
     MissingFileError,
     OutageError,
     RayvecError,
@@ -45,6 +44,14 @@ def _machine() -> str:
             return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
     except OSError:
         return f"{socket.gethostname()} {psutil.boot_time():.0f}"
+
+
+def _holder(content: bytes | None) -> dict[str, Any]:
+    """Returns what a lease says, which is nothing while its first holder is writing it."""
+    with contextlib.suppress(ValueError):
+        if isinstance(holder := json.loads(content or b""), dict):
+            return holder
+    return {}
 
 
 def _is_dead(holder: dict[str, Any]) -> bool:
@@ -66,18 +73,17 @@ class Lease:
         self.id, self.renewals = uuid.uuid4().hex, 0
         self._lock, self._ended = threading.Lock(), threading.Event()
 
-    def _holder(self) -> dict[str, Any] | None:
+    def _read(self) -> bytes | None:
         try:
-            return self.path.read_json()
+            return bytes(self.path.read())
         except MissingFileError:
             return None
-        except DamagedFileError:  # its holder may be writing it
-            return {}
 
-    def _content(self) -> dict[str, Any]:
+    def _write_over(self, old: bytes | None) -> bool:
         self.renewals += 1
         where = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
-        return {"id": self.id, "renewals": self.renewals, **where}
+        content = {"id": self.id, "renewals": self.renewals, **where}
+        return self.path.swap(old, json.dumps(content).encode())
 
     def _refusal(self, holder: dict[str, Any]) -> RayvecError:
         return RayvecError(
@@ -85,34 +91,19 @@ class Lease:
             f"{holder.get('host')}). Wait for it or stop it, or choose another --output."
         )
 
-    def _create(self) -> bool:
-        """Takes a free lease; False if another command was faster."""
-        self.folder.make_folder()
-        if self.path.is_local:
-            try:
-                with open(self.path.uri, "x") as file:
-                    json.dump(self._content(), file)
-                return True
-            except FileExistsError:
-                return False
-            except OSError:  # the write below raises a clearer error
-                with best_effort():
-                    self.path.remove()  # a full disk leaves an empty file
-        self.path.write_json(self._content(), durable=False)
-        return True
-
     def acquire(self, progress: Progress) -> None:
         """Takes the lease if it is free or its holder is gone, and raises if the holder lives."""
-        while (holder := self._holder()) is not None or not self._create():
-            if holder is not None and self._has_lapsed(holder, progress):
-                self.path.write_json(self._content(), durable=False)
-                time.sleep(0.2)  # of two that take over together, the later one wins
-                break
-        self.check()
+        while _holder(found := self._read()).get("id") != self.id:
+            if found is not None and not self._has_lapsed(found, progress):
+                continue
+            if not self._write_over(found):
+                time.sleep(0.25)
+                if found is not None and self._read() == found:  # its holder froze as it wrote
+                    raise self._refusal(_holder(found))
 
-    def _has_lapsed(self, holder: dict[str, Any], progress: Progress) -> bool:
+    def _has_lapsed(self, found: bytes, progress: Progress) -> bool:
         """Whether the holder is gone and left its lease behind. Raises if it is alive."""
-        if holder and "renewals" not in holder:
+        if (holder := _holder(found)) and "renewals" not in holder:
             raise RayvecError(
                 f"{self.path} is not rayvec's. Move it away, or choose another --output."
             )
@@ -125,23 +116,26 @@ class Lease:
         deadline = time.monotonic() + EXPIRY_SECONDS
         while time.monotonic() < deadline:
             time.sleep(0.25)
-            if (now := self._holder()) != holder:
+            if (now := self._read()) != found:
                 if now is None:
                     return False
-                raise self._refusal(now)
+                raise self._refusal(_holder(now))
         return True
 
     def check(self) -> None:
         """Raises if another command has taken over, as it may after this one was suspended."""
         with self._lock:
-            holder = self._holder()
-        if holder is None:
+            self._held()
+
+    def _held(self) -> bytes:
+        if (found := self._read()) is None:
             raise RayvecError(
                 f"{self.path} is gone: another rayvec has had the folder while this one was "
                 "suspended, or the file was removed. Run the same command again."
             )
-        if holder.get("id") != self.id:
-            raise self._refusal(holder)
+        if _holder(found).get("id") != self.id:
+            raise self._refusal(_holder(found))
+        return found
 
     def renew_until_released(self, warn: Warner) -> None:
         """Renews the lease, and warns of an outage, since workers wait for storage in silence."""
@@ -149,11 +143,8 @@ class Lease:
         while not self._ended.wait(RENEWAL_SECONDS):
             with best_effort():  # a lost lease or a full disk stops the run by itself
                 try:
-                    began = time.monotonic()
-                    self.check()
                     with self._lock:
-                        if time.monotonic() - began < EXPIRY_SECONDS / 2:  # else the check is stale
-                            self.path.write_json(self._content(), durable=False)
+                        self._write_over(self._held())
                     told = False
                 except OutageError as error:
                     if not told:

@@ -90,6 +90,12 @@ class Corpus:
                 raise DamagedFileError.at(self.folder / ENCODED / file.name, "missing or cut")
 
     @property
+    def unchecked_files(self) -> list[Location]:
+        """The files that a worker could mistake for another corpus's. It checks an encoded one
+        against the CRC that the driver has read."""
+        return [self.folder / MANIFEST, self.folder / VOCABULARY]
+
+    @property
     def pieces(self) -> int:
         return sum(file.pieces for file in self.files)
 

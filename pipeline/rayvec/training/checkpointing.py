@@ -66,12 +66,11 @@ class Checkpointer:
     def settle(self) -> None:
         """Waits for the checkpoint that is being written. One that lost a shard is due again."""
         if writing := self._writing:
-            futures.wait([writing])
-            self._writing = None
-            try:
-                writing.result()
-            except WorkerLostError:
+            error, self._writing = writing.exception(), None
+            if isinstance(error, WorkerLostError):
                 self._taken_at = -math.inf
+            elif error:
+                raise error
 
     def free_copies(self) -> None:
         self.settle()
@@ -81,7 +80,7 @@ class Checkpointer:
         """Drops a checkpoint that is not whole yet. Stop the shards first, or it waits for them."""
         self._abandoned.set()
         if self._writing:
-            futures.wait([self._writing])
+            self._writing.exception()
 
     def _take(self, exchange: Exchange, command_seconds: float, is_behind: bool) -> None:
         actors, timing = self.actors, exchange.state.seconds.timing
@@ -105,7 +104,7 @@ class Checkpointer:
                 self._writing = actors.runtime.in_background(write)
             else:
                 self.checkpoints.save(state, write_rows)
-                self._note_saved(state, time.monotonic() - began)
+                self.note_saved(state, time.monotonic() - began)
         self.start_clock()
 
     def _writer(
@@ -130,12 +129,13 @@ class Checkpointer:
         def write() -> None:
             with cancelled_by(self._abandoned), warning_with(**vars(warner)):
                 self.checkpoints.save(state, write_rows)
-            self._note_saved(state, waited + max(busy), time.monotonic() - began)
+            self.note_saved(state, waited + max(busy), time.monotonic() - began)
 
         return write
 
-    def _note_saved(self, state: State, cost: float, behind: float = 0.0) -> None:
-        """It has cost so much training time, and was written for so long behind the training."""
+    def note_saved(self, state: State, cost: float, behind: float = 0.0) -> None:
+        """Notes a whole checkpoint, which has cost so many seconds of training, and was written
+        for so many behind it."""
         self.saved_round, wanted = state.round, max(cost / _COST_SHARE, behind / _WRITING_SHARE)
         # One that sat out an outage says little about the next.
         self._affordable_seconds = min(wanted, _MOST_GROWTH * self.interval)

@@ -52,6 +52,8 @@ class Recovery:
     def close(self) -> None:
         self.actors.close()
         self._saver.close()
+        # The actors refer back to this, which would keep rows in this process from being freed.
+        self.actors.watch(lambda: False, lambda: None)
 
     def make_plan(self) -> None:
         """Plans for the nodes that stay. If they cannot hold the run, the rows go into a

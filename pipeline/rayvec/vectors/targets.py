@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
@@ -18,8 +17,6 @@ from rayvec_workers.storage.local_files import remove_abandoned
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
-_MOST_COPIED_BYTES = 5 * 10**9  # S3 moves an object by a copy, which may be no larger
-
 
 def write_target(path: Location, model: TrainedModel, fill: Callable[[BinaryIO], None]) -> None:
     """Has `fill` write an export, which replaces any old file only when it is whole."""
@@ -29,22 +26,14 @@ def write_target(path: Location, model: TrainedModel, fill: Callable[[BinaryIO],
         # A link stays a link. One to a pipe has no name to follow it to.
         path = path.real if path.entry() or not path.exists() else path
         remove_abandoned(path.parent.uri)
-    if path.is_local or not path.exists():
+    if path.is_replaced_whole or not path.exists():
         return path.write_with(fill, parts=1)
-    # An object store would commit a failed stream over the old file. The detour's name is always
-    # the same, so the next export replaces one that a killed export left.
+    # This store would commit a failed stream over the old file. The detour's name is always the
+    # same, so the next export replaces one that a killed export left.
     detour = path.parent / f".{path.name}.partial"
-
-    def copy(file: BinaryIO) -> None:
-        with detour.open() as written:
-            shutil.copyfileobj(written, file, 2**23)
-
     try:
         detour.write_with(fill, parts=1)
-        if (entry := detour.entry()) and entry.size >= _MOST_COPIED_BYTES:
-            path.write_with(copy, parts=1)
-        else:
-            detour.move_to(path)
+        detour.move_to(path)
     finally:
         with best_effort():
             detour.remove()

@@ -58,6 +58,31 @@ def create(path: str, durable: bool) -> Iterator[BinaryIO]:
             os.unlink(partial)
 
 
+def swap(path: str, old: bytes | None, new: bytes) -> bool:
+    """Does `Location.swap`."""
+    with contextlib.suppress(FileExistsError, FileNotFoundError, BlockingIOError):
+        if old is None:
+            with open(path, "xb", buffering=0) as file:
+                try:
+                    file.write(new)
+                except OSError:  # a full disk would leave it empty
+                    os.unlink(path)
+                    raise
+            return True
+        # NFS locks only what is open for writing.
+        with open(path, "r+b" if os.access(path, os.W_OK) else "rb") as found:
+            try:
+                fcntl.flock(found, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if isinstance(error, BlockingIOError):  # else the mount has no locks
+                    raise
+            if os.path.samestat(os.fstat(found.fileno()), os.stat(path)) and found.read() == old:
+                with create(path, durable=False) as replacement:
+                    replacement.write(new)
+                return True
+    return False
+
+
 def remove_abandoned(folder: str) -> None:
     """Removes the partial files in a folder whose writers were killed."""
     for name in filter(is_partial, os.listdir(folder) if os.access(folder, os.R_OK) else ()):

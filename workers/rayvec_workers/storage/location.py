@@ -74,6 +74,11 @@ class Location:
         return self.uri.startswith("/")
 
     @property
+    def is_replaced_whole(self) -> bool:
+        """Whether a failed `write_with` leaves the older file as it was."""
+        return self.is_local or self.uri.startswith("s3://")
+
+    @property
     def name(self) -> str:
         return posixpath.basename(self.uri)
 
@@ -115,7 +120,9 @@ class Location:
         if match is None:
             return pafs.LocalFileSystem(), self.uri
         filesystem, root = bucket(match[1], match[2]).opened
-        return filesystem, root + match[3]
+        return filesystem, root + match[3] if root else match[3][
+            1:
+        ]  # Azure's container may be there
 
     @contextlib.contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
@@ -286,15 +293,17 @@ class Location:
     ) -> Result:
         """Writes a file that appears whole or not at all. `durable` also waits for the disk.
 
-        After an outage `fill` is called again. An object store commits whatever a failed stream
+        After an outage `fill` is called again. GCS and Azure commit whatever a failed stream
         held, so there the object is removed on failure: to replace one that matters, use `write`,
-        or write another name and move it. It is sent `parts` of 10 MiB at a time.
+        or write another name and move it. A store is sent `parts` of 10 MiB at a time.
         """
 
         def attempt(filesystem: pafs.FileSystem, path: str) -> Result:
             if self.is_local:
                 with local_files.create(path, durable) as file:
                     return fill(file)
+            if s3 := self._bucket and self._bucket.s3:
+                return s3.upload(path, fill, parts)
             try:
                 return _upload(filesystem, path, fill, parts)
             except BaseException:
@@ -312,10 +321,27 @@ class Location:
             with ThreadPoolExecutor(1) as thread:  # where Ctrl-C cannot cut the object short
                 thread.submit(_upload, filesystem, path, lambda file: file.write(data)).result()
 
-        if self.is_local:
+        if self.is_replaced_whole:
             self.write_with(lambda file: file.write(data), durable)
         else:
             self.retried("write", attempt)
+
+    def swap(self, old: bytes | None, new: bytes) -> bool:
+        """Writes a small file only if it holds `old`; or with None, only if it is not there. Of
+        several that try at once, one succeeds. After an outage it may say no to its own write."""
+
+        def attempt(filesystem: pafs.FileSystem, path: str) -> bool:
+            if not self._bucket:
+                return local_files.swap(path, old, new)
+            if self._bucket.client:
+                return self._bucket.client.swap(path, old, new)
+            # Arrow's other file systems, such as HDFS, cannot do both in one step.
+            if is_as_expected := old == (self.read().to_pybytes() if self.exists() else None):
+                self.write(new)
+            return bool(is_as_expected)
+
+        self.parent.make_folder()
+        return self.retried("write", attempt)
 
     def write_json(self, value: Any, durable: bool = True) -> None:
         self.write(json.dumps(value, indent=1, allow_nan=False).encode() + b"\n", durable)
@@ -346,8 +372,11 @@ class Location:
                     local_files.remove(path)
                 elif (info := filesystem.get_file_info(path)).is_file:
                     filesystem.delete_file(path)
-                elif info.type == pafs.FileType.Directory:
-                    filesystem.delete_dir(path)
+                else:
+                    if s3 := self._bucket and self._bucket.s3:
+                        s3.abort_uploads(path)
+                    if info.type == pafs.FileType.Directory:
+                        filesystem.delete_dir(path)
 
         self.retried("write", attempt)
 

@@ -5,19 +5,24 @@ from __future__ import annotations
 import functools
 import io
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.storage.clients import PART_BYTES, AzureClient, GcsClient, S3Client, StoreClient
 
 _OPTIONS = {
-    "s3": "?allow_delayed_open=true",  # a small file is one request, not three
     "gs": "?retry_limit_seconds=6",  # as S3's client does; Google's would be silent for 15 minutes
 }
-_PART_BYTES = 10 * 2**20  # Arrow's
+_CLIENTS: dict[str, Callable[[Mapping[str, Any]], StoreClient]] = {
+    "s3": S3Client,
+    "gs": GcsClient,
+    "abfs": AzureClient,
+    "abfss": AzureClient,
+}
 
 # Arrow gives these errors no code, so they are known by the clients' words.
 _NO_CONNECTION = re.compile(r"NETWORK_CONNECTION|CURL error|Fail to get a new connection")
@@ -52,6 +57,16 @@ class Bucket:
             ) from error
         return filesystem, root.rstrip("/")
 
+    @functools.cached_property
+    def client(self) -> StoreClient | None:
+        """The store's own client. Arrow shows a file system's settings only when it is pickled."""
+        make = _CLIENTS.get(self.scheme)
+        return make(self.opened[0].__reduce__()[1][0]) if make else None
+
+    @property
+    def s3(self) -> S3Client | None:
+        return cast(S3Client, self.client) if self.scheme == "s3" else None
+
     @property
     def lists_folders(self) -> bool:
         """Arrow's one-level listing of GCS leaves out every folder that has no marker object."""
@@ -78,7 +93,7 @@ class Upload(io.RawIOBase):
     """An output stream with at most so many parts under way. Arrow's own has no limit."""
 
     def __init__(self, stream: pa.NativeFile, parts: int) -> None:
-        self.stream, self.window, self.written = stream, parts * _PART_BYTES, 0
+        self.stream, self.window, self.written = stream, parts * PART_BYTES, 0
 
     def writable(self) -> bool:
         return True

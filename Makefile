@@ -3,10 +3,12 @@ VENV ?= .venv
 # For `make smoke`: the newest Python to try, and any command to run the tests under.
 NEWEST_PYTHON ?= python3.13
 UNDER ?=
+# For `make test-hosts`: the command that makes test hosts (see docs/development.md).
+HOSTS ?= hosts
 # The tests start hundreds of processes, and with this each would compile all our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint install stubs smoke smoke-lowest smoke-newest
+.PHONY: demo test test-slow test-hosts lint install stubs smoke smoke-lowest smoke-newest
 
 demo: $(VENV)/.product
 	$(VENV)/bin/rayvec demo
@@ -16,6 +18,9 @@ test: $(VENV)/.development
 
 test-slow: $(VENV)/.development
 	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup -m slow
+
+test-hosts: $(VENV)/.development
+	$(HOSTS) 70 $(VENV)/bin/python -m pytest tests/hosts tests/test_benchmarks.py -k 'test_hosts or spot'
 
 lint: $(VENV)/.development
 	$(VENV)/bin/ruff check .

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -17,7 +18,11 @@ from typing import Any
 import psutil
 
 NO_HOSTS = "needs separate hosts: see docs/development.md"
-_VARIABLES = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+_VARIABLES = {
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+}
 
 
 def unused_hosts() -> list[int]:
@@ -81,7 +86,7 @@ class Command:
 
 
 class Cluster(contextlib.AbstractContextManager["Cluster"]):
-    """A head, and workers of one CPU each. Ray has its default settings."""
+    """A head, and workers of one CPU each. Ray has its default time limits."""
 
     def __init__(self, workers: int, head_cpus: int = 0, dashboard: bool = False) -> None:
         self.rays: dict[int, Command] = {}

@@ -6,6 +6,7 @@ kind: RayJob
 metadata:
   name: rayvec-cpu
 spec:
+  jobId: rayvec # the head's preStop hook names it
   entrypoint: >-
     rayvec train s3://BUCKET/corpus --config cluster --trainers 8
     --output s3://BUCKET/runs/a
@@ -25,11 +26,28 @@ spec:
       template:
         spec:
           serviceAccountName: rayvec # one that may read and write the bucket
+          terminationGracePeriodSeconds: 120 # for the end of a round, and a checkpoint
           nodeSelector:
             karpenter.sh/capacity-type: on-demand
           containers:
             - name: ray
               image: REGISTRY/rayvec:latest
+              # Keys, where the service account does not give access. Never put them in the job's
+              # env_vars, which anyone who sees the job can read.
+              envFrom:
+                - secretRef: { name: rayvec-storage, optional: true }
+              # Deleting or suspending a RayJob does not wait for the job. This gives the driver
+              # notice, and waits until it has written its checkpoint and ended.
+              lifecycle:
+                preStop:
+                  exec:
+                    command:
+                      - bash
+                      - -c
+                      - >-
+                        ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION
+                        --reason-message 'The pod is stopped.' --deadline-remaining-seconds 110;
+                        ray job logs --follow rayvec >/dev/null || true
               resources:
                 requests: { cpu: "2", memory: 8Gi }
                 limits: { cpu: "2", memory: 8Gi }
@@ -43,11 +61,18 @@ spec:
         template:
           spec:
             serviceAccountName: rayvec
+            terminationGracePeriodSeconds: 120
             nodeSelector:
               karpenter.sh/capacity-type: on-demand
             containers:
               - name: ray
                 image: REGISTRY/rayvec:latest
+                envFrom:
+                  - secretRef: { name: rayvec-storage, optional: true }
+                env:
+                  # An evicted pod drains for so long at most, and ends once its rows have moved.
+                  # Where the cloud's notice is shorter (30 s on GCP and Azure), give that.
+                  - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110" }
                 resources:
                   requests: { cpu: "16", memory: 64Gi }
                   limits: { cpu: "16", memory: 64Gi }
@@ -60,11 +85,18 @@ spec:
         template:
           spec:
             serviceAccountName: rayvec
+            terminationGracePeriodSeconds: 120
             nodeSelector:
               karpenter.sh/capacity-type: spot
             containers:
               - name: ray
                 image: REGISTRY/rayvec:latest
+                envFrom:
+                  - secretRef: { name: rayvec-storage, optional: true }
+                env:
+                  # An evicted pod drains for so long at most, and ends once its rows have moved.
+                  # Where the cloud's notice is shorter (30 s on GCP and Azure), give that.
+                  - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110" }
                 resources:
                   requests: { cpu: "16", memory: 48Gi }
                   limits: { cpu: "16", memory: 48Gi }

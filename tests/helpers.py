@@ -188,6 +188,15 @@ def wait_for(condition, seconds=120, step=0.02):
     return value
 
 
+def drain(cluster, node):
+    """Gives a node of a cluster on loopback its notice."""
+    reason = "--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"
+    where = f"--address={cluster.address}", f"--node-id={node.node_id}"
+    subprocess.run(
+        [Path(sys.executable).with_name("ray"), "drain-node", *where, *reason], check=True
+    )
+
+
 def vectors_of(path, tokens, values):
     """A model with these rows, by way of a Parquet file."""
     values = np.asarray(values, np.float32)

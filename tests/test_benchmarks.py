@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from helpers import ROOT, click_sessions, topic_lines
+from hosts import NO_HOSTS, unused_hosts
 
 # What other benchmarks import or start; `steps.py` is run by `scaling.py`.
 PARTS_OF_OTHERS = {"hosts", "common", "in_process", "steps", "gensim_peer"}
@@ -47,6 +48,7 @@ SLOW = [
     "revision HEAD --modes cbow-ns --repeats 1",  # the other commit compiles from cold
     "scaling --parts two_nodes projection",
     "sessions --sets beauty --parts defaults tune",
+    "spot --parts notice checkpoints",
     "starting --parts ptb sizes",
     "vocabulary --parts long_tokens growth",
 ]
@@ -93,6 +95,8 @@ def toy_data(tmp_path_factory):
 )
 def test_it_runs_and_prints_its_figures(line, toy_data, tmp_path):
     name, *arguments = line.split()
+    if name == "spot" and not unused_hosts():
+        pytest.skip(NO_HOSTS)
     arguments += ["--toy", "--data", toy_data, "--work", tmp_path]
     done = subprocess.run(
         [sys.executable, ROOT / f"benchmarks/{name}.py", *arguments],

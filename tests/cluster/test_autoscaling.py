@@ -13,13 +13,13 @@ from ray.cluster_utils import Cluster
 from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
 from ray.experimental.internal_kv import _internal_kv_get
 
-from helpers import SMALL, make_config, prepare, report_of, train_inline, wait_for
+from helpers import SMALL, drain, make_config, prepare, report_of, train_inline, wait_for
 from rayvec.cluster.checks import admit_nodes
 from rayvec.cluster.shared_files import SharedFiles
 from rayvec.jobs.plan import forecast
 from rayvec.options.given import Given
 from rayvec.progress import showing_progress
-from rayvec.runtime import Flow, WorkerLostError
+from rayvec.runtime import Flow, Placement, WorkerLostError
 from rayvec.runtime.on_ray import OnRay
 from rayvec_workers.storage.location import Location
 
@@ -144,6 +144,22 @@ def test_a_lost_nodes_tasks_go_to_another_and_its_stream_says_that_it_is_gone(cl
     assert len(tables) == 40 and nodes_of(tables) == {node.node_id, cluster.first.node_id}
     with pytest.raises(WorkerLostError):
         list(blocks)
+
+
+def test_a_draining_node_is_given_no_task_and_uses_up_no_retry(cluster, join, monkeypatch):
+    monkeypatch.setattr("rayvec.runtime.tasks.RETRIES", 0)
+    node, runtime, task = join(), OnRay(), make_whereabouts()
+    runtime.wait_until_started([holder := runtime.start(dict, Placement(node.node_id))], 60)
+    results = runtime.map(task, range(20))
+    next(results)
+    monkeypatch.setattr("rayvec.runtime.nodes.FRESH_SECONDS", 999)  # it hears of it by refusals
+    drain(cluster, node)
+    assert nodes_of(list(results)[8:]) == {cluster.first.node_id}
+    assert list(runtime.on_nodes(int, [node.node_id, cluster.first.node_id])) == [
+        cluster.first.node_id
+    ]
+    assert runtime.notices().seconds_left.keys() == {node.node_id}
+    runtime.stop(holder)
 
 
 def spilled(cluster):

@@ -19,6 +19,7 @@ from helpers import (
     SMALL,
     bytes_of,
     command,
+    drain,
     flags,
     purity,
     report_of,
@@ -250,6 +251,17 @@ def test_a_node_with_a_trainer_and_a_shard_is_killed(cluster, calm, corpus_file,
     runtime = Watched({("train", 12): lambda _: cluster.remove_node(node, allow_graceful=False)})
     train_inline(corpus_file, tmp_path, runtime, checkpoint_seconds=0, **TWO)
     assert bytes_of(tmp_path) == calm[2] and report_of(tmp_path)["failures"] >= 1
+
+
+def test_a_node_that_drains_hands_its_rows_over_and_then_ends(cluster, calm, corpus_file, tmp_path):
+    node = cluster.add_node(num_cpus=1)
+    runtime = Watched({("train", 12): lambda _: drain(cluster, node)})
+    train_inline(corpus_file, tmp_path, runtime, **TWO)
+    report = report_of(tmp_path)
+    assert bytes_of(tmp_path) == calm[2] and (report["failures"], report["preemptions"]) == (0, 1)
+    assert runtime.calls["take_over"] == 1 and runtime.calls["commit"] == 2 * report["rounds"]
+    wait_for(lambda: sum(it["Alive"] for it in ray.nodes()) == 1)  # nothing of ours holds it
+    cluster.remove_node(node, allow_graceful=False)
 
 
 def test_a_run_takes_on_a_node_and_goes_on_without_it(

@@ -9,9 +9,11 @@ import sys
 import numpy as np
 import psutil
 import pytest
+import requests
+from werkzeug import Request, Response
 
 from helpers import ROOT, command, wait_for
-from stores import S3
+from stores import S3, Store
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -101,19 +103,58 @@ def test_a_job_trains_from_s3_to_s3_and_resumes_when_killed(s3, dashboard, tmp_p
         assert [int(row["token"]) // 100 for row in answer["301"]] == [3] * 10
 
 
-def test_a_jobs_status_is_passed_on(dashboard, tmp_path):
-    done = command(
-        "submit",
-        "--address",
-        dashboard,
-        "--",
-        "train",
-        "missing.txt",
-        "--output",
-        "run",
-        cwd=tmp_path,
+@pytest.fixture
+def proxy(dashboard):
+    """Passes each request on. The first of its kind gets a 502, as do all once it `is_down`."""
+
+    @Request.application
+    def application(request):
+        headers = {"Authorization": request.headers.get("Authorization")}
+        answer = requests.request(
+            request.method, dashboard + request.path, data=request.get_data(), headers=headers
+        )
+        is_first = (kind := (request.method, request.path)) not in seen
+        seen.add(kind)
+        is_down = store.is_down and "raysubmit_" in request.path
+        return (
+            Response(status=502)
+            if is_first or is_down
+            else Response(answer.content, answer.status_code)
+        )
+
+    with Store(application) as store:
+        seen, store.is_down = set(), False
+        yield store
+
+
+IMPATIENT = """
+import sys
+from rayvec.cli import dashboard, main
+dashboard.PAUSE_SECONDS, dashboard.OUTAGE_SECONDS = 0.1, 2
+sys.exit(main.main())
+"""
+
+
+def submit_through(proxy, folder, *flags):
+    words = ["submit", "--address", proxy.url, *flags, "--", "train", "missing.txt", "--output=run"]
+    return subprocess.run(
+        [sys.executable, "-c", IMPATIENT, *words], cwd=folder, capture_output=True, text=True
     )
+
+
+def test_a_jobs_status_is_passed_on_whichever_answers_are_lost(proxy, tmp_path):
+    done = submit_through(proxy, tmp_path, "--env=AWS_SECRET_ACCESS_KEY=hush", "--env=TOKENIZERS=1")
     assert done.returncode == 2 and f"'{tmp_path}/missing.txt' does not exist" in done.stderr
+    assert "answers 502. Trying again" in done.stderr and "Traceback" not in done.stderr
+    assert "can read AWS_SECRET_ACCESS_KEY. " in done.stderr and "hush" not in done.stderr
+    assert [it.method for it in proxy.requests].count("POST") == 2  # and it ran once
+
+
+def test_a_dashboard_that_stays_away_is_not_taken_for_a_failed_job(proxy, tmp_path):
+    proxy.is_down = True
+    done = submit_through(proxy, tmp_path)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert "The job may be running: see `ray job logs --follow" in done.stderr.splitlines()[-1]
 
 
 def test_a_wrong_token_or_address_is_explained(dashboard):

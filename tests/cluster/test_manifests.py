@@ -45,5 +45,16 @@ def test_manifests_validate(data, name):
     assert cluster["enableInTreeAutoscaling"]
     assert all(group["replicas"] == group["minReplicas"] for group in groups)
     assert options.trainers == sum(group["maxReplicas"] for group in groups)
+    # A pod drains for as long as it may live, and keys come from a Secret.
+    head, *workers = (it["template"]["spec"] for it in (cluster["headGroupSpec"], *groups))
+    for pod in workers:
+        variables = {it["name"]: it["value"] for it in pod["containers"][0]["env"]}
+        drains = float(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert 30 <= drains < pod["terminationGracePeriodSeconds"]
+    assert all("secretRef" in pod["containers"][0]["envFrom"][0] for pod in (head, *workers))
+    hook = head["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][-1]
+    assert (
+        f"--follow {job['spec']['jobId']} " in hook and head["terminationGracePeriodSeconds"] > 110
+    )
     cluster["workerGroupSpecs"][0]["replica"] = 1
     assert not validator.is_valid(job)

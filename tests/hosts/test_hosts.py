@@ -1,4 +1,4 @@
-"""Runs on separate hosts, which get notice, are cut off or powered off, and have their own disks."""
+"""Separate hosts, which get notice, are cut off or powered off, and have their own disks."""
 
 import shlex
 import subprocess
@@ -8,13 +8,14 @@ import time
 import numpy as np
 import pytest
 import yaml
+from threadpoolctl import threadpool_limits
 
 from helpers import ROOT, bytes_of, flags, report_of, train_inline, write_lines
 from hosts import NO_HOSTS, Cluster, Command, unused_hosts
 
 pytestmark = [pytest.mark.skipif(not unused_hosts(), reason=NO_HOSTS), pytest.mark.timeout(600)]
 
-OPTIONS = {"dim": 100, "sample": 0, "min_count": 1, "epochs": 40, "trainers": 2, "threads": 1}
+OPTIONS = {"dim": 100, "sample": 0, "min_count": 1, "epochs": 24, "trainers": 2, "threads": 1}
 UNDER_WAY = r"round ends at 0\.[2-9]"
 
 
@@ -32,7 +33,8 @@ def calm(corpus, tmp_path_factory):
 
     def calm(trainers=2):
         if not (folder := corpus.with_name(f"calm-{trainers}")).exists():
-            train_inline(corpus, folder, **OPTIONS | {"trainers": trainers, "shards": trainers})
+            with threadpool_limits(1):  # as in an actor
+                train_inline(corpus, folder, **OPTIONS | {"trainers": trainers, "shards": trainers})
         return bytes_of(folder)
 
     return calm

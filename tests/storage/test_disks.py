@@ -158,3 +158,26 @@ def test_the_driver_makes_every_folder_that_workers_write_to(corpus_file, tmp_pa
     made = {path: by_worker for path, by_worker in made.items() if path.startswith(str(tmp_path))}
     assert f"{tmp_path}/a/work/staged/vectors" in made
     assert [path for path, by_worker in made.items() if by_worker] == []
+
+
+@pytest.mark.parametrize("changes", [{}, {b"t1": b"t2"}, {b"t1": b"t"}])
+def test_a_nodes_own_copy_of_the_input_must_be_the_same(changes, calm, corpus_file, tmp_path):
+    (path := tmp_path / "in.txt").write_bytes(text := corpus_file.read_bytes())
+    for old, new in changes.items():
+        text = text.replace(old, new)
+    (tmp_path / "copy").write_bytes(text)
+    shutil.copystat(path, tmp_path / "copy")
+
+    class OwnDisk(Inline):
+        is_local = False
+
+        def on_nodes(self, task, nodes, names):
+            own = {Location.of(path): Location.of(tmp_path / "copy")}
+            return super().on_nodes(task, nodes, [own.get(name, name) for name in names])
+
+    if changes:
+        with pytest.raises(RayvecError, match=r"in\.txt has other content than on the driver's"):
+            train_inline(path, tmp_path / "run", OwnDisk())
+    else:
+        train_inline(path, tmp_path / "run", OwnDisk())
+        assert bytes_of(tmp_path / "run") == calm

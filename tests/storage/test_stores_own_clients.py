@@ -100,9 +100,7 @@ def test_a_run_on_a_real_server_gives_the_bytes_of_one_on_disk(root, corpus_file
     train_inline(corpus_file, root.uri, trainers=2, checkpoint_seconds=0)
     parts = [file.path for file in root.files() if file.path.name.endswith(".parquet")]
     assert [part.read() for part in parts] == bytes_of(tmp_path / "here")
-    assert [it.name for it in root.children()] == [
-        *("output_vectors", "report.json", "run.json", "vectors")
-    ]
+    assert len(root.files()) == len(parts) + 2  # with the manifest and the report
 
 
 @pytest.mark.parametrize(

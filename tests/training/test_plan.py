@@ -175,6 +175,33 @@ def test_shards_are_replaced_only_for_clearly_more_nodes_with_room():
     assert succeeding(workload(10**7, 1200), nodes[:2], nodes[:3]) == 2  # 48 GB and 32 GB
 
 
+def test_when_nodes_leave_only_their_shards_move_and_spread_again_later():
+    def after(old, nodes, load=None):
+        plan = make_plan(load or workload(), nodes, ClusterOptions())
+        return plan.succeeding(old, old, nodes, {}).shards
+
+    def moved(old, new):
+        return sum(before != now for before, now in zip(old, new, strict=True))
+
+    nodes = sixteen_cores(10)
+    first = make_plan(workload(), nodes[:8], ClusterOptions()).shards
+    second = after(first, nodes[2:8])
+    third = after(second, nodes[2:])
+    assert moved(first, second) == moved(second, third) == 2
+    assert len({it.node for it in second}) == 6 and len({it.node for it in third}) == 8
+    assert len(after(first, nodes[:3])) == 3  # eight would cost messages for nothing
+
+
+def test_shards_keep_a_copy_for_checkpoints_only_where_it_fits():
+    nodes = sixteen_cores(2)
+    small, large = (
+        make_plan(load, nodes, ClusterOptions()).with_copies(nodes)
+        for load in (workload(), workload(10**7, 1200))
+    )
+    assert small.copies_rows and small.shard_memory > small.workload.model.table_bytes
+    assert not large.copies_rows and not large.overfull(nodes)
+
+
 def test_early_pushes_and_a_lone_trainers_get_more_bits():
     one, two = (make_plan(workload(), sixteen_cores(n), ClusterOptions()) for n in (1, 2))
     late = two.schedule.end // 10

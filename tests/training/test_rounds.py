@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_limits
 
 from helpers import MODES, bytes_of, purity, report_of, topic_lines, train_inline
 from rayvec import RayvecError
@@ -19,7 +20,7 @@ from rayvec.corpus.stream import Stream
 from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
 from rayvec.training import checkpointing, recovery
-from rayvec.training.balancing import level_tables
+from rayvec.training.balancing import level_tables, levelling
 from rayvec_workers.kernels.cpu.train import CpuKernel
 from rayvec_workers.method import loads
 from rayvec_workers.shard import Shard
@@ -174,6 +175,14 @@ def test_levelling_matches_the_moments_and_changes_no_score(corpus_file, tmp_pat
     assert not seen
 
 
+def test_levelling_does_not_depend_on_the_drivers_cores():
+    samples, matrices = list(np.random.default_rng(0).normal(size=(2, 3333, 300))), []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            matrices.append(np.stack(levelling([rows**5 for rows in samples])).tobytes())
+    assert matrices[0] == matrices[1]
+
+
 class Failing(Inline):
     """Kills the actor that gets the nth call of a method, after it has done the work."""
 
@@ -254,6 +263,27 @@ def test_frequent_failures_do_not_put_checkpoints_off(corpus_file, tmp_path, mon
     train_inline(corpus_file, tmp_path, runtime, trainers=2, epochs=9, checkpoint_seconds=300)
     report = report_of(tmp_path)
     assert report["failures"] > 3 and runtime.saves == (report["rounds"] - 1) // 3
+
+
+@pytest.mark.parametrize(
+    ("is_local", "cost", "interval"), [(False, 0.1, 20), (False, 1, 50), (True, 1, 300)]
+)
+def test_checkpoints_are_as_frequent_as_is_cheap(
+    is_local, cost, interval, corpus_file, tmp_path, monkeypatch
+):
+    class Timed(Inline):
+        now, copies = 0.0, []
+
+        def call(self, actor, method, *arguments):
+            self.now += {"train_kept": 7, "copy_rows": cost}.get(method, 0)
+            self.copies += [self.now] * (method == "copy_rows")
+            return super().call(actor, method, *arguments)
+
+    (runtime := Timed()).is_local = is_local
+    monkeypatch.setattr(checkpointing, "time", SimpleNamespace(monotonic=lambda: runtime.now))
+    train_inline(topic_lines(50), tmp_path, runtime, epochs=100)
+    gaps = np.diff(runtime.copies) - cost
+    assert len(gaps) and (interval <= gaps).all() and (gaps < interval + 8).all()
 
 
 def test_rounds_are_longer_on_a_large_corpus_and_one_trainer_opens_it():

@@ -1,7 +1,9 @@
 """A fixed set of threads, for compiled code that releases the GIL."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -13,6 +15,20 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LEAST_PART = 4096  # rows or the like: fewer do not repay the waking of a thread
+_blas_lock = threading.RLock()  # the limit is the whole process's
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[int]:
+    """Holds BLAS to one thread, and yields how many it had. Its rounding depends on their number,
+    so arithmetic that must repeat to the byte on another machine runs in here."""
+    from threadpoolctl import ThreadpoolController
+
+    with _blas_lock:
+        blas = ThreadpoolController().select(user_api="blas")
+        count = max((library["num_threads"] for library in blas.info()), default=1)
+        with blas.limit(limits=1):
+            yield count
 
 
 class Threads:

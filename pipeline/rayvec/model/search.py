@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from rayvec.model.rows import Rows
 from rayvec_workers.records import Array
-from rayvec_workers.threads import Threads
+from rayvec_workers.threads import Threads, one_blas_thread
 
 SCORES_AT_ONCE = 2**21  # that a thread computes at once: few enough to stay in the cache
 ROWS_AT_ONCE = 2**13
-_blas_lock = threading.Lock()  # its number of threads is the whole process's
 
 
 def unit(vectors: Array) -> Array:
@@ -52,11 +49,8 @@ def _threads(queries: Queries) -> Iterator[Threads]:
     if len(queries.vectors) * ROWS_AT_ONCE <= SCORES_AT_ONCE:
         yield Threads(1)
         return
-    with _blas_lock:
-        blas = ThreadpoolController().select(user_api="blas")
-        count = max((library["num_threads"] for library in blas.info()), default=1)
-        with blas.limit(limits=1):
-            yield Threads(count)
+    with one_blas_thread() as count:
+        yield Threads(count)
 
 
 def _candidates(rows: Rows, limit: int | None, by_cosine: bool) -> Iterator[tuple[int, Array]]:

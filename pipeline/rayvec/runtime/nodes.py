@@ -16,7 +16,7 @@ from rayvec.runtime.machine import Reservation, memory_limit
 from rayvec_workers.errors import RayvecError
 
 _KILLED_AT = 0.95  # of a node's memory: there Ray's monitor starts to end workers
-_FRESH_SECONDS = 1.0
+FRESH_SECONDS = 1.0
 
 OnNodes = Callable[[Callable[[], int], Sequence[str]], dict[str, int]]
 
@@ -91,7 +91,7 @@ class Roster:
     def slots(self) -> dict[str, int]:
         """Returns how many data tasks each node is to run at once. A node without CPUs runs
         none."""
-        if time.monotonic() - self._looked > _FRESH_SECONDS:
+        if time.monotonic() - self._looked > FRESH_SECONDS:
             if not (nodes := [node for node in self.nodes() if node.can_work]):
                 self.wait()
                 nodes = [node for node in self.nodes() if node.can_work]

@@ -18,7 +18,7 @@ from rayvec.runtime.nodes import Roster
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.shard_client import Future
 
-_RETRIES = 5
+RETRIES = 5
 _LOST_WITH_A_NODE = (
     WorkerLostError,
     exceptions.TaskUnschedulableError,
@@ -32,7 +32,7 @@ def pinned(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)  # fails, not waits, if the node dies
 
 
-@ray.remote(num_cpus=0, max_retries=_RETRIES, num_returns=2)
+@ray.remote(num_cpus=0, max_retries=RETRIES, num_returns=2)
 def _task(item: Any, common: tuple[Callable[..., Any], Sequence[Any]]) -> tuple[None, Any]:
     """Returns a receipt and the result. The receipt shows a failure, with no need to fetch."""
     try:
@@ -92,7 +92,7 @@ class _TaskPool:
         never_ran = isinstance(error, exceptions.TaskUnschedulableError) and not is_listed
         if not (never_ran or task.node in self.lookout.had_notice):  # else it is not to blame
             task.losses += 1
-            if task.losses > _RETRIES:
+            if task.losses > RETRIES:
                 raise error
             if is_listed:  # the head may not know yet what has become of the node
                 time.sleep(2**task.losses / 8)

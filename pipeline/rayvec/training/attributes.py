@@ -11,6 +11,7 @@ from rayvec.model.composed import means
 from rayvec.training.tables import ShardRows, Tables
 from rayvec_workers.records import TABLES, Array, Features
 from rayvec_workers.rows import blocks
+from rayvec_workers.threads import one_blas_thread
 
 _SAMPLE_BYTES = 2**27  # of vectors that the fit goes by: those of the most frequent tokens
 _RIDGE, _STEPS = 2.0, 50
@@ -63,5 +64,6 @@ def _ridge(matrix: Any, targets: Array) -> Array:
 
     scaled = LinearOperator(size, lambda flat: (flat.reshape(shape) / diagonal[:, None]).ravel())
     wanted = (matrix.T @ targets).ravel()
-    solution, _ = cg(LinearOperator(size, normal), wanted, rtol=1e-4, maxiter=_STEPS, M=scaled)
+    with one_blas_thread():
+        solution, _ = cg(LinearOperator(size, normal), wanted, rtol=1e-4, maxiter=_STEPS, M=scaled)
     return solution.reshape(shape).astype(np.float32)

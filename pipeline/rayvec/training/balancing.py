@@ -7,12 +7,15 @@ learns.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from rayvec.cluster.actors import Actors
 from rayvec.training.tables import Tables
 from rayvec_workers.records import TABLES, Array
 from rayvec_workers.shard import Shard
+from rayvec_workers.threads import one_blas_thread
 
 _RATIO = 3.0  # the output offset over the input offset; one skip-gram trainer reaches about 2
 _FREQUENT, _SAMPLES = 2**15, 4096
@@ -32,10 +35,16 @@ def level_tables(actors: Actors) -> None:
     way several times running, and merging such short runs lets the input table grow at the other's
     cost.
     """
-    dim = actors.model.dim
-    inputs, outputs = (rows.T @ rows / len(rows) for rows in _sample(actors))
-    if not np.isfinite(inputs + outputs).all():  # the next loss shows that the run has diverged
-        return
+    samples = _sample(actors)
+    if all(np.isfinite(rows).all() for rows in samples):  # else the next loss shows divergence
+        actors.on_shards(Shard.multiply, levelling(samples))
+
+
+@one_blas_thread()
+def levelling(samples: Sequence[Array]) -> list[Array]:
+    """Returns the matrix for each table, from a sample of its rows."""
+    dim = samples[0].shape[1]
+    inputs, outputs = (rows.T @ rows / len(rows) for rows in samples)
     # The start's moment is also added to both, for the directions in which the sample has nothing.
     start = np.eye(dim) / (12 * dim)
     inputs, outputs = inputs + start, outputs + 2 * start
@@ -43,7 +52,7 @@ def level_tables(actors: Actors) -> None:
     root, inverse_root = _powers(inputs, 0.5, -0.5)
     (middle,) = _powers(root @ outputs @ root, 0.5)
     square = inverse_root @ middle @ inverse_root
-    actors.on_shards(Shard.multiply, [it.astype(np.float32) for it in _powers(square, 0.5, -0.5)])
+    return [it.astype(np.float32) for it in _powers(square, 0.5, -0.5)]
 
 
 def _powers(matrix: Array, *exponents: float) -> list[Array]:

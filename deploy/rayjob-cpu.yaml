@@ -70,7 +70,7 @@ spec:
                 envFrom:
                   - secretRef: { name: rayvec-storage, optional: true }
                 env:
-                  # An evicted pod drains for so long at most, and ends once its rows have moved.
+                  # An evicted pod drains for so long, while its rows move to the others.
                   # Where the cloud's notice is shorter (30 s on GCP and Azure), give that.
                   - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110" }
                 resources:
@@ -94,7 +94,7 @@ spec:
                 envFrom:
                   - secretRef: { name: rayvec-storage, optional: true }
                 env:
-                  # An evicted pod drains for so long at most, and ends once its rows have moved.
+                  # An evicted pod drains for so long, while its rows move to the others.
                   # Where the cloud's notice is shorter (30 s on GCP and Azure), give that.
                   - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110" }
                 resources:

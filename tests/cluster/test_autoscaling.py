@@ -155,7 +155,7 @@ def test_a_draining_node_is_given_no_task_and_uses_up_no_retry(cluster, join, mo
     monkeypatch.setattr("rayvec.runtime.nodes.FRESH_SECONDS", 999)  # it hears of it by refusals
     drain(cluster, node)
     assert nodes_of(list(results)[8:]) == {cluster.first.node_id}
-    assert list(runtime.on_nodes(int, [node.node_id, cluster.first.node_id])) == [
+    assert list(runtime.on_nodes(lambda: 0, [node.node_id, cluster.first.node_id])) == [
         cluster.first.node_id
     ]
     assert runtime.notices().seconds_left.keys() == {node.node_id}

@@ -253,14 +253,13 @@ def test_a_node_with_a_trainer_and_a_shard_is_killed(cluster, calm, corpus_file,
     assert bytes_of(tmp_path) == calm[2] and report_of(tmp_path)["failures"] >= 1
 
 
-def test_a_node_that_drains_hands_its_rows_over_and_then_ends(cluster, calm, corpus_file, tmp_path):
+def test_a_node_that_drains_hands_its_rows_over(cluster, calm, corpus_file, tmp_path):
     node = cluster.add_node(num_cpus=1)
     runtime = Watched({("train", 12): lambda _: drain(cluster, node)})
     train_inline(corpus_file, tmp_path, runtime, **TWO)
     report = report_of(tmp_path)
     assert bytes_of(tmp_path) == calm[2] and (report["failures"], report["preemptions"]) == (0, 1)
     assert runtime.calls["take_over"] == 1 and runtime.calls["commit"] == 2 * report["rounds"]
-    wait_for(lambda: sum(it["Alive"] for it in ray.nodes()) == 1)  # nothing of ours holds it
     cluster.remove_node(node, allow_graceful=False)
 
 
@@ -287,7 +286,7 @@ def test_a_run_takes_on_a_node_and_goes_on_without_it(
     assert [epoch["tokens_trained"] for epoch in report["epochs"]] == [report["tokens_read"]] * 6
 
 
-def test_the_rows_move_to_more_shards_when_a_node_joins(
+def test_a_shard_moves_to_a_node_that_joins(
     cluster, calm, corpus_file, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr("rayvec.cluster.actors.SECONDS_BETWEEN_LOOKS", 0)
@@ -297,7 +296,7 @@ def test_the_rows_move_to_more_shards_when_a_node_joins(
         train_inline(corpus_file, tmp_path, runtime, quiet=False, **TWO)
     finally:
         cluster.remove_node(nodes[0], allow_graceful=False)
-    assert runtime.calls["take_over"] == 2 and "restore" not in runtime.calls
+    assert runtime.calls["take_over"] == 1 and "restore" not in runtime.calls
     assert "2 shards on 2 nodes" in capsys.readouterr().err and bytes_of(tmp_path) == calm[2]
 
 

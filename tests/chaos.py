@@ -82,6 +82,9 @@ class Chaos(Inline):
         elif kind == "drain":
             used = [node for node in self.usable if node in self.living.values()] or self.usable
             self.drain(self.random.sample(used, min(1, len(used))))
+        elif kind == "power off":  # and no other node comes
+            node = self.usable.pop()
+            self.living = {actor: home for actor, home in self.living.items() if home != node}
         elif kind == "all drain":
             self.drain(list(self.usable))
         elif kind == "driver drains":

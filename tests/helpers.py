@@ -188,9 +188,10 @@ def wait_for(condition, seconds=120, step=0.02):
     return value
 
 
-def drain(cluster, node):
+def drain(cluster, node, seconds=None):
     """Gives a node of a cluster on loopback its notice."""
     reason = "--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"
+    reason += (f"--deadline-remaining-seconds={seconds}",) if seconds else ()
     where = f"--address={cluster.address}", f"--node-id={node.node_id}"
     subprocess.run(
         [Path(sys.executable).with_name("ray"), "drain-node", *where, *reason], check=True

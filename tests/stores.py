@@ -32,6 +32,7 @@ from rayvec_workers.storage import object_stores
 class Served:
     method: str
     path: str  # with the query
+    headers: dict
     sent: int = 0  # bytes in the answer
 
 
@@ -66,7 +67,8 @@ class Store:
         return bool(self.outage_ends)
 
     def _serve(self, environment, start_response):
-        served = Served(environment["REQUEST_METHOD"], unquote(environment["RAW_URI"]))
+        headers = dict(Request(environment).headers)
+        served = Served(environment["REQUEST_METHOD"], unquote(environment["RAW_URI"]), headers)
         self.requests.append(served)
         if status := self.fault(served):
             Request(environment).get_data()

@@ -1,4 +1,7 @@
-"""Ctrl-C and SIGTERM. Python lets only the main thread set handlers; elsewhere these do nothing."""
+"""Ending the process: Ctrl-C and SIGTERM.
+
+Python lets only the main thread set handlers; elsewhere these do nothing.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+# Set when Ray has lost its head and cannot be shut down. Python would then crash as it exits.
+RAY_IS_STUCK = threading.Event()
 
 
 @contextlib.contextmanager

@@ -150,11 +150,15 @@ def test_a_draining_node_is_given_no_task_and_uses_up_no_retry(cluster, join, mo
     monkeypatch.setattr("rayvec.runtime.tasks.RETRIES", 0)
     node, runtime, task = join(), OnRay(), make_whereabouts()
     runtime.wait_until_started([holder := runtime.start(dict, Placement(node.node_id))], 60)
-    results = runtime.map(task, range(20))
-    next(results)
-    monkeypatch.setattr("rayvec.runtime.nodes.FRESH_SECONDS", 999)  # it hears of it by refusals
-    drain(cluster, node)
-    assert nodes_of(list(results)[8:]) == {cluster.first.node_id}
+
+    def items():
+        yield from range(6)
+        monkeypatch.setattr("rayvec.runtime.nodes.FRESH_SECONDS", 999)  # it hears by refusals
+        drain(cluster, node)
+        wait_for(lambda: not runtime.on_nodes(lambda: 0, [node.node_id]))
+        yield from range(14)
+
+    assert nodes_of(list(runtime.map(task, items()))[6:]) == {cluster.first.node_id}
     assert list(runtime.on_nodes(lambda: 0, [node.node_id, cluster.first.node_id])) == [
         cluster.first.node_id
     ]

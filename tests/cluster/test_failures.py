@@ -263,6 +263,17 @@ def test_a_node_that_drains_hands_its_rows_over(cluster, calm, corpus_file, tmp_
     cluster.remove_node(node, allow_graceful=False)
 
 
+@pytest.mark.slow
+def test_a_round_that_would_outlast_the_notice_is_cut(cluster, calm, freeze, corpus_file, tmp_path):
+    node = cluster.add_node(num_cpus=1)
+    runtime = Watched({("train", 12): lambda it: (freeze(it), drain(cluster, node, seconds=9))})
+    train_inline(corpus_file, tmp_path, runtime, stall_seconds=999, **TWO)
+    report = report_of(tmp_path)
+    assert bytes_of(tmp_path) == calm[2] and (report["failures"], report["preemptions"]) == (0, 1)
+    assert runtime.calls["train"] > runtime.calls["commit"] and "restore" not in runtime.calls
+    cluster.remove_node(node, allow_graceful=False)
+
+
 def test_a_run_takes_on_a_node_and_goes_on_without_it(
     cluster, corpus_file, tmp_path, monkeypatch, capsys
 ):

@@ -150,6 +150,7 @@ def test_a_jobs_status_is_passed_on_whichever_answers_are_lost(proxy, tmp_path):
     assert [it.method for it in proxy.requests].count("POST") == 2  # and it ran once
 
 
+@pytest.mark.slow
 def test_a_dashboard_that_stays_away_is_not_taken_for_a_failed_job(proxy, tmp_path):
     proxy.is_down = True
     done = submit_through(proxy, tmp_path)

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -160,3 +162,41 @@ def test_the_upload_of_a_killed_writer_goes_with_its_folder(root):
         )
     (root / "work").remove()
     assert [upload["Key"] for upload in uploads(root)] == [f"{root.name}/work-of-another/a"]
+
+
+on_moto = pytest.mark.parametrize("server", [S3], indirect=True)
+
+
+@on_moto
+def test_credentials_that_were_not_found_at_first_are_looked_for_again(root, server, monkeypatch):
+    (root / "a").exists()  # Arrow has its own
+    with monkeypatch.context() as hiding:
+        hiding.setattr("boto3.Session.get_credentials", lambda _: None)
+        assert object_stores.bucket("s3", "bucket").s3
+    monkeypatch.setattr(server, "fault", lambda it: None if "Authorization" in it.headers else 403)
+    (root / "a").write(b"signed")
+    assert (root / "a").read() == b"signed"
+
+
+@on_moto
+def test_a_store_that_takes_a_tag_only_without_its_quotes(root, server, monkeypatch):
+    monkeypatch.setattr(
+        server, "fault", lambda it: 412 if '"' in it.headers.get("If-Match", "") else None
+    )
+    (path := root / "a").write(b"1")
+    assert path.swap(b"1", b"2") and path.read() == b"2"
+
+
+@on_moto
+def test_a_lease_that_is_neither_there_nor_free_is_refused(root, server, monkeypatch):
+    monkeypatch.setattr(lease, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr(server, "fault", lambda it: 412 if "If-None-Match" in it.headers else None)
+    with pytest.raises(RayvecError, match="both that it is there and that it is not"):
+        lease.Lease(root).acquire(SILENT)
+
+
+@on_moto
+def test_a_node_without_the_stores_client_is_told_what_to_install(root, monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with pytest.raises(RayvecError, match=r"pip install 'boto3>=1.36'` on every node"):
+        (root / "a").write(b"1")

@@ -4,6 +4,7 @@ RAYVEC_SEEDS sets the number of seeds.
 """
 
 import contextlib
+import dataclasses
 import os
 import random
 import shutil
@@ -19,6 +20,7 @@ from chaos import Chaos
 from helpers import SMALL, bytes_of, report_of, topic_lines
 from rayvec import RayvecError
 from rayvec.cluster import placement
+from rayvec.cluster.needs import Workload
 from rayvec.jobs.train import run_training
 from rayvec.options.given import Given
 from rayvec.runtime.inline import Inline
@@ -196,3 +198,30 @@ def test_a_shard_that_lives_goes_back_without_reading_a_file(finish, tmp_path, m
     finish(tmp_path / "run", runtime, **SHAPES[2])
     assert len(loaders) == 1 and runtime.steps.count("restore") == 2
     assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
+
+
+def test_inside_a_task_the_drivers_notice_saves_each_round_and_stops_nothing(finish, tmp_path):
+    finish(tmp_path / "calm", calm := Chaos(), **SHAPES[3])
+    (runtime := Chaos([("after commit", "driver drains")], notices=[0])).is_reserved = True
+    assert finish(tmp_path / "run", runtime, **SHAPES[3]) == []
+    assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
+    assert (
+        runtime.steps.count("save") == runtime.steps.count("commit") == calm.steps.count("commit")
+    )
+
+
+def test_a_lost_lone_trainer_has_no_shard_left_to_write_to(finish, tmp_path):
+    finish(tmp_path / "calm", calm := Chaos(), **SHAPES[1])
+    runtime = Chaos([("flush", "trainer")])
+    finish(tmp_path / "run", runtime, **SHAPES[1])
+    assert runtime.steps.count("start") == 2 * calm.steps.count("start")
+    assert bytes_of(tmp_path / "run") == bytes_of(tmp_path / "calm")
+
+
+def test_shards_that_live_give_up_their_room_if_the_others_need_it(finish, tmp_path, monkeypatch):
+    """Four shards of 12 fit on four nodes of 20. Three of 16 fit, but not beside the old ones."""
+    monkeypatch.setattr(Workload, "shard_memory", lambda _, shards, *__: 48e9 / shards)
+    runtime = Chaos([("after commit", "power off")], nodes=4)
+    runtime.node = dataclasses.replace(runtime.node, memory=20 * 10**9)
+    assert finish(tmp_path / "run", runtime, **SHAPES[3] | {"trainers": 4}) == []
+    assert report_of(tmp_path / "run")["shards"] == 3 and "sleep" not in runtime.steps

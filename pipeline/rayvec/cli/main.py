@@ -9,7 +9,7 @@ import sys
 
 from rayvec.cli.parser import parse
 from rayvec.progress import showing_progress
-from rayvec.signals import handled_by, interrupt
+from rayvec.signals import RAY_IS_STUCK, handled_by, interrupt
 from rayvec_workers.errors import RayvecError, printable
 
 _MODULES = {
@@ -23,6 +23,14 @@ _MODULES = {
 
 
 def main(arguments: list[str] | None = None) -> int:
+    status = _run(arguments)
+    if RAY_IS_STUCK.is_set():
+        sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _run(arguments: list[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

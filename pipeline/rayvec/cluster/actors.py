@@ -65,9 +65,11 @@ class Actors:
         """Returns the seconds until the first node goes that the run needs; or infinity."""
         notices = self.runtime.notices()
         used = {place.node for place in (*self.plan.trainers, *self.plan.shards)}
-        used |= {notices.driver_node, *(shard.place.node for shard in self.held_shards)}
+        used |= {shard.place.node for shard in self.held_shards}
+        fatal = set() if self.runtime.is_reserved else {notices.driver_node}
+        used |= fatal
         leaving = {node: left for node, left in notices.seconds_left.items() if node in used}
-        for node in sorted(leaving.keys() - self.preempted - {notices.driver_node}):
+        for node in sorted(leaving.keys() - self.preempted - fatal):
             self.preempted.add(node)
             self.progress.note(f"leaving the node {self._known[node].name}, which is shutting down")
         return min(leaving.values(), default=math.inf)

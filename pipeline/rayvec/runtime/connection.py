@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -23,6 +21,7 @@ from rayvec.runtime.quietly import (
     without_chatter,
     without_raw_errors,
 )
+from rayvec.signals import RAY_IS_STUCK
 from rayvec_workers.errors import RayvecError
 
 if TYPE_CHECKING:
@@ -152,13 +151,6 @@ def _joined(address: str, has_failed: Callable[[], bool]) -> Iterator[None]:
         yield
     finally:
         if has_failed() and not answers(head, seconds=3):
-            # Ray's shutdown would wait a minute for the head, and Python's would crash without it.
-            atexit.register(_exit_at_once)
+            RAY_IS_STUCK.set()  # its shutdown would wait a minute for the head
         else:
             shut_ray_down()
-
-
-def _exit_at_once() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    os._exit(2)

@@ -35,6 +35,7 @@ from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import best_effort
 
 RENEWAL_SECONDS, EXPIRY_SECONDS = 2.0, 15.0
+_MOST_TRIES = 20
 
 
 def _machine() -> str:
@@ -93,7 +94,13 @@ class Lease:
 
     def acquire(self, progress: Progress) -> None:
         """Takes the lease if it is free or its holder is gone, and raises if the holder lives."""
+        tries = 0
         while _holder(found := self._read()).get("id") != self.id:
+            if (tries := tries + 1) > _MOST_TRIES:
+                raise RayvecError(
+                    f"Cannot take {self.path}: the storage says both that it is there and that it "
+                    "is not. Check that you may read it, or choose another --output."
+                )
             if found is not None and not self._has_lapsed(found, progress):
                 continue
             if not self._write_over(found):

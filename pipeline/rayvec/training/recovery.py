@@ -57,9 +57,9 @@ class Recovery:
 
     def make_plan(self) -> None:
         """Plans for the nodes that stay. If they cannot hold the run, the rows go into a
-        checkpoint, and it waits for more."""
+        checkpoint, the shards give up their room, and it waits for more."""
         self._cut_at = math.inf
-        if self._exchange:
+        if self.actors.held_shards:
             with contextlib.suppress(UnschedulableError):
                 return self.actors.make_plan(seconds=0)
             self.checkpoint()
@@ -123,6 +123,8 @@ class Recovery:
         had_rows = self._exchange is not None
         if not (shards_live and self._exchange and self._exchange.holder is Holder.SHARDS):
             self._exchange = None
+            if had_rows and self.actors.plan.keeps_rows and not self.actors.trainers:
+                self.actors.close()  # a lone trainer that comes back may go on writing to them
         self.stop_if_asked()
         if self.actors.notice() < math.inf and bool(self._exchange) == had_rows:
             # A notice explains one error: a round that was cut short, say, or a refused actor.
@@ -163,7 +165,11 @@ class Recovery:
             self.checkpoint()
 
     def stop_if_asked(self) -> None:
-        """After a signal, or a notice for the driver's own node, saves the rows and raises."""
+        """After a signal, or a notice for the driver's own node, saves the rows and raises.
+
+        Inside a Ray task, a notice only saves them: Ray runs a task again when its node dies, but
+        not when it raises.
+        """
         if not self.stop.asked:
             notices = self.actors.runtime.notices()
             if notices.driver_node not in notices.seconds_left:
@@ -171,6 +177,8 @@ class Recovery:
         why = "" if self.stop.asked else ", as the driver's node is being shut down"
         with contextlib.suppress(WorkerLostError):  # the last checkpoint then stands
             self.checkpoint()
+        if self.actors.runtime.is_reserved and not self.stop.asked:
+            return
         where = f" after round {self._saver.saved_round}" if self._saver.saved_round else ""
         raise KeyboardInterrupt(f"Stopped{where}{why}. The same command resumes.")
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import io
 import os
 from collections import deque
@@ -44,6 +45,12 @@ def _no_connection(error: Exception) -> OSError:
 class StoreClient(abc.ABC):
     """Its paths are Arrow's, as in BUCKET/KEY, and its errors are `OSError`s."""
 
+    packages: str  # as pip takes them
+
+    @abc.abstractmethod
+    def __init__(self, arrow: Mapping[str, Any]) -> None:
+        """Takes the settings of Arrow's file system."""
+
     @abc.abstractmethod
     def _os_errors(self) -> contextlib.AbstractContextManager[None]: ...
 
@@ -72,6 +79,8 @@ class StoreClient(abc.ABC):
 
 
 class GcsClient(StoreClient):
+    packages = "google-cloud-storage"
+
     def __init__(self, arrow: Mapping[str, Any]) -> None:
         from google.auth.credentials import AnonymousCredentials
         from google.cloud.storage import Client
@@ -108,6 +117,8 @@ class GcsClient(StoreClient):
 
 
 class AzureClient(StoreClient):
+    packages = "azure-storage-blob azure-identity"
+
     def __init__(self, arrow: Mapping[str, Any]) -> None:
         from azure.identity import DefaultAzureCredential
         from azure.storage.blob import BlobServiceClient
@@ -152,17 +163,28 @@ class AzureClient(StoreClient):
 
 
 class S3Client(StoreClient):
+    packages = "'boto3>=1.36'"
+
     def __init__(self, arrow: Mapping[str, Any]) -> None:
+        self._arrow = arrow
+        self._connect()
+
+    def _connect(self) -> None:
         import boto3
         from botocore import UNSIGNED
         from botocore.config import Config
 
+        if "request_checksum_calculation" not in Config.OPTION_DEFAULTS:
+            raise ImportError(f"boto3 {boto3.__version__} is too old")
         with self._os_errors():
+            arrow = self._arrow
             keys = arrow["access_key"] or None, arrow["secret_key"] or None
             session = boto3.Session(*keys, region_name=arrow["region"] or None)
+            self._is_signed = session.get_credentials() is not None
             config = Config(
-                signature_version="s3v4" if session.get_credentials() else UNSIGNED,
+                signature_version="s3v4" if self._is_signed else UNSIGNED,
                 connect_timeout=_SECONDS,
+                read_timeout=_SECONDS,
                 retries={"mode": "standard"},
                 request_checksum_calculation="when_required",  # other stores refuse the newer kind
                 response_checksum_validation="when_required",
@@ -182,27 +204,42 @@ class S3Client(StoreClient):
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             is_idle = error.response.get("Error", {}).get("Code") == "RequestTimeout"  # a 400
             raise RefusalError(408 if is_idle else status, error) from error
-        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        except (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.CredentialRetrievalError,
+        ) as error:
             raise _no_connection(error) from error
         except exceptions.BotoCoreError as error:
             raise OSError(str(error)) from error
 
     def call(self, operation: str, **parameters: Any) -> Any:
-        with self._os_errors():
-            return getattr(self._s3, operation)(**parameters)
+        was_signed = self._is_signed
+        try:
+            with self._os_errors():
+                return getattr(self._s3, operation)(**parameters)
+        except RefusalError as error:
+            if error.status == 403 and not was_signed:
+                self._connect()  # a busy machine may not have given its credentials in time
+                if self._is_signed:
+                    return self.call(operation, **parameters)
+            raise
 
     def get(self, bucket: str, key: str) -> tuple[bytes, Any]:
         answer = self.call("get_object", Bucket=bucket, Key=key)
         return answer["Body"].read(), answer["ETag"]
 
     def put_if(self, bucket: str, key: str, data: bytes, version: Any) -> None:
-        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        put = functools.partial(self.call, "put_object", Bucket=bucket, Key=key, Body=data)
         try:
-            self.call("put_object", Bucket=bucket, Key=key, Body=data, **condition)
+            put(IfMatch=version) if version else put(IfNoneMatch="*")
         except RefusalError as error:
-            if error.status != 501:  # some other stores have no conditional put
+            if error.status == 501:  # some other stores have no conditional put
+                put()
+            elif error.status == 412 and version:  # and some take the tag only without its quotes
+                put(IfMatch=version.strip('"'))
+            else:
                 raise
-            self.call("put_object", Bucket=bucket, Key=key, Body=data)
 
     def upload(self, path: str, fill: Callable[[BinaryIO], Result], parts: int) -> Result:
         """Has `fill` write an object, which appears only when it is whole."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, cast
 
 import pyarrow as pa
@@ -17,7 +17,7 @@ from rayvec_workers.storage.clients import PART_BYTES, AzureClient, GcsClient, S
 _OPTIONS = {
     "gs": "?retry_limit_seconds=6",  # as S3's client does; Google's would be silent for 15 minutes
 }
-_CLIENTS: dict[str, Callable[[Mapping[str, Any]], StoreClient]] = {
+_CLIENTS: dict[str, type[StoreClient]] = {
     "s3": S3Client,
     "gs": GcsClient,
     "abfs": AzureClient,
@@ -60,8 +60,15 @@ class Bucket:
     @functools.cached_property
     def client(self) -> StoreClient | None:
         """The store's own client. Arrow shows a file system's settings only when it is pickled."""
-        make = _CLIENTS.get(self.scheme)
-        return make(self.opened[0].__reduce__()[1][0]) if make else None
+        if not (make := _CLIENTS.get(self.scheme)):
+            return None
+        try:
+            return make(self.opened[0].__reduce__()[1][0])
+        except ImportError as error:
+            raise RayvecError(
+                f"Cannot write to {self.scheme}://{self.name}: {error}. "
+                f"Run `pip install {make.packages}` on every node."
+            ) from error
 
     @property
     def s3(self) -> S3Client | None:

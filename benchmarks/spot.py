@@ -139,8 +139,9 @@ def checkpoints(given: argparse.Namespace) -> None:
 
 
 def churn(given: argparse.Namespace) -> None:
-    """The trainers follow the nodes. Each new host is followed by a notice for the oldest."""
-    options, times = standard("skipgram-ns", epochs=sized(15, 900)), sized(10, 1)
+    """The trainers follow the nodes. The oldest host gets notice, and a round later a new one
+    comes."""
+    options, times = standard("skipgram-ns", epochs=sized(20, 900)), sized(10, 1)
     calm, hit = given.work / "calm", given.work / "churn"
     with Cluster(workers=3) as cluster:
         undisturbed = finish(start(cluster, corpus_of(given), calm, **options), calm)
@@ -149,8 +150,10 @@ def churn(given: argparse.Namespace) -> None:
         for _ in range(times):
             now = time.monotonic()
             cluster.give_notice(workers.pop(0))
-            workers.append(cluster.add())
-            command.says("training with 3 trainers", since=command.says("leaving", since=now))
+            for trainers in (2, 3):
+                now = command.says(f"training with {trainers} trainers", since=now)
+                now = command.says("round ends", since=now)
+                workers += [cluster.add()] if trainers == 2 else []
         report = finish(command, hit)
     for name, run, found in (("undisturbed", calm, undisturbed), ("preempted", hit, report)):
         counts = {key: found[key] for key in ("preemptions", "failures", "total_seconds")}

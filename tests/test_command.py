@@ -8,12 +8,10 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import uuid
 
 import psutil
-import pyarrow as pa
 import pytest
 from gensim.models import KeyedVectors
 
@@ -31,7 +29,7 @@ from helpers import (
     wait_for,
 )
 from rayvec.cli.main import main
-from rayvec.runtime import Flow, Placement
+from rayvec.runtime import Placement
 from rayvec.runtime.on_ray import OnRay
 from rayvec.runtime.quietly import init_ray
 from rayvec.signals import handled_by, interrupt
@@ -323,23 +321,20 @@ class TestOnOneRay:
         finally:
             on_ray.stop(holder)
 
-    def test_a_waiting_stream_is_bounded_and_runs_no_execution(self, on_ray, tmp_path):
-        def block(number):
-            (tmp_path / str(number)).touch()
-            return pa.table({"number": [number]})
+    def test_the_driver_runs_no_execution_and_shards_listen_on_loopback(
+        self, on_ray, corpus_file, tmp_path, monkeypatch
+    ):
+        call, addresses = type(on_ray).call, []
 
-        def executing():
-            return any(
-                thread.name.startswith("StreamingExecutor") for thread in threading.enumerate()
-            )
+        def noting(runtime, actor, method, *arguments):
+            if method == "commit" and not addresses:
+                addresses.extend(runtime.direct_caller([actor]).addresses)
+            return call(runtime, actor, method, *arguments)
 
-        stream = on_ray.stream(block, range(10), flow=Flow(3))
-        first = next(stream)
-        wait_for(lambda: len(os.listdir(tmp_path)) >= 6 and not executing(), 60)
-        assert len(os.listdir(tmp_path)) == 6
-        assert pa.concat_tables(on_ray.get([first, *stream]))["number"].to_pylist() == list(
-            range(10)
-        )
+        monkeypatch.setattr(type(on_ray), "call", noting)
+        monkeypatch.setattr("ray.data.Dataset.iter_internal_ref_bundles", None)
+        rayvec.train(corpus_file, tmp_path, **SMALL | {"trainers": 2, "epochs": 1})
+        assert [address.host for address in addresses] == ["127.0.0.1"]
 
     def test_plan_agrees_with_the_run(self, on_ray, corpus_file, tmp_path, capsys):
         options = flags(trainers=2, threads=1, min_count=90, epochs=2)

@@ -77,6 +77,7 @@ def train(
     trainers: int | None = None,
     threads: int | None = None,
     shards: int | None = None,
+    shares: str | None = None,
     device: str = "cpu",
     backend: Literal["numba", "torch", "triton"] | None = None,
     shard_labels: Mapping[str, str] | str = {},
@@ -159,6 +160,9 @@ def train(
         trainers: trainer actors (default: one a node, or one a GPU)
         threads: threads in each trainer (default: its share of the node's cores)
         shards: parameter-server actors (default: by nodes and memory)
+        shares: the trainers' parts of a round: 'fitted' to each node's speed, 'equal' for each
+            thread, or the `shares` of a run's report, to repeat it (default: fitted; equal with
+            threads=1)
         device: cpu, cuda or another torch device
         backend: kernels (default: numba on cpu, triton on cuda, else torch)
         shard_labels: put shards only on nodes with these Ray labels: KEY=VALUE,...
@@ -229,6 +233,7 @@ def tune(
     trainers: int | None = None,
     threads: int | None = None,
     shards: int | None = None,
+    shares: str | None = None,
     device: str = "cpu",
     backend: Literal["numba", "torch", "triton"] | None = None,
     shard_labels: Mapping[str, str] | str = {},
@@ -307,6 +312,9 @@ def tune(
         trainers: trainer actors (default: one a node, or one a GPU)
         threads: threads in each trainer (default: its share of the node's cores)
         shards: parameter-server actors (default: by nodes and memory)
+        shares: the trainers' parts of a round: 'fitted' to each node's speed, 'equal' for each
+            thread, or the `shares` of a run's report, to repeat it (default: fitted; equal with
+            threads=1)
         device: cpu, cuda or another torch device
         backend: kernels (default: numba on cpu, triton on cuda, else torch)
         shard_labels: put shards only on nodes with these Ray labels: KEY=VALUE,...

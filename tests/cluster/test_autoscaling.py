@@ -19,7 +19,7 @@ from rayvec.cluster.shared_files import SharedFiles
 from rayvec.jobs.plan import forecast
 from rayvec.options.given import Given
 from rayvec.progress import showing_progress
-from rayvec.runtime import Flow, Placement, WorkerLostError
+from rayvec.runtime import Placement
 from rayvec.runtime.on_ray import OnRay
 from rayvec_workers.storage.location import Location
 
@@ -128,22 +128,19 @@ def test_data_tasks_keep_off_the_head_and_off_an_unused_node(
     good, _ = join(num_cpus=1), join(labels={"disk": "none"})
     used = {cluster.first.node_id, good.node_id}
     assert nodes_of(runtime.map(task, range(30))) == used
-    blocks = runtime.stream(task, range(12), flow=Flow(12, 3))
-    assert nodes_of(runtime.get(list(blocks))) == used
+    loader = runtime.loader(task)
+    (made,) = runtime.on_nodes(lambda: loader(range(6), 1).result(), [good.node_id]).values()
+    assert nodes_of(made) == {good.node_id}  # a stream is made where it is used
     assert capsys.readouterr().err.count("A new node is left unused") == 1
 
 
-def test_a_lost_nodes_tasks_go_to_another_and_its_stream_says_that_it_is_gone(cluster, join):
+def test_a_lost_nodes_tasks_go_to_another(cluster, join):
     node, runtime, task = join(), OnRay(), make_whereabouts()
-    blocks = runtime.stream(task, range(100), flow=Flow(2, 1, [node.node_id]))
-    assert nodes_of(runtime.get([next(blocks)])) == {node.node_id}
     results = runtime.map(task, range(40))
     tables = [next(results) for _ in range(4)]
     cluster.remove_node(node, allow_graceful=False)
     tables += results
     assert len(tables) == 40 and nodes_of(tables) == {node.node_id, cluster.first.node_id}
-    with pytest.raises(WorkerLostError):
-        list(blocks)
 
 
 def test_a_draining_node_is_given_no_task_and_uses_up_no_retry(cluster, join, monkeypatch):

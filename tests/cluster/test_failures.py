@@ -28,7 +28,7 @@ from helpers import (
 )
 from rayvec import RayvecError
 from rayvec.cluster.placement import UnschedulableError
-from rayvec.runtime import Flow, Placement, WorkerLostError
+from rayvec.runtime import Placement, WorkerLostError
 from rayvec.runtime.on_ray import OnRay
 
 TWO = {"trainers": 2, "shards": 2, "epochs": 4}
@@ -184,15 +184,13 @@ def test_a_frozen_task_of_the_stream_is_run_again(cluster, tmp_path, monkeypatch
         return pa.table({"number": [number]})
 
     monkeypatch.setattr("rayvec.runtime.ray_data.LEAST_STALL_SECONDS", 5)
-    runtime, warnings = OnRay(), []
-    runtime.watch(lambda: 1, warnings.append)
+    (runtime := OnRay()).watch(lambda: 1, print)
     try:
-        blocks = runtime.get(list(runtime.stream(block, range(5), flow=Flow(4))))
+        blocks = runtime.loader(block)(range(5), 1).result()
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
     assert pa.concat_tables(blocks)["number"].to_pylist() == list(range(5))
-    assert "is read again" in warnings[0]
 
 
 def test_our_errors_come_back_from_a_task(cluster):

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -5,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import prepare, topic_lines
+from rayvec.cluster.schedule import Schedule
 from rayvec.corpus import encode
 from rayvec.corpus.sample import estimate, scale_counts
-from rayvec.corpus.stream import Stream
+from rayvec.corpus.stream import Flow, Source, Stream, load_block
 from rayvec.options.sections import InputOptions, ModelOptions
-from rayvec.runtime import Flow
 from rayvec.runtime.inline import Inline
 from rayvec_workers.method.sampling import Limits
 from rayvec_workers.method.subsampling import subsampled
@@ -24,15 +26,45 @@ def corpus(tmp_path, monkeypatch):
     return prepare(topic_lines(), tmp_path)
 
 
-def share_of(corpus, options, start, stop):
-    return Stream(corpus, options, start, Inline(), Flow()).take([range(start, stop)])[0]
-
-
 def pieces(corpus, options, start, stop):
-    share = share_of(corpus, options, start, stop)
-    return pa.concat_tables(
-        block[part] for part, block in zip(share.parts, share.blocks, strict=True)
-    )
+    edges = [start, *range((start // corpus.pieces + 1) * corpus.pieces, stop, corpus.pieces), stop]
+    source = Source.of(corpus, options)
+    return pa.concat_tables(source.read(range(*pair)) for pair in itertools.pairwise(edges))
+
+
+def stream_of(corpus, options, shares, flow, legs):
+    def loader(items, tasks):
+        legs.append(items)
+        return Inline().loader(load_block, source)(items, tasks)
+
+    return Stream(lambda: iter(shares), flow, loader, source := Source.of(corpus, options))
+
+
+@pytest.mark.parametrize("flow", [Flow(), Flow(100, 2), Flow(10**6, 3)])
+@pytest.mark.parametrize(("weights", "cursor"), [((1,), 0), ((3, 1, 2), 0), ((1,) * 9, 23)])
+def test_the_trainers_streams_make_up_the_run(corpus, flow, weights, cursor):
+    options = ModelOptions(epochs=3, sample=1e-3)
+    schedule = Schedule(corpus.pieces, 3, weights, 17)
+    whole, taken = pieces(corpus, options, 0, schedule.end), []
+    for trainer in range(len(weights)):
+        shares = list(schedule.shares_of(trainer, cursor))
+        stream = stream_of(corpus, options, shares, flow, legs := [])
+        assert all(stream.take(it).equals(whole[it.start : it.stop]) for it in shares)
+        for leg in legs:  # each file is read once in a leg
+            visits = [excerpt.visit for item in leg for excerpt in item]
+            assert len(set(visits)) == len(visits)
+        taken += itertools.chain(*shares)
+    assert sorted(taken) == list(range(cursor, schedule.end))
+
+
+def test_a_stream_is_one_leg_ahead_and_refuses_another_share(corpus):
+    shares = [range(start, start + 2) for start in range(0, 10, 2)]
+    stream = stream_of(corpus, ModelOptions(), shares, Flow(), legs := [])
+    assert len(legs) == 1
+    stream.take(shares[0])
+    assert len(legs) == 2
+    with pytest.raises(RuntimeError, match="the stream is at"):
+        stream.take(shares[2])
 
 
 @pytest.mark.parametrize("rule", ["paper", "word2vec"])
@@ -40,8 +72,7 @@ def test_subsampling_matches_its_formula(corpus, rule):
     t, epochs, f = 3e-3, 20, corpus.counts / corpus.counts.sum()
     chance = np.minimum(1, np.sqrt(t / f) + (t / f if rule == "word2vec" else 0))
     options = ModelOptions(epochs=epochs, sample=t, sample_rule=rule)
-    share = share_of(corpus, options, 0, epochs * corpus.pieces)
-    batch = Batch.from_arrow(share.parts, share.blocks)
+    batch = Batch.from_arrow(pieces(corpus, options, 0, epochs * corpus.pieces))
     expected = epochs * corpus.counts * chance
     assert 0 < (chance == 1).sum() < len(chance)
     assert (

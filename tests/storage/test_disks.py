@@ -116,9 +116,13 @@ def test_a_mount_that_is_away_is_waited_for(calm, clock, corpus_file, tmp_path, 
 
 def test_a_stream_that_fails_leaves_a_checkpoint(calm, corpus_file, tmp_path):
     class Cut(Inline):
-        def stream(self, *arguments, **options):
-            yield next(super().stream(*arguments, **options))
-            raise RayvecError("The scratch disk is gone.")
+        received = 0
+
+        def call(self, actor, method, *arguments):
+            self.received += method == "receive"
+            if self.received == 2 and method == "receive":
+                raise RayvecError("The scratch disk is gone.")
+            return super().call(actor, method, *arguments)
 
     with pytest.raises(RayvecError, match="scratch disk"):
         train_inline(corpus_file, tmp_path, Cut())

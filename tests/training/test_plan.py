@@ -227,19 +227,23 @@ def test_small_object_stores_shorten_the_stream_and_the_rounds_or_are_refused():
     roomy, tight = on_stores(19 * GB), on_stores(GB)
     unlimited = make_plan(workload(2 * 10**6), sixteen_cores(8), ClusterOptions())
     assert roomy.schedule == unlimited.schedule and max(roomy.stores.values()) > 2 * GB
-    assert tight.longest_round < roomy.longest_round / 2 and tight.flow.ahead < roomy.flow.ahead
+    assert (
+        tight.longest_round < roomy.longest_round / 2
+        and tight.flows[0].ahead < roomy.flows[0].ahead
+    )
     assert 0.4 * GB < max(tight.stores.values()) <= 0.8 * GB and "head" not in tight.stores
-    pinned = on_stores(GB, shard_labels={"market": "on-demand"})
-    assert pinned.longest_round < tight.longest_round  # one node holds every pull and push
-    with pytest.raises(RayvecError, match=r"store has 100 MB\. Raise Ray's --object-store-memory"):
-        on_stores(GB // 10)
+    pinned = on_stores(19 * GB, shard_labels={"market": "on-demand"})
+    tables = pinned.workload.model.table_bytes
+    assert pinned.shard_memory > tables + 2 * GB  # one node holds every push
+    with pytest.raises(RayvecError, match=r"store has 20 MB\. Raise Ray's --object-store-memory"):
+        on_stores(GB // 50)
 
 
-def test_most_cores_stream_for_a_gpu_and_only_on_the_trainers_nodes():
+def test_most_cores_stream_for_a_gpu():
     nodes = [HEAD, Node("cpus", 16, 64 * GB), Node("gpu", 8, 64 * GB, gpus=1)]
-    flow = make_plan(workload(), nodes, ClusterOptions(device="cuda")).flow
-    assert (flow.tasks, flow.nodes) == (6, ["gpu"]) and flow.ahead >= 4 * flow.tasks
-    assert make_plan(workload(), nodes, ClusterOptions()).flow.tasks == 6
+    (flow,) = make_plan(workload(), nodes, ClusterOptions(device="cuda")).flows
+    assert flow.tasks == 6 and flow.ahead >= 4 * flow.tasks * workload().file_pieces
+    assert [it.tasks for it in make_plan(workload(), nodes, ClusterOptions()).flows] == [4, 2]
 
 
 def test_a_refused_run_keeps_its_encoded_corpus(corpus_file, tmp_path, capsys):

@@ -308,7 +308,7 @@ def test_a_round_counts_when_the_next_ones_input_fails(corpus_file, tmp_path, mo
     take, calls = Stream.take, itertools.count(1)
 
     def failing(stream, ranges):
-        if next(calls) == 3:
+        if next(calls) == 5:
             raise RayvecError("The input is gone.")
         return take(stream, ranges)
 

@@ -15,7 +15,7 @@ from helpers import click_sessions, lines_of, prepare, report_of, train_inline, 
 from rayvec import RayvecError
 from rayvec.cli.main import main
 from rayvec.corpus.holdout import Holdout
-from rayvec.corpus.stream import Stream
+from rayvec.corpus.stream import Source
 from rayvec.evaluation import baselines
 from rayvec.evaluation.questions import NextItems
 from rayvec.model import rows as model_rows
@@ -26,7 +26,6 @@ from rayvec.options.sections import ModelOptions
 from rayvec.recommend import recommender, tree_search
 from rayvec.recommend.histories import Cases
 from rayvec.recommend.recall import Recall, verdict
-from rayvec.runtime import Flow
 from rayvec.runtime.inline import Inline
 from rayvec_workers.method.huffman import huffman_tree
 from rayvec_workers.storage.location import Location
@@ -256,9 +255,8 @@ def test_held_out_items_never_reach_a_trainer(tmp_path):
     corpus = prepare([[0, 1, 2 + n] for n in range(3000)], tmp_path)
     holdout = Holdout.of(corpus, ModelOptions(holdout=1000))
     held = set(Cases.of(holdout.items, holdout.starts).targets.tolist())
-    stream = Stream(corpus, ModelOptions(sample=0, epochs=2), 0, Inline(), Flow(), holdout)
-    (share,) = stream.take([range(2 * corpus.pieces)])
-    lines = [it for block in share.blocks for piece in block["lines"].to_pylist() for it in piece]
+    rows = Source.of(corpus, ModelOptions(sample=0), holdout).read(range(corpus.pieces))
+    lines = [line for piece in rows["lines"].to_pylist() for line in piece]
     assert len(held) == 300  # a tenth at most
     assert {item for line in lines for item in line} == set(range(corpus.words)) - held
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -141,7 +142,9 @@ def test_a_round_allocates_nothing_as_long_as_the_vocabulary(loss):
     def one_round(tokens):
         lines = pa.array([[tokens]], pa.list_(pa.list_(pa.int32())))
         block = pa.table({"lines": lines, "key": np.uint64([1]), "rate": np.float32([0.1])})
-        trainer.train(trainer.receive(Bits(6, 4), [slice(1)], block), 0, 64)
+        trainer.follow(lambda rows: SimpleNamespace(take=lambda _: rows, close=list), block)
+        trainer.receive(0, Bits(6, 4), range(1))
+        trainer.train(0, 64)
         shard.commit(shard.round, [0], [PackedStiffness(triangle(np.eye(2)))] * 2)
 
     one_round([5, 4_000_000, 17])

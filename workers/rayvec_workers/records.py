@@ -170,27 +170,22 @@ class Batch(NamedTuple):
 
     @classmethod
     def from_arrow(
-        cls,
-        parts: Sequence[slice],
-        blocks: Sequence[pa.Table],
-        join: Callable[[Sequence[Array]], Array] = np.concatenate,
+        cls, rows: pa.Table, join: Callable[[Sequence[Array]], Array] = np.concatenate
     ) -> Batch:
-        """Makes a batch of parts of the stream's blocks: a row a piece, with `lines`, `key` and
-        `rate`."""
+        """Makes a batch of rows of the stream: a row a piece, with `lines`, `key` and `rate`."""
         columns, tokens, lines = [cls.empty()], 0, 0
-        for part, block in zip(parts, blocks, strict=True):
-            for pieces in block[part].to_batches():
-                of_block = pieces["lines"].flatten()
-                columns.append(
-                    cls(
-                        tokens=of_block.flatten().to_numpy(),
-                        line_starts=list_offsets(of_block, tokens)[1:],
-                        piece_lines=list_offsets(pieces["lines"], lines)[1:],
-                        keys=pieces["key"].to_numpy(),
-                        rates=pieces["rate"].to_numpy(),
-                    )
+        for pieces in rows.to_batches():
+            of_block = pieces["lines"].flatten()
+            columns.append(
+                cls(
+                    tokens=of_block.flatten().to_numpy(),
+                    line_starts=list_offsets(of_block, tokens)[1:],
+                    piece_lines=list_offsets(pieces["lines"], lines)[1:],
+                    keys=pieces["key"].to_numpy(),
+                    rates=pieces["rate"].to_numpy(),
                 )
-                tokens, lines = tokens + len(columns[-1].tokens), lines + len(of_block)
+            )
+            tokens, lines = tokens + len(columns[-1].tokens), lines + len(of_block)
         return cls(*map(join, zip(*columns, strict=True)))
 
 
@@ -263,6 +258,7 @@ class Tally:
     loss: float = 0.0  # summed over the pairs
     pulled_bytes: int = 0
     pushed_bytes: int = 0
+    input_seconds: float = 0.0  # of waiting for the stream
     pull_seconds: float = 0.0
     compute_seconds: float = 0.0
     push_seconds: float = 0.0
@@ -272,18 +268,13 @@ class Tally:
         return Tally(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
     @property
-    def seconds(self) -> float:
-        return self.pull_seconds + self.compute_seconds + self.push_seconds
-
-    @property
     def mean_loss(self) -> float:
         return self.loss / self.pairs if self.pairs else 0.0
 
 
 @dataclass(frozen=True)
 class RoundReport:
-    """What a trainer tells the driver after a round."""
+    """What a trainer tells the driver after a round, once the shards hold its pushes."""
 
     tally: Tally
     moments: Sequence[Moment]  # by table
-    staging: Sequence[Any]  # calls that end when the shards hold its pushes

@@ -23,6 +23,8 @@ from rayvec_workers.threads import Threads
 if TYPE_CHECKING:
     from rayvec_workers.method.packing import Coding
 
+_PACKED_AT_ONCE = 2**15  # rows in a thread's job, at least. Other trainers' pulls run beside it.
+
 
 class RowSource(Protocol):
     """Reads a model's rows by id, as a `ShardClient` does."""
@@ -31,7 +33,10 @@ class RowSource(Protocol):
 
 
 class Shard:
-    """Holds rows. It counts the rounds that they have had, and is never saved as another."""
+    """Holds rows. It counts the rounds that they have had, and is never saved as another.
+
+    The trainers' calls run side by side, and the driver's one after another.
+    """
 
     def __init__(self, model: Model, layout: Layout, index: int, threads: int = 1) -> None:
         self.model, self.layout, self.index, self.threads = model, layout, index, Threads(threads)
@@ -119,7 +124,7 @@ class Shard:
         jobs = [
             (group.key, group.bits, readonly(group.indexes[part]), tables[group.table], rows[part])
             for group, rows in zip(request, packed, strict=True)
-            for part in self.threads.parts(len(rows))
+            for part in self.threads.parts(len(rows), _PACKED_AT_ONCE)
         ]
         self.threads.map(lambda job: pack_rows(coding, *job), jobs)
         return packed

@@ -18,6 +18,9 @@ Future: TypeAlias = Any  # as an argument of a call, it stands for its value
 class Caller(Protocol):
     """Calls some actors by their numbers. It may be handed to another actor."""
 
+    def open(self) -> list[int]:
+        """Connects. Returns the actors that it can reach only by a slower way."""
+
     def call(self, number: int, method: str, *arguments: Any) -> Future: ...
 
     def as_they_come(self, calls: Sequence[Future]) -> Iterator[tuple[int, Any]]:
@@ -25,7 +28,7 @@ class Caller(Protocol):
 
 
 def sent_bytes(message: object) -> int:
-    """Returns a message's size as Ray sends it: a pickle, with the arrays' memory beside it."""
+    """Returns a message's size as it is sent: a pickle, with the arrays' memory beside it."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(message, 5, buffer_callback=buffers.append)
     return len(head) + sum(buffer.raw().nbytes for buffer in buffers)
@@ -36,7 +39,7 @@ class ShardClient:
 
     def __init__(self, model: Model, layout: Layout, caller: Caller) -> None:
         self.model, self.layout, self._caller = model, layout, caller
-        self.as_they_come = caller.as_they_come
+        self.open, self.as_they_come = caller.open, caller.as_they_come
 
     def in_turn(self, first: int) -> list[int]:
         """Returns all the shards. Trainers start at different ones, so that none is swamped."""

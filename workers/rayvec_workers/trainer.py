@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +34,20 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _NO_TICKET = -1  # for a pull that no push follows
+
+
+class Text(Protocol):
+    """A corpus, from which a trainer can read a few pieces for itself."""
+
+    def read(self, pieces: range) -> pa.Table: ...
+
+
+class Feed(Protocol):
+    """A trainer's shares, which are made in advance."""
+
+    def take(self, pieces: range) -> pa.Table: ...
+
+    def close(self) -> None: ...
 
 
 class Received(NamedTuple):
@@ -66,7 +79,9 @@ class Trainer:
         self.width = -(-model.dim // self.kernel.row_multiple) * self.kernel.row_multiple
         loads = Loads(objective, len(words.counts), self.threads)
         self.transfer = Transfer(model, words, loads, self.width, composers)
-        self._numbers, self._surveying = itertools.count(), threading.Lock()
+        self.received: dict[int, Received] = {}  # by ticket
+        self._feed: Feed | None = None
+        self._surveying = threading.Lock()
         self.kernel.warm_up()
         pa.array([0]).to_numpy()  # Arrow takes a while over its first conversion
 
@@ -77,43 +92,51 @@ class Trainer:
         """Compiles pulling and pushing, or loads them from the cache."""
         self.transfer.warm_up()
 
-    def connect(self, shards: ShardClient, borrows: bool = False) -> None:
+    def connect(self, shards: ShardClient, borrows: bool = False) -> list[int]:
         """Takes the shards to work with, and forgets any rows that it kept. One that `borrows`
-        trains the rows of its one shard where they are, which must be in this process."""
+        trains the rows of its one shard where they are, which must be in this process.
+
+        Returns the shards that it can reach only by a slow way.
+        """
         self.shards, self.kept, self.rounds_ahead = shards, list[LocalTable](), 0
         self.borrowed = shards.each(Shard.lend, [(self.width,)])[0] if borrows else []
-        self.received: dict[int, Received] = {}
         self.transfer.free_memory()
         self.kernel.attach([])
+        return shards.open()
 
-    def receive(self, bits: Bits | None, parts: Sequence[slice], *blocks: pa.Table) -> int:
-        """Takes its share of the next round, finds the rows that it will touch, and numbers it.
+    def follow(self, open_feed: Callable[[Item], Feed], source: Item) -> None:
+        """From now on, takes its shares from a new feed, which begins to make them."""
+        if self._feed:
+            self._feed.close()
+        self._feed = open_feed(source)
 
-        The driver sends this during the round before. So the blocks travel while that trains, and
-        this runs while its pushes travel and the slower trainers finish; or, beside a device, in
-        a thread of its own at once. One that keeps the rows has no `bits`, as it packs nothing.
+    def receive(self, ticket: int, bits: Bits | None, pieces: range) -> None:
+        """Takes its share of the next round from the feed, and finds the rows that it will touch.
+
+        The driver calls this during the round before. So it runs while the shards merge and the
+        slower trainers finish; or, in a thread of its own, at once. One that keeps the rows has no
+        `bits`, as it packs nothing.
         """
-        started, number = time.perf_counter(), next(self._numbers)
-        batch = self._batch(parts, blocks)
+        assert self._feed
+        started, rows = time.perf_counter(), self._feed.take(pieces)
+        taken, batch = time.perf_counter(), Batch.from_arrow(rows, self.threads.joined)
         survey = None if bits is None else self._survey(batch, bits)
-        tally = Tally(pull_seconds=time.perf_counter() - started)
-        self.received[number] = Received(batch, survey, tally)
-        return number
+        tally = Tally(input_seconds=taken - started, pull_seconds=time.perf_counter() - taken)
+        self.received[ticket] = Received(batch, survey, tally)
 
     def _survey(self, batch: Batch, bits: Bits) -> Survey:
         with self._surveying:
             return self.transfer.survey(batch, self.shards.layout, bits)
 
-    def _take(self, number: int) -> Received:
-        for stale in [
-            earlier for earlier in list(self.received) if earlier < number
-        ]:  # of tries that failed
-            del self.received[stale]
-        return self.received.pop(number)
+    def _take(self, ticket: int) -> Received:
+        for earlier in list(self.received):
+            if earlier < ticket:  # of a try that was given up
+                del self.received[earlier]
+        return self.received.pop(ticket)
 
-    def train(self, number: int, ticket: int, samples: int) -> RoundReport:
-        """Trains a share that it has received, and sends each shard a push."""
-        (batch, survey, received), started = self._take(number), time.perf_counter()
+    def train(self, ticket: int, samples: int) -> RoundReport:
+        """Trains a share that it has received, and gives each shard a push."""
+        (batch, survey, received), started = self._take(ticket), time.perf_counter()
         assert survey is not None
         pulled = self.transfer.pull(self.shards, survey, ticket)
         self.kernel.attach(pulled.tables)
@@ -124,12 +147,13 @@ class Trainer:
         self.kernel.attach([])
         staging, size = self.transfer.push(self.shards, pulled, ticket)
         moments = self.transfer.moments(pulled, batch, samples)
+        list(self.shards.as_they_come(staging))
         size, seconds = size + sent_bytes(moments), time.perf_counter() - started
-        return RoundReport(tally + Tally(pushed_bytes=size, push_seconds=seconds), moments, staging)
+        return RoundReport(tally + Tally(pushed_bytes=size, push_seconds=seconds), moments)
 
-    def train_kept(self, number: int) -> Tally:
+    def train_kept(self, ticket: int) -> Tally:
         """Trains a share that it has received as the only trainer, which keeps every row."""
-        batch, _, received = self._take(number)
+        batch, _, received = self._take(ticket)
         self.rounds_ahead += 1
         return received + self._keep_rows() + self._compute(batch)
 
@@ -145,9 +169,9 @@ class Trainer:
         self.rounds_ahead, seconds = 0, time.perf_counter() - started
         return Tally(pushed_bytes=self._copied_bytes, push_seconds=seconds)
 
-    def measure(self, keeps_rows: bool, parts: Sequence[slice], *blocks: pa.Table) -> Tally:
+    def measure(self, keeps_rows: bool, source: Text, pieces: range) -> Tally:
         """Takes the loss of some pieces, and learns nothing from them."""
-        batch = self._batch(parts, blocks)
+        batch = Batch.from_arrow(source.read(pieces), self.threads.joined)
         batch = batch._replace(rates=np.zeros_like(batch.rates))
         if keeps_rows:
             self._keep_rows()
@@ -162,9 +186,6 @@ class Trainer:
     def run(self, job: Callable[[ShardClient, Item], Result], item: Item) -> Result:
         """Runs a job that reads the rows here, and not in the driver: writing vectors, say."""
         return job(self.shards, item)
-
-    def _batch(self, parts: Sequence[slice], blocks: Sequence[pa.Table]) -> Batch:
-        return Batch.from_arrow(parts, blocks, self.threads.joined)
 
     def _compute(self, batch: Batch) -> Tally:
         started = time.perf_counter()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -33,9 +35,12 @@ from rayvec_workers.records import (
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import Future, ShardClient, sent_bytes
+from rayvec_workers.threads import LEAST_PART
 
 if TYPE_CHECKING:
     from rayvec_workers.kernels.cpu.composing import Composer
+
+_JOBS_FOR_A_THREAD = 4
 
 
 @dataclass(frozen=True)
@@ -107,13 +112,15 @@ class Transfer:
         for table, composer in self.composers.items():
             touched[table] = composer.rows_of(tokens[table])
         survey = Survey(tokens, touched, [[] for _ in shards], [[] for _ in shards])
+        # Handing a thread a job holds the GIL, so more shards must not make many more jobs.
+        least = sum(len(rows.ids) for rows in touched) // (_JOBS_FOR_A_THREAD * self.threads.count)
         for table, rows in enumerate(touched):
             key, start = derive(DITHER, table, *batch.keys[:1].tolist()) >> 1, 0
             for shard, indexes, loads in by_shard(
                 rows, self.frozen[table], len(shards), self.threads
             ):
                 request, group = survey.requests[shard], Wanted(table, bits, key, indexes, loads)
-                for within in self.threads.parts(len(indexes)):
+                for within in self.threads.parts(len(indexes), max(least, LEAST_PART)):
                     local = slice(start + within.start, start + within.stop)
                     survey.parts[shard].append(_GroupPart(len(request), group, within, local))
                 request.append(group)
@@ -125,29 +132,37 @@ class Transfer:
         order = shards.in_turn(ticket)
         calls = [shards.call(shard, Shard.pull, ticket, survey.requests[shard]) for shard in order]
         tables, packed = self._empty_tables(survey), {}
-        for number, answer in shards.as_they_come(calls):
-            packed[shard := order[number]] = answer
-            coding = Coding.of(self.model.dim, len(order), shard)
-            self.threads.map(partial(_unpack, coding, answer, tables), survey.parts[shard])
+
+        def unpacking() -> Iterator[Callable[[], None]]:
+            for number, answer in shards.as_they_come(calls):
+                packed[shard := order[number]] = answer
+                coding = Coding.of(self.model.dim, len(order), shard)
+                yield from (
+                    partial(_unpack, coding, answer, tables, p) for p in survey.parts[shard]
+                )
+
+        list(self.threads.imap(operator.call, unpacking()))
         return Pulled(survey, packed, tables, sent_bytes((survey.requests, packed)))
 
     def push(self, shards: ShardClient, pulled: Pulled, ticket: int) -> tuple[list[Future], int]:
-        """Sends each shard its changes as soon as they are packed.
+        """Sends each shard its changes as soon as they are packed, while the next ones' are.
 
         Returns the calls, which end when the shards hold the changes, and their size.
         """
-        calls, size = [], 0
+        pushes, jobs = {}, {}
         for shard in shards.in_turn(ticket):
             coding = Coding.of(self.model.dim, shards.layout.shards, shard)
-            push = [
+            pushes[shard] = push = [
                 coding.room_for(0 if group.loads is None else len(group.indexes), group.bits.push)
                 for group in pulled.survey.requests[shard]
             ]
-            parts = [part for part in pulled.survey.parts[shard] if len(push[part.number])]
-            self.threads.map(partial(_pack, coding, pulled, push), parts)
+            parts = (part for part in pulled.survey.parts[shard] if len(push[part.number]))
+            jobs[shard] = [partial(_pack, coding, pulled, push, part) for part in parts]
+        packed, calls = self.threads.imap(operator.call, itertools.chain(*jobs.values())), []
+        for shard, push in pushes.items():
+            list(itertools.islice(packed, len(jobs[shard])))
             calls.append(shards.call(shard, Shard.stage, ticket, push))
-            size += sent_bytes(push)
-        return calls, size
+        return calls, sum(map(sent_bytes, pushes.values()))
 
     def moments(self, pulled: Pulled, batch: Batch, samples: int) -> list[Moment]:
         """Returns what the merge needs to know of each table, from so many sampled tokens."""

@@ -10,6 +10,7 @@ from typing import Any
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError, ask_for_trainers, when_schedulable
 from rayvec.cluster.plan import Plan, make_plan
+from rayvec.cluster.schedule import Schedule
 from rayvec.model.features import FeatureTable
 from rayvec.options.sections import ClusterOptions
 from rayvec.progress import Progress
@@ -132,8 +133,8 @@ class Actors:
         spare = [shard for index, shard in enumerate(shards) if index not in staying]
         try:
             self._wait_for(spare)
-            if round_number is not None:
-                old = self.client
+            if round_number is not None and spare:
+                old = self.direct_client()
                 self.runtime.get([new.call(Shard.take_over, old, round_number) for new in spare])
             spare = [shard for shard in self.held_shards if shard not in shards]
             self.shards, self._gone = shards, set()
@@ -151,8 +152,18 @@ class Actors:
 
     @property
     def client(self) -> ShardClient:
+        """The driver's way to the rows."""
         caller = self.runtime.caller([shard.handle for shard in self.shards])
         return ShardClient(self.model, Layout(len(self.shards)), caller)
+
+    def direct_client(self) -> ShardClient:
+        """Returns the other actors' way to the rows."""
+        caller = self.runtime.direct_caller([shard.handle for shard in self.shards])
+        return ShardClient(self.model, Layout(len(self.shards)), caller)
+
+    def schedule_with(self, weights: tuple[int, ...]) -> Schedule:
+        """Returns the plan's schedule, with the rounds shared out in these proportions."""
+        return self.plan.with_weights(weights, list(self._known.values())).schedule
 
     def remove_dead(self) -> bool:
         """Stops the actors that no longer answer. Returns whether the shards all live.
@@ -184,10 +195,8 @@ class Actors:
         self._stop(silent)
         return silent
 
-    def should_move(self) -> bool:
-        """Whether a node is leaving, or nodes have joined that would change the plan."""
-        if self.notice() < math.inf:
-            return True
+    def could_spread(self) -> bool:
+        """Whether nodes have joined that would change the plan."""
         if time.monotonic() - self._looked < SECONDS_BETWEEN_LOOKS:
             return False
         self._looked = time.monotonic()

@@ -24,7 +24,7 @@ from rayvec_workers.rows import blocks
 
 # Private memory of a process before it holds any rows, roughly.
 _TRAINER_BYTES, _SHARD_BYTES, _DRIVER_BYTES = 200e6, 160e6, 200e6
-_TASK_BYTES, _TASK_BYTES_PER_TOKEN = 200e6, 16  # of the stream
+_RAY_DATA_BYTES, _TASK_BYTES, _TASK_BYTES_PER_TOKEN = 60e6, 200e6, 16  # of the stream
 _GROWTH = 0.75  # distinct n-grams grow about as the vocabulary to this power
 # The stream shuffles a set in each epoch, so a window of this reach is a random sample of a large
 # one. The mean of a whole large set would hardly depend on any one of its items.
@@ -65,7 +65,7 @@ class Workload:
     as_feature: Array = field(default_factory=lambda: np.empty(0))
     features_of_a_word: float = 0.0
     lines_per_piece: float = 0.0
-    file_pieces: int = 1  # of the largest encoded file, which becomes one block of the stream
+    file_pieces: int = 1  # of the largest encoded file
 
     @classmethod
     def of(cls, options: ModelOptions, counts: Array, tokens: int, pieces: int) -> Workload:
@@ -167,13 +167,14 @@ class Workload:
         """What every trainer's node gets once: the counts, the frozen rows and the features."""
         return (10 + 4 * self.features_of_a_word) * self.model.vocabulary_size
 
-    @property
-    def task_memory(self) -> float:
-        """The private memory of one task of the stream."""
-        return _TASK_BYTES + _TASK_BYTES_PER_TOKEN * PIECE_TOKENS * self.file_pieces
+    def stream_memory(self, trainers: int, tasks: int) -> float:
+        """Returns the private memory that the stream takes on a node: Ray Data's in its trainers,
+        and that of its tasks."""
+        task = _TASK_BYTES + _TASK_BYTES_PER_TOKEN * PIECE_TOKENS * self.file_pieces
+        return trainers * _RAY_DATA_BYTES + tasks * task
 
     def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
-        """Returns a trainer's private memory. Pulled rows and pushes lie in Ray's object store."""
+        """Returns a trainer's private memory."""
         batch = pieces * min(PIECE_TOKENS, self.kept_per_piece) * 8
         row, words = 4 * -(-self.model.dim // 16) * 16, self.model.vocabulary_size  # with padding
         if features := sum(self.model.feature_rows):
@@ -182,7 +183,8 @@ class Workload:
             batch += row * (features if keeps_rows else min(words, self.rows_touched(pieces)))
         if keeps_rows:
             return _TRAINER_BYTES + batch + (2 * row + 20) * words
-        return _TRAINER_BYTES + batch + self.rows_touched(pieces) * (row + 40) + 24 * words
+        each = row + 40 + 2 * packed_bytes(self.model.dim, 6)  # as it was pulled, and its push
+        return _TRAINER_BYTES + batch + self.rows_touched(pieces) * each + 24 * words
 
     def borrower_memory(self, pieces: int) -> float:
         """Returns what a trainer adds to the process of the shard whose rows it trains."""

@@ -17,9 +17,10 @@ from rayvec.cluster.placement import (
     shard_nodes,
 )
 from rayvec.cluster.schedule import Schedule
+from rayvec.corpus.stream import Flow
 from rayvec.options.sections import ClusterOptions
 from rayvec.progress import counted, size
-from rayvec.runtime import Flow, Node, Placement
+from rayvec.runtime import Node, Placement
 from rayvec_workers.records import Bits
 from rayvec_workers.rows import BLOCK_BYTES
 
@@ -34,7 +35,6 @@ _STREAM_PIECES, _FILES_FOR_A_TASK = 8000, 4
 # A core streams ten times what it trains. Beside a GPU, most cores have nothing else to do.
 _STREAMING_CORES, _STREAMING_CORES_OF_A_GPU = 1 / 4, 3 / 4
 _SPILLS_AT = 0.8  # of an object store
-_UNEVEN = 1.5  # a node may make so many times its part of the stream's blocks
 _GPU_THREADS = 16  # a GPU's rounds are as long as those of so many threads
 PIECES_FOR_A_TRAINER = 32  # a smaller corpus gets fewer trainers
 _EARLY = 1 / 32  # of a run
@@ -50,7 +50,7 @@ class Plan:
     trainers: list[Placement]
     shards: list[Placement]
     schedule: Schedule
-    flow: Flow  # of the stream
+    flows: list[Flow]  # of each trainer's stream
     keeps_rows: bool  # a lone trainer holds the whole model between rounds
     borrows_rows: bool = False  # and those are the shard's own, in the same process
     copies_rows: bool = False  # shards keep a copy, from which a checkpoint is written
@@ -66,7 +66,7 @@ class Plan:
 
     @property
     def longest_share(self) -> int:
-        weights = self.schedule.weights
+        weights = self.schedule.parts
         return max(self.schedule.opening, -(-self.longest_round * max(weights) // sum(weights)))
 
     def bits(self, cursor: int) -> Bits:
@@ -84,39 +84,45 @@ class Plan:
         touched = int(4 * model.dim * self.workload.rows_touched(self.longest_share))
         return model.table_bytes if self.keeps_rows else touched
 
-    @property
+    @functools.cached_property
     def trainer_memory(self) -> float:
         if self.borrows_rows:
             return self.workload.borrower_memory(self.longest_share)
         return self.workload.trainer_memory(self.longest_share, self.keeps_rows)
 
-    @property
+    @functools.cached_property
     def shard_memory(self) -> float:
-        return self.workload.shard_memory(len(self.shards), self.copies_rows)
+        """With its part of a round's messages: the pulls at first, and then the pushes."""
+        traffic, shards = self.workload.traffic(self.longest_share, self.bits(0)), len(self.shards)
+        messages = 0.0 if self.keeps_rows else len(self.trainers) * traffic.sent / shards
+        return self.workload.shard_memory(shards, self.copies_rows) + messages
 
     @functools.cached_property
     def stores(self) -> dict[str, float]:
         """The most that each node holds in Ray's object store."""
-        load, share, file = self.workload, self.longest_share, self.workload.file_pieces
-        # Blocks stay on the node that made them until their trainers have fetched them.
-        made = min(self.schedule.end, self.longest_round + (2 * self.flow.ahead + 2) * file)
-        made = min(made, int(_UNEVEN * made / len(self.flow.nodes)) + file)
-        fetched = min(load.pieces, share + 2 * file) if len(self.flow.nodes) > 1 else 0
-        # Pulls and pushes are held at both ends. Whole tables travel a block at a time.
-        messages = float(min(BLOCK_BYTES, load.model.table_bytes))
-        if not self.keeps_rows:
-            traffic = load.traffic(share, self.bits(0))
-            messages = max(messages, traffic.received + traffic.sent)
-        held = defaultdict[str, float](float)
-        for node in self.flow.nodes:
-            held[node] = load.shared_bytes + load.block_bytes(made)
-        for place in self.trainers:
-            held[place.node] += load.block_bytes(fetched) + messages
-        trainers = Counter(place.node for place in self.trainers)
-        for place in self.shards:  # a message within one node is held once
-            others = len(self.trainers) - trainers[place.node]
-            held[place.node] += messages * others / len(self.shards)
-        return dict(held)
+        load, held = self.workload, defaultdict[str, float](float)
+        for place, flow in zip(self.trainers, self.flows, strict=True):
+            # A leg ends with the share that takes it past `ahead`.
+            legs = min(self.schedule.end, 2 * (flow.ahead + self.longest_share))
+            held[place.node] += load.block_bytes(legs)
+        for place in self.shards:  # the driver reads and writes rows a block at a time
+            held[place.node] += min(BLOCK_BYTES, load.model.table_bytes) / len(self.shards)
+        trains = {place.node for place in self.trainers}
+        return {node: size + load.shared_bytes * (node in trains) for node, size in held.items()}
+
+    def with_weights(self, weights: tuple[int, ...], nodes: Sequence[Node]) -> Plan:
+        """Returns this plan with other proportions between the shares. Its rounds are shorter if
+        the largest share would otherwise outgrow its limit, or a node's memory."""
+        schedule = self.schedule
+
+        def within(share: int) -> Plan:
+            longest = min(schedule.longest, max(len(weights), share * sum(weights) // max(weights)))
+            return replace(self, schedule=replace(schedule, fitted=weights, longest=longest))
+
+        if weights == schedule.weights:
+            return self
+        plan = within(-(-schedule.longest * max(schedule.weights) // sum(schedule.weights)))
+        return within(self.longest_share) if plan.overfull(nodes) or plan.spilling(nodes) else plan
 
     def succeeding(
         self,
@@ -156,9 +162,9 @@ class Plan:
         if any are. The stream gives way first, as long as it is the longer of the two."""
         plan, least = self, len(self.trainers)
         while plan.spilling(nodes):
-            ahead, longest = plan.flow.ahead, plan.longest_round
-            if ahead > 1 and (ahead * self.workload.file_pieces > longest or longest <= least):
-                plan = replace(plan, flow=replace(plan.flow, ahead=ahead // 2))
+            ahead, longest = max(flow.ahead for flow in plan.flows), plan.longest_round
+            if ahead > 1 and (ahead > plan.longest_share or longest <= least):
+                plan = replace(plan, flows=[replace(it, ahead=it.ahead // 2) for it in plan.flows])
             elif longest > least:
                 shorter = replace(plan.schedule, longest=max(least, longest * 3 // 4))
                 plan = replace(plan, schedule=shorter)
@@ -168,11 +174,16 @@ class Plan:
 
     def overfull(self, nodes: Sequence[Node]) -> tuple[Node, float] | None:
         """Returns a node that lacks the memory for its actors, and what they need."""
+        trainers, shards = (
+            Counter(it.node for it in some) for some in (self.trainers, self.shards)
+        )
+        tasks = Counter[str]()
+        for place, flow in zip(self.trainers, self.flows, strict=True):
+            tasks[place.node] += flow.tasks
         for node in nodes:
-            need = self.trainer_memory * sum(place.node == node.id for place in self.trainers)
-            need += self.shard_memory * sum(place.node == node.id for place in self.shards)
-            if node.id in self.flow.nodes and node.store is not None:
-                need += self.workload.task_memory * -(-self.flow.tasks // len(self.flow.nodes))
+            need = self.trainer_memory * trainers[node.id] + self.shard_memory * shards[node.id]
+            if node.store is not None:
+                need += self.workload.stream_memory(trainers[node.id], tasks[node.id])
             if need > node.memory:
                 return node, need
         return None
@@ -211,12 +222,12 @@ def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions
     speeds = [_GPU_THREADS if options.uses_gpus else place.threads for place in trainers]
     memory = options.trainer_memory or MEMORY_PER_THREAD * min(speeds)
     may_borrow = len(trainers) == 1 and nodes[0].shares_memory and not options.uses_gpus
-    flow = _flow(workload, trainers, options.uses_gpus)
+    flows = [_flow(workload, place, options.uses_gpus) for place in trainers]
     while True:
         plans = []
         for count in counts:
             shards, borrows = place_shards(homes, count), may_borrow and count == 1
-            plan = _with(workload, trainers, speeds, shards, memory, flow, borrows)
+            plan = _with(workload, trainers, speeds, shards, memory, flows, borrows)
             plans.append(plan := plan.shortened(nodes))
             if not (plan.overfull(nodes) or plan.spilling(nodes)):
                 return plan
@@ -231,12 +242,11 @@ def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions
         memory //= 2
 
 
-def _flow(workload: Workload, trainers: Sequence[Placement], uses_gpus: bool) -> Flow:
-    """Returns how the stream is made, which is on the trainers' nodes."""
+def _flow(workload: Workload, trainer: Placement, uses_gpus: bool) -> Flow:
+    """Returns how a trainer's stream is made, which is on its own node."""
     part = _STREAMING_CORES_OF_A_GPU if uses_gpus else _STREAMING_CORES
-    tasks = math.ceil(part * sum(place.cpus for place in trainers)) or 1
-    ahead = max(_FILES_FOR_A_TASK * tasks, -(-_STREAM_PIECES // workload.file_pieces))
-    return Flow(ahead, tasks, sorted({place.node for place in trainers}))
+    tasks = math.ceil(part * trainer.cpus) or 1
+    return Flow(max(_FILES_FOR_A_TASK * tasks * workload.file_pieces, _STREAM_PIECES), tasks)
 
 
 def _with(
@@ -245,7 +255,7 @@ def _with(
     speeds: list[int],
     shards: list[Placement],
     memory: int,
-    flow: Flow,
+    flows: list[Flow],
     borrows: bool,
 ) -> Plan:
     keeps_rows = borrows or (len(trainers) == 1 and workload.model.table_bytes <= memory)
@@ -256,7 +266,7 @@ def _with(
         share = workload.longest_share(memory, share)
     longest = max(len(speeds), share * sum(speeds) // max(speeds))
     schedule = Schedule(workload.pieces, workload.options.epochs, tuple(speeds), longest)
-    return Plan(workload, trainers, shards, schedule, flow, keeps_rows, borrows)
+    return Plan(workload, trainers, shards, schedule, flows, keeps_rows, borrows)
 
 
 def _too_large(plan: Plan, nodes: Sequence[Node], labels: Mapping[str, str]) -> UnschedulableError:

@@ -1,4 +1,4 @@
-"""How long each round is. It follows from the cursor and the plan: never from the clock."""
+"""How long each round is. It follows from the cursor, the plan and the trainers' weights."""
 
 from __future__ import annotations
 
@@ -24,8 +24,13 @@ class Schedule:
 
     pieces: int  # in an epoch
     epochs: int
-    weights: tuple[int, ...]  # each trainer's part of a round
+    weights: tuple[int, ...]  # each trainer's part of a round, by its threads
     longest: int
+    fitted: tuple[int, ...] = ()  # what takes the place of those, once speeds are known
+
+    @property
+    def parts(self) -> tuple[int, ...]:
+        return self.fitted or self.weights
 
     @property
     def end(self) -> int:
@@ -63,7 +68,7 @@ class Schedule:
     def shares(self, cursor: int) -> list[range]:
         """Returns each trainer's pieces in the round that starts at `cursor`. Some may have
         none."""
-        weights = self.weights
+        weights = self.parts
         if cursor < self.opening:
             weights = (1, *[0] * (len(weights) - 1))
         length, total = self.stop(cursor) - cursor, sum(weights)
@@ -71,7 +76,10 @@ class Schedule:
         edges = [cursor + length * weight // total for weight in before]
         return [range(*pair) for pair in itertools.pairwise(edges)]
 
-    def rounds(self) -> Iterator[range]:
-        cursor = 0
+    def shares_of(self, trainer: int, cursor: int) -> Iterator[range]:
+        """Yields one trainer's shares from `cursor` on, but for those that are empty."""
+        return filter(None, (self.shares(it.start)[trainer] for it in self.rounds(cursor)))
+
+    def rounds(self, cursor: int = 0) -> Iterator[range]:
         while cursor < self.end:
             yield range(cursor, cursor := self.stop(cursor))

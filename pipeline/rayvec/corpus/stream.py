@@ -7,7 +7,10 @@ pieces trained, over all epochs, whoever trained them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +18,7 @@ import pyarrow as pa
 
 from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
 from rayvec.options.sections import ModelOptions
-from rayvec.runtime import Flow, Runtime
+from rayvec.runtime import Loader
 from rayvec.store.pieces import EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec_workers.method.generator import (
@@ -30,8 +33,12 @@ from rayvec_workers.method.generator import (
 )
 from rayvec_workers.method.sampling import Limits, equal_counts, keep_probability
 from rayvec_workers.records import Array
-from rayvec_workers.shard_client import Future
+from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
+
+BLOCK_PIECES = 4200  # as many as the largest files have
+_LEAST_FILE = 32  # a smaller file costs as much as one of so many pieces
+_FIRST_LEG = 8  # it is so many times shorter, as training waits for it
 
 
 @dataclass(frozen=True)
@@ -49,19 +56,38 @@ class Visit:
 
 
 @dataclass(frozen=True)
-class Share:
-    """One trainer's pieces: these rows of these blocks."""
+class Excerpt:
+    """The pieces of one visit that one trainer gets, as ranges of cursors."""
 
-    parts: list[slice]
-    blocks: list[Future]
+    visit: Visit
+    pieces: list[range]
 
 
-def visits(corpus: Corpus, options: ModelOptions) -> Iterator[Visit]:
-    cursor = 0
-    for epoch in range(options.epochs):
-        for number in permutation(derive(options.seed, SHUFFLE, epoch), len(corpus.files)).tolist():
-            yield Visit(epoch, number, corpus.files[number], cursor)
-            cursor += corpus.files[number].pieces
+@dataclass(frozen=True)
+class Flow:
+    """How one trainer's stream is made."""
+
+    ahead: int = 1  # pieces that are read at once, or else those of one share
+    tasks: int = 1  # at once
+
+
+def excerpts(
+    files: Sequence[EncodedFile], seed: int, shares: Iterable[range]
+) -> Iterator[list[Excerpt]]:
+    """Yields, for each share, where its pieces lie. No share may span two epochs."""
+    sizes, epoch = np.array([file.pieces for file in files]), -1
+    pieces = int(sizes.sum())
+    for share in shares:
+        if epoch != (epoch := share.start // pieces):
+            order = permutation(derive(seed, SHUFFLE, epoch), len(files))
+            starts = epoch * pieces + running_total(sizes[order])
+        found = []
+        first, last = starts.searchsorted([share.start, share.stop - 1], "right") - 1
+        for at in range(first, last + 1):
+            visit = Visit(epoch, int(order[at]), files[order[at]], int(starts[at]))
+            within = range(max(share.start, visit.cursor), min(share.stop, visit.stop))
+            found.append(Excerpt(visit, [within]))
+        yield found
 
 
 def thresholds(counts: Array, options: ModelOptions) -> Limits:
@@ -72,79 +98,104 @@ def thresholds(counts: Array, options: ModelOptions) -> Limits:
     return Limits(np.append(limits, [2**31, 0]).astype(np.uint32), len(counts))
 
 
-def load_block(
-    visit: Visit,
-    folder: Location,
-    options: ModelOptions,
-    end: int,
-    limits: Limits,
-    held_out: Mapping[str, Array] = {},
-) -> pa.Table:
-    """Reads one encoded file for one epoch, and subsamples and shuffles its pieces."""
+@dataclass(frozen=True)
+class Source:
+    """A corpus as the stream reads it."""
+
+    folder: Location
+    files: Sequence[EncodedFile]
+    options: ModelOptions
+    limits: Limits
+    held_out: Mapping[str, Array]  # the places of tokens, by file
+
+    @classmethod
+    def of(cls, corpus: Corpus, options: ModelOptions, holdout: Holdout = NO_HOLDOUT) -> Source:
+        limits = thresholds(corpus.counts, options)
+        return cls(corpus.folder / ENCODED, corpus.files, options, limits, holdout.places)
+
+    @functools.cached_property
+    def end(self) -> int:
+        return self.options.epochs * sum(file.pieces for file in self.files)
+
+    def read(self, pieces: range) -> pa.Table:
+        """Returns some pieces of one epoch, made here and now."""
+        (found,) = excerpts(self.files, self.options.seed, [pieces])
+        return load_block(found, self)
+
+
+def load_block(wanted: Sequence[Excerpt], source: Source) -> pa.Table:
+    """Returns a row for each piece: its `lines` after subsampling, its `key` and its `rate`."""
+    return pa.concat_tables(_load(excerpt, source) for excerpt in wanted)
+
+
+def _load(excerpt: Excerpt, source: Source) -> pa.Table:
     from rayvec_workers.method.subsampling import subsampled  # the driver has no need of Numba
 
-    pieces = Pieces.read(folder, visit.file)
+    visit, options = excerpt.visit, source.options
+    pieces = Pieces.read(source.folder, visit.file)
     key = derive(options.seed, SUBSAMPLE, visit.epoch, visit.number)
     tokens = pieces.tokens
-    if visit.file.name in held_out:
+    if visit.file.name in source.held_out:
         tokens = tokens.copy()
-        tokens[held_out[visit.file.name]] = limits.words  # an id past the words' is always dropped
+        # An id past the words' is always dropped.
+        tokens[source.held_out[visit.file.name]] = source.limits.words
     if options.is_unordered:
         tokens = shuffled_lines(derive(key, SETS), tokens, pieces.line_starts)
-    kept = subsampled(tokens, pieces.line_starts, limits, key)
+    kept = subsampled(tokens, pieces.line_starts, source.limits, key)
     pieces = Pieces(pieces.numbers, pieces.piece_lines, *kept)
     keys = draw(derive(options.seed, PIECE_KEYS, visit.epoch), pieces.numbers)
-    order = np.argsort(keys)
-    rates = options.learning_rate((visit.cursor + np.arange(len(order)) + 0.5) / end)
-    return pa.table(
-        {"lines": pieces.taking(order).nested(), "key": keys[order], "rate": np.float32(rates)}
-    )
+    cursors = np.concatenate([np.arange(part.start, part.stop) for part in excerpt.pieces])
+    order = np.argsort(keys)[cursors - visit.cursor]
+    rates = np.float32(options.learning_rate((cursors + 0.5) / source.end))
+    return pa.table({"lines": pieces.taking(order).nested(), "key": keys[order], "rate": rates})
 
 
 class Stream:
-    """Hands out the pieces from `cursor` on. The driver holds only references to them."""
+    """One trainer's shares, in their order. It lives in the trainer, and has them made beside it.
+
+    They are made a leg at a time: one share, or several small ones. When the first share of a leg
+    is taken, the next leg is begun. So at most two legs are held.
+    """
 
     def __init__(
-        self,
-        corpus: Corpus,
-        options: ModelOptions,
-        cursor: int,
-        runtime: Runtime,
-        flow: Flow,
-        holdout: Holdout = NO_HOLDOUT,
+        self, shares: Callable[[], Iterator[range]], flow: Flow, loader: Loader, source: Source
     ) -> None:
-        self._end = end = corpus.pieces * options.epochs
-        coming = [v for v in visits(corpus, options) if v.stop > min(cursor, end - 1)]
-        limits = thresholds(corpus.counts, options)
-        shared = (corpus.folder / ENCODED, options, end, limits, holdout.places)
-        self._blocks = runtime.stream(load_block, coming, *shared, flow=flow)
-        self._coming, self._made = iter(coming), coming[0].cursor
-        self._held: list[tuple[Visit, Future]] = []
+        self._loader, self._flow = loader, flow
+        self._coming = excerpts(source.files, source.options.seed, shares())
+        self._made: deque[tuple[range, pa.Table]] = deque()
+        self._begin_leg(flow.ahead // _FIRST_LEG)
 
-    def fetch(self, stop: int) -> None:
-        """Waits until the pieces before `stop` are made."""
-        while self._made < stop:
-            self._held.append((visit := next(self._coming), next(self._blocks)))
-            self._made = visit.stop
+    def _begin_leg(self, ahead: int) -> None:
+        """Its length counts the pieces that are read. A file is read whole, and once in a leg."""
+        self._leg, wanted, read = list[range](), list[Excerpt](), 0
+        for found in self._coming:
+            self._leg.append(range(found[0].pieces[0].start, found[-1].pieces[-1].stop))
+            for excerpt in found:
+                if wanted and wanted[-1].visit == excerpt.visit:
+                    wanted[-1].pieces.extend(excerpt.pieces)
+                else:
+                    wanted.append(excerpt)
+                    read += max(excerpt.visit.file.pieces, _LEAST_FILE)
+            if read >= ahead:
+                break
+        # Each block costs Ray Data some milliseconds, so one of small files holds several.
+        files = max(1, len(wanted) * BLOCK_PIECES // max(1, read))
+        files = max(1, min(files, len(wanted) // self._flow.tasks))
+        items = [wanted[first : first + files] for first in range(0, len(wanted), files)]
+        self._loading = self._loader(items, self._flow.tasks)
 
-    def take(self, ranges: Sequence[range]) -> list[Share]:
-        """Hands out these consecutive ranges of pieces, and lets go of the blocks they use up."""
-        self.fetch(stop := ranges[-1].stop)
-        shares = [Share([], []) for _ in ranges]
-        for pieces, share in zip(ranges, shares, strict=True):
-            for visit, block in self._held:
-                first, last = max(pieces.start, visit.cursor), min(pieces.stop, visit.stop)
-                if first < last:
-                    share.parts.append(slice(first - visit.cursor, last - visit.cursor))
-                    share.blocks.append(block)
-        self._held = [held for held in self._held if held[0].stop > min(stop, self._end - 1)]
-        return shares
-
-    def sample(self, cursor: int, pieces: int) -> Share:
-        """Returns some pieces from near `cursor`, which may be the end. It uses none of them up."""
-        self.fetch(min(cursor + 1, self._end))
-        return Share([slice(0, pieces)], [self._held[0][1]])
+    def take(self, pieces: range) -> pa.Table:
+        """Waits for the next share, which must be this one."""
+        if not self._made:
+            rows = pa.concat_tables(self._loading.result())
+            starts = itertools.accumulate(map(len, self._leg), initial=0)
+            for share, start in zip(self._leg, starts, strict=False):
+                self._made.append((share, rows.slice(start, len(share))))
+            self._begin_leg(self._flow.ahead)
+        share, rows = self._made.popleft()
+        if share != pieces:
+            raise RuntimeError(f"the stream is at {share}, and the round at {pieces}")
+        return rows
 
     def close(self) -> None:
-        self._held.clear()
-        self._blocks.close()
+        self._loading.cancel()

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from rayvec.options.durations import seconds_in
+from rayvec.options.shares import EQUAL, FITTED, parse_shares
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -88,6 +89,12 @@ def _as_markers(value: Any) -> Any:
     return ",".join(str(part).strip() for part in parts)
 
 
+def _as_shares(text: str) -> str:
+    if text not in (FITTED, EQUAL):
+        parse_shares(text)
+    return text
+
+
 def _known_encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -111,6 +118,7 @@ Labels = Annotated[dict[str, str], BeforeValidator(_as_labels)]
 Lengths = Annotated[str | None, BeforeValidator(_as_lengths)]
 Separator = Annotated[str, AfterValidator(_as_separator)]
 Markers = Annotated[str, BeforeValidator(_as_markers)]
+Shares = Annotated[str, AfterValidator(_as_shares)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Tokenizer = Literal["whitespace", "words"] | Callable[[str], Iterable[str]]
 Size = Annotated[ByteSize, Field(ge=2**20), AfterValidator(int)]

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         Paths,
         PathText,
         Separator,
+        Shares,
         Size,
         Tokenizer,
         Whole,
@@ -288,6 +289,11 @@ class ClusterOptions(Section):
     )
     shards: Count | None = option(
         None, "parameter-server actors (default: by nodes and memory)", le=1000
+    )
+    shares: Shares | None = option(
+        None,
+        "the trainers' parts of a round: 'fitted' to each node's speed, 'equal' for each thread, "
+        "or the `shares` of a run's report, to repeat it (default: fitted; equal with --threads 1)",
     )
     device: str = option("cpu", "cpu, cuda or another torch device")
     backend: Literal["numba", "torch", "triton"] | None = option(

@@ -31,6 +31,7 @@ _ACCEPTED = {
     "Lengths": "str | tuple[int, int]",
     "Markers": "str | Sequence[str]",
     "Separator": "str",
+    "Shares": "str",
     "Size": "int | str",
     "Encoding": "str",
     "Labels": "Mapping[str, str] | str",

@@ -71,6 +71,7 @@ class Report(BaseModel, frozen=True):
     trainers: int
     threads: int
     shards: int
+    shares: str | None = None  # the trainers' weights, as --shares takes them
     backend: str
     device: str
     bytes_per_word: float

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures as concurrent
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
@@ -60,13 +60,20 @@ class Placement:
     gpus: float = 0.0
 
 
-@dataclass(frozen=True)
-class Flow:
-    """How a stream's tables are made."""
+class Loading(Protocol):
+    """Tables that are being made."""
 
-    ahead: int = 2  # at least so many in advance, and at most twice as many
-    tasks: int = 1  # at once
-    nodes: Sequence[str] = ()  # by default, all that can work
+    def result(self) -> list[pa.Table]:
+        """Waits for them. They are in their items' order."""
+
+    def cancel(self) -> None: ...
+
+
+class Loader(Protocol):
+    """Makes tables on the node where it is called. It may be handed to an actor."""
+
+    def __call__(self, items: Sequence[Any], tasks: int) -> Loading:
+        """Starts to make a table of each item, in so many tasks at once."""
 
 
 class Runtime(Protocol):
@@ -108,10 +115,8 @@ class Runtime(Protocol):
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         """Yields a Ray Dataset's blocks, in order, as items for `map`."""
 
-    def stream(
-        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, flow: Flow
-    ) -> Generator[Future, None, None]:
-        """Like `map`, but the tables are made in advance, and stay where they are made."""
+    def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
+        """Returns what makes task(item, *shared) in advance, with no work for the driver."""
 
     def share(self, value: Any) -> Future: ...
 
@@ -141,6 +146,9 @@ class Runtime(Protocol):
 
     def caller(self, actors: Sequence[Handle]) -> Caller:
         """Returns a way to call these actors that may be handed to another actor."""
+
+    def direct_caller(self, actors: Sequence[Handle]) -> Caller:
+        """The same for many large messages. Its calls may run beside the actors' others."""
 
     def stop(self, actor: Handle) -> None: ...
 

@@ -7,15 +7,14 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent import futures
+from typing import Any, Generic
 
 import pyarrow as pa
 
-from rayvec.runtime import Flow, Node, Result
+from rayvec.runtime import Loader, Loading, Node, Result
 from rayvec.runtime.inline import Inline
 from rayvec.runtime.machine import available_memory, reservation, usable_cpus
-from rayvec_workers.shard_client import Future
 from rayvec_workers.storage.retries import cancelled_by
 
 
@@ -26,46 +25,62 @@ class InProcess(Inline):
         cpus = max(1, int(reserved.own_cpus)) if reserved else usable_cpus()
         self.node = Node("process", cpus, available_memory(), 1, shares_memory=True)
         self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._loadings: weakref.WeakSet[Loading] = weakref.WeakSet()
 
     def close(self) -> None:
         """Ends the executions that an error left half read."""
         for execution in list(self._executions):
             execution.close()
+        for loading in list(self._loadings):
+            loading.cancel()
 
     def map(
         self, task: Callable[..., Result], items: Iterable[Any], *shared: Any
     ) -> Iterator[Result]:
-        threads = int(self.node.cpus)
-        self._executions.add(results := _in_threads(task, items, shared, threads, 2 * threads))
+        tasks = _TasksInThreads(task, shared, threads := int(self.node.cpus))
+        self._executions.add(results := _in_order(tasks, iter(items), 2 * threads))
         return results
 
-    def stream(
-        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, flow: Flow
-    ) -> Generator[Future, None, None]:
-        self._executions.add(blocks := _in_threads(task, items, shared, flow.tasks, flow.ahead))
-        return blocks
+    def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
+        def start(items: Sequence[Any], tasks: int) -> Loading:
+            self._loadings.add(loading := _TasksInThreads(task, shared, tasks))
+            loading.start(items)
+            return loading
+
+        return start
 
 
-def _in_threads(
-    task: Callable[..., Result],
-    items: Iterable[Any],
-    shared: Sequence[Any],
-    threads: int,
-    ahead: int,
+class _TasksInThreads(Generic[Result]):
+    """Runs task(item, *shared) in a pool of threads."""
+
+    def __init__(self, task: Callable[..., Result], shared: Sequence[Any], threads: int) -> None:
+        self._task, self._shared, self._pool = task, shared, futures.ThreadPoolExecutor(threads)
+        self.coming, self._cancelled = deque[futures.Future[Result]](), threading.Event()
+
+    def start(self, items: Iterable[Any]) -> None:
+        self.coming.extend(self._pool.submit(self._run, item) for item in items)
+
+    def _run(self, item: Any) -> Result:
+        with cancelled_by(self._cancelled):
+            return self._task(item, *self._shared)
+
+    def result(self) -> list[Result]:
+        return [job.result() for job in self.coming]
+
+    def cancel(self) -> None:
+        """Returns once no task is running."""
+        self._cancelled.set()
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _in_order(
+    tasks: _TasksInThreads[Result], items: Iterator[Any], ahead: int
 ) -> Generator[Result, None, None]:
-    """Yields the results in order. Once it is closed, no task is running."""
-    items, closed, pool = iter(items), threading.Event(), ThreadPoolExecutor(threads)
-
-    def run(item: Any) -> Result:
-        with cancelled_by(closed):
-            return task(item, *shared)
-
     try:
-        coming = deque(pool.submit(run, item) for item in itertools.islice(items, ahead))
-        while coming:
-            result = coming.popleft().result()
-            coming.extend(pool.submit(run, item) for item in itertools.islice(items, 1))
+        tasks.start(itertools.islice(items, ahead))
+        while tasks.coming:
+            result = tasks.coming.popleft().result()
+            tasks.start(itertools.islice(items, 1))
             yield result
     finally:
-        closed.set()
-        pool.shutdown(cancel_futures=True)
+        tasks.cancel()

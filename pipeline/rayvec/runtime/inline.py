@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures as concurrent
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from rayvec.runtime import Flow, Handle, Node, Notices, Placement, Result
+from rayvec.runtime import Handle, Loader, Node, Notices, Placement, Result
 from rayvec_workers.shard_client import Caller, Future
 
 
@@ -50,10 +50,8 @@ class Inline:
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         return iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
 
-    def stream(
-        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, flow: Flow
-    ) -> Generator[Future, None, None]:
-        yield from self.map(task, items, *shared)
+    def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
+        return lambda items, tasks: _LoadingLater(task(item, *shared) for item in items)
 
     def share(self, value: Any) -> Future:
         return value
@@ -91,14 +89,30 @@ class Inline:
     def caller(self, actors: Sequence[Handle]) -> Caller:
         return _InlineCaller(self, actors)
 
+    direct_caller = caller
+
     def stop(self, actor: Handle) -> None:
         """Dropping the last reference is enough."""
+
+
+@dataclass(frozen=True)
+class _LoadingLater:
+    tables: Iterator[pa.Table]
+
+    def result(self) -> list[pa.Table]:
+        return list(self.tables)
+
+    def cancel(self) -> None:
+        """Nothing has begun."""
 
 
 @dataclass(frozen=True)
 class _InlineCaller:
     runtime: Inline
     actors: Sequence[Handle]
+
+    def open(self) -> list[int]:
+        return []
 
     def call(self, number: int, method: str, *arguments: Any) -> Future:
         return self.runtime.call(self.actors[number], method, *arguments)

@@ -20,8 +20,8 @@ from typing import Any
 import ray
 
 from rayvec.runtime import Future, Notices, Result, WorkerLostError
-from rayvec.runtime.background import in_thread
 from rayvec_workers.errors import RayvecError
+from rayvec_workers.threads import in_thread
 
 TICK = 0.25  # seconds: how often a wait looks up
 _FRESH_SECONDS = 0.5

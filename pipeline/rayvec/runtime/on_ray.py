@@ -9,16 +9,16 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures as concurrent
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import ray
 
-from rayvec.runtime import Flow, Handle, Node, Notices, Placement, Result, WorkerLostError
+from rayvec.runtime import Handle, Loader, Node, Notices, Placement, Result, WorkerLostError
 from rayvec.runtime.autoscaler import StandingRequest
-from rayvec.runtime.background import in_thread
 from rayvec.runtime.errors import ray_errors
+from rayvec.runtime.hosting import DirectCaller, Host, RayCaller
 from rayvec.runtime.lookout import Lookout
 from rayvec.runtime.machine import Reservation
 from rayvec.runtime.nodes import Roster
@@ -26,25 +26,7 @@ from rayvec.runtime.tasks import pinned, run_tasks
 from rayvec.runtime.watchdog import Watchdog
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.shard_client import Caller, Future
-
-
-class Host:
-    """The one Ray actor class. It holds a trainer or a shard, and passes calls on."""
-
-    @ray.method(concurrency_group="pulse")
-    def pid(self) -> int:
-        """Gives a sign of life. It has a thread of its own, to answer during another call."""
-        return os.getpid()
-
-    def create(self, make: Callable[..., Any], *arguments: Any) -> None:
-        self.held = make(*arguments)
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self.held, method)(*arguments)
-
-    @ray.method(concurrency_group="beside")
-    def call_beside(self, method: str, *arguments: Any) -> Any:
-        return self.call(method, *arguments)
+from rayvec_workers.threads import in_thread
 
 
 @dataclass(frozen=True)
@@ -52,22 +34,6 @@ class RayHandle:
     handle: Any
     scheduled: Future
     created: Future
-
-
-@dataclass(frozen=True)
-class _RayCaller:
-    handles: Sequence[Any]
-
-    def call(self, number: int, method: str, *arguments: Any) -> Future:
-        return self.handles[number].call.remote(method, *arguments)
-
-    def as_they_come(self, calls: Sequence[Future]) -> Iterator[tuple[int, Any]]:
-        waiting = {call: number for number, call in enumerate(calls)}
-        while waiting:
-            with ray_errors():
-                (call,), _ = ray.wait(list(waiting))  # which fetches all of them meanwhile
-                value = ray.get(call)
-            yield waiting.pop(call), value
 
 
 class OnRay:
@@ -170,13 +136,17 @@ class OnRay:
 
         return self._execution(ray_data.arrow_blocks(dataset))
 
-    def stream(
-        self, task: Callable[..., pa.Table], items: Sequence[Any], *shared: Any, flow: Flow
-    ) -> Generator[Future, None, None]:
+    def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
         from rayvec.runtime import ray_data
 
-        flow = replace(flow, nodes=flow.nodes or list(self._roster.slots()))
-        return self._execution(ray_data.stream(items, ray.put((task, shared)), flow, self._lookout))
+        self._lookout.asking_head(self._data_helpers.result)
+        return ray_data.LocalLoader(ray.put((task, shared)), self._lookout.stall_seconds())
+
+    @functools.cached_property
+    def _data_helpers(self) -> concurrent.Future[None]:
+        from rayvec.runtime import ray_data
+
+        return in_thread(ray_data.start_helpers)
 
     def share(self, value: Any) -> Future:
         return ray.put(value)
@@ -199,6 +169,7 @@ class OnRay:
         self._lookout.watch(limit, warn)
 
     def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
+        _ = self._data_helpers  # which start meanwhile
         waiting, since = {actor.scheduled for actor in actors}, time.monotonic()
         while waiting:
             if ready := self._lookout.finished(list(waiting), 1):
@@ -228,7 +199,13 @@ class OnRay:
         return in_thread(work)
 
     def caller(self, actors: Sequence[Handle]) -> Caller:
-        return _RayCaller([actor.handle for actor in actors])
+        return RayCaller([actor.handle for actor in actors])
+
+    def direct_caller(self, actors: Sequence[Handle]) -> Caller:
+        if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):  # our lines have no TLS
+            return self.caller(actors)
+        handles = [actor.handle for actor in actors]
+        return DirectCaller(handles, self.get([handle.listen.remote() for handle in handles]))
 
     def stop(self, actor: Handle) -> None:
         self._watchdog.remove(actor.handle)

@@ -1,16 +1,14 @@
-"""Everything that calls Ray Data: the stream to the trainers, and reading a user's Dataset."""
+"""Everything that calls Ray Data: the stream of each trainer, and reading a user's Dataset."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import itertools
 import math
-import queue
-import threading
-import time
-import uuid
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -19,13 +17,11 @@ import ray.data.exceptions
 from ray.data import DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from rayvec.runtime import Flow, WorkerLostError
-from rayvec.runtime.errors import errors_named
-from rayvec.runtime.lookout import Lookout
-from rayvec_workers.errors import RayvecError
+from rayvec.runtime import Loading
+from rayvec.runtime.errors import errors_named, ray_errors
 from rayvec_workers.shard_client import Future
+from rayvec_workers.threads import in_thread
 
-_TASKS_IN_AN_EXECUTION = 2000  # an execution's start grows with its tasks: 27 s for 20,000
 LEAST_STALL_SECONDS = 30.0  # a task's process may have to start first
 
 
@@ -79,102 +75,75 @@ def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
         del bundles  # its executor stops once nothing refers to it, and a traceback would
 
 
-def _only_on(nodes: Sequence[str]) -> dict[str, Any]:
-    """Returns the arguments of `read_datasource` that keep its tasks on these nodes."""
-    selector = {"label_selector": {"ray.io/node-id": f"in({','.join(nodes)})"}}
+def start_helpers() -> None:
+    """Has Ray Data start its own actors. They would otherwise start beside the first trainer that
+    reads, and all the others would depend on that node, which may be a spot machine."""
+    ray.data.range(1)
+
+
+def _on_this_node() -> dict[str, Any]:
+    """Returns the arguments of `read_datasource` that keep its tasks here."""
+    selector = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
     is_named = "label_selector" in inspect.signature(ray.data.read_datasource).parameters
     return selector if is_named else {"ray_remote_args": selector}
 
 
 def _execute(
-    items: Sequence[Any], common: Future, flow: Flow, limit: float, name: str
+    items: Sequence[Any], common: Future, tasks: int, limit: float
 ) -> Generator[Future, None, None]:
     """Makes the items' blocks, in tasks that claim no CPU."""
-    count = len(items)
     dataset = ray.data.read_datasource(
         Rayvec(items, common),
-        override_num_blocks=count,
+        override_num_blocks=len(items),
         num_cpus=0,
-        concurrency=min(flow.tasks, count),
-        **_only_on(flow.nodes),
+        concurrency=min(tasks, len(items)),
+        **_on_this_node(),
     )
-    dataset.set_name(name)
     context = _configure(dataset).context
     context.target_max_block_size = None  # a block is never split
     context.execution_no_progress_timeout_s = limit if limit < math.inf else -1
     return _block_refs(dataset)
 
 
-def _end_executions(name: str, producer: threading.Thread) -> None:
-    """Ends the producer, which may be waiting for tasks whose nodes are gone. Ray Data has no call
-    for that, but an execution is a thread that bears its dataset's name."""
-    deadline = time.monotonic() + LEAST_STALL_SECONDS
-    while producer.is_alive() and time.monotonic() < deadline:
-        threads: list[Any] = threading.enumerate()
-        for thread in threads:
-            if name in thread.name and hasattr(thread, "shutdown"):
-                thread.shutdown(force=False)
-        producer.join(0.05)
+@dataclass(frozen=True)
+class LocalLoader:
+    """Runs an execution of Ray Data for each call, from the calling process and on its node.
 
-
-def stream(items: Sequence[Any], common: Future, flow: Flow, lookout: Lookout) -> Iterator[Future]:
-    """Yields a block for each item, made in executions of `flow.ahead` items, each one in advance.
-
-    Ray Data's own back pressure would do, but an execution that is held back polls without rest,
-    and takes half a core from the trainers. Starting one blocks, so a thread does that.
+    One long execution with back pressure would do, but while it is held back it polls without rest,
+    and takes half a core from the trainers.
     """
-    made: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    ahead = min(flow.ahead, _TASKS_IN_AN_EXECUTION)
-    room, closed, name = threading.Semaphore(2), threading.Event(), f"rayvec-{uuid.uuid4().hex}"
 
-    def execute(left: Sequence[Any]) -> None:
-        """Makes these blocks. Tasks change nothing, so if none comes in time they are run again,
-        with twice the time: a frozen task cannot be told from a slow one."""
-        limit = max(lookout.stall_seconds(), LEAST_STALL_SECONDS)
-        while left and not closed.is_set():
+    common: Future
+    stall_seconds: float
+
+    def __call__(self, items: Sequence[Any], tasks: int) -> Loading:
+        return _Execution(self, items, tasks)
+
+
+class _Execution:
+    def __init__(self, loader: LocalLoader, items: Sequence[Any], tasks: int) -> None:
+        self._is_cancelled = False
+        self._blocks = in_thread(lambda: self._make(loader, items, tasks))
+
+    def _make(self, loader: LocalLoader, items: Sequence[Any], tasks: int) -> list[Future]:
+        """Tasks change nothing, so if no block comes in time they are run again, with twice the
+        time: a frozen task cannot be told from a slow one."""
+        made, limit = list[Future](), max(loader.stall_seconds, LEAST_STALL_SECONDS)
+        while len(made) < len(items) and not self._is_cancelled:
+            blocks = _execute(items[len(made) :], loader.common, tasks, limit)
             try:
-                with contextlib.closing(_execute(left, common, flow, limit, name)) as refs:
-                    while not closed.is_set() and (ref := next(refs, None)):
-                        made.put(ref)
-                        left = left[1:]
-                return
+                with contextlib.closing(blocks):
+                    made.extend(itertools.takewhile(lambda _: not self._is_cancelled, blocks))
             except errors_named(ray.data.exceptions, "ExecutionTimeoutError"):
-                lookout.warn(
-                    f"No block of the corpus has come for {limit:g} s, so it is read again."
-                )
                 limit *= 2
+        return made
 
-    def produce() -> None:
-        try:
-            for start in range(0, len(items), ahead):
-                room.acquire()
-                execute(items[start : start + ahead])
-                if closed.is_set():
-                    return
-        except BaseException as error:
-            made.put(error)
+    def result(self) -> list[pa.Table]:
+        with ray_errors():
+            return ray.get(self._blocks.result())
 
-    def take() -> Any:
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return made.get(timeout=1)
-            if not lookout.usable().keys() >= set(flow.nodes):  # Ray may keep a task waiting for it
-                raise WorkerLostError("A node that reads the corpus is gone.")
-
-    producer = threading.Thread(target=produce, daemon=True)
-    producer.start()
-    try:
-        for number in range(1, len(items) + 1):
-            if isinstance(ref := take(), BaseException):
-                raise ref
-            if number % ahead == 0:
-                room.release()
-            yield ref
-    finally:
-        closed.set()
-        room.release()
-        with contextlib.suppress(RayvecError):
-            lookout.asking_head(lambda: _end_executions(name, producer))
+    def cancel(self) -> None:
+        self._is_cancelled = True
 
 
 def arrow_blocks(dataset: Dataset) -> Generator[Future, None, None]:

@@ -6,16 +6,18 @@ This is the driver's side. The trainer's is `rayvec_workers.transfer`, and the s
 import abc
 import contextlib
 import enum
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rayvec.cluster.actors import Actors
-from rayvec.corpus.stream import Share
-from rayvec.runtime import Actor
+from rayvec.cluster.schedule import Schedule
+from rayvec.corpus.stream import Stream
+from rayvec.runtime import Actor, Loader
 from rayvec.store.state import State
 from rayvec.training.balancing import level_tables
-from rayvec_workers.errors import DivergedError
+from rayvec_workers.errors import DivergedError, warn
 from rayvec_workers.method.stiffness import SAMPLES, stiffness_by_table
 from rayvec_workers.records import RoundReport, Tally
 from rayvec_workers.shard import Shard
@@ -42,46 +44,64 @@ class Exchange(abc.ABC):
 
     def __init__(self, actors: Actors, state: State) -> None:
         self.actors, self.state, self.holder = actors, state, Holder.SHARDS
-        self._received: list[tuple[Actor[Trainer], Future]] = []
-        self._connect()
+        self._tickets: dict[int, int] = {}  # by trainer, of those with a share in the next round
+        self._receiving: list[Future] = []
+        # A trainer's cores are free to survey its next share while the shards merge. A device's
+        # host is free at any time, and a lone trainer must always be free to hand its rows back.
+        is_free = actors.plan.keeps_rows or actors.options.backend_name != "numba"
+        self._call_for_input = Actor.call_beside if is_free else Actor.call
+        if any(self._connect()):
+            warn(
+                "Some trainers cannot connect to some shards, so their rows travel through Ray, "
+                "which is slower. Let the nodes reach each other on all TCP ports."
+            )
 
-    def _connect(self) -> None:
-        self.actors.on_trainers(Trainer.connect, self.actors.client, self.actors.plan.borrows_rows)
+    def _connect(self) -> list[list[int]]:
+        actors = self.actors
+        return actors.on_trainers(Trainer.connect, actors.direct_client(), actors.plan.borrows_rows)
 
-    def hand_out(self, cursor: int, shares: Sequence[Share]) -> None:
-        """Sends the trainers their shares of the next round. They may still be busy with this."""
-        plan = self.actors.plan
+    def feed(self, source: Future, loader: Loader, schedule: Schedule, cursor: int) -> None:
+        """Has each trainer stream its own shares of this schedule, from `cursor` on."""
+        for number, actor in enumerate(self.actors.trainers):
+            shares = functools.partial(schedule.shares_of, number, cursor)
+            stream = functools.partial(Stream, shares, self.actors.plan.flows[number], loader)
+            self._receiving.append(self._call_for_input(actor, Trainer.follow, stream, source))
+
+    def hand_out(self, schedule: Schedule, cursor: int) -> None:
+        """Tells the trainers their shares of the round that starts at `cursor`, if there is one.
+        They may still be busy with the round before."""
+        shares = schedule.shares(cursor) if cursor < schedule.end else []
+        plan, trainers = self.actors.plan, self.actors.trainers
         bits = None if plan.keeps_rows else plan.bits(cursor)
-        # While a device trains, its host is free to make the next round ready.
-        call = Actor.call if self.actors.options.backend_name == "numba" else Actor.call_beside
-        self._received = [
-            (actor, call(actor, Trainer.receive, bits, share.parts, *share.blocks))
-            for actor, share in zip(self.actors.trainers, shares, strict=True)
-            if share.parts
+        self._tickets = {number: next(_TICKETS) for number, share in enumerate(shares) if share}
+        self._receiving += [
+            self._call_for_input(trainers[number], Trainer.receive, ticket, bits, shares[number])
+            for number, ticket in self._tickets.items()
         ]
+
+    def wait_for_input(self, meanwhile: Callable[[], None]) -> None:
+        """Returns when the trainers have the shares that were handed out last."""
+        calls, self._receiving = self._receiving, []
+        self.actors.runtime.get(calls, meanwhile)
 
     @abc.abstractmethod
     def begin_round(self) -> None:
-        """Sets the trainers to work on the shares that were handed out last."""
+        """Sets the trainers to work on those shares."""
 
     @abc.abstractmethod
-    def end_round(self) -> Tally:
-        """Waits for the trainers, and brings their changes together."""
+    def end_round(self) -> dict[int, Tally]:
+        """Waits for the trainers, brings their changes together, and says what each has done."""
 
     @abc.abstractmethod
     def flush(self) -> None:
         """Brings the shards up to date, so that they can be read or saved."""
 
-    def measure(self, shares: Sequence[Share]) -> list[Tally]:
+    def measure(self, source: Future, shares: Sequence[range]) -> Tally:
         """Takes the loss of a share on each trainer, and changes no row."""
         actors, keeps_rows = self.actors, self.actors.plan.keeps_rows
         pairs = zip(actors.trainers, shares, strict=False)
-        return actors.from_trainers(
-            [
-                actor.call(Trainer.measure, keeps_rows, share.parts, *share.blocks)
-                for actor, share in pairs
-            ]
-        )
+        calls = [actor.call(Trainer.measure, keeps_rows, source, share) for actor, share in pairs]
+        return sum(actors.from_trainers(calls), Tally())
 
     def finish(self, last_step: Callable[[Actors], None]) -> None:
         """Lets the run's last step overwrite the trained rows."""
@@ -113,19 +133,16 @@ class Exchange(abc.ABC):
         if (loss := epoch.summed_loss / max(1, epoch.pairs)) > _FAR_WORSE * self._starting_loss:
             raise self._diverged(f" in epoch {len(self.state.epochs)}: the loss is {loss:.3g}")
 
-    def _unless_diverged(self, tally: Tally) -> Tally:
-        if not tally.mean_loss < _DIVERGED * self._starting_loss:
-            raise self._diverged(
-                f" in round {self.state.round + 1}: the loss is {tally.mean_loss:.3g}"
-            )
-        return tally
+    def _check_round(self, tallies: Iterable[Tally]) -> None:
+        if not (loss := sum(tallies, Tally()).mean_loss) < _DIVERGED * self._starting_loss:
+            raise self._diverged(f" in round {self.state.round + 1}: the loss is {loss:.3g}")
 
-    def check_result(self, sample: Share) -> None:
+    def check_result(self, source: Future, sample: range) -> None:
         """Refuses trained rows that fit the data worse than no training would.
 
         A round's own loss cannot show that: it is taken before the round's merge.
         """
-        (tally,) = self.measure([sample])
+        tally = self.measure(source, [sample])
         start = max(tally.chance_loss / max(1, tally.pairs), self.state.inherited_loss)
         if not tally.mean_loss <= _WORSE * start:
             raise self._diverged(f": the loss went from {start:.3g} to {tally.mean_loss:.3g}")
@@ -141,14 +158,14 @@ class LoneExchange(Exchange):
     """One trainer keeps the whole model, and writes it back only when the shards must have it."""
 
     def begin_round(self) -> None:
-        ((trainer, received),) = self._received
         self.holder = Holder.NOBODY
-        self._training = trainer.call(Trainer.train_kept, received)
+        self._training = self.actors.trainers[0].call(Trainer.train_kept, self._tickets[0])
 
-    def end_round(self) -> Tally:
+    def end_round(self) -> dict[int, Tally]:
         (tally,) = self.actors.runtime.get([self._training])
         self.holder = Holder.TRAINER
-        return self._unless_diverged(tally)
+        self._check_round([tally])
+        return {0: tally}
 
     def flush(self) -> None:
         if self.holder is Holder.TRAINER:
@@ -170,28 +187,27 @@ class ShardedExchange(Exchange):
         super().__init__(actors, state)
 
     def begin_round(self) -> None:
-        samples = max(64, SAMPLES // len(self._received))
-        self._tickets = [next(_TICKETS) for _ in self._received]
+        self._in_round, samples = self._tickets, max(64, SAMPLES // len(self._tickets))
         self._training = [
-            trainer.call(Trainer.train, received, ticket, samples)
-            for (trainer, received), ticket in zip(self._received, self._tickets, strict=True)
+            self.actors.trainers[number].call(Trainer.train, ticket, samples)
+            for number, ticket in self._in_round.items()
         ]
 
-    def end_round(self) -> Tally:
-        actors = self.actors
+    def end_round(self) -> dict[int, Tally]:
+        actors, tickets = self.actors, list(self._in_round.values())
+        # Until all the shards hold all the pushes no row changes, so a failure up to here costs
+        # only this round.
         reports: list[RoundReport] = actors.from_trainers(self._training)
-        tally = self._unless_diverged(sum((report.tally for report in reports), Tally()))
+        self._check_round(report.tally for report in reports)
         with self.state.seconds.timing("merge"):
             stiffness = stiffness_by_table(actors.model, [report.moments for report in reports])
-            # Pushes go straight from the trainers to the shards. Until all of them hold theirs no
-            # row changes, so a failure up to here costs only this round.
-            actors.runtime.get([call for report in reports for call in report.staging])
             with self._changing_rows():
-                actors.on_shards(Shard.commit, self.state.round, self._tickets, stiffness)
+                actors.on_shards(Shard.commit, self.state.round, tickets, stiffness)
                 if self._levels and not (done := self.state.round + 1) % _LEVELLING_ROUNDS:
                     level_tables(actors)
                     actors.on_shards(Shard.seal, done, done)
-        return tally + Tally(pushed_bytes=len(actors.shards) * sent_bytes(stiffness))
+        self.state.pushed_bytes += len(actors.shards) * sent_bytes(stiffness)
+        return dict(zip(self._in_round, (report.tally for report in reports), strict=True))
 
     def flush(self) -> None:
         """Every round ends in the shards."""

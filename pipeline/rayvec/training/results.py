@@ -155,6 +155,7 @@ def report_of(
         trainers=len(plan.trainers),
         threads=max(place.threads for place in plan.trainers),
         shards=len(plan.shards),
+        shares=state.shares or None,
         backend=cluster.backend_name,
         device=cluster.device,
         bytes_per_word=(state.pulled_bytes + state.pushed_bytes) / words,

@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rayvec.cluster.actors import Actors
+from rayvec.cluster.pace import Pace
+from rayvec.cluster.schedule import Schedule
 from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
-from rayvec.corpus.stream import Stream
+from rayvec.corpus.stream import Source, excerpts, load_block
+from rayvec.options.shares import with_shares
 from rayvec.progress import Meter
-from rayvec.runtime import WorkerLostError
+from rayvec.runtime import Future, Loader, WorkerLostError
 from rayvec.store.prepared import Corpus
 from rayvec.training.exchange import Exchange
 from rayvec.training.recovery import Recovery
 from rayvec.training.scoring import Scoring
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, warn
+from rayvec_workers.records import Tally
 
 if TYPE_CHECKING:
     from rayvec.training.callback import Callback
 
 _SAMPLE_PIECES = 16  # on which the loss is measured, to tell whether a run has diverged
+_PATIENCE = 30.0  # seconds without input before a warning, at least
+
+
+class _MovingError(Exception):
+    """The run goes on with other nodes."""
 
 
 @dataclass(frozen=True)
@@ -42,73 +53,110 @@ class Training:
         with contextlib.closing(self.recovery), self.recovery.saving_on_error():
             while True:
                 try:
-                    if self._train_on_one_plan():
+                    self.recovery.make_plan()
+                    exchange = self.recovery.restore(self.recovery.rewind())
+                    with contextlib.suppress(_MovingError):
+                        self._train_rounds(exchange)
+                    exchange.flush()
+                    if exchange.state.cursor == self.actors.plan.schedule.end:
                         self.recovery.before_result()
                         return write_result()
                 except WorkerLostError as error:
                     self.recovery.recover(error)
 
-    def _train_on_one_plan(self) -> bool:
-        """Starts the actors and trains. Returns False if it stops early, to move to other nodes."""
-        self.recovery.make_plan()
-        actors, checkpoint = self.actors, self.recovery.rewind()
-        plan, cursor, options = actors.plan, self.recovery.state.cursor, actors.workload.options
-        stream = Stream(self.corpus, options, cursor, actors.runtime, plan.flow, self.holdout)
-        with contextlib.closing(stream):
-            # Before the actors, which would take the worker processes that have loaded our code.
-            if not actors.shards:
-                stream.fetch(min(cursor + 1, plan.schedule.end))
-            self._train_rounds(stream, exchange := self.recovery.restore(checkpoint))
-            exchange.flush()
-        return exchange.state.cursor == plan.schedule.end
+    @functools.cached_property
+    def _source(self) -> Source:
+        return Source.of(self.corpus, self.actors.workload.options, self.holdout)
 
-    def _train_rounds(self, stream: Stream, exchange: Exchange) -> None:
-        state, schedule = exchange.state, self.actors.plan.schedule
-        tokens = self.corpus.account.tokens_read
+    @functools.cached_property
+    def _shared_source(self) -> Future:
+        return self.actors.runtime.share(self._source)
+
+    @functools.cached_property
+    def _loader(self) -> Loader:
+        return self.actors.runtime.loader(load_block, self._source)
+
+    @functools.cached_property
+    def _pace(self) -> Pace:
+        return Pace(self.actors.options)
+
+    def _train_rounds(self, exchange: Exchange) -> None:
+        """Trains on the actors of one plan."""
+        state, plan, trainers = exchange.state, self.actors.plan, len(self.actors.trainers)
+        tokens, schedule = self.corpus.account.tokens_read, plan.schedule
         meter = Meter(state.cursor, state.train_seconds, schedule.pieces, schedule.epochs, tokens)
 
-        def hand_out(cursor: int) -> None:
-            if cursor < schedule.end:
-                exchange.hand_out(cursor, stream.take(schedule.shares(cursor)))
+        def schedule_from(cursor: int, so_far: Schedule | None) -> Schedule:
+            """Returns the schedule from `cursor` on. If it is new, the streams start again."""
+            weights = self._pace.weights(plan, cursor, (so_far or plan.schedule).parts)
+            if not so_far or (weights != so_far.parts and cursor < so_far.end):
+                so_far = self.actors.schedule_with(weights)
+                exchange.feed(self._shared_source, self._loader, so_far, cursor)
+            return so_far
 
-        def end_round(stop: int, waited: float) -> None:
-            tally, trainers = exchange.end_round(), len(schedule.weights)
-            # The wait for the next round's input was lost only as far as it outlasted this round.
-            state.seconds.waiting_for_input += max(0.0, waited - tally.seconds / trainers)
-            state.train_seconds = meter.seconds
-            state.add_round(state.cursor // schedule.pieces, stop, tally, trainers)
+        def end_round(schedule: Schedule) -> None:
+            self._pace.note(plan, tallies := exchange.end_round())
+            tally, state.train_seconds = sum(tallies.values(), Tally()), meter.seconds
+            state.shares = with_shares(state.shares, cursor := state.cursor, schedule.parts)
+            state.add_round(cursor // schedule.pieces, schedule.stop(cursor), tally, trainers)
             self.actors.progress.advance(meter.status(state.cursor, tally.mean_loss))
 
         if self.recovery.first_rows and not state.cursor:
-            (tally,) = exchange.measure([stream.sample(0, _SAMPLE_PIECES)])
+            tally = exchange.measure(self._shared_source, [self._sample(0)])
             state.inherited_loss = tally.mean_loss
-        self._end_epoch(stream, exchange)  # a failure may have cut that short
-        with state.seconds.timing("waiting_for_input"):
-            hand_out(state.cursor)
+        self._end_epoch(exchange)  # a failure may have cut that short
+        exchange.hand_out(coming := schedule_from(state.cursor, None), state.cursor)
         while state.cursor < schedule.end:
-            self.recovery.stop_if_asked()
-            if self.actors.should_move():
-                return
+            self._wait_for_input(exchange)
+            schedule = coming
+            coming = schedule_from(stop := schedule.stop(state.cursor), schedule)
             exchange.begin_round()
-            stop, began = schedule.stop(state.cursor), time.monotonic()
             try:
-                hand_out(stop)
-            except (RayvecError, WorkerLostError):  # the input failed, but this round still counts
-                end_round(stop, time.monotonic() - began)
+                exchange.hand_out(coming, stop)
+            except RayvecError:  # the input failed in this process, but the round still counts
+                end_round(schedule)
                 raise
-            end_round(stop, time.monotonic() - began)
-            self._end_epoch(stream, exchange)
+            end_round(schedule)
+            self._end_epoch(exchange)
             if state.cursor < schedule.end:
                 self.recovery.checkpoint_if_due()
+                # Only after a round, or nodes that keep joining would leave no time for one.
+                if not self.recovery.stop.asked and self.actors.could_spread():
+                    raise _MovingError
 
-    def _end_epoch(self, stream: Stream, exchange: Exchange) -> None:
+    def _wait_for_input(self, exchange: Exchange) -> None:
+        """A signal or a node's notice ends the wait, as storage may be out for minutes, and Ray
+        starts no task on a node that drains."""
+        began, patience = time.monotonic(), max(self.actors.options.stall_seconds, _PATIENCE)
+
+        def look_up() -> None:
+            nonlocal patience
+            self.recovery.stop_if_asked()
+            if self.actors.notice() < math.inf:
+                raise _MovingError
+            if time.monotonic() - began > patience:
+                warn(f"The trainers have waited {patience:g} s for the corpus to be read.")
+                patience *= 2
+
+        look_up()
+        exchange.wait_for_input(look_up)
+
+    def _sample(self, cursor: int) -> range:
+        """Returns some pieces from the start of a file near `cursor`, which may be the end."""
+        near = min(cursor, self._source.end - 1)
+        ((found,),) = excerpts(
+            self.corpus.files, self._source.options.seed, [range(near, near + 1)]
+        )
+        return range(found.visit.cursor, found.visit.stop)[:_SAMPLE_PIECES]
+
+    def _end_epoch(self, exchange: Exchange) -> None:
         """At the end of an epoch, takes the steps that the state does not have yet."""
         state = exchange.state
         if not state.cursor or state.cursor % self.corpus.pieces:
             return
         exchange.check_epoch()
         if state.cursor == self.actors.plan.schedule.end and not state.balanced:
-            exchange.check_result(stream.sample(state.cursor, _SAMPLE_PIECES))
+            exchange.check_result(self._shared_source, self._sample(state.cursor))
             if self.last_step:
                 exchange.finish(self.last_step)
         if self.scoring and not state.epochs[-1].scores:

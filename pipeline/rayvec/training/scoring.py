@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from rayvec.corpus.holdout import Holdout
-from rayvec.corpus.stream import Stream
+from rayvec.corpus.stream import Source
 from rayvec.evaluation.evaluator import Evaluator
 from rayvec.evaluation.questions import NextItems, Questions
 from rayvec.evaluation.score import Score
@@ -145,9 +144,8 @@ def _held_out_loss(validation: Corpus, exchange: Exchange) -> Tally:
     step, count = actors.plan.longest_share, len(actors.trainers)
     # Subsampled as the training text is, and the same way each epoch, so that losses compare.
     options = dataclasses.replace(actors.workload.options, epochs=1)
-    stream = Stream(validation, options, 0, actors.runtime, actors.plan.flow)
+    source = actors.runtime.share(Source.of(validation, options))
     shares = [pieces[start : start + step] for start in pieces[::step]]
-    with contextlib.closing(stream):
-        for first in range(0, len(shares), count):
-            tally = sum(exchange.measure(stream.take(shares[first : first + count])), tally)
+    for first in range(0, len(shares), count):
+        tally += exchange.measure(source, shares[first : first + count])
     return tally

@@ -1,0 +1,141 @@
+"""The Ray actor that holds a trainer or a shard, and the two ways to call it from elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from rayvec.runtime import WorkerLostError
+from rayvec.runtime.errors import ray_errors
+from rayvec_workers.shard_client import Future
+from rayvec_workers.wire import Address, Line, LineError, serve
+
+_ASKING_SECONDS = 0.5  # of waiting for an actor, before Ray is asked whether it still lives
+
+
+class Host:
+    """The one Ray actor class. It holds a trainer or a shard, and passes calls on."""
+
+    _address: Address | None = None
+
+    @ray.method(concurrency_group="pulse")
+    def pid(self) -> int:
+        """Gives a sign of life. It has a thread of its own, to answer during another call."""
+        return os.getpid()
+
+    def create(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self.held = make(*arguments)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.held, method)(*arguments)
+
+    @ray.method(concurrency_group="beside")
+    def call_beside(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.held, method)(*arguments)
+
+    def listen(self) -> Address:
+        """Takes calls that do not go through Ray too, on the address that Ray has on this node."""
+        self._address = self._address or serve(
+            ray.util.get_node_ip_address(),
+            lambda method, *arguments: getattr(self.held, method)(*arguments),
+        )
+        return self._address
+
+
+@dataclass(frozen=True)
+class RayCaller:
+    """Calls actors through Ray."""
+
+    handles: Sequence[Any]
+
+    def open(self) -> list[int]:
+        return []
+
+    def call(self, number: int, method: str, *arguments: Any) -> Future:
+        return self.handles[number].call.remote(method, *arguments)
+
+    def as_they_come(self, calls: Sequence[Future]) -> Iterator[tuple[int, Any]]:
+        waiting = {call: number for number, call in enumerate(calls)}
+        while waiting:
+            with ray_errors():
+                (call,), _ = ray.wait(list(waiting))  # which fetches all of them meanwhile
+                value = ray.get(call)
+            yield waiting.pop(call), value
+
+
+class _Peer:
+    """One actor, and the thread that calls it: over a line if it has one, or else through Ray."""
+
+    def __init__(self, handle: Any, address: Address) -> None:
+        self.handle, self.thread = handle, futures.ThreadPoolExecutor(1)
+        self.line: Line | None = None
+        self.opened = self.thread.submit(self._open, address)
+        self._pulse: Future = None
+
+    def _open(self, address: Address) -> None:
+        with contextlib.suppress(LineError):
+            self.line = Line(address)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            with ray_errors():
+                if self.line:
+                    return self.line.call(method, *arguments)
+                return ray.get(self.handle.call.remote(method, *arguments))
+        except LineError as error:
+            raise WorkerLostError(str(error)) from error
+
+    def check_alive(self) -> None:
+        """Raises if Ray has given the actor up. A line to a host that is gone just stays silent."""
+        self._pulse = self._pulse or self.handle.pid.remote()
+        if ray.wait([self._pulse], timeout=0)[0]:
+            pulse, self._pulse = self._pulse, None
+            with ray_errors():
+                ray.get(pulse)
+
+
+def _hang_up(peers: Sequence[_Peer]) -> None:
+    for peer in peers:
+        peer.thread.shutdown(wait=False, cancel_futures=True)
+        if peer.line:
+            peer.line.close()
+
+
+@dataclass
+class DirectCaller:
+    """Calls actors over lines of its own, which it opens in the process where it is first used."""
+
+    handles: Sequence[Any]
+    addresses: Sequence[Address]
+
+    @functools.cached_property
+    def _peers(self) -> list[_Peer]:
+        peers = list(map(_Peer, self.handles, self.addresses))
+        weakref.finalize(self, _hang_up, peers)
+        return peers
+
+    def open(self) -> list[int]:
+        list(self.as_they_come([(peer.opened, peer) for peer in self._peers]))
+        return [number for number, peer in enumerate(self._peers) if not peer.line]
+
+    def call(self, number: int, method: str, *arguments: Any) -> Future:
+        peer = self._peers[number]
+        return peer.thread.submit(peer.call, method, *arguments), peer
+
+    def as_they_come(self, calls: Sequence[Future]) -> Iterator[tuple[int, Any]]:
+        waiting = {call: number for number, (call, _) in enumerate(calls)}
+        while waiting:
+            try:
+                for call in futures.as_completed(list(waiting), _ASKING_SECONDS):
+                    yield waiting.pop(call), call.result()
+            except TimeoutError:
+                for number in waiting.values():
+                    calls[number][1].check_alive()

@@ -144,6 +144,14 @@ class Measured:
     peaks: dict[int, float] | None = None  # of each, by process id; the command's own comes first
 
 
+def busy_seconds() -> float:
+    """Returns the CPU time of the whole machine so far."""
+    import psutil
+
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.irq + times.softirq
+
+
 def _private_mb(pid: int) -> float:
     with contextlib.suppress(OSError, IndexError):
         return (

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,21 +95,21 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         self._start("--head", f"--num-cpus={head_cpus}", f"--include-dashboard={dashboard}")
         self.workers = [self.add() for _ in range(workers)]
 
-    def add(self, cpus: int = 1) -> int:
-        return self._start(f"--address={self.address}", f"--num-cpus={cpus}")
+    def add(self, cpus: int = 1, core: int | None = None) -> int:
+        """With a `core`, all the node's processes run on that one."""
+        pinning = [] if core is None else ["taskset", "-c", str(core)]
+        return self._start(f"--address={self.address}", f"--num-cpus={cpus}", under=pinning)
 
-    def _start(self, *flags: str) -> int:
+    def _start(self, *flags: str, under: Sequence[str] = ()) -> int:
         host = unused_hosts()[0]
         Path(os.environ["HOSTS_FOLDER"], f"{host}.used").touch()
         own = f"--node-ip-address=10.77.0.{host}", "--object-store-memory=1500000000"
-        self.rays[host] = Command(host, "ray", "start", "--block", *own, *flags)
+        self.rays[host] = Command(host, *under, "ray", "start", "--block", *own, *flags)
         self.rays[host].says("will now block")
         return host
 
     def rayvec(self, *words: Any, host: int | None = None, **variables: str) -> Command:
-        """Starts a command of rayvec, which also tells of each round and each checkpoint."""
-        words = ("-c", _TELLING, *words, f"--address={self.address}")
-        return Command(host or self.head, sys.executable, *words, **variables)
+        return telling(host or self.head, *words, f"--address={self.address}", **variables)
 
     def has_actors(self, host: int) -> bool:
         (listing := Command(host, "ps", "-eo", "args")).status()
@@ -132,12 +132,22 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
             self.do("power-off", host)
 
 
+def telling(host: int, *words: Any, **variables: str) -> Command:
+    """Starts a command of rayvec, which also tells of each round and each checkpoint."""
+    return Command(host, sys.executable, "-c", _TELLING, *words, **variables)
+
+
 _TELLING = """
 import sys
 from rayvec.cli.main import main
-from rayvec.progress import Lines
+from rayvec.progress import Lines, Meter
 from rayvec.training.checkpointing import Checkpointer
 Lines.advance = lambda lines, status: lines.note(f"round ends at {status.fraction:.9f}")
+start_meter = Meter.__init__
+def starting(*arguments):
+    print("round begins", flush=True)
+    start_meter(*arguments)
+Meter.__init__ = starting
 note_saved = Checkpointer.note_saved
 def telling(saver, state, cost, *rest):
     saver.actors.progress.note(f"checkpoint cost {cost:.3f}")

@@ -1,31 +1,31 @@
 """More nodes against one: two real nodes, the model beside them, and its projection for 8 and 32.
 
---link needs `tc` and a network namespace of its own, as `unshare --net` gives.
+`two_nodes` and `slow_node` run on separate test hosts: see docs/development.md.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import itertools
+import functools
+import json
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import pyarrow as pa
 
 from common import (
-    ON_RAY,
     RAYVEC,
     arguments,
+    busy_seconds,
     corpus_of,
+    flags,
     fresh,
     measure,
     run_parts,
@@ -33,8 +33,9 @@ from common import (
     show,
     sized,
     standard,
-    train,
 )
+from hosts import NO_HOSTS, Cluster, Command, telling, unused_hosts
+from messages import cluster_costs, local_cluster
 from rayvec.cluster.costs import MEASURED, Costs, project
 from rayvec.cluster.needs import Workload, model_of
 from rayvec.cluster.plan import make_plan
@@ -51,76 +52,102 @@ from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
 from rayvec_workers.trainer import Trainer
-from steps import drawn_files, faster, our_costs, rays_costs
+from steps import Repeating, drawn_files, faster, our_costs
 
 SETTINGS = standard("skipgram-ns")
 
 
-@contextlib.contextmanager
-def local_cluster() -> Iterator[str]:
-    script = [sys.executable, Path(__file__).parent.parent / "deploy/local_cluster.py"]
-    with subprocess.Popen(script, stdout=subprocess.PIPE, text=True) as cluster:
-        try:
-            assert cluster.stdout
-            line = next(line for line in cluster.stdout if line.startswith("RAY_ADDRESS"))
-            yield line.split()[0].split("=")[1]
-        finally:
-            cluster.terminate()
+class Timed(NamedTuple):
+    report: dict[str, Any]
+    cpu: float  # the whole machine's seconds, from the first round's start to the last one's end
+    whole_cpu: float  # and for the whole command
+
+
+def timed(start: Callable[..., Command], given: argparse.Namespace, **options: Any) -> Timed:
+    """Trains on the prepared corpus, in a command that `start` starts."""
+    began, run = busy_seconds(), given.work / "run"
+    command = start(
+        "train", given.work / "prepared", *flags(output=fresh(run), **SETTINGS | options)
+    )
+    command.says("round begins")
+    cpu = -busy_seconds()
+    command.says(r"round ends at 1\.0", seconds=600)
+    cpu += busy_seconds()
+    if command.status():
+        sys.exit(command.output)
+    return Timed(json.loads((run / "report.json").read_text()), cpu, busy_seconds() - began)
+
+
+def prepared(given: argparse.Namespace) -> Corpus:
+    if not unused_hosts():
+        sys.exit(NO_HOSTS)
+    folder = fresh(given.work / "prepared")
+    measure([*RAYVEC, "prepare", corpus_of(given), "--output", folder, "--address=none"])
+    return Corpus.open(Location.of(folder))
 
 
 @contextlib.contextmanager
-def loopback_held_to(megabits: int) -> Iterator[None]:
-    limit = f"tbf rate {megabits}mbit burst 1m latency 100ms"
-    if megabits:
-        if list(psutil.net_if_addrs()) != ["lo"]:
-            sys.exit("--link slows the loopback, so it needs a network namespace of its own.")
-        subprocess.run(f"tc qdisc add dev lo root {limit}".split(), check=True)
-    try:
-        yield
-    finally:
-        if megabits:
-            subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
+def two_pinned_nodes(megabits: int = 0) -> Iterator[Cluster]:
+    """A head without CPUs, and two hosts that have a core each."""
+    with Cluster(workers=0) as cluster:
+        for core in sorted(os.sched_getaffinity(0))[:2]:
+            cluster.workers.append(host := cluster.add(core=core))
+            limit = f"tc qdisc add dev h{host} root tbf rate {megabits}mbit burst 1m latency 100ms"
+            if megabits:
+                subprocess.run(limit.split(), check=True)
+        yield cluster
 
 
 def two_nodes(given: argparse.Namespace) -> None:
-    """One trainer and two in turn, on each link. The model's costs are measured in the same run."""
-    folder, run = fresh(given.work / "prepared"), given.work / "nodes"
-    measure([*RAYVEC, "prepare", corpus_of(given), "--output", folder, f"--address={ON_RAY}"])
-    corpus = Corpus.open(Location.of(folder))
-    tokens, options = corpus.account.tokens_kept, ModelOptions.of(SETTINGS)
-    load = Workload.of(options, corpus.counts, tokens, corpus.pieces)
-    text, rounds = (
-        (corpus.folder / ENCODED, corpus.files),
-        {2: sized([100, 500, 2000, 4000], [2, 5, 9, 14]) * 2},
-    )
-    with local_cluster() as address:
-        with connect(address) as runtime:
-            rays = rays_costs(runtime)
-            background = rays.pop("background") * len(runtime.nodes())
-        for megabits, count in itertools.product(given.link * given.repeats, (1, 2)):
-            # Anew for each run, as a shared machine's speed drifts.
-            ours = our_costs(load, corpus.counts, text, 1, rounds)
-            # All the nodes' own processes run on the trainers' cores, unless there is a spare one.
-            has_spare = count < len(os.sched_getaffinity(0))
-            costs = Costs(**ours, **rays, background=0 if has_spare else background / count)
-            with loopback_held_to(megabits):
-                sent = psutil.net_io_counters().bytes_sent
-                _, report = train(folder, run, **SETTINGS, trainers=count, address=address)
-                sent = psutil.net_io_counters().bytes_sent - sent
-            nodes = [Node(f"{n}", 1, 2**40) for n in range(count)]
-            link = megabits * 1e6 / 8 / 2 or np.inf  # the two directions share the loopback
-            predicted = project(make_plan(load, nodes, ClusterOptions()), costs, link)
-            show(
-                trainers=count,
-                megabits=megabits,
-                **{key: report[key] for key in ("train_seconds", "rounds", "bytes_per_word")},
-                predicted_seconds=predicted.seconds,
-                not_computing=1 - report["seconds"]["compute"] / report["train_seconds"],
-                predicted_not_computing=predicted.exchange_share,
-                loopback_mb=sent / 1e6,
-                **report["seconds"],
-                **scores(run, given.data),
-            )
+    """One process, one node and two in turn. The model's costs are measured in the same run."""
+    corpus = prepared(given)
+    load = Workload.of_corpus(ModelOptions.of(SETTINGS), corpus)
+    text = corpus.folder / ENCODED, corpus.files
+    rounds = {2: sized([100, 500, 2000, 4000], [2, 5, 9, 14]) * 2}
+    with local_cluster() as address, connect(address) as runtime:
+        theirs = cluster_costs(runtime)
+    for megabits in given.link * given.repeats:
+        alone = timed(
+            functools.partial(telling, unused_hosts()[-1]), given, threads=1, address="none"
+        )
+        show(run="one process", train_seconds=alone.report["train_seconds"], cpu=alone.cpu)
+        with two_pinned_nodes(megabits) as cluster:
+            for count in (1, 2):
+                # Anew for each run, as a shared machine's speed drifts.
+                costs = Costs(**our_costs(load, corpus.counts, text, 1, rounds), **theirs)
+                report, cpu, whole_cpu = timed(cluster.rayvec, given, trainers=count)
+                nodes = [Node(f"{n}", 1, 2**40) for n in range(count)]
+                plan = make_plan(load, nodes, ClusterOptions())
+                show(
+                    run=f"{count} nodes",
+                    megabits=megabits,
+                    **{key: report[key] for key in ("train_seconds", "rounds", "bytes_per_word")},
+                    predicted_seconds=project(plan, costs, megabits * 1e6 / 8 or np.inf).seconds,
+                    cpu_over_one_process=cpu / alone.cpu,
+                    the_same_for_the_command=whole_cpu / alone.whole_cpu,
+                    shares=report["shares"],
+                    **report["seconds"],
+                    **scores(given.work / "run", given.data),
+                )
+
+
+def slow_node(given: argparse.Namespace) -> None:
+    """Two nodes, of which the second shares its core with a process that never rests."""
+    prepared(given)
+    rival = [
+        "taskset",
+        "-c",
+        str(sorted(os.sched_getaffinity(0))[1]),
+        "sh",
+        "-c",
+        "while :; do :; done",
+    ]
+    with two_pinned_nodes() as cluster:
+        Command(cluster.workers[1], *rival)
+        for shares in ("equal", "fitted") * given.repeats:
+            report = timed(cluster.rayvec, given, shares=shares).report
+            found = {key: report[key] for key in ("train_seconds", "rounds", "shares")}
+            show(asked=shares, **found, **scores(given.work / "run", given.data))
 
 
 def projection(given: argparse.Namespace) -> None:
@@ -138,7 +165,7 @@ def projection(given: argparse.Namespace) -> None:
         ours = our_costs(load, counts, text, 16, {8: shares, 32: shares})
         folder.remove()
         with local_cluster() as address, connect(address) as runtime:
-            print(costs := Costs(**ours, **rays_costs(runtime)))
+            print(costs := Costs(**ours, **cluster_costs(runtime)))
     for speed in (1, 2):
         for count in (1, 8, 32):
             nodes = [Node(f"{n}", 16, 64 * 10**9) for n in range(count)]
@@ -170,14 +197,14 @@ def _round_of(words: int, rows: int, loss: str) -> Any:
     block = pa.table({"lines": lines, "key": keys, "rate": rates})
     for trainer in trainers:
         trainer.connect(ShardClient(model, Layout(1), runtime.caller([shard])))
+        trainer.follow(Repeating, block)
 
     def run() -> tuple[float, int]:
         began = time.perf_counter()
         for ticket, trainer in enumerate(trainers):
-            _, survey, _ = trainer.received[
-                number := trainer.receive(Bits(6, 4), [slice(None)], block)
-            ]
-            trainer.train(number, ticket, 2048)
+            trainer.receive(ticket, Bits(6, 4), range(len(block)))
+            survey = trainer.received[ticket].survey
+            trainer.train(ticket, 2048)
         shard.commit(shard.round, [0, 1], [PackedStiffness(triangle(np.eye(model.dim)))] * 2)
         return time.perf_counter() - began, sum(len(it.ids) for it in survey.touched)
 
@@ -206,7 +233,7 @@ def main() -> None:
     parser.add_argument("--link", nargs="+", type=int, default=[0], help="Mbit/s; 0 is no limit")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--stored-costs", action="store_true", help="project from those of `plan`")
-    run_parts(parser, two_nodes, projection, round_cost)
+    run_parts(parser, two_nodes, slow_node, projection, round_cost)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,10 @@ threaded, and all the rest as serial. So does the handing out of each job, which
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import operator
+import pickle
 import statistics
 import time
 from collections import defaultdict
@@ -21,15 +24,13 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import psutil
 import pyarrow as pa
 from scipy.optimize import nnls
 
 from common import show, sized
 from rayvec.cluster.costs import Cost, Costs
 from rayvec.cluster.needs import Workload
-from rayvec.corpus.stream import Visit, load_block, thresholds
-from rayvec.runtime import Flow, Placement, Runtime
+from rayvec.corpus.stream import Source, thresholds, warm_up
 from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces
 from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels import Backend
@@ -82,6 +83,7 @@ class Clock:
         self.name = outer
 
     def map(self, threads: Threads, work: Callable[[Any], Any], items: Any) -> list[Any]:
+        items = list(items)  # making them is serial
         self._book(0)
         results, times = [], [0.0]
         for item in items:
@@ -103,12 +105,26 @@ class _OneShard:
 
     shard: Shard
     clock: Clock
+    jobs: list[Callable[[], Any]] = field(default_factory=list)
+
+    def open(self) -> list[int]:
+        return []
 
     def call(self, number: int, method: str, _: int, message: Any) -> Any:
-        with self.clock.step("serve"):
+        """The trainers' pulls run side by side, so their jobs are gathered, and run together."""
+
+        def gather(_: Threads, work: Callable[[Any], Any], items: Any) -> None:
+            self.jobs += [functools.partial(work, item) for item in items]
+
+        if method == "pull":  # a request changes its form on the way, in its peers' threads
+            self.jobs.append(lambda: pickle.loads(pickle.dumps(message, 5)))
+        with mock.patch.object(Threads, "map", gather), self.clock.step("serve"):
             return getattr(self.shard, method)(number, message)
 
     def as_they_come(self, calls: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        with self.clock.step("serve"):
+            self.clock.map(self.shard.threads, operator.call, self.jobs)
+        self.jobs = []
         return enumerate(calls)
 
 
@@ -127,26 +143,30 @@ def drawn_files(
     return files
 
 
-def _parts(blocks: list[pa.Table], pieces: int) -> tuple[list[slice], list[pa.Table]]:
-    """The first so many pieces."""
-    firsts = itertools.accumulate(map(len, blocks), initial=0)
-    parts = [slice(pieces - first) for first in list(firsts)[:-1] if first < pieces]
-    return parts, blocks[: len(parts)]
+class Repeating:
+    """A feed that gives the first pieces of the same rows, whichever are asked for."""
+
+    def __init__(self, rows: pa.Table) -> None:
+        self.rows = rows
+
+    def take(self, pieces: range) -> pa.Table:
+        return self.rows[: len(pieces)]
+
+    def close(self) -> None:
+        """It has no work in hand."""
 
 
-def _sample(
-    trainer: Trainer, shard: Shard, blocks: list[pa.Table], pieces: int, clock: Clock
-) -> Any:
+def _sample(trainer: Trainer, shard: Shard, rows: pa.Table, pieces: int, clock: Clock) -> Any:
     """One round, as `Trainer.train` has it. Returns its sizes and each step's seconds."""
     clock.seconds.clear()
     model, transfer, nodes = trainer.model, trainer.transfer, shard.layout.shards
-    parts, own = _parts(blocks, pieces)
     with clock.step("survey"):
-        batch, survey, _ = trainer.received.pop(trainer.receive(Bits(6, 4), parts, *own))
+        trainer.receive(0, Bits(6, 4), range(pieces))
+    batch, survey, _ = trainer.received.pop(0)
     with clock.step("unpack"):
         pulled = transfer.pull(trainer.shards, survey, 0)
     trainer.kernel.attach(pulled.tables)
-    some = Batch.from_arrow(*_parts(blocks, min(pieces, _TRAINED_PIECES)))
+    some = Batch.from_arrow(rows[: min(pieces, _TRAINED_PIECES)])
     with clock.step("compute"):
         trainer.kernel.train(some)
     with clock.step("pack"):
@@ -189,13 +209,17 @@ def our_costs(
 ) -> dict[str, Any]:
     """`rounds` gives, for each number of nodes, the lengths of the shares to try."""
     clock, samples, (folder, files) = Clock(), [], text
-    limits, options = thresholds(counts, load.options), load.options
+    source = Source(folder, files, load.options, thresholds(counts, load.options), {})
+    warm_up()
     with clock.step("stream"):
-        visits = (Visit(0, number, file, 1) for number, file in enumerate(files))
-        blocks = [load_block(visit, folder, options, 2**40, limits) for visit in visits]
+        rows = source.read(range(sum(file.pieces for file in files)))
     streamed = clock.seconds["stream"].sum() / sum(file.tokens for file in files)
-    with mock.patch.object(Threads, "map", lambda *arguments: clock.map(*arguments)):
+    with (
+        mock.patch.object(Threads, "map", lambda *arguments: clock.map(*arguments)),
+        mock.patch.object(Threads, "imap", lambda *arguments: iter(clock.map(*arguments))),
+    ):
         trainer = Trainer(load.model, Vocabulary(counts), threads, Backend())
+        trainer.follow(Repeating, rows)
         trainer.prepare_to_exchange()
         for count, shares in rounds.items():
             shard = Shard(load.model, Layout(count), 0, threads)
@@ -204,7 +228,7 @@ def our_costs(
             shard.tables[1][:] = shard.tables[0][: len(shard.tables[1])]
             trainer.connect(ShardClient(load.model, shard.layout, _OneShard(shard, clock)))
             for pieces in shares:
-                samples.append(sample := _sample(trainer, shard, blocks, pieces, clock))
+                samples.append(sample := _sample(trainer, shard, rows, pieces, clock))
                 steps = ("survey", "unpack", "pack", "serve", "commit")
                 show(
                     **{key: sample[key] for key in ("nodes", "pieces", "rows", "bytes")},
@@ -220,71 +244,6 @@ def our_costs(
     return dict(zip(names.split(), trainers + shards, strict=True)) | {
         "streamed_token": Cost(0, round(1e9 * float(streamed), 1)),
         "trained_token": Cost(0, round(1e9 * trained)),
-    }
-
-
-class _Peer:
-    def take(self, message: Any) -> None:
-        """Has only to receive it."""
-
-    def send(self, caller: Any, size: int, times: int) -> float:
-        """Returns its own CPU time."""
-        message, began = np.ones(size, np.uint8), time.process_time()
-        for _ in range(times // 8):
-            list(caller.as_they_come([caller.call(0, "take", message) for _ in range(8)]))
-        return time.process_time() - began
-
-    def work(self) -> float:
-        """The time of a fixed piece of work, of about a second."""
-        rows, began = np.ones((2**16, 100), np.float32), time.perf_counter()
-        for _ in range(sized(60, 1)):
-            rows @ rows[:100]
-        return time.perf_counter() - began
-
-
-def _busy_seconds() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.system + times.softirq
-
-
-def rays_costs(runtime: Runtime) -> dict[str, Any]:
-    """Between actors on two nodes. The whole machine's CPU time counts, so nothing else may run."""
-    nodes = [node.id for node in runtime.nodes() if node.cpus]
-    sender, receiver = peers = [runtime.start(_Peer, Placement(node)) for node in nodes[:2]]
-
-    def sending(size: int, times: int) -> tuple[float, float]:
-        """The sender's nanoseconds for a message, and the whole machine's."""
-        began, clock = _busy_seconds(), time.monotonic()
-        call = runtime.call(sender, "send", runtime.caller([receiver]), size, times)
-        (own,) = runtime.get([call])
-        whole = _busy_seconds() - began - idle * (time.monotonic() - clock)
-        return 1e9 * own / times, 1e9 * whole / times
-
-    idle = 0.0
-    sending(large := 2**22, few := sized(200, 8))  # touches the stores' pages
-    idle = -_busy_seconds()
-    time.sleep(pause := sized(4, 0.5))
-    idle = (idle + _busy_seconds()) / pause  # what Ray spends on nothing
-    _, call = sending(100, 8 * few)
-    # Past 100 KB a message goes through the store.
-    (own_small, stored_call), (own, whole) = sending(small := 2**17, 4 * few), sending(large, few)
-    stored = (own - own_small) / (large - small)
-    moved = ((whole - stored_call) / (large - small) - stored) / 2
-    pairs = np.array([runtime.get([runtime.call(it, "work") for it in peers]) for _ in range(10)])
-    spread = float(np.std((pairs[:, 0] - pairs[:, 1]) / pairs.mean(axis=1)) / 2**0.5)
-    for peer in peers:
-        runtime.stop(peer)
-    for count in (8, few):
-        began = time.process_time()
-        list(runtime.stream(lambda _: pa.table({"a": [0]}), range(count), flow=Flow(count)))
-    return {
-        "call": Cost(round(call / 2, -3), 0),
-        "stored_message": Cost(round((stored_call - call) / 2, -3), 0),
-        "stored_byte": Cost(round(stored, 2), 0),
-        "moved_byte": Cost(0, round(moved, 2)),
-        "block": Cost(round(1e9 * (time.process_time() - began) / count, -4), 0),
-        "spread": round(spread, 3),
-        "background": round(idle / len(runtime.nodes()), 3),
     }
 
 

@@ -15,7 +15,7 @@ from rayvec_workers.layout import Layout
 from rayvec_workers.method import sampling
 from rayvec_workers.method.loads import _PRIVATE_WORDS, Loads
 from rayvec_workers.method.requests import by_shard
-from rayvec_workers.method.stiffness import PackedStiffness, triangle
+from rayvec_workers.method.stiffness import PackedStiffness, drawn_by_load, triangle
 from rayvec_workers.records import Bits, Touched, Vocabulary
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
@@ -155,3 +155,13 @@ def test_a_round_allocates_nothing_as_long_as_the_vocabulary(loss):
     finally:
         tracemalloc.stop()
     assert shard.tables[1].any() and np.count_nonzero(trainer.transfer._slots[0]) == 1
+
+
+@pytest.mark.parametrize("rows", [5, 3000, 100_003])
+def test_rows_are_drawn_at_even_steps_through_their_load(rows):
+    loads = np.random.default_rng(rows).integers(1, 50, rows).astype(np.float32)
+    loads[[0, -1]] = loads.sum() // 20
+    by_unit = np.repeat(ids := 3 * np.arange(rows), loads.astype(int))
+    steps = (np.arange(64) + 0.5) * len(by_unit) / 64
+    expected = by_unit[np.ceil(steps).astype(int) - 1]
+    assert drawn_by_load(Touched(ids, loads), 64).tolist() == expected.tolist()

@@ -182,9 +182,12 @@ class Shard:
     def multiply(self, matrices: Sequence[Array]) -> None:
         """Multiplies each table's rows by a matrix."""
         self.is_changing = True
-        for table, matrix in zip(self.tables, matrices, strict=True):
-            for block in blocks(len(table), self.model.dim, 2**19):
-                table[block] = table[block] @ matrix
+        jobs = [
+            (table[block], matrix)
+            for table, matrix in zip(self.tables, matrices, strict=True)
+            for block in blocks(len(table), self.model.dim, 2**19)
+        ]
+        self.threads.map(lambda job: np.copyto(job[0], job[0] @ job[1]), jobs)
 
     def read(self, table: int, indexes: Ids) -> Array:
         return self.tables[table][indexes]

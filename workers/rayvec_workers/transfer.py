@@ -142,7 +142,8 @@ class Transfer:
                 )
 
         list(self.threads.imap(operator.call, unpacking()))
-        return Pulled(survey, packed, tables, sent_bytes((survey.requests, packed)))
+        size = sum(self.threads.map(sent_bytes, survey.requests)) + sent_bytes(packed)
+        return Pulled(survey, packed, tables, size)
 
     def push(self, shards: ShardClient, pulled: Pulled, ticket: int) -> tuple[list[Future], int]:
         """Sends each shard its changes as soon as they are packed, while the next ones' are.

@@ -11,6 +11,7 @@ from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError, ask_for_trainers, when_schedulable
 from rayvec.cluster.plan import Plan, make_plan
 from rayvec.cluster.schedule import Schedule
+from rayvec.corpus.stream import warm_up
 from rayvec.model.features import FeatureTable
 from rayvec.options.sections import ClusterOptions
 from rayvec.progress import Progress
@@ -115,7 +116,15 @@ class Actors:
             for index, (place, actor) in enumerate(zip(plan.trainers, staying, strict=True))
         ]
         self._start_shards(round_number)
+        # A new node has all of this to compile, and its processes do so side by side.
+        new = {actor.place.node for actor in self.trainers if actor not in staying}
+        self.runtime.ready_to_load(new, warm_up)
+        compiling = []
+        if not plan.keeps_rows:
+            compiling += [actor.call(Trainer.prepare_to_exchange) for actor in self.trainers]
+            compiling += [actor.call(Shard.prepare_to_exchange) for actor in self.shards]
         self._wait_for(self.trainers)
+        self.runtime.get(compiling)
 
     def _start_shards(self, round_number: int | None) -> None:
         """The old shards stay until the new have the rows, so a death among those loses nothing."""

@@ -1,7 +1,7 @@
 """A model of a plan's time: what each step costs, and how a round's steps add up.
 
-A round is taken as its steps one after another, each on the node that needs longest. Only the
-stream's blocks are taken to travel meanwhile. docs/performance.md has the model's error.
+A round is taken as its steps one after another, each on the node that needs longest. Nothing is
+taken to overlap. docs/performance.md has the model's error.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from rayvec.cluster.needs import Traffic
 from rayvec.cluster.plan import Plan
-from rayvec.store.pieces import PIECE_TOKENS, file_tokens
+from rayvec.corpus.stream import BLOCK_PIECES
+from rayvec.store.pieces import PIECE_TOKENS
 from rayvec_workers.records import Model
 
 LINK = 10e9 / 8  # bytes a second, each way
-_INLINE_BYTES = 100 * 1024  # a larger message goes through Ray's object store
 
 
 class Cost(NamedTuple):
@@ -47,10 +47,10 @@ class Costs:
     shard_peer: Cost  # for each trainer
     commit: Cost
     call: Cost  # Ray's, at one end
-    stored_message: Cost  # what Ray adds at one end for a message that goes through its store
-    stored_byte: Cost  # Ray's, to put a message into its store
-    moved_byte: Cost  # Ray's, at one end of the network
-    block: Cost  # Ray Data's in the driver, for each block of the stream
+    message: Cost  # a call between a trainer and a shard, at one end
+    moved_byte: Cost  # the same for a byte of it
+    block: Cost  # Ray Data's, on a trainer's node
+    leg: Cost  # the same for the start of an execution
     spread: float  # the standard deviation of the cores' speeds, over their mean
     background: float  # the cores that Ray's own processes use on a node
 
@@ -68,10 +68,10 @@ MEASURED = Costs(
     shard_peer=Cost(1.9e6, 0),
     commit=Cost(6.2e6, 0),
     call=Cost(0.322e6, 0),
-    stored_message=Cost(3.92e6, 0),
-    stored_byte=Cost(0.7, 0),
+    message=Cost(0.1e6, 0),
     moved_byte=Cost(0, 0.8),
-    block=Cost(15.5e6, 0),
+    block=Cost(0, 15.5e6),
+    leg=Cost(0, 15.5e6),
     spread=0.11,
     background=0.053,
 )
@@ -112,12 +112,21 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
     load, schedule, model = plan.workload, plan.schedule, plan.workload.model
     trained = load.kept_per_piece * relative_compute(model)
 
-    def compute(pieces: int, threads: int) -> float:
-        cores = threads - costs.background
-        streaming = costs.streamed_token.seconds(pieces * PIECE_TOKENS, cores)
-        return streaming + costs.trained_token.seconds(pieces * trained, cores)
+    def compute(pieces: int, trainer: int, is_cut: bool = False) -> float:
+        """A share that `is_cut` out of the stream has a file more read for it, on average."""
+        cores, read = (
+            schedule.weights[trainer] - costs.background,
+            pieces + is_cut * load.file_pieces,
+        )
+        return (
+            costs.streamed_token.seconds(read * PIECE_TOKENS, cores)
+            + costs.block.seconds(read / BLOCK_PIECES, cores)
+            + costs.leg.seconds(min(1, read / plan.flows[trainer].ahead), cores)
+            + costs.trained_token.seconds(pieces * trained, cores)
+        )
 
-    ideal = 1 / sum(1 / compute(schedule.end, weight) for weight in schedule.weights)
+    longest = plan.longest_share
+    ideal = schedule.end / sum(longest / compute(longest, at) for at in range(len(plan.trainers)))
     if plan.keeps_rows:
         is_near = [place.node == plan.trainers[0].node for place in plan.shards]
         far = 2 * model.table_bytes * is_near.count(False) / len(is_near)
@@ -136,11 +145,10 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
         slowest = 1 + costs.spread / min(schedule.weights) ** 0.5 * NormalDist().inv_cdf(
             (len(shares) - 0.375) / (len(shares) + 0.25)  # Blom's estimate of a sample's largest
         )
-        training = max(compute(lengths[at], schedule.weights[at]) for at in shares) * slowest
+        training = max(compute(lengths[at], at, is_cut=True) for at in shares) * slowest
         links = _links(plan, shares)
-        exchange = _exchange_seconds(plan, costs, lengths, shares, links) + links.seconds(link)
-        blocks = sum(lengths) * PIECE_TOKENS / file_tokens(schedule.pieces * PIECE_TOKENS)
-        seconds += times * max(training + exchange, costs.block.seconds(blocks, 1))
+        exchange = _exchange_seconds(plan, costs, lengths, shares) + links.seconds(link)
+        seconds += times * (training + exchange)
         traffic += times * sum(share.received + share.sent for share in shares.values())
         by_node.update({node: times * size for node, size in links.by_node().items()})
     return Projection(ideal, seconds, traffic, max(by_node.values(), default=0))
@@ -183,21 +191,12 @@ def _links(plan: Plan, shares: dict[int, Traffic]) -> _Links:
 
 
 def _exchange_seconds(
-    plan: Plan, costs: Costs, lengths: Sequence[int], shares: dict[int, Traffic], links: _Links
+    plan: Plan, costs: Costs, lengths: Sequence[int], shares: dict[int, Traffic]
 ) -> float:
-    """Returns the CPU's part of a round's exchange: a trainer's, a shard's, the driver's and
-    Ray's."""
+    """Returns the CPU's part of a round's exchange: a trainer's, a shard's and the driver's.
+    Each peer's bytes are moved by a thread of its own."""
     load, trainers, shards = plan.workload, len(shares), len(plan.shards)
     width = load.model.dim / 100
-
-    def messages(peers: int, share: Traffic, threads: int) -> float:
-        """Two calls with each peer, which carry a request, a pull and a push."""
-        stored = sum(
-            size / shards > _INLINE_BYTES for size in (4 * share.rows, share.received, share.sent)
-        )
-        return peers * (
-            costs.call.seconds(2, threads) + costs.stored_message.seconds(stored, threads)
-        )
 
     def trainer(at: int) -> float:
         threads, share = plan.trainers[at].threads, shares[at]
@@ -207,8 +206,8 @@ def _exchange_seconds(
             + costs.drawn_token.seconds(tokens * (not load.takes_all_outputs(lengths[at])), threads)
             + costs.trainer_row.seconds(share.rows * width, threads)
             + costs.trainer_peer.seconds(shards, threads)
-            + messages(shards, share, threads)
-            + costs.stored_byte.seconds(share.sent, threads)
+            + costs.message.seconds(2 * shards, threads)
+            + costs.moved_byte.seconds(share.received + share.sent, min(threads, shards))
         )
 
     threads = min(place.threads for place in plan.shards)
@@ -219,12 +218,11 @@ def _exchange_seconds(
         + costs.merged_row.seconds(load.rows_touched(sum(lengths)) * width**2 / shards, threads)
         + costs.shard_peer.seconds(trainers, threads)
         + costs.commit.seconds(width**2, threads)
-        + sum(messages(1, share, threads) for share in shares.values())
-        + costs.stored_byte.seconds(
-            sum(share.received for share in shares.values()) / shards, threads
+        + costs.message.seconds(2 * trainers, threads)
+        + costs.moved_byte.seconds(
+            sum(share.received + share.sent for share in shares.values()) / shards,
+            min(threads, trainers),
         )
     )
     driver = costs.call.seconds(2 * trainers + shards, 1)
-    # Ray moves objects with a thread for every fourth core.
-    moving = costs.moved_byte.seconds(max(links.by_node().values()), max(1, threads // 4))
-    return max(map(trainer, shares)) + shard + driver + moving
+    return max(map(trainer, shares)) + shard + driver

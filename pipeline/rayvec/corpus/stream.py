@@ -123,6 +123,13 @@ class Source:
         return load_block(found, self)
 
 
+def warm_up() -> None:
+    """Compiles the subsampling, or loads it from the cache."""
+    from rayvec_workers.method.subsampling import subsampled
+
+    subsampled(np.zeros(1, np.int32), np.arange(2), Limits(np.zeros(2, np.uint32), 1), 0)
+
+
 def load_block(wanted: Sequence[Excerpt], source: Source) -> pa.Table:
     """Returns a row for each piece: its `lines` after subsampling, its `key` and its `rate`."""
     return pa.concat_tables(_load(excerpt, source) for excerpt in wanted)

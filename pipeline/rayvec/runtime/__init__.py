@@ -115,6 +115,10 @@ class Runtime(Protocol):
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         """Yields a Ray Dataset's blocks, in order, as items for `map`."""
 
+    def ready_to_load(self, nodes: Iterable[str], warm_up: Callable[[], None]) -> None:
+        """Begins, and does not wait for, all that a loader needs on these nodes. `warm_up` runs in
+        a process that will take its tasks."""
+
     def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
         """Returns what makes task(item, *shared) in advance, with no work for the driver."""
 

@@ -50,6 +50,9 @@ class Inline:
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         return iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
 
+    def ready_to_load(self, nodes: Iterable[str], warm_up: Callable[[], None]) -> None:
+        """No process has to start."""
+
     def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
         return lambda items, tasks: _LoadingLater(task(item, *shared) for item in items)
 

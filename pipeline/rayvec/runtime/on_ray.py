@@ -136,6 +136,15 @@ class OnRay:
 
         return self._execution(ray_data.arrow_blocks(dataset))
 
+    def ready_to_load(self, nodes: Iterable[str], warm_up: Callable[[], None]) -> None:
+        from rayvec.runtime import ray_data
+
+        _ = self._data_helpers
+        remote: Any = ray.remote(num_cpus=0, max_retries=0)(ray_data.start_worker)
+        self._warming = [
+            remote.options(scheduling_strategy=pinned(n)).remote(warm_up) for n in nodes
+        ]
+
     def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
         from rayvec.runtime import ray_data
 
@@ -169,7 +178,6 @@ class OnRay:
         self._lookout.watch(limit, warn)
 
     def wait_until_started(self, actors: Sequence[Handle], seconds: float) -> None:
-        _ = self._data_helpers  # which start meanwhile
         waiting, since = {actor.scheduled for actor in actors}, time.monotonic()
         while waiting:
             if ready := self._lookout.finished(list(waiting), 1):

@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +79,12 @@ def start_helpers() -> None:
     """Has Ray Data start its own actors. They would otherwise start beside the first trainer that
     reads, and all the others would depend on that node, which may be a spot machine."""
     ray.data.range(1)
+
+
+def start_worker(warm_up: Callable[[], None]) -> None:
+    """As a task, leaves a process behind that is ready for the stream's tasks."""
+    _stay_alive()
+    warm_up()
 
 
 def _on_this_node() -> dict[str, Any]:

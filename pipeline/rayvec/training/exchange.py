@@ -181,9 +181,6 @@ class ShardedExchange(Exchange):
         mode = actors.model.architecture, actors.model.loss
         # The vectors of a run that continues a model must stay comparable with the old ones.
         self._levels = mode == ("skipgram", "ns") and len(actors.trainers) > 1 and not continues
-        compiling = [actor.call(Trainer.prepare_to_exchange) for actor in actors.trainers]
-        actors.on_shards(Shard.prepare_to_exchange)
-        actors.runtime.get(compiling)
         super().__init__(actors, state)
 
     def begin_round(self) -> None:

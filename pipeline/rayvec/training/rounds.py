@@ -7,7 +7,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from rayvec.cluster.actors import Actors
@@ -83,8 +83,7 @@ class Training:
     def _train_rounds(self, exchange: Exchange) -> None:
         """Trains on the actors of one plan."""
         state, plan, trainers = exchange.state, self.actors.plan, len(self.actors.trainers)
-        tokens, schedule = self.corpus.account.tokens_read, plan.schedule
-        meter = Meter(state.cursor, state.train_seconds, schedule.pieces, schedule.epochs, tokens)
+        tokens, schedule, first = self.corpus.account.tokens_read, plan.schedule, state.cursor
 
         def schedule_from(cursor: int, so_far: Schedule | None) -> Schedule:
             """Returns the schedule from `cursor` on. If it is new, the streams start again."""
@@ -97,6 +96,8 @@ class Training:
         def end_round(schedule: Schedule) -> None:
             self._pace.note(plan, tallies := exchange.end_round())
             tally, state.train_seconds = sum(tallies.values(), Tally()), meter.seconds
+            if state.cursor == first:  # that wait was before the clock started
+                tally = replace(tally, input_seconds=0.0)
             state.shares = with_shares(state.shares, cursor := state.cursor, schedule.parts)
             state.add_round(cursor // schedule.pieces, schedule.stop(cursor), tally, trainers)
             self.actors.progress.advance(meter.status(state.cursor, tally.mean_loss))
@@ -105,9 +106,12 @@ class Training:
             tally = exchange.measure(self._shared_source, [self._sample(0)])
             state.inherited_loss = tally.mean_loss
         self._end_epoch(exchange)  # a failure may have cut that short
-        exchange.hand_out(coming := schedule_from(state.cursor, None), state.cursor)
+        if first == schedule.end:
+            return
+        exchange.hand_out(coming := schedule_from(first, None), first)
+        self._wait_for_input(exchange)
+        meter = Meter(first, state.train_seconds, schedule.pieces, schedule.epochs, tokens)
         while state.cursor < schedule.end:
-            self._wait_for_input(exchange)
             schedule = coming
             coming = schedule_from(stop := schedule.stop(state.cursor), schedule)
             exchange.begin_round()
@@ -123,6 +127,7 @@ class Training:
                 # Only after a round, or nodes that keep joining would leave no time for one.
                 if not self.recovery.stop.asked and self.actors.could_spread():
                     raise _MovingError
+                self._wait_for_input(exchange)
 
     def _wait_for_input(self, exchange: Exchange) -> None:
         """A signal or a node's notice ends the wait, as storage may be out for minutes, and Ray

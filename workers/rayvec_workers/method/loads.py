@@ -27,7 +27,7 @@ from rayvec_workers.records import (
     Batch,
     Touched,
 )
-from rayvec_workers.threads import Threads
+from rayvec_workers.threads import LEAST_PART, Threads
 
 # Each thread tallies the most frequent words for itself. The rest share one tally, where two
 # threads seldom meet; if they do, a load comes out a little low, but never zero.
@@ -112,7 +112,12 @@ class Loads:
 
     def _collect(self) -> list[Touched]:
         lines = np.flatnonzero(self.sheet.is_used)
-        parts = self.threads.on_parts(lambda part: _collect(self.sheet, lines[part]), len(lines))
+        # A line of private words has a copy for each thread, and takes so much longer.
+        private, others = np.split(lines, [self.sheet.private_words // _LINE])
+        least = max(1, LEAST_PART // self.threads.count)
+        jobs = [private[part] for part in self.threads.parts(len(private), least)]
+        jobs += [others[part] for part in self.threads.parts(len(others))]
+        parts = self.threads.map(functools.partial(_collect, self.sheet), jobs)
         return [
             Touched(
                 self.threads.joined([ids[table, : sizes[table]] for ids, _, sizes in parts]),

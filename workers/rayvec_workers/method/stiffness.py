@@ -21,6 +21,7 @@ FEEDBACK = 0.3  # κ: a row with a share s of its table's load is stiffer by κ 
 # κ is higher by this times the square of the largest share in the other table. A row that bears
 # most of a table's load turns within a round, towards whichever row pulls it most.
 _HOT_FEEDBACK = 10
+_BLOCK = 128  # rows, in `drawn_by_load`
 _WIDEST_WINDOW = 8  # a wider one has a steadier mean, so this errs on the stiff side
 
 # The sigmoid's mean slope, with a margin: taking rows for half as stiff as they are makes 64
@@ -58,9 +59,22 @@ def square(values: Array) -> Array:
 
 def drawn_by_load(touched: Touched, samples: int) -> Array:
     """Returns ids drawn ∝ load, at even steps through the cumulative load."""
-    cumulative = np.cumsum(touched.loads, dtype=np.float64)
-    steps = (np.arange(samples) + 0.5) * (cumulative[-1] / samples)
-    return touched.ids[np.searchsorted(cumulative, steps)]
+    loads = touched.loads
+    if len(loads) < 4 * samples * _BLOCK:
+        cumulative = np.cumsum(loads, dtype=np.float64)
+        return touched.ids[cumulative.searchsorted(_steps(samples, cumulative[-1]))]
+    # A running sum is slow, so among many rows it is taken only in the blocks that are drawn.
+    firsts = np.arange(0, len(loads), _BLOCK)
+    ends = np.cumsum(np.add.reduceat(loads, firsts), dtype=np.float64)
+    drawn = ends.searchsorted(steps := _steps(samples, ends[-1]))
+    places = (firsts[drawn, None] + np.arange(_BLOCK)).clip(max=len(loads) - 1)
+    within = np.cumsum(loads[places], axis=1, dtype=np.float64) + np.append(0, ends)[drawn, None]
+    passed = (within < steps[:, None]).sum(axis=1).clip(max=_BLOCK - 1)
+    return touched.ids[places[np.arange(samples), passed]]
+
+
+def _steps(samples: int, total: float) -> Array:
+    return (np.arange(samples) + 0.5) * (total / samples)
 
 
 def sample_moment(table: LocalTable, touched: Touched, dim: int, samples: int) -> Moment:

@@ -20,7 +20,7 @@ test-slow: $(VENV)/.development
 	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadgroup -m slow
 
 test-hosts: $(VENV)/.development
-	$(HOSTS) 70 $(VENV)/bin/python -m pytest tests/hosts tests/test_benchmarks.py -k 'test_hosts or spot'
+	$(HOSTS) 80 $(VENV)/bin/python -m pytest tests/hosts tests/test_benchmarks.py -k 'test_hosts or spot or two_nodes'
 
 lint: $(VENV)/.development
 	$(VENV)/bin/ruff check .

@@ -15,9 +15,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import time
 from collections import defaultdict
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -27,14 +25,14 @@ import psutil
 
 from common import arguments, fresh, run_parts, show, sized, standard
 from rayvec.cluster.actors import Actors
+from rayvec.cluster.costs import LINK, MEASURED
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.plan import Plan, make_plan
-from rayvec.corpus.stream import Stream
+from rayvec.corpus.stream import BLOCK_PIECES, Flow, Source, warm_up
 from rayvec.options.sections import ClusterOptions, ModelOptions
 from rayvec.progress import Progress
-from rayvec.runtime import Flow, Node
+from rayvec.runtime import Node
 from rayvec.runtime.connection import connect
-from rayvec.runtime.inline import Inline
 from rayvec.store.account import Account
 from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.pieces import PIECE_TOKENS, file_tokens
@@ -42,17 +40,14 @@ from rayvec.store.prepared import ENCODED
 from rayvec.training.recovery import Recovery
 from rayvec.training.rounds import Training
 from rayvec_workers.kernels import Backend
-from rayvec_workers.layout import Layout
-from rayvec_workers.method.stiffness import stiffness_by_table
 from rayvec_workers.records import Vocabulary
-from rayvec_workers.shard import Shard
-from rayvec_workers.shard_client import ShardClient
+from rayvec_workers.rows import blocks
 from rayvec_workers.storage.location import Location
 from rayvec_workers.trainer import Trainer
-from steps import drawn_files
+from steps import Clock, Repeating, connected_shard, drawn_files, sample_round
 
 CORES, TOKENS, WORDS = 8, sized(10**10, 10**8), sized(2_000_000, 20_000)
-_FEW = 16
+GPUS, _FEW = 8, 16
 OPTIONS = ModelOptions.of(standard("skipgram-ns", dim=128, epochs=1))
 
 
@@ -72,19 +67,40 @@ class HostOnly(Trainer):
         )
         with mock.patch.object(torch_engine, "TORCH", engine):
             damping._SAMPLES = _FEW
-            super().__init__(model, words, 1, Backend("torch"))
+            super().__init__(model, words, threads, Backend("torch"))
         self.kernel.damping.hot_noise = self.kernel.damping.hot_noise[:_FEW]
         self.kernel._upload = lambda array: torch.tensor(array)[:_FEW]
-        self.kernel.sync = self._copy_rows
+        self.kernel.packer = self.transfer.packer = _host_only_packer(self.width)
 
-    def _copy_rows(self) -> None:
+
+def _host_only_packer(width: int) -> Any:
+    import torch
+
+    from rayvec_workers.kernels.gpu import packing
+
+    class Packer(packing.DevicePacker):
         """The driver copies pageable memory once on its way to a GPU, and once on its way back."""
-        staging = np.empty((2**15, self.width), np.float32)
-        for table in self.kernel.local:
-            for start in range(0, len(table.rows), len(staging)):
-                block = table.rows[start : start + len(staging)]
-                staging[: len(block)] = block
-                block[:] = staging[: len(block)]
+
+        few = torch.full((_FEW, width), 0.01)
+
+        def tables(self, sizes: Any, _: int, *rest: Any) -> Any:
+            rows = [self.few[:1].expand(size, width) for size in sizes]
+            return list(map(packing.TableOnDevice, rows, *rest))
+
+        def unpack(self, *described: Any) -> None:
+            *coding, indexes, pulled, _ = described
+            for block in blocks(len(indexes), width, 2**26):
+                some = [array[block].copy()[:_FEW] for array in (indexes, pulled)]
+                super().unpack(*coding, *some, self.few[: len(some[0])].clone())
+
+        def pack(self, *described: Any) -> None:
+            *coding, indexes, pulled, _, push = described
+            for block in blocks(len(indexes), width, 2**26):
+                some = [array[block].copy()[:_FEW] for array in (indexes, pulled)]
+                push[block] = np.zeros_like(push[block])
+                super().pack(*coding, *some, self.few[: len(some[0])], push[block][:_FEW].copy())
+
+    return Packer(torch.device("cpu"))
 
 
 def drawn_corpus(given: argparse.Namespace, tokens: int) -> tuple[Any, Workload]:
@@ -121,41 +137,29 @@ def _cpu_seconds() -> dict[int, tuple[str, float]]:
 def lone(given: argparse.Namespace) -> None:
     corpus, whole = drawn_corpus(given, given.words)
     load, marks = dataclasses.replace(whole, pieces=corpus.pieces), []
-    flow = plan_for(whole, 1).flow
+    flow = plan_for(whole, 1).flows[0]
 
     class Marking(Progress):
         def advance(self, status: Any) -> None:
             """The first fifth of the words is left out, for the starts of processes."""
             cursor = recovery.state.cursor
             if (not marks and cursor > corpus.pieces / 5) or cursor == corpus.pieces:
-                marks.append((_cpu_seconds(), len(made) * corpus.files[0].tokens, cursor))
+                marks.append((_cpu_seconds(), cursor))
 
     class AsOnAGpu(Actors):
         def _plan(self) -> Plan:
             """A GPU node's rounds and executions, in as many tasks as there are cores here."""
             plan, (node,) = plan_for(load, 1), self._nodes()
             here = [dataclasses.replace(plan.trainers[0], node=node.id, gpus=0)]
-            its = Flow(flow.ahead, int(node.cpus), [node.id])
-            return dataclasses.replace(plan, trainers=here, shards=here, flow=its)
+            flows = [Flow(flow.ahead, int(node.cpus))]
+            return dataclasses.replace(plan, trainers=here, shards=here, flows=flows)
 
-    from rayvec.runtime import ray_data
-
-    def counted(*arguments: Any, refs: Any = ray_data._block_refs) -> Iterator[Any]:
-        for ref in refs(*arguments):
-            made.append(None)
-            yield ref
-
-    made: list[None] = []
-    with (
-        connect("local") as runtime,
-        mock.patch("rayvec.cluster.actors.Trainer", HostOnly),
-        mock.patch.object(ray_data, "_block_refs", counted),
-    ):
+    with connect("local") as runtime, mock.patch("rayvec.cluster.actors.Trainer", HostOnly):
         options = ClusterOptions(backend="torch")
         actors = AsOnAGpu(load, Vocabulary(corpus.counts), options, runtime, Marking())
         recovery = Recovery(actors, Checkpoints(corpus.folder / "checkpoint"), math.inf)
         Training(corpus, actors, recovery, None).run(lambda: None)
-    (before, streamed, cursor), (after, *_) = marks
+    (before, cursor), (after, *_) = marks
     seconds: dict[str, float] = defaultdict(float)
     busiest = max(it - before.get(key, ("", 0))[1] for key, (_, it) in after.items() if key > 0)
     for pid, (title, total) in after.items():
@@ -165,9 +169,12 @@ def lone(given: argparse.Namespace) -> None:
         kind = "stream" if title.startswith(("ray::IDLE", "ray::Read")) else kind
         seconds[kind] += total - before.get(pid, ("", 0))[1]
     trained = (corpus.pieces - cursor) * PIECE_TOKENS
+    # The stream is at most two legs ahead. Taking it to be that far makes its cost no lower.
+    streamed = max(
+        trained / 2, trained - 2 * (flow.ahead + actors.plan.longest_share) * PIECE_TOKENS
+    )
     each = {
-        kind: 1e9 * its / (corpus.account.tokens_read - streamed if kind == "stream" else trained)
-        for kind, its in seconds.items()
+        it: 1e9 * its / (streamed if it == "stream" else trained) for it, its in seconds.items()
     }
     bounds = {
         "all_cores": CORES / sum(each.values()),
@@ -180,49 +187,41 @@ def lone(given: argparse.Namespace) -> None:
 
 
 def several(given: argparse.Namespace) -> None:
-    """With a shard on every node, each shard serves as many rows as one trainer pulls."""
+    """One node's part of a round, measured as `steps.py` does it."""
     corpus, load = drawn_corpus(given, TOKENS // 10)
-    plan = plan_for(load, 8)
-    seconds: dict[str, float] = defaultdict(float)
+    plan, clock = plan_for(load, GPUS), Clock()
+    words = plan.longest_share * PIECE_TOKENS
+    warm_up()
+    with clock.step("stream"):
+        rows = Source.of(corpus, OPTIONS).read(range(plan.longest_share))
+    stream = clock.seconds["stream"].sum()
+    with clock.timing_threads():
+        trainer = HostOnly(load.model, Vocabulary(corpus.counts), CORES, Backend())
+        trainer.follow(Repeating, rows)
+        shard = connected_shard(trainer, GPUS, clock)
+        for _ in range(2):  # the first also touches fresh memory
+            sample = sample_round(trainer, shard, plan.longest_share, clock, plan.longest_share)
 
-    @contextlib.contextmanager
-    def step(name: str) -> Iterator[None]:
-        began = time.process_time()
-        yield
-        seconds[name] += time.process_time() - began
+    def on_all_cores(*steps: str) -> float:
+        return 1e9 * sum(sample[it][0] + sample[it][1] / CORES for it in steps) / words
 
-    trainer = HostOnly(load.model, Vocabulary(corpus.counts), 1, Backend())
-    (shard := Shard(load.model, Layout(1), 0)).initialise()
-    trainer.connect(ShardClient(load.model, Layout(1), Inline().caller([shard])))
-    trainer.prepare_to_exchange(), shard.prepare_to_exchange()
-    trainer.kernel.sync = step("copies")(trainer.kernel.sync)
-    for _ in range(2):  # the first also touches fresh memory
-        seconds.clear()
-        with step("stream"):
-            stream = Stream(corpus, OPTIONS, 0, Inline(), Flow())
-            (share,) = stream.take([range(plan.longest_share)])
-        with step("survey"):
-            number = trainer.receive(plan.bits(plan.schedule.end), share.parts, *share.blocks)
-        with step("exchange"):
-            report = trainer.train(number, 0, 512)
-            # Two pushes of every row make the work of a real merge, and are counted as one.
-            shard.requests[1], shard.staged[1] = shard.requests[0], shard.staged[0]
-        with step("merge"):
-            shard.commit(shard.round, [0, 1], stiffness_by_table(load.model, [report.moments]))
-    seconds["launches"] = report.tally.compute_seconds
-    seconds["exchange"] += seconds.pop("merge") / 2 - seconds["launches"] - seconds["copies"]
-    words, sent = (
-        plan.longest_share * PIECE_TOKENS,
-        report.tally.pulled_bytes + report.tally.pushed_bytes,
-    )
-    each = {name: 1e9 * its / words for name, its in seconds.items()}
-    show(part="several", unit="ns a word", words_in_a_share=words, bytes=sent / words, **each)
-    # The stream and the survey run while the device trains. The device waits for the exchange,
-    # in which one thread makes the copies, and for the link.
+    sent, per_block = sample["bytes"] / words, 1 / (BLOCK_PIECES * PIECE_TOKENS)
+    # The stream, the survey and the calls run while the device trains. It waits for the rest.
+    beside = {
+        "stream": (1e9 * stream / words + MEASURED.block.threaded * per_block) / CORES,
+        "survey": on_all_cores("survey"),
+        "calls": 1e9 * sample["compute"].sum() / words,
+    }
+    waiting = {
+        "copies": on_all_cores("unpack", "pack"),
+        "shard": on_all_cores("serve", "commit"),
+        "sockets": 1e9 * MEASURED.moved_byte.seconds(2 * sent, CORES),
+        "link": 1e9 * sent / LINK,
+    }
+    show(part="several", words_in_a_share=words, bytes_a_word=sent)
+    show(part="several", unit=f"ns a word on {CORES} cores", **beside, **waiting)
     for device in (math.inf, 100e6):
-        beside = (each["stream"] + each["survey"] + each["launches"]) / CORES
-        waiting = each["exchange"] / CORES + each["copies"] + 1e9 * (sent / words) / (10e9 / 8)
-        total = max(1e9 / device, beside, each["launches"]) + waiting
+        total = max(1e9 / device, sum(beside.values())) + sum(waiting.values())
         show(part="several", device=device / 1e6, million_words_a_second_each=1e3 / total)
 
 

@@ -37,7 +37,7 @@ from rayvec_workers.kernels import Backend
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.packing import Coding, pack_rows
 from rayvec_workers.method.stiffness import stiffness_by_table
-from rayvec_workers.records import Batch, Bits, Vocabulary
+from rayvec_workers.records import Bits, Vocabulary
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
 from rayvec_workers.storage.location import Location
@@ -81,6 +81,14 @@ class Clock:
         yield
         self._book(0)
         self.name = outer
+
+    def timing_threads(self) -> Any:
+        """Returns a context in which all threads' jobs run in the caller's, on this clock."""
+        return mock.patch.multiple(
+            Threads,
+            map=lambda *arguments: self.map(*arguments),
+            imap=lambda *arguments: iter(self.map(*arguments)),
+        )
 
     def map(self, threads: Threads, work: Callable[[Any], Any], items: Any) -> list[Any]:
         items = list(items)  # making them is serial
@@ -156,8 +164,20 @@ class Repeating:
         """It has no work in hand."""
 
 
-def _sample(trainer: Trainer, shard: Shard, rows: pa.Table, pieces: int, clock: Clock) -> Any:
-    """One round, as `Trainer.train` has it. Returns its sizes and each step's seconds."""
+def connected_shard(trainer: Trainer, nodes: int, clock: Clock) -> Shard:
+    """Returns a shard that stands for all those of so many nodes."""
+    shard = Shard(trainer.model, Layout(nodes), 0, trainer.threads.count)
+    trainer.prepare_to_exchange()
+    shard.prepare_to_exchange()
+    shard.initialise()
+    shard.tables[1][:] = shard.tables[0][: len(shard.tables[1])]
+    trainer.connect(ShardClient(trainer.model, shard.layout, _OneShard(shard, clock)))
+    return shard
+
+
+def sample_round(trainer: Trainer, shard: Shard, pieces: int, clock: Clock, trained: int) -> Any:
+    """One round, as `Trainer.train` has it, but only so many pieces are `trained`. Returns its
+    sizes and each step's seconds."""
     clock.seconds.clear()
     model, transfer, nodes = trainer.model, trainer.transfer, shard.layout.shards
     with clock.step("survey"):
@@ -166,7 +186,7 @@ def _sample(trainer: Trainer, shard: Shard, rows: pa.Table, pieces: int, clock: 
     with clock.step("unpack"):
         pulled = transfer.pull(trainer.shards, survey, 0)
     trainer.kernel.attach(pulled.tables)
-    some = Batch.from_arrow(rows[: min(pieces, _TRAINED_PIECES)])
+    some = batch.part(slice(0, min(pieces, trained)))
     with clock.step("compute"):
         trainer.kernel.train(some)
     with clock.step("pack"):
@@ -214,21 +234,15 @@ def our_costs(
     with clock.step("stream"):
         rows = source.read(range(sum(file.pieces for file in files)))
     streamed = clock.seconds["stream"].sum() / sum(file.tokens for file in files)
-    with (
-        mock.patch.object(Threads, "map", lambda *arguments: clock.map(*arguments)),
-        mock.patch.object(Threads, "imap", lambda *arguments: iter(clock.map(*arguments))),
-    ):
+    with clock.timing_threads():
         trainer = Trainer(load.model, Vocabulary(counts), threads, Backend())
         trainer.follow(Repeating, rows)
-        trainer.prepare_to_exchange()
         for count, shares in rounds.items():
-            shard = Shard(load.model, Layout(count), 0, threads)
-            shard.prepare_to_exchange()
-            shard.initialise()
-            shard.tables[1][:] = shard.tables[0][: len(shard.tables[1])]
-            trainer.connect(ShardClient(load.model, shard.layout, _OneShard(shard, clock)))
+            shard = connected_shard(trainer, count, clock)
             for pieces in shares:
-                samples.append(sample := _sample(trainer, shard, rows, pieces, clock))
+                samples.append(
+                    sample := sample_round(trainer, shard, pieces, clock, _TRAINED_PIECES)
+                )
                 steps = ("survey", "unpack", "pack", "serve", "commit")
                 show(
                     **{key: sample[key] for key in ("nodes", "pieces", "rows", "bytes")},

@@ -40,13 +40,16 @@ SLOW = [
     "gpu --device cpu --backends torch stale --modes cbow-ns",
     "gpu_host --parts lone",
     "graphs --parts curve large",
+    "many_actors",
+    "messages",
     "odd_inputs",
     "outages --words 0",
     "overheads --parts scaling",
     "peers --cases skipgram-ns --fasttext skipgram-ns --plot a.png",
     "preparing --parts sessions beside_gensim ten_times",
     "revision HEAD --modes cbow-ns --repeats 1",  # the other commit compiles from cold
-    "scaling --parts two_nodes projection",
+    "scaling --parts projection",
+    "scaling --parts two_nodes slow_node",
     "sessions --sets beauty --parts defaults tune",
     "spot --parts notice checkpoints",
     "starting --parts ptb sizes",
@@ -95,7 +98,7 @@ def toy_data(tmp_path_factory):
 )
 def test_it_runs_and_prints_its_figures(line, toy_data, tmp_path):
     name, *arguments = line.split()
-    if name == "spot" and not unused_hosts():
+    if (name == "spot" or "two_nodes" in arguments) and not unused_hosts():
         pytest.skip(NO_HOSTS)
     arguments += ["--toy", "--data", toy_data, "--work", tmp_path]
     done = subprocess.run(

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -29,7 +31,9 @@ from helpers import (
 from rayvec import RayvecError
 from rayvec.cluster.placement import UnschedulableError
 from rayvec.runtime import Placement, WorkerLostError
+from rayvec.runtime.hosting import DirectCaller, RayCaller
 from rayvec.runtime.on_ray import OnRay
+from rayvec_workers.wire import serve
 
 TWO = {"trainers": 2, "shards": 2, "epochs": 4}
 SAFE = {"shard_labels": "market=on-demand"}
@@ -191,6 +195,35 @@ def test_a_frozen_task_of_the_stream_is_run_again(cluster, tmp_path, monkeypatch
         with contextlib.suppress(ProcessLookupError):
             os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
     assert pa.concat_tables(blocks)["number"].to_pylist() == list(range(5))
+
+
+def test_rows_go_through_ray_where_no_line_can_be_had(
+    cluster, calm, corpus_file, tmp_path, capsys, monkeypatch
+):
+    class Firewalled(OnRay):
+        def direct_caller(self, actors):
+            caller = super().direct_caller(actors)
+            caller.addresses[0] = dataclasses.replace(caller.addresses[0], password=bytes(32))
+            return caller
+
+    train_inline(corpus_file, tmp_path, Firewalled(), **TWO)
+    assert bytes_of(tmp_path) == calm[2]
+    assert capsys.readouterr().err.count("travel through Ray") == 1
+    runtime = OnRay()
+    monkeypatch.setenv("RAY_USE_TLS", "1")
+    assert isinstance(runtime.direct_caller([]), RayCaller)
+
+
+def test_a_call_on_a_silent_line_ends_when_ray_gives_the_actor_up(cluster):
+    runtime, never = OnRay(), threading.Event()
+    actor = runtime.start(dict, Placement(runtime.nodes()[0].id))
+    runtime.wait_until_started([actor], 60)
+    caller = DirectCaller([actor.handle], [serve("127.0.0.1", lambda _: never.wait(60))])
+    call = caller.call(0, "copy")
+    runtime.stop(actor)
+    with pytest.raises(WorkerLostError):
+        list(caller.as_they_come([call]))
+    never.set()
 
 
 def test_our_errors_come_back_from_a_task(cluster):

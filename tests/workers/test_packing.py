@@ -78,3 +78,31 @@ def test_any_indexes_travel_whole(indexes):
     came = pickle.loads(pickle.dumps(sent))
     assert (came.indexes.tolist(), came.indexes.dtype) == (sorted(indexes), np.int32)
     assert (came.table, came.bits, came.key, came.loads) == (1, (6, 4), 5, None)
+
+
+@pytest.mark.parametrize("bits", [Bits(8, 8), Bits(6, 6), Bits(6, 4), Bits(4, 4)])
+@pytest.mark.parametrize("dim", [1, 7, 100])
+def test_a_device_unpacks_and_packs_as_the_host_does(dim, bits, monkeypatch):
+    import torch
+
+    from rayvec_workers.kernels.gpu import packing
+
+    monkeypatch.setattr(packing, "blocks", lambda count, *_: [slice(20), slice(20, count)])
+    rng, coding, key = np.random.default_rng(dim), Coding.of(dim, 3, 2), 2**63 - 5
+    indexes = readonly(np.sort(rng.choice(900, 50, replace=False)).astype(np.int32))
+    table = (rng.normal(size=(900, dim)) * 10.0 ** rng.integers(-9, 3, (900, 1))).astype(np.float32)
+    table[indexes[0]] = 0
+    pack_rows(coding, key, bits, indexes, table, pulled := coding.room_for(50, bits.pull))
+    described = coding, key, bits, indexes, readonly(pulled)
+    device = packing.DevicePacker(torch.device("cpu"))
+    unpack_rows(*described, expected := np.zeros((50, dim + 3), np.float32))
+    device.unpack(*described, rows := torch.zeros(50, dim + 3))
+    peaks = np.abs(expected).max(axis=1, keepdims=True)
+    assert (np.abs(rows.numpy() - expected) <= 1e-6 * peaks).all() and not rows[:, dim:].any()
+
+    expected[:, :dim] += (rng.normal(size=(50, dim)) * peaks).astype(np.float32)
+    expected[1, 0] = np.nan
+    pack_changes(*described, expected, on_host := coding.room_for(50, bits.push))
+    device.pack(*described, torch.tensor(expected), push := np.empty_like(on_host))
+    assert (push[:, :2] == on_host[:, :2]).all()  # the peaks, which also show the NaN
+    assert (np.delete(push != on_host, 1, axis=0)).sum() <= 1  # a value may lie on a step's edge

@@ -204,6 +204,10 @@ class LocalTable:
     slots: Array  # int32: each of the model's rows' index in `rows`, if it is there
     frozen: Array | None = None  # bool, for each of the model's rows
 
+    def take(self, ids: Array) -> Array:
+        """Returns a copy of some of the model's rows, with their padding."""
+        return self.rows[self.slots[ids]]
+
 
 class Touched(NamedTuple):
     """The rows of one table that a batch touches."""

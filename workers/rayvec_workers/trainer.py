@@ -78,7 +78,7 @@ class Trainer:
             composers = kernel.composers
         self.width = -(-model.dim // self.kernel.row_multiple) * self.kernel.row_multiple
         loads = Loads(objective, len(words.counts), self.threads)
-        self.transfer = Transfer(model, words, loads, self.width, composers)
+        self.transfer = Transfer(model, words, loads, self.width, self.kernel.packer, composers)
         self.received: dict[int, Received] = {}  # by ticket
         self._feed: Feed | None = None
         self._surveying = threading.Lock()
@@ -100,7 +100,7 @@ class Trainer:
         """
         self.shards, self.kept, self.rounds_ahead = shards, list[LocalTable](), 0
         self.borrowed = shards.each(Shard.lend, [(self.width,)])[0] if borrows else []
-        self.transfer.free_memory()
+        self.kernel.packer.free_memory()
         self.kernel.attach([])
         return shards.open()
 

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rayvec_workers.compiled import readonly
+from rayvec_workers.kernels import Packer
 from rayvec_workers.layout import Layout
 from rayvec_workers.method.generator import DITHER, derive
 from rayvec_workers.method.loads import Loads
-from rayvec_workers.method.packing import Coding, pack_changes, unpack_rows
+from rayvec_workers.method.packing import Coding
 from rayvec_workers.method.requests import by_shard, set_slots
 from rayvec_workers.method.stiffness import sample_moment, window_moment
 from rayvec_workers.records import (
@@ -32,7 +33,6 @@ from rayvec_workers.records import (
     Vocabulary,
     Wanted,
 )
-from rayvec_workers.rows import aligned_rows
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import Future, ShardClient, sent_bytes
 from rayvec_workers.threads import LEAST_PART
@@ -85,25 +85,23 @@ class Transfer:
         words: Vocabulary,
         loads: Loads,
         width: int,
+        packer: Packer,
         composers: Mapping[int, Composer],
     ) -> None:
-        self.model, self.frozen, self.width = model, words.frozen, width
+        self.model, self.frozen, self.width, self.packer = model, words.frozen, width, packer
         self.loads, self.threads, self.composers = loads, loads.threads, composers
         self._slots = [np.zeros(model.rows(table), np.int32) for table in TABLES]
         self._slotted: list[Touched] = []
-        self.free_memory()
-
-    def free_memory(self) -> None:
-        self._memory = aligned_rows(0, self.width)  # reused, as fresh pages are slow to touch
 
     def warm_up(self) -> None:
         self.loads.warm_up()
         self.survey(Batch.empty(), Layout(1), bits := Bits(8, 8))
-        coding, row = Coding.of(self.model.dim, 1, 0), aligned_rows(2, self.width)
-        indexes, packed = np.zeros(2, np.int32), coding.room_for(2, 8)
-        described = (coding, 0, bits, readonly(indexes), readonly(packed), row)
-        unpack_rows(*described)
-        pack_changes(*described, packed)
+        coding, indexes = Coding.of(self.model.dim, 1, 0), np.zeros(2, np.int32)
+        table, _ = self.packer.tables([2, 0], self.width, self._slots, self.frozen)
+        packed = np.zeros_like(coding.room_for(2, 8))
+        described = (coding, 0, bits, readonly(indexes), readonly(packed), table.rows)
+        self.packer.unpack(*described)
+        self.packer.pack(*described, packed)
         set_slots(indexes, readonly(indexes), 1, 0, 0, 0)
 
     def survey(self, batch: Batch, layout: Layout, bits: Bits) -> Survey:
@@ -138,7 +136,7 @@ class Transfer:
                 packed[shard := order[number]] = answer
                 coding = Coding.of(self.model.dim, len(order), shard)
                 yield from (
-                    partial(_unpack, coding, answer, tables, p) for p in survey.parts[shard]
+                    partial(self._unpack, coding, answer, tables, p) for p in survey.parts[shard]
                 )
 
         list(self.threads.imap(operator.call, unpacking()))
@@ -158,7 +156,7 @@ class Transfer:
                 for group in pulled.survey.requests[shard]
             ]
             parts = (part for part in pulled.survey.parts[shard] if len(push[part.number]))
-            jobs[shard] = [partial(_pack, coding, pulled, push, part) for part in parts]
+            jobs[shard] = [partial(self._pack, coding, pulled, push, part) for part in parts]
         packed, calls = self.threads.imap(operator.call, itertools.chain(*jobs.values())), []
         for shard, push in pushes.items():
             list(itertools.islice(packed, len(jobs[shard])))
@@ -184,23 +182,18 @@ class Transfer:
             parts = [readonly(ids[part]) for part in self.threads.parts(len(ids))]
             self.threads.map(partial(set_slots, slots, shards=1, shard=0, first=0, step=0), parts)
         self._slotted = survey.touched
-        inputs, outputs = (len(rows.ids) for rows in survey.touched)
-        if len(self._memory) < inputs + outputs:
-            self.free_memory()
-            # Rounds grow, and pages cost nothing until they are touched.
-            self._memory = aligned_rows(2 * (inputs + outputs), self.width)
-        memory = np.split(self._memory[: inputs + outputs], [inputs])
-        return [LocalTable(memory[t], self._slots[t], self.frozen[t]) for t in TABLES]
+        sizes = [len(rows.ids) for rows in survey.touched]
+        return self.packer.tables(sizes, self.width, self._slots, self.frozen)
 
+    def _unpack(
+        self, coding: Coding, pull: Packed, tables: Sequence[LocalTable], part: _GroupPart
+    ) -> None:
+        table, (key, bits, indexes) = tables[part.group.table], part.described
+        packed = readonly(pull[part.number][part.within])
+        self.packer.unpack(coding, key, bits, indexes, packed, table.rows[part.local])
+        set_slots(table.slots, indexes, coding.shards, coding.shard, part.local.start, 1)
 
-def _unpack(coding: Coding, pull: Packed, tables: Sequence[LocalTable], part: _GroupPart) -> None:
-    table, (key, bits, indexes) = tables[part.group.table], part.described
-    packed = readonly(pull[part.number][part.within])
-    unpack_rows(coding, key, bits, indexes, packed, table.rows[part.local])
-    set_slots(table.slots, indexes, coding.shards, coding.shard, part.local.start, 1)
-
-
-def _pack(coding: Coding, pulled: Pulled, push: Packed, part: _GroupPart) -> None:
-    before = readonly(pulled.packed[coding.shard][part.number][part.within])
-    after = pulled.tables[part.group.table].rows[part.local]
-    pack_changes(coding, *part.described, before, after, push[part.number][part.within])
+    def _pack(self, coding: Coding, pulled: Pulled, push: Packed, part: _GroupPart) -> None:
+        before = readonly(pulled.packed[coding.shard][part.number][part.within])
+        after = pulled.tables[part.group.table].rows[part.local]
+        self.packer.pack(coding, *part.described, before, after, push[part.number][part.within])

@@ -117,8 +117,9 @@ class Actors:
         ]
         self._start_shards(round_number)
         # A new node has all of this to compile, and its processes do so side by side.
-        new = {actor.place.node for actor in self.trainers if actor not in staying}
-        self.runtime.ready_to_load(new, warm_up)
+        starts = zip(plan.trainers, plan.flows, staying, strict=True)
+        if new := {place.node for place, flow, old in starts if flow.tasks and not old}:
+            self.runtime.ready_to_load(new, warm_up)
         compiling = []
         if not plan.keeps_rows:
             compiling += [actor.call(Trainer.prepare_to_exchange) for actor in self.trainers]

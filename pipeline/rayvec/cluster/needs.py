@@ -167,11 +167,10 @@ class Workload:
         """What every trainer's node gets once: the counts, the frozen rows and the features."""
         return (10 + 4 * self.features_of_a_word) * self.model.vocabulary_size
 
-    def stream_memory(self, trainers: int, tasks: int) -> float:
-        """Returns the private memory that the stream takes on a node: Ray Data's in its trainers,
-        and that of its tasks."""
-        task = _TASK_BYTES + _TASK_BYTES_PER_TOKEN * PIECE_TOKENS * self.file_pieces
-        return trainers * _RAY_DATA_BYTES + tasks * task
+    def stream_memory(self, tasks: int) -> float:
+        """Returns the private memory that a trainer's stream takes, with so many tasks."""
+        file = _TASK_BYTES_PER_TOKEN * PIECE_TOKENS * self.file_pieces
+        return _RAY_DATA_BYTES + tasks * (_TASK_BYTES + file) if tasks else file
 
     def trainer_memory(self, pieces: int, keeps_rows: bool) -> float:
         """Returns a trainer's private memory."""

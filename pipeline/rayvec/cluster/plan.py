@@ -177,13 +177,13 @@ class Plan:
         trainers, shards = (
             Counter(it.node for it in some) for some in (self.trainers, self.shards)
         )
-        tasks = Counter[str]()
+        streams = defaultdict[str, float](float)
         for place, flow in zip(self.trainers, self.flows, strict=True):
-            tasks[place.node] += flow.tasks
+            streams[place.node] += self.workload.stream_memory(flow.tasks)
         for node in nodes:
             need = self.trainer_memory * trainers[node.id] + self.shard_memory * shards[node.id]
             if node.store is not None:
-                need += self.workload.stream_memory(trainers[node.id], tasks[node.id])
+                need += streams[node.id]
             if need > node.memory:
                 return node, need
         return None
@@ -243,9 +243,10 @@ def make_plan(workload: Workload, nodes: Sequence[Node], options: ClusterOptions
 
 
 def _flow(workload: Workload, trainer: Placement, uses_gpus: bool) -> Flow:
-    """Returns how a trainer's stream is made, which is on its own node."""
+    """Returns how a trainer's stream is made, which is on its own node. Trainers that share a core
+    make their own: a process for each would cost much memory, and gain nothing."""
     part = _STREAMING_CORES_OF_A_GPU if uses_gpus else _STREAMING_CORES
-    tasks = math.ceil(part * trainer.cpus) or 1
+    tasks = math.ceil(part * trainer.cpus) if trainer.cpus >= 1 else 0
     return Flow(max(_FILES_FOR_A_TASK * tasks * workload.file_pieces, _STREAM_PIECES), tasks)
 
 

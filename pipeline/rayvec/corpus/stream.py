@@ -68,7 +68,7 @@ class Flow:
     """How one trainer's stream is made."""
 
     ahead: int = 1  # pieces that are read at once, or else those of one share
-    tasks: int = 1  # at once
+    tasks: int = 1  # at once; or none, if a thread of the trainer makes it
 
 
 def excerpts(
@@ -187,7 +187,7 @@ class Stream:
                 break
         # Each block costs Ray Data some milliseconds, so one of small files holds several.
         files = max(1, len(wanted) * BLOCK_PIECES // max(1, read))
-        files = max(1, min(files, len(wanted) // self._flow.tasks))
+        files = max(1, min(files, len(wanted) // max(1, self._flow.tasks)))
         items = [wanted[first : first + files] for first in range(0, len(wanted), files)]
         self._loading = self._loader(items, self._flow.tasks)
 

@@ -73,7 +73,8 @@ class Loader(Protocol):
     """Makes tables on the node where it is called. It may be handed to an actor."""
 
     def __call__(self, items: Sequence[Any], tasks: int) -> Loading:
-        """Starts to make a table of each item, in so many tasks at once."""
+        """Starts to make a table of each item, in so many tasks at once; or with none, in a
+        thread of the caller's."""
 
 
 class Runtime(Protocol):

@@ -43,11 +43,17 @@ class InProcess(Inline):
 
     def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
         def start(items: Sequence[Any], tasks: int) -> Loading:
-            self._loadings.add(loading := _TasksInThreads(task, shared, tasks))
-            loading.start(items)
+            self._loadings.add(loading := load_in_threads(task, shared, items, max(1, tasks)))
             return loading
 
         return start
+
+
+def load_in_threads(
+    task: Callable[..., pa.Table], shared: Sequence[Any], items: Sequence[Any], threads: int
+) -> Loading:
+    (loading := _TasksInThreads(task, shared, threads)).start(items)
+    return loading
 
 
 class _TasksInThreads(Generic[Result]):

@@ -15,10 +15,20 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from rayvec.runtime import Handle, Loader, Node, Notices, Placement, Result, WorkerLostError
+from rayvec.runtime import (
+    Handle,
+    Loader,
+    Loading,
+    Node,
+    Notices,
+    Placement,
+    Result,
+    WorkerLostError,
+)
 from rayvec.runtime.autoscaler import StandingRequest
 from rayvec.runtime.errors import ray_errors
 from rayvec.runtime.hosting import DirectCaller, Host, RayCaller
+from rayvec.runtime.in_process import load_in_threads
 from rayvec.runtime.lookout import Lookout
 from rayvec.runtime.machine import Reservation
 from rayvec.runtime.nodes import Roster
@@ -36,6 +46,20 @@ class RayHandle:
     created: Future
 
 
+@dataclass(frozen=True)
+class _RayLoader:
+    common: Future  # the task, and its shared arguments
+    stall_seconds: float
+
+    def __call__(self, items: Sequence[Any], tasks: int) -> Loading:
+        if not tasks:
+            task, shared = ray.get(self.common)
+            return load_in_threads(task, shared, items, 1)
+        from rayvec.runtime import ray_data
+
+        return ray_data.Execution(items, self.common, tasks, self.stall_seconds)
+
+
 class OnRay:
     """The runtime on a Ray to which `connection.connect` has connected."""
 
@@ -51,6 +75,7 @@ class OnRay:
         self._lookout = Lookout(is_local)
         self._watchdog = Watchdog(self._lookout)
         self._roster = Roster(self._lookout, reserved, None if is_local else self.on_nodes)
+        self._data_helpers: concurrent.Future[None] | None = None
         self._request: StandingRequest | None = None
         self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
@@ -139,23 +164,16 @@ class OnRay:
     def ready_to_load(self, nodes: Iterable[str], warm_up: Callable[[], None]) -> None:
         from rayvec.runtime import ray_data
 
-        _ = self._data_helpers
+        self._data_helpers = self._data_helpers or in_thread(ray_data.start_helpers)
         remote: Any = ray.remote(num_cpus=0, max_retries=0)(ray_data.start_worker)
         self._warming = [
             remote.options(scheduling_strategy=pinned(n)).remote(warm_up) for n in nodes
         ]
 
     def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
-        from rayvec.runtime import ray_data
-
-        self._lookout.asking_head(self._data_helpers.result)
-        return ray_data.LocalLoader(ray.put((task, shared)), self._lookout.stall_seconds())
-
-    @functools.cached_property
-    def _data_helpers(self) -> concurrent.Future[None]:
-        from rayvec.runtime import ray_data
-
-        return in_thread(ray_data.start_helpers)
+        if self._data_helpers:
+            self._lookout.asking_head(self._data_helpers.result)
+        return _RayLoader(ray.put((task, shared)), self._lookout.stall_seconds())
 
     def share(self, value: Any) -> Future:
         return ray.put(value)

@@ -8,7 +8,6 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -17,7 +16,6 @@ import ray.data.exceptions
 from ray.data import DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from rayvec.runtime import Loading
 from rayvec.runtime.errors import errors_named, ray_errors
 from rayvec_workers.shard_client import Future
 from rayvec_workers.threads import in_thread
@@ -111,32 +109,23 @@ def _execute(
     return _block_refs(dataset)
 
 
-@dataclass(frozen=True)
-class LocalLoader:
-    """Runs an execution of Ray Data for each call, from the calling process and on its node.
+class Execution:
+    """A `Loading` that is an execution of Ray Data, run by this process and on its node.
 
-    One long execution with back pressure would do, but while it is held back it polls without rest,
-    and takes half a core from the trainers.
+    One long execution with back pressure would do for a whole stream, but while it is held back it
+    polls without rest, and takes half a core from the trainers.
     """
 
-    common: Future
-    stall_seconds: float
+    def __init__(self, items: Sequence[Any], common: Future, tasks: int, limit: float) -> None:
+        self._is_cancelled, limit = False, max(limit, LEAST_STALL_SECONDS)
+        self._blocks = in_thread(lambda: self._make(items, common, tasks, limit))
 
-    def __call__(self, items: Sequence[Any], tasks: int) -> Loading:
-        return _Execution(self, items, tasks)
-
-
-class _Execution:
-    def __init__(self, loader: LocalLoader, items: Sequence[Any], tasks: int) -> None:
-        self._is_cancelled = False
-        self._blocks = in_thread(lambda: self._make(loader, items, tasks))
-
-    def _make(self, loader: LocalLoader, items: Sequence[Any], tasks: int) -> list[Future]:
+    def _make(self, items: Sequence[Any], common: Future, tasks: int, limit: float) -> list[Future]:
         """Tasks change nothing, so if no block comes in time they are run again, with twice the
         time: a frozen task cannot be told from a slow one."""
-        made, limit = list[Future](), max(loader.stall_seconds, LEAST_STALL_SECONDS)
+        made: list[Future] = []
         while len(made) < len(items) and not self._is_cancelled:
-            blocks = _execute(items[len(made) :], loader.common, tasks, limit)
+            blocks = _execute(items[len(made) :], common, tasks, limit)
             try:
                 with contextlib.closing(blocks):
                     made.extend(itertools.takewhile(lambda _: not self._is_cancelled, blocks))

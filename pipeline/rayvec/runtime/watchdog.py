@@ -45,7 +45,7 @@ class _Watched:
     handle: Any
     name: str
     node: str
-    pulse: Future
+    pulse: Future  # None once it is answered
     pid: int | None = None  # once it has started
     asked: float = 0.0  # seconds since the pulse was sent
     looks: list[Future] = field(default_factory=list)
@@ -58,9 +58,11 @@ class _Watched:
         self.asked, self.looked, self.still = (
             seconds + _TICK for seconds in (self.asked, self.looked, self.still)
         )
-        if ray.wait([self.pulse], timeout=0)[0]:
+        if self.pulse and ray.wait([self.pulse], timeout=0)[0]:
             (self.pid,), self.looks, self.activity = ray.get([self.pulse]), [], ()
-            if self.asked >= min(limit / 4, 2):
+            self.pulse = None
+        if not self.pulse:
+            if self.asked >= limit / 8:
                 self.pulse, self.asked = self.handle.pid.remote(), 0.0
             return False
         if self.pid is None or self.asked < limit / 4:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Tally
+from rayvec_workers.records import TABLES, Array, Batch, Bits, LocalTable, Tally
+
+if TYPE_CHECKING:
+    from rayvec_workers.method.packing import Coding
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,44 @@ class Backend:
     gpu_share: float = 1.0
 
 
+class Packer(Protocol):
+    """Holds a round's pulled rows where a kernel trains them. Several threads call it at once."""
+
+    def tables(
+        self,
+        sizes: Sequence[int],
+        width: int,
+        slots: Sequence[Array],
+        frozen: Sequence[Array | None],
+    ) -> list[LocalTable]:
+        """Returns both tables with room for so many rows, in place of the last ones."""
+
+    def unpack(
+        self, coding: Coding, key: int, bits: Bits, indexes: Array, pulled: Array, rows: Array
+    ) -> None:
+        """rows = pulled"""
+
+    def pack(
+        self,
+        coding: Coding,
+        key: int,
+        bits: Bits,
+        indexes: Array,
+        pulled: Array,
+        rows: Array,
+        push: Array,
+    ) -> None:
+        """push = rows − pulled"""
+
+    def free_memory(self) -> None: ...
+
+
 class Kernel(Protocol):
     """Trains the input and output rows that a trainer holds."""
 
     row_multiple: int  # rows are padded to a multiple of this many floats
     stretch: int  # the fewest pieces that it trains at nearly its full speed
+    packer: Packer
 
     def warm_up(self) -> None:
         """Compiles, or loads what was compiled, so that the first round is like the others."""

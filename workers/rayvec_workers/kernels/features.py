@@ -10,11 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rayvec_workers.kernels import Kernel
+from rayvec_workers.kernels import Kernel, Packer
 from rayvec_workers.kernels.cpu.composing import Composer
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.method.loads import Loads
+from rayvec_workers.method.packing import HostPacker
 from rayvec_workers.method.stiffness import Stiffness, drawn_by_load, stiffest
 from rayvec_workers.records import (
     TABLES,
@@ -58,6 +59,7 @@ class FeatureKernel:
     ) -> None:
         self.kernel, self.model, self.threads = kernel, model, threads
         kernel.row_multiple = self.row_multiple
+        self.packer: Packer = HostPacker()  # vectors are composed on the host
         self.composers = make_composers(model, words, threads)
         self.loads = Loads(objective, model.vocabulary_size, threads, _PRIVATE_WORDS)
         few = int(words.counts.sum()) // _TOKENS_FOR_A_PIECE

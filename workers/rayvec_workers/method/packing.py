@@ -15,6 +15,7 @@ codes have a byte each, whose top bits hold the last quarter: two bits in each t
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +23,10 @@ import numpy as np
 from rayvec_workers.compiled import compiled, inlined, readonly
 from rayvec_workers.method.examples import draw_one
 from rayvec_workers.method.generator import DITHER, derive, draw
-from rayvec_workers.records import Array, Bits, packed_bytes
+from rayvec_workers.records import Array, Bits, LocalTable, packed_bytes
+from rayvec_workers.rows import aligned_rows
 
-_OFFSETS = 4096  # a row's dither is a stretch of one table, from a drawn offset
+OFFSETS = 4096  # a row's dither is a stretch of one table, from a drawn offset
 
 
 class Coding(NamedTuple):
@@ -45,14 +47,14 @@ class Coding(NamedTuple):
 
 @functools.cache
 def _dither(dim: int) -> Array:
-    steps = draw(derive(DITHER), np.arange(_OFFSETS + dim)) >> np.uint64(54)
+    steps = draw(derive(DITHER), np.arange(OFFSETS + dim)) >> np.uint64(54)
     return readonly(((steps + 0.5) / 2**10).astype(np.float32))
 
 
 @inlined
 def dither_of(coding: Coding, key: int, index: int, is_push: bool) -> Array:
     counter = 2 * (int(index) * coding.shards + coding.shard) + is_push
-    return coding.dither[np.int64(draw_one(key, counter) % np.uint64(_OFFSETS)) :]
+    return coding.dither[np.int64(draw_one(key, counter) % np.uint64(OFFSETS)) :]
 
 
 @inlined
@@ -162,3 +164,29 @@ def pack_changes(
             change[j] = row[j]
         add_unpacked(pulled[i], dither, bits.pull, -1, old_codes, change)
         _pack(change, dither_of(coding, key, indexes[i], True), bits.push, codes, packed[i])
+
+
+class HostPacker:
+    """A `Packer` for rows in the host's memory, which it reuses: fresh pages are slow to touch."""
+
+    unpack, pack = staticmethod(unpack_rows), staticmethod(pack_changes)
+
+    def __init__(self) -> None:
+        self.free_memory()
+
+    def free_memory(self) -> None:
+        self._memory = np.empty((0, 0), np.float32)
+
+    def tables(
+        self,
+        sizes: Sequence[int],
+        width: int,
+        slots: Sequence[Array],
+        frozen: Sequence[Array | None],
+    ) -> list[LocalTable]:
+        if len(self._memory) <= sum(sizes):
+            self.free_memory()
+            # Rounds grow, and pages cost nothing until they are touched.
+            self._memory = aligned_rows(2 * sum(sizes), width)
+        rows = np.split(self._memory[: sum(sizes)], [sizes[0]])
+        return list(map(LocalTable, rows, slots, frozen))

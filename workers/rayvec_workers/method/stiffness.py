@@ -81,7 +81,7 @@ def sample_moment(table: LocalTable, touched: Touched, dim: int, samples: int) -
     """Returns the mean of x xᵀ over rows x drawn ∝ load."""
     if not len(touched.ids):
         return Moment(triangle(np.zeros((dim, dim))), 0.0)
-    drawn = table.rows[table.slots[drawn_by_load(touched, samples)], :dim]
+    drawn = np.ascontiguousarray(table.take(drawn_by_load(touched, samples))[:, :dim])
     load = float(touched.loads.sum(dtype=np.float64))
     return Moment(triangle(drawn.T @ drawn) / samples, load, float(touched.loads.max()) / load)
 
@@ -102,7 +102,9 @@ def window_moment(
     reach = widest if model.fixed_window else 1 + numbers[:, None] % widest
     real = (places >= batch.line_starts[line - 1]) & (places < batch.line_starts[line])
     real &= (places != at if model.context == "both" else places < at) & (abs(places - at) <= reach)
-    rows = inputs.rows[inputs.slots[batch.tokens[np.where(real, places, at)]], : model.dim]
+    rows = np.ascontiguousarray(
+        inputs.take(batch.tokens[np.where(real, places, at)])[..., : model.dim]
+    )
     weights = (real / np.maximum(1, real.sum(axis=1, keepdims=True))).astype(np.float32)
     means = np.einsum("sw,swd->sd", weights, rows)
     if not len(means := means[real.any(axis=1)]):

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from rayvec_workers.compiled import readonly
+from rayvec_workers.kernels import Packer
 from rayvec_workers.kernels.cpu.blocks import BlockScratch, train_blocks
 from rayvec_workers.kernels.cpu.positions import PositionScratch, train_positions
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS
 from rayvec_workers.kernels.cpu.tables import ThreadTables
 from rayvec_workers.method.examples import Objective
+from rayvec_workers.method.packing import HostPacker
 from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Tally
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
@@ -30,6 +32,7 @@ class CpuKernel:
     def __init__(self, objective: Objective, threads: Threads) -> None:
         self.objective, self.threads = objective, threads
         self.tables: Sequence[LocalTable] = ()
+        self.packer: Packer = HostPacker()
         self.stretch = _PIECES_FOR_A_THREAD * threads.count
 
     def warm_up(self) -> None:
@@ -43,7 +46,7 @@ class CpuKernel:
         """The attached arrays are the ones that train."""
 
     def read(self, table: int, ids: Array) -> Array:
-        return self.tables[table].rows[self.tables[table].slots[ids]]
+        return self.tables[table].take(ids)
 
     def train(self, batch: Batch) -> Tally:
         batch, objective, (inputs, outputs) = (

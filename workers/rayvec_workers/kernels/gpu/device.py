@@ -6,7 +6,6 @@ tokens (see `wave.py`).
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,8 +14,9 @@ import torch
 from torch import Tensor
 
 from rayvec_workers.errors import UnfitDeviceError
-from rayvec_workers.kernels import Backend
+from rayvec_workers.kernels import Backend, Packer
 from rayvec_workers.kernels.gpu.damping import Damping
+from rayvec_workers.kernels.gpu.packing import DevicePacker, TableOnDevice, memory_explained
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Model, Tally
@@ -77,16 +77,6 @@ def open_device(backend: Backend, model: Model) -> torch.device:
     return device
 
 
-@contextlib.contextmanager
-def _memory_explained() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise UnfitDeviceError(
-            "A trainer's GPU ran out of memory. Lower --trainer-memory, --dim or --max-vocab."
-        ) from error
-
-
 class DeviceKernel:
     """A `Kernel` that trains copies of the tables on a device, with an `Engine`."""
 
@@ -102,6 +92,7 @@ class DeviceKernel:
     ) -> None:
         self.engine, self.device, self.model = engine, device, model
         self.objective = DeviceObjective.of(objective, device)
+        self.packer: Packer = DevicePacker(device)
         self.damping = Damping(model, counts, self.objective)
         self.in_flight = max(
             1, min(engine.in_flight, int(counts.sum()) // _TOKENS_FOR_ONE_IN_FLIGHT)
@@ -131,7 +122,7 @@ class DeviceKernel:
         if self.engine.most_in_flight:
             self.in_flight = min(self.in_flight, self.engine.most_in_flight())
 
-    @_memory_explained()
+    @memory_explained()
     def attach(self, tables: Sequence[LocalTable]) -> None:
         held = zip(self.local, self.tables, strict=True)
         kept = {id(old): table for old, table in held if any(old is table for table in tables)}
@@ -144,8 +135,9 @@ class DeviceKernel:
         # A round with no pairs pulls no rows, and masked look-ups still need one to point at.
         rows = local.rows if len(local.rows) else np.zeros((1, local.rows.shape[1]), np.float32)
         # Frozen rows must keep their bits, and adding 0 turns −0 into +0. So even on the CPU,
-        # a table with frozen rows is trained on a copy.
-        values = torch.from_numpy(rows).to(self.device, copy=local.frozen is not None)
+        # a table of the host's with frozen rows is trained on a copy.
+        is_copied = local.frozen is not None and not isinstance(local, TableOnDevice)
+        values = torch.as_tensor(rows).to(self.device, copy=is_copied)
         return DeviceTable(values, torch.from_numpy(local.slots).to(self.device))
 
     def read(self, table: int, ids: Array) -> Array:
@@ -153,11 +145,11 @@ class DeviceKernel:
         return self.tables[table].rows[slots].cpu().numpy()
 
     def sync(self, tables: Sequence[int] = TABLES) -> None:
-        """Copies the trained rows from the device back to the host."""
+        """Copies the trained rows from the device back to the host, if that is where they lie."""
         for local, table in (
             (self.local[table], self.tables[table]) for table in tables if self.local
         ):
-            if table.rows.data_ptr() == local.rows.ctypes.data:
+            if isinstance(local, TableOnDevice) or table.rows.data_ptr() == local.rows.ctypes.data:
                 continue
             for block in blocks(*local.rows.shape):
                 if local.frozen is None:
@@ -166,7 +158,7 @@ class DeviceKernel:
                     values = table.rows[block].cpu().numpy()
                     np.copyto(local.rows[block], values, where=values != local.rows[block])
 
-    @_memory_explained()
+    @memory_explained()
     def train(self, batch: Batch) -> Tally:
         results = []
         for pieces, in_flight in self._waves(batch):

@@ -57,17 +57,19 @@ class HostOnly(Trainer):
     def __init__(self, model: Any, words: Any, threads: int, _: Backend) -> None:
         import torch
 
-        from rayvec_workers.kernels.gpu import damping, torch_engine, triton_engine
+        from rayvec_workers.kernels.gpu import damping, torch_engine, triton_engine, wave
 
-        def launch(wave: Any, *_: Any) -> Any:
-            return wave.rates.new_zeros(wave.lanes).sum(), wave.tokens.new_zeros(wave.lanes).sum()
+        def launch(it: Any, *_: Any) -> Any:
+            return it.rates.new_zeros(it.lanes).sum(), it.tokens.new_zeros(it.lanes).sum()
 
         engine = dataclasses.replace(
             triton_engine.engine_for(torch.device("cpu")), train=launch, most_in_flight=None
         )
         with mock.patch.object(torch_engine, "TORCH", engine):
             damping._SAMPLES = _FEW
+            wave.RING_POSITIONS = 2**30  # one negative for a piece
             super().__init__(model, words, threads, Backend("torch"))
+        torch.set_num_threads(1)  # or its idle threads would spin on the clock
         self.kernel.damping.hot_noise = self.kernel.damping.hot_noise[:_FEW]
         self.kernel._upload = lambda array: torch.tensor(array)[:_FEW]
         self.kernel.packer = self.transfer.packer = _host_only_packer(self.width)

@@ -126,7 +126,13 @@ def cluster_costs(runtime: Runtime) -> dict[str, Any]:
 
 
 def main() -> None:
-    arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--costs-of", metavar="ADDRESS", help="only print this cluster's costs")
+    if address := parser.parse_args().costs_of:
+        with connect(address) as runtime:
+            costs = cluster_costs(runtime)
+        show(**costs)
+        return
     for variables, ways in (({}, ("Ray's object store", "our lines")), (_INLINE, ("Ray, inline",))):
         with (
             environment(variables),

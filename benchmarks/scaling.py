@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import itertools
 import json
 import os
 import statistics
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +38,7 @@ from common import (
 )
 from hosts import NO_HOSTS, Cluster, Command, telling, unused_hosts
 from messages import cluster_costs, local_cluster
-from rayvec.cluster.costs import MEASURED, Costs, project
+from rayvec.cluster.costs import MEASURED, Cost, Costs, project
 from rayvec.cluster.needs import Workload, model_of
 from rayvec.cluster.plan import make_plan
 from rayvec.options.sections import ClusterOptions, ModelOptions
@@ -104,8 +106,15 @@ def two_nodes(given: argparse.Namespace) -> None:
     load = Workload.of_corpus(ModelOptions.of(SETTINGS), corpus)
     text = corpus.folder / ENCODED, corpus.files
     rounds = {2: sized([100, 500, 2000, 4000], [2, 5, 9, 14]) * 2}
-    with local_cluster() as address, connect(address) as runtime:
-        theirs = cluster_costs(runtime)
+    with Cluster(workers=2) as cluster:
+        script = Path(__file__).with_name("messages.py"), f"--costs-of={cluster.address}"
+        if (
+            command := Command(cluster.head, sys.executable, *script, *sized([], ["--toy"]))
+        ).status():
+            sys.exit(command.output)
+    found = json.loads(command.lines[-1][1])
+    show(**found)
+    theirs = {name: Cost(*it) if isinstance(it, list) else it for name, it in found.items()}
     for megabits in given.link * given.repeats:
         alone = timed(
             functools.partial(telling, unused_hosts()[-1]), given, threads=1, address="none"
@@ -134,20 +143,14 @@ def two_nodes(given: argparse.Namespace) -> None:
 def slow_node(given: argparse.Namespace) -> None:
     """Two nodes, of which the second shares its core with a process that never rests."""
     prepared(given)
-    rival = [
-        "taskset",
-        "-c",
-        str(sorted(os.sched_getaffinity(0))[1]),
-        "sh",
-        "-c",
-        "while :; do :; done",
-    ]
+    core = sorted(os.sched_getaffinity(0))[1]
     with two_pinned_nodes() as cluster:
-        Command(cluster.workers[1], *rival)
-        for shares in ("equal", "fitted") * given.repeats:
-            report = timed(cluster.rayvec, given, shares=shares).report
+        rival = f"taskset -c {core} nice -n 15 sh -c"  # as nice as Ray makes its workers
+        Command(cluster.workers[1], *rival.split(), "while :; do :; done")
+        for epochs, shares in itertools.product(given.epochs * given.repeats, ("equal", "fitted")):
+            report = timed(cluster.rayvec, given, epochs=epochs, shares=shares).report
             found = {key: report[key] for key in ("train_seconds", "rounds", "shares")}
-            show(asked=shares, **found, **scores(given.work / "run", given.data))
+            show(epochs=epochs, asked=shares, **found, **scores(given.work / "run", given.data))
 
 
 def projection(given: argparse.Namespace) -> None:
@@ -231,6 +234,7 @@ def round_cost(given: argparse.Namespace) -> None:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--link", nargs="+", type=int, default=[0], help="Mbit/s; 0 is no limit")
+    parser.add_argument("--epochs", nargs="+", type=int, default=[5], help="for slow_node")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--stored-costs", action="store_true", help="project from those of `plan`")
     run_parts(parser, two_nodes, slow_node, projection, round_cost)

@@ -321,7 +321,7 @@ class TestOnOneRay:
         finally:
             on_ray.stop(holder)
 
-    def test_the_driver_runs_no_execution_and_shards_listen_on_loopback(
+    def test_the_driver_reads_no_stream_and_shards_listen_on_loopback(
         self, on_ray, corpus_file, tmp_path, monkeypatch
     ):
         call, addresses = type(on_ray).call, []
@@ -332,7 +332,7 @@ class TestOnOneRay:
             return call(runtime, actor, method, *arguments)
 
         monkeypatch.setattr(type(on_ray), "call", noting)
-        monkeypatch.setattr("ray.data.Dataset.iter_internal_ref_bundles", None)
+        monkeypatch.setattr("ray.data.read_datasource", None)
         rayvec.train(corpus_file, tmp_path, **SMALL | {"trainers": 2, "epochs": 1})
         assert [address.host for address in addresses] == ["127.0.0.1"]
 

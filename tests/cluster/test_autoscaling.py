@@ -74,6 +74,14 @@ def nodes_of(tables):
     return {table["node"][0].as_py() for table in tables}
 
 
+def test_ray_datas_own_actor_starts_beside_the_driver(cluster):
+    (runtime := OnRay()).ready_to_load([], int)
+    runtime.loader(make_whereabouts())
+    stats = ray.get_actor("datasets_stats_actor", namespace="_dataset_stats_actor")
+    home = stats.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+    assert ray.get(home) == ray.get_runtime_context().get_node_id() != cluster.first.node_id
+
+
 def test_a_containers_whole_limit_is_not_taken_for_free(cluster):
     (worker,) = (node for node in OnRay().nodes() if node.can_work)
     assert worker.store == STORE and LIMIT / 4 < worker.memory <= 0.95 * LIMIT - STORE

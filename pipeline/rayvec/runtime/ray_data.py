@@ -74,9 +74,9 @@ def _block_refs(dataset: Dataset) -> Generator[Future, None, None]:
 
 
 def start_helpers() -> None:
-    """Has Ray Data start its own actors. They would otherwise start beside the first trainer that
-    reads, and all the others would depend on that node, which may be a spot machine."""
-    ray.data.range(1)
+    """Has Ray Data start its own actors, by an execution that needs no task. They would otherwise
+    start beside the first trainer that reads, and all would depend on that spot machine."""
+    list(_block_refs(_configure(ray.data.from_blocks([pa.table({"a": [0]})]).limit(1))))
 
 
 def start_worker(warm_up: Callable[[], None]) -> None:

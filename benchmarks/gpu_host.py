@@ -28,7 +28,7 @@ from rayvec.cluster.actors import Actors
 from rayvec.cluster.costs import LINK, MEASURED
 from rayvec.cluster.needs import Workload
 from rayvec.cluster.plan import Plan, make_plan
-from rayvec.corpus.stream import BLOCK_PIECES, Flow, Source, warm_up
+from rayvec.corpus.stream import BLOCK_PIECES, EncodedText, Flow, warm_up
 from rayvec.options.sections import ClusterOptions, ModelOptions
 from rayvec.progress import Progress
 from rayvec.runtime import Node
@@ -195,7 +195,7 @@ def several(given: argparse.Namespace) -> None:
     words = plan.longest_share * PIECE_TOKENS
     warm_up()
     with clock.step("stream"):
-        rows = Source.of(corpus, OPTIONS).read(range(plan.longest_share))
+        rows = EncodedText.of(corpus, OPTIONS).read(range(plan.longest_share))
     stream = clock.seconds["stream"].sum()
     with clock.timing_threads():
         trainer = HostOnly(load.model, Vocabulary(corpus.counts), CORES, Backend())

@@ -30,7 +30,7 @@ from scipy.optimize import nnls
 from common import show, sized
 from rayvec.cluster.costs import Cost, Costs
 from rayvec.cluster.needs import Workload
-from rayvec.corpus.stream import Source, thresholds, warm_up
+from rayvec.corpus.stream import EncodedText, thresholds, warm_up
 from rayvec.store.pieces import PIECE_TOKENS, EncodedFile, Pieces
 from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels import Backend
@@ -229,7 +229,7 @@ def our_costs(
 ) -> dict[str, Any]:
     """`rounds` gives, for each number of nodes, the lengths of the shares to try."""
     clock, samples, (folder, files) = Clock(), [], text
-    source = Source(folder, files, load.options, thresholds(counts, load.options), {})
+    source = EncodedText(folder, files, load.options, thresholds(counts, load.options), {})
     warm_up()
     with clock.step("stream"):
         rows = source.read(range(sum(file.pieces for file in files)))

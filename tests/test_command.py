@@ -333,6 +333,7 @@ class TestOnOneRay:
 
         monkeypatch.setattr(type(on_ray), "call", noting)
         monkeypatch.setattr("ray.data.read_datasource", None)
+        wait_for(lambda: not on_ray.nodes()[0].busy)
         rayvec.train(corpus_file, tmp_path, **SMALL | {"trainers": 2, "epochs": 1})
         assert [address.host for address in addresses] == ["127.0.0.1"]
 

@@ -10,7 +10,7 @@ from helpers import prepare, topic_lines
 from rayvec.cluster.schedule import Schedule
 from rayvec.corpus import encode
 from rayvec.corpus.sample import estimate, scale_counts
-from rayvec.corpus.stream import Flow, Source, Stream, load_block
+from rayvec.corpus.stream import EncodedText, Flow, Stream, load_block
 from rayvec.options.sections import InputOptions, ModelOptions
 from rayvec.runtime.inline import Inline
 from rayvec_workers.method.sampling import Limits
@@ -28,7 +28,7 @@ def corpus(tmp_path, monkeypatch):
 
 def pieces(corpus, options, start, stop):
     edges = [start, *range((start // corpus.pieces + 1) * corpus.pieces, stop, corpus.pieces), stop]
-    source = Source.of(corpus, options)
+    source = EncodedText.of(corpus, options)
     return pa.concat_tables(source.read(range(*pair)) for pair in itertools.pairwise(edges))
 
 
@@ -37,7 +37,7 @@ def stream_of(corpus, options, shares, flow, legs):
         legs.append(items)
         return Inline().loader(load_block, source)(items, tasks)
 
-    return Stream(lambda: iter(shares), flow, loader, source := Source.of(corpus, options))
+    return Stream(lambda: iter(shares), flow, loader, source := EncodedText.of(corpus, options))
 
 
 @pytest.mark.parametrize("flow", [Flow(), Flow(100, 2), Flow(10**6, 3)])

@@ -208,3 +208,21 @@ def test_a_long_column_is_hashed_as_its_tokens_are_alone():
     tokens = ["", *map(SPELLINGS["uuids"], range(4000)), "x" * 2**17, "", "y", ""]
     alone = [buckets.bucket_of_tokens(pa.array([token]))[0] for token in tokens]
     assert buckets.bucket_of_tokens(pa.array(tokens)).tolist() == alone
+
+
+@pytest.mark.parametrize(("least", "cap"), [(1, None), (3, None), (1, 700), (99, None)])
+@pytest.mark.parametrize("kind", [str, int])
+def test_summed_counts_are_sorted_by_many_tasks_as_by_one(kind, least, cap, tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "RUN_ROWS", 1100)
+    monkeypatch.setattr("rayvec.corpus.buckets.REDUCER_BYTES", 9000)
+    rng = np.random.default_rng(least)
+    tokens, counts = list(map(kind, rng.permutation(5000).tolist())), rng.integers(9, size=5000)
+    table = pa.table(
+        {"token": pa.array(tokens, token_columns.TEXT if kind is str else None), "count": counts}
+    )
+    found, ids = vocabulary.sort_counts(table, least, cap, Location.of(tmp_path), Inline())
+    expected = sorted((-n, it) for it, n in zip(tokens, counts, strict=True) if n >= least)[:cap]
+    assert found.table()["token"].to_pylist() == [token for _, token in expected]
+    places = {token: place for place, (_, token) in enumerate(expected)}
+    assert ids.tolist() == [places.get(token, -1) for token in tokens]
+    assert len(found.parts) > 1 or cap or not expected

@@ -15,7 +15,7 @@ from helpers import click_sessions, lines_of, prepare, report_of, train_inline, 
 from rayvec import RayvecError
 from rayvec.cli.main import main
 from rayvec.corpus.holdout import Holdout
-from rayvec.corpus.stream import Source
+from rayvec.corpus.stream import EncodedText
 from rayvec.evaluation import baselines
 from rayvec.evaluation.questions import NextItems
 from rayvec.model import rows as model_rows
@@ -255,7 +255,7 @@ def test_held_out_items_never_reach_a_trainer(tmp_path):
     corpus = prepare([[0, 1, 2 + n] for n in range(3000)], tmp_path)
     holdout = Holdout.of(corpus, ModelOptions(holdout=1000))
     held = set(Cases.of(holdout.items, holdout.starts).targets.tolist())
-    rows = Source.of(corpus, ModelOptions(sample=0), holdout).read(range(corpus.pieces))
+    rows = EncodedText.of(corpus, ModelOptions(sample=0), holdout).read(range(corpus.pieces))
     lines = [line for piece in rows["lines"].to_pylist() for line in piece]
     assert len(held) == 300  # a tenth at most
     assert {item for line in lines for item in line} == set(range(corpus.words)) - held

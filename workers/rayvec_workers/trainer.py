@@ -36,7 +36,7 @@ Result = TypeVar("Result")
 _NO_TICKET = -1  # for a pull that no push follows
 
 
-class Text(Protocol):
+class PieceReader(Protocol):
     """A corpus, from which a trainer can read a few pieces for itself."""
 
     def read(self, pieces: range) -> pa.Table: ...
@@ -169,7 +169,7 @@ class Trainer:
         self.rounds_ahead, seconds = 0, time.perf_counter() - started
         return Tally(pushed_bytes=self._copied_bytes, push_seconds=seconds)
 
-    def measure(self, keeps_rows: bool, source: Text, pieces: range) -> Tally:
+    def measure(self, keeps_rows: bool, source: PieceReader, pieces: range) -> Tally:
         """Takes the loss of some pieces, and learns nothing from them."""
         batch = Batch.from_arrow(source.read(pieces), self.threads.joined)
         batch = batch._replace(rates=np.zeros_like(batch.rates))

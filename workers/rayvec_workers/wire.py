@@ -29,7 +29,7 @@ _SMALL = 2**14  # bytes of an array that is cheaper to copy into the pickle than
 
 
 @dataclass(frozen=True)
-class Address:
+class Endpoint:
     """Where a server listens, with what its callers must say first, and what it says back."""
 
     host: str
@@ -38,13 +38,13 @@ class Address:
     reply: bytes = field(repr=False)
 
 
-def serve(host: str, answer: Callable[..., Any]) -> Address:
+def serve(host: str, answer: Callable[..., Any]) -> Endpoint:
     """From now until this process ends, runs answer(*arguments) for each call. The calls of one
     `Line` run in order, and those of several side by side."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
     words = (secrets.token_bytes(_SECRET_BYTES) for _ in range(2))
-    address = Address(host, listener.getsockname()[1], *words)
+    address = Endpoint(host, listener.getsockname()[1], *words)
 
     def accept() -> None:
         while True:
@@ -55,7 +55,7 @@ def serve(host: str, answer: Callable[..., Any]) -> Address:
     return address
 
 
-def _attend(peer: socket.socket, address: Address, answer: Callable[..., Any]) -> None:
+def _attend(peer: socket.socket, address: Endpoint, answer: Callable[..., Any]) -> None:
     def outcome(arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
         try:
             return answer(*arguments), None
@@ -76,7 +76,7 @@ class LineError(Exception):
 class Line:
     """A connection to a server. It carries one call at a time."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Endpoint) -> None:
         try:
             with contextlib.ExitStack() as on_failure:
                 peer = socket.create_connection((address.host, address.port), GREETING_SECONDS)

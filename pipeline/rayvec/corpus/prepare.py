@@ -14,8 +14,8 @@ from rayvec.corpus.encode import Placed, encode, place_chunks
 from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, join_phrases, write_phrases
 from rayvec.corpus.phrases import learn_phrases, renumber
 from rayvec.corpus.spool import Spool
-from rayvec.corpus.vocabulary import count_vocabulary, most_frequent
-from rayvec.corpus.word_ids import RARE, ids_in, look_up
+from rayvec.corpus.vocabulary import count_vocabulary, sort_counts
+from rayvec.corpus.word_ids import RARE, look_up
 from rayvec.input.findings import Findings
 from rayvec.input.reader import PART_BYTES
 from rayvec.input.sources import Source, StandardInput
@@ -195,12 +195,12 @@ class Preparer:
         least: int,
         joins: Sequence[Joins] = (),
     ) -> Corpus:
-        """Makes a corpus of a draft, with its most frequent tokens that occur `least` times."""
-        order = most_frequent(draft.counts, least, self.options.max_vocab)
-        check_size(len(order), account, self.options.min_count)
-        files = self._renumber(draft, ids_in(order, len(draft.counts)), joins)
-        vocabulary = draft.counts.take(order)
-        return self.save(source, account, files, lambda: [vocabulary])
+        """Makes a corpus of a draft, with its most frequent tokens that occur `least` times.
+        It uses the scratch folder."""
+        folder, cap = self.folder / SCRATCH / "sorted", self.options.max_vocab
+        found, ids = sort_counts(draft.counts, least, cap, folder, self.runtime)
+        check_size(found.words, account, self.options.min_count)
+        return self.save(source, account, self._renumber(draft, ids, joins), found.blocks)
 
     def _renumber(self, draft: Draft, ids: Array, joins: Sequence[Joins]) -> list[EncodedFile]:
         """Writes the corpus's encoded files from a draft's, whose token t becomes ids[t]."""

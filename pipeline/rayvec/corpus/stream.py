@@ -99,7 +99,7 @@ def thresholds(counts: Array, options: ModelOptions) -> Limits:
 
 
 @dataclass(frozen=True)
-class Source:
+class EncodedText:
     """A corpus as the stream reads it."""
 
     folder: Location
@@ -109,7 +109,9 @@ class Source:
     held_out: Mapping[str, Array]  # the places of tokens, by file
 
     @classmethod
-    def of(cls, corpus: Corpus, options: ModelOptions, holdout: Holdout = NO_HOLDOUT) -> Source:
+    def of(
+        cls, corpus: Corpus, options: ModelOptions, holdout: Holdout = NO_HOLDOUT
+    ) -> EncodedText:
         limits = thresholds(corpus.counts, options)
         return cls(corpus.folder / ENCODED, corpus.files, options, limits, holdout.places)
 
@@ -130,12 +132,12 @@ def warm_up() -> None:
     subsampled(np.zeros(1, np.int32), np.arange(2), Limits(np.zeros(2, np.uint32), 1), 0)
 
 
-def load_block(wanted: Sequence[Excerpt], source: Source) -> pa.Table:
+def load_block(wanted: Sequence[Excerpt], source: EncodedText) -> pa.Table:
     """Returns a row for each piece: its `lines` after subsampling, its `key` and its `rate`."""
     return pa.concat_tables(_load(excerpt, source) for excerpt in wanted)
 
 
-def _load(excerpt: Excerpt, source: Source) -> pa.Table:
+def _load(excerpt: Excerpt, source: EncodedText) -> pa.Table:
     from rayvec_workers.method.subsampling import subsampled  # the driver has no need of Numba
 
     visit, options = excerpt.visit, source.options
@@ -165,7 +167,7 @@ class Stream:
     """
 
     def __init__(
-        self, shares: Callable[[], Iterator[range]], flow: Flow, loader: Loader, source: Source
+        self, shares: Callable[[], Iterator[range]], flow: Flow, loader: Loader, source: EncodedText
     ) -> None:
         self._loader, self._flow = loader, flow
         self._coming = excerpts(source.files, source.options.seed, shares())

@@ -31,6 +31,7 @@ from rayvec.store.token_columns import TEXT, text_bytes
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
+RUN_ROWS = 2**21  # that one task sorts, of counts that are summed already
 _ORDER = [("count", "descending"), ("token", "ascending")]
 _Key: TypeAlias = tuple[int, str | int]  # (−count, token): Python orders these as _ORDER does
 
@@ -78,7 +79,6 @@ class _SortedRun:
     file: Bucketed
     words: int
     text_bytes: int
-    entries: ChunkNumbers  # the row in this run of each dictionary entry, or RARE
 
 
 @dataclass(frozen=True)
@@ -117,15 +117,13 @@ def count_vocabulary(
     if len(parts) > 1:
         sample = [chunk.dictionary.segment(0, 1) for chunk in chunks]
         (splitters,) = runtime.map(_choose_splitters, [sample], counting, len(parts))
-    runs = list(runtime.map(_reduce, parts, counting, splitters))
+    runs, entries = zip(*runtime.map(_reduce, parts, counting, splitters), strict=True)
     found = sum(run.words for run in runs)
     words = min(found, cap or found)
     check(words, sum(run.text_bytes for run in runs) * words // max(1, found))
 
     merged, ids = merge_runs(runs, words, folder, runtime)
-    return Counted(
-        words, merged, regroup_by_chunk([run.entries for run in runs], ids, folder, runtime)
-    )
+    return Counted(words, merged, regroup_by_chunk(entries, ids, folder, runtime))
 
 
 def _keys_of(counts: pa.Table) -> Callable[[int], _Key]:
@@ -133,25 +131,52 @@ def _keys_of(counts: pa.Table) -> Callable[[int], _Key]:
     return lambda row: (-int(numbers[row]), tokens[row].as_py())
 
 
+def sort_counts(
+    counts: pa.Table, min_count: int, cap: int | None, folder: Location, runtime: Runtime
+) -> tuple[Counted, Array]:
+    """Makes a vocabulary of counts that are summed already. Also returns each row's id, or RARE."""
+    counting = _Counting(counts["token"].type, min_count, cap, folder.make_folder())
+    stretches = [counts.slice(at, RUN_ROWS) for at in range(0, max(1, len(counts)), RUN_ROWS)]
+    sample = counts.take(np.arange(0, len(counts), BUCKETS))
+    splitters = _splitters(sample, counting, len(stretches)) if stretches[1:] else []
+    runs, rows = zip(*runtime.map(_sorted_run, stretches, counting, splitters), strict=True)
+    found = sum(run.words for run in runs)
+    merged, ids = merge_runs(runs, words := min(found, cap or found), folder, runtime)
+    return Counted(words, merged, []), np.concatenate(list(map(np.take, ids, rows)))
+
+
 def _choose_splitters(segments: Sequence[Segment], counting: _Counting, runs: int) -> list[_Key]:
-    """Returns evenly spaced words of one hash bucket, which is a fair sample of them all."""
-    counts, _ = sum_tokens(segments, counting.kind)
+    """One hash bucket is a fair sample of them all."""
+    return _splitters(sum_tokens(segments, counting.kind)[0], counting, runs)
+
+
+def _splitters(sample: pa.Table, counting: _Counting, runs: int) -> list[_Key]:
+    """Returns evenly spaced words of a sample, which has one word in `BUCKETS`."""
     share_of_cap = counting.cap and -(-counting.cap * runs // BUCKETS)
-    order = most_frequent(counts, counting.min_count, share_of_cap)
+    order = most_frequent(sample, counting.min_count, share_of_cap)
     chosen = order[np.arange(1, BUCKETS) * len(order) // BUCKETS] if len(order) else order
-    return list(map(_keys_of(counts), chosen.tolist()))
+    return list(map(_keys_of(sample), chosen.tolist()))
 
 
-def _reduce(segments: Sequence[Segment], counting: _Counting, splitters: list[_Key]) -> _SortedRun:
+def _reduce(
+    segments: Sequence[Segment], counting: _Counting, splitters: list[_Key]
+) -> tuple[_SortedRun, ChunkNumbers]:
+    """Also returns the row in the run of each dictionary entry, or RARE."""
     counts, rows = sum_tokens(segments, counting.kind)
+    run, numbers = _sorted_run(counts, counting, splitters)
+    return run, ChunkNumbers.save(counting.folder, [numbers.take(some) for some in rows])
+
+
+def _sorted_run(
+    counts: pa.Table, counting: _Counting, splitters: list[_Key]
+) -> tuple[_SortedRun, Array]:
+    """Also returns where each of the rows went, or RARE."""
     order = most_frequent(counts, counting.min_count, counting.cap)
-    numbers, run = ids_in(order, len(counts)), counts.take(order)
-    entries = ChunkNumbers.save(counting.folder, [numbers.take(some) for some in rows])
-    key = _keys_of(run)
+    key = _keys_of(run := counts.take(order))
     cuts = [bisect.bisect_left(range(len(run)), splitter, key=key) for splitter in splitters]
     stretches = np.repeat(np.arange(len(cuts) + 1), np.diff([0, *cuts, len(run)]))
     file = save_sorted(counting.folder, run, stretches)
-    return _SortedRun(file, len(run), text_bytes(run["token"]), entries)
+    return _SortedRun(file, len(run), text_bytes(run["token"])), ids_in(order, len(counts))
 
 
 def merge_runs(

@@ -16,7 +16,7 @@ import ray
 from rayvec.runtime import WorkerLostError
 from rayvec.runtime.errors import ray_errors
 from rayvec_workers.shard_client import Future
-from rayvec_workers.wire import Address, Line, LineError, serve
+from rayvec_workers.wire import Endpoint, Line, LineError, serve
 
 _ASKING_SECONDS = 0.5  # of waiting for an actor, before Ray is asked whether it still lives
 
@@ -24,7 +24,7 @@ _ASKING_SECONDS = 0.5  # of waiting for an actor, before Ray is asked whether it
 class Host:
     """The one Ray actor class. It holds a trainer or a shard, and passes calls on."""
 
-    _address: Address | None = None
+    _address: Endpoint | None = None
 
     @ray.method(concurrency_group="pulse")
     def pid(self) -> int:
@@ -41,7 +41,7 @@ class Host:
     def call_beside(self, method: str, *arguments: Any) -> Any:
         return getattr(self.held, method)(*arguments)
 
-    def listen(self) -> Address:
+    def listen(self) -> Endpoint:
         """Takes calls that do not go through Ray too, on the address that Ray has on this node."""
         self._address = self._address or serve(
             ray.util.get_node_ip_address(),
@@ -74,13 +74,13 @@ class RayCaller:
 class _Peer:
     """One actor, and the thread that calls it: over a line if it has one, or else through Ray."""
 
-    def __init__(self, handle: Any, address: Address) -> None:
+    def __init__(self, handle: Any, address: Endpoint) -> None:
         self.handle, self.thread = handle, futures.ThreadPoolExecutor(1)
         self.line: Line | None = None
         self.opened = self.thread.submit(self._open, address)
         self._pulse: Future = None
 
-    def _open(self, address: Address) -> None:
+    def _open(self, address: Endpoint) -> None:
         with contextlib.suppress(LineError):
             self.line = Line(address)
 
@@ -114,7 +114,7 @@ class DirectCaller:
     """Calls actors over lines of its own, which it opens in the process where it is first used."""
 
     handles: Sequence[Any]
-    addresses: Sequence[Address]
+    addresses: Sequence[Endpoint]
 
     @functools.cached_property
     def _peers(self) -> list[_Peer]:
@@ -133,9 +133,8 @@ class DirectCaller:
     def as_they_come(self, calls: Sequence[Future]) -> Iterator[tuple[int, Any]]:
         waiting = {call: number for number, (call, _) in enumerate(calls)}
         while waiting:
-            try:
-                for call in futures.as_completed(list(waiting), _ASKING_SECONDS):
-                    yield waiting.pop(call), call.result()
-            except TimeoutError:
-                for number in waiting.values():
-                    calls[number][1].check_alive()
+            done, _ = futures.wait(waiting, _ASKING_SECONDS, futures.FIRST_COMPLETED)
+            for call in done:
+                yield waiting.pop(call), call.result()
+            for number in () if done else waiting.values():
+                calls[number][1].check_alive()

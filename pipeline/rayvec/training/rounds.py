@@ -14,7 +14,7 @@ from rayvec.cluster.actors import Actors
 from rayvec.cluster.pace import Pace
 from rayvec.cluster.schedule import Schedule
 from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
-from rayvec.corpus.stream import Source, excerpts, load_block
+from rayvec.corpus.stream import EncodedText, excerpts, load_block
 from rayvec.options.shares import with_shares
 from rayvec.progress import Meter
 from rayvec.runtime import Future, Loader, WorkerLostError
@@ -65,8 +65,8 @@ class Training:
                     self.recovery.recover(error)
 
     @functools.cached_property
-    def _source(self) -> Source:
-        return Source.of(self.corpus, self.actors.workload.options, self.holdout)
+    def _source(self) -> EncodedText:
+        return EncodedText.of(self.corpus, self.actors.workload.options, self.holdout)
 
     @functools.cached_property
     def _shared_source(self) -> Future:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from rayvec.corpus.holdout import Holdout
-from rayvec.corpus.stream import Source
+from rayvec.corpus.stream import EncodedText
 from rayvec.evaluation.evaluator import Evaluator
 from rayvec.evaluation.questions import NextItems, Questions
 from rayvec.evaluation.score import Score
@@ -144,7 +144,7 @@ def _held_out_loss(validation: Corpus, exchange: Exchange) -> Tally:
     step, count = actors.plan.longest_share, len(actors.trainers)
     # Subsampled as the training text is, and the same way each epoch, so that losses compare.
     options = dataclasses.replace(actors.workload.options, epochs=1)
-    source = actors.runtime.share(Source.of(validation, options))
+    source = actors.runtime.share(EncodedText.of(validation, options))
     shares = [pieces[start : start + step] for start in pieces[::step]]
     for first in range(0, len(shares), count):
         tally += exchange.measure(source, shares[first : first + count])

@@ -59,7 +59,9 @@ class Kernel(Protocol):
 
     row_multiple: int  # rows are padded to a multiple of this many floats
     stretch: int  # the fewest pieces that it trains at nearly its full speed
-    packer: Packer
+
+    @property
+    def packer(self) -> Packer: ...
 
     def warm_up(self) -> None:
         """Compiles, or loads what was compiled, so that the first round is like the others."""

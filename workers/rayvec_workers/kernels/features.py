@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rayvec_workers.kernels import Kernel, Packer
+from rayvec_workers.kernels import Kernel
 from rayvec_workers.kernels.cpu.composing import Composer
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS
 from rayvec_workers.method.examples import Objective
@@ -59,7 +59,7 @@ class FeatureKernel:
     ) -> None:
         self.kernel, self.model, self.threads = kernel, model, threads
         kernel.row_multiple = self.row_multiple
-        self.packer: Packer = HostPacker()  # vectors are composed on the host
+        self.packer = HostPacker()  # vectors are composed on the host
         self.composers = make_composers(model, words, threads)
         self.loads = Loads(objective, model.vocabulary_size, threads, _PRIVATE_WORDS)
         few = int(words.counts.sum()) // _TOKENS_FOR_A_PIECE

@@ -30,12 +30,13 @@ _CONFLICTS = (404, 409, 412)  # a conditional put's answers if the object is not
 class RefusalError(OSError):
     """The store has answered with an error."""
 
-    def __init__(self, status: int, text: object) -> None:
-        super().__init__(f"HTTP status {status}: {str(text).splitlines()[0]}")
-        self.status = status
+    status: int
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OSError, self.args
+    @classmethod
+    def of(cls, status: int, text: object) -> RefusalError:
+        error = cls(f"HTTP status {status}: {str(text).splitlines()[0]}")
+        error.status = status
+        return error
 
 
 def _no_connection(error: Exception) -> OSError:
@@ -99,7 +100,7 @@ class GcsClient(StoreClient):
         try:
             yield
         except GoogleAPICallError as error:
-            raise RefusalError(int(error.code or 500), error.message) from error
+            raise RefusalError.of(int(error.code or 500), error.message) from error
         except (requests.RequestException, TransportError) as error:
             raise _no_connection(error) from error
         except GoogleAuthError as error:
@@ -143,7 +144,7 @@ class AzureClient(StoreClient):
         try:
             yield
         except HttpResponseError as error:
-            raise RefusalError(error.status_code or 401, error.message) from error
+            raise RefusalError.of(error.status_code or 401, error.message) from error
         except AzureError as error:
             raise _no_connection(error) from error
 
@@ -203,7 +204,7 @@ class S3Client(StoreClient):
         except exceptions.ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             is_idle = error.response.get("Error", {}).get("Code") == "RequestTimeout"  # a 400
-            raise RefusalError(408 if is_idle else status, error) from error
+            raise RefusalError.of(408 if is_idle else status, error) from error
         except (
             exceptions.ConnectionError,
             exceptions.HTTPClientError,

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from rayvec_workers.compiled import readonly
-from rayvec_workers.kernels import Packer
 from rayvec_workers.kernels.cpu.blocks import BlockScratch, train_blocks
 from rayvec_workers.kernels.cpu.positions import PositionScratch, train_positions
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS
@@ -32,7 +31,7 @@ class CpuKernel:
     def __init__(self, objective: Objective, threads: Threads) -> None:
         self.objective, self.threads = objective, threads
         self.tables: Sequence[LocalTable] = ()
-        self.packer: Packer = HostPacker()
+        self.packer = HostPacker()
         self.stretch = _PIECES_FOR_A_THREAD * threads.count
 
     def warm_up(self) -> None:

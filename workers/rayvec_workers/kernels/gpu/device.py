@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rayvec_workers.errors import UnfitDeviceError
-from rayvec_workers.kernels import Backend, Packer
+from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.gpu.damping import Damping
 from rayvec_workers.kernels.gpu.packing import DevicePacker, TableOnDevice, memory_explained
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
@@ -92,7 +92,7 @@ class DeviceKernel:
     ) -> None:
         self.engine, self.device, self.model = engine, device, model
         self.objective = DeviceObjective.of(objective, device)
-        self.packer: Packer = DevicePacker(device)
+        self.packer = DevicePacker(device)
         self.damping = Damping(model, counts, self.objective)
         self.in_flight = max(
             1, min(engine.in_flight, int(counts.sum()) // _TOKENS_FOR_ONE_IN_FLIGHT)

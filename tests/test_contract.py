@@ -99,7 +99,7 @@ CASES = {
     "trainers": Case(2),
     "threads": Case(3, "tiny.txt", {"epochs": 1}),
     "shards": Case(2),
-    "shares": Case("0:3,1", beside={"trainers": 2}),
+    "shares": Case("0:1,9", beside={"trainers": 2}),
     "device": Case("nowhere"),
     "backend": Case("torch"),
     "shard_labels": Case("market=on-demand"),

@@ -142,7 +142,9 @@ def sort_counts(
     runs, rows = zip(*runtime.map(_sorted_run, stretches, counting, splitters), strict=True)
     found = sum(run.words for run in runs)
     merged, ids = merge_runs(runs, words := min(found, cap or found), folder, runtime)
-    return Counted(words, merged, []), np.concatenate(list(map(np.take, ids, rows)))
+    # A run's ids end with RARE, where the cap cuts it off.
+    ids = [of_run[np.minimum(at, len(of_run) - 1)] for of_run, at in zip(ids, rows, strict=True)]
+    return Counted(words, merged, []), np.concatenate(ids)
 
 
 def _choose_splitters(segments: Sequence[Segment], counting: _Counting, runs: int) -> list[_Key]:

@@ -91,13 +91,13 @@ def _host_only_packer(width: int) -> Any:
 
         def unpack(self, *described: Any) -> None:
             *coding, indexes, pulled, _ = described
-            for block in blocks(len(indexes), width, 2**26):
+            for block in blocks(len(indexes), width, 2**25):
                 some = [array[block].copy()[:_FEW] for array in (indexes, pulled)]
                 super().unpack(*coding, *some, self.few[: len(some[0])].clone())
 
         def pack(self, *described: Any) -> None:
             *coding, indexes, pulled, _, push = described
-            for block in blocks(len(indexes), width, 2**26):
+            for block in blocks(len(indexes), width, 2**25):
                 some = [array[block].copy()[:_FEW] for array in (indexes, pulled)]
                 push[block] = np.zeros_like(push[block])
                 super().pack(*coding, *some, self.few[: len(some[0])], push[block][:_FEW].copy())

@@ -203,7 +203,7 @@ def test_rows_go_through_ray_where_no_line_can_be_had(
     class Firewalled(OnRay):
         def direct_caller(self, actors):
             caller = super().direct_caller(actors)
-            caller.addresses[0] = dataclasses.replace(caller.addresses[0], password=bytes(32))
+            caller.addresses[:] = None, dataclasses.replace(caller.addresses[1], password=bytes(32))
             return caller
 
     train_inline(corpus_file, tmp_path, Firewalled(), **TWO)
@@ -212,6 +212,20 @@ def test_rows_go_through_ray_where_no_line_can_be_had(
     runtime = OnRay()
     monkeypatch.setenv("RAY_USE_TLS", "1")
     assert isinstance(runtime.direct_caller([]), RayCaller)
+
+
+def test_a_call_on_a_broken_line_is_made_again(cluster):
+    def hang_up(_):
+        calls.append(None)
+        raise SystemExit  # which ends the line's thread
+
+    runtime, calls = OnRay(), []
+    actor = runtime.start(dict, Placement(runtime.nodes()[0].id), {"a": 1})
+    caller = DirectCaller([actor.handle], [serve("127.0.0.1", hang_up)])
+    for tries in (1, 2):  # the second has a new line
+        assert list(caller.as_they_come([caller.call(0, "copy")])) == [(0, {"a": 1})]
+        assert len(calls) == tries
+    runtime.stop(actor)
 
 
 def test_a_call_on_a_silent_line_ends_when_ray_gives_the_actor_up(cluster):

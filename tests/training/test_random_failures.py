@@ -23,6 +23,7 @@ from rayvec.cluster import placement
 from rayvec.cluster.needs import Workload
 from rayvec.jobs.train import run_training
 from rayvec.options.given import Given
+from rayvec.runtime import WorkerLostError
 from rayvec.runtime.inline import Inline
 from rayvec.signals import handled_by, interrupt
 from rayvec.training import recovery
@@ -179,6 +180,20 @@ def test_only_the_leaving_nodes_shard_moves_and_it_moves_on_to_a_new_node(finish
     runtime = Chaos([("after commit", "drain")], nodes=3, lives=[250], notices=[30])
     finish(tmp_path / "run", runtime, **SHAPES[3] | {"trainers": 3, "epochs": 9})
     assert runtime.steps.count("take_over") == 2 and report_of(tmp_path / "run")["shards"] == 3
+
+
+def test_a_trainer_that_is_stuck_at_a_move_is_replaced(finish, tmp_path):
+    class Stuck(Chaos):
+        def call(self, actor, method, *arguments):
+            if method == "ping":
+                stuck.append(actor)
+                return WorkerLostError("It gave no answer in time.")
+            assert actor not in stuck
+            return super().call(actor, method, *arguments)
+
+    stuck, options = [], SHAPES[3] | {"trainers": 3}
+    finish(tmp_path / "run", Stuck([("after commit", "drain")], 0, 3, [10**6], [30]), **options)
+    assert len(stuck) == 3 and report_of(tmp_path / "run")["failures"] == 0
 
 
 def test_the_driver_stops_with_a_checkpoint_when_its_own_node_drains(finish, tmp_path):

@@ -102,8 +102,8 @@ class Shard:
 
     def seal(self, before: int, after: int) -> None:
         """Ends an overwrite, which has taken the rows from round `before` to round `after`."""
-        self.is_changing = False
-        self._check_holds(before)
+        is_repeated, self.is_changing = self.round == after and not self.is_changing, False
+        self._check_holds(after if is_repeated else before)
         self.round = after
 
     def _coding(self) -> Coding:

@@ -90,7 +90,8 @@ class Trainer:
 
     def prepare_to_exchange(self) -> None:
         """Compiles pulling and pushing, or loads them from the cache."""
-        self.transfer.warm_up()
+        with self._surveying:
+            self.transfer.warm_up()
 
     def connect(self, shards: ShardClient, borrows: bool = False) -> list[int]:
         """Takes the shards to work with, and forgets any rows that it kept. One that `borrows`

@@ -23,7 +23,14 @@ import numpy as np
 from rayvec_workers.records import Array
 from rayvec_workers.threads import in_thread
 
-GREETING_SECONDS = 10.0
+_CONNECT_SECONDS, GREETING_SECONDS = 3.5, 10.0
+# Probes keep an idle line open through a NAT. One that hears nothing for a minute has broken.
+_TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": 20,
+    "TCP_KEEPINTVL": 10,
+    "TCP_USER_TIMEOUT": 60_000,
+}
 _SECRET_BYTES = 32
 _SMALL = 2**14  # bytes of an array that is cheaper to copy into the pickle than to send apart
 
@@ -79,7 +86,7 @@ class Line:
     def __init__(self, address: Endpoint) -> None:
         try:
             with contextlib.ExitStack() as on_failure:
-                peer = socket.create_connection((address.host, address.port), GREETING_SECONDS)
+                peer = socket.create_connection((address.host, address.port), _CONNECT_SECONDS)
                 on_failure.enter_context(peer).sendall(address.password)
                 _expect(peer, address.reply)
                 on_failure.pop_all()
@@ -110,7 +117,8 @@ def _expect(peer: socket.socket, secret: bytes) -> None:
     if not secrets.compare_digest(_read(peer, len(secret)).tobytes(), secret):
         raise ConnectionError("another program answers there")
     peer.settimeout(None)
-    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    for name in _TCP_OPTIONS.keys() & vars(socket):  # macOS lacks some
+        peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_OPTIONS[name])
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
 
 

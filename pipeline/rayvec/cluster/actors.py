@@ -117,13 +117,13 @@ class Actors:
         ]
         self._start_shards(round_number)
         # A new node has all of this to compile, and its processes do so side by side.
-        starts = zip(plan.trainers, plan.flows, staying, strict=True)
-        if new := {place.node for place, flow, old in starts if flow.tasks and not old}:
-            self.runtime.ready_to_load(new, warm_up)
         compiling = []
         if not plan.keeps_rows:
             compiling += [actor.call(Trainer.prepare_to_exchange) for actor in self.trainers]
             compiling += [actor.call(Shard.prepare_to_exchange) for actor in self.shards]
+        starts = zip(plan.trainers, plan.flows, staying, strict=True)
+        if new := {place.node for place, flow, old in starts if flow.tasks and not old}:
+            self.runtime.ready_to_load(sorted(new), warm_up)
         self._wait_for(self.trainers)
         self.runtime.get(compiling)
 
@@ -176,11 +176,16 @@ class Actors:
         return self.plan.with_weights(weights, list(self._known.values())).schedule
 
     def remove_dead(self) -> bool:
-        """Stops the actors that no longer answer. Returns whether the shards all live.
+        """Stops the actors that no longer answer. Returns whether the shards all live. A shard has
+        all the time to answer that the watchdog allows."""
+        self.remove_stuck_trainers()
+        dead = self._silent(self.held_shards, Shard.ping, lambda: None)
+        self._gone |= {index for index, shard in enumerate(self.shards) if shard in dead}
+        return bool(self.shards) and not self._gone
 
-        A trainer may be waiting for something that will never come, and is cheap to replace. So it
-        has little time to answer. A shard has all the time that the watchdog allows.
-        """
+    def remove_stuck_trainers(self) -> None:
+        """A trainer may be waiting for something that will never come, and is cheap to replace. So
+        it has little time to answer."""
         deadline = time.monotonic() + PING_SECONDS
 
         def give_up_when_late() -> None:
@@ -189,9 +194,6 @@ class Actors:
 
         silent = self._silent(self.trainers, Trainer.ping, give_up_when_late)
         self.trainers = [actor for actor in self.trainers if actor not in silent]
-        dead = self._silent(self.held_shards, Shard.ping, lambda: None)
-        self._gone |= {index for index, shard in enumerate(self.shards) if shard in dead}
-        return bool(self.shards) and not self._gone
 
     def _silent(
         self, actors: list[Actor[Held]], ping: Callable[[Held], None], meanwhile: Callable[[], None]

@@ -15,7 +15,7 @@ from rayvec_workers.records import Tally
 _MEMORY_SECONDS = 10.0  # a round counts for 1 / e as much after so much more training
 # A change restarts the stream, and clocks are noisy. So the present shares must have cost this
 # part of the time, and so many seconds.
-_WORTH_PART, _WORTH_SECONDS = 0.1, 0.1
+_WORTH_PART, _WORTH_SECONDS = 0.1, 0.2
 _FASTEST = 100  # the weight of the fastest trainer
 
 

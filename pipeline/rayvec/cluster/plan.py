@@ -102,9 +102,7 @@ class Plan:
         """The most that each node holds in Ray's object store."""
         load, held = self.workload, defaultdict[str, float](float)
         for place, flow in zip(self.trainers, self.flows, strict=True):
-            # A leg ends with the share that takes it past `ahead`.
-            legs = min(self.schedule.end, 2 * (flow.ahead + self.longest_share))
-            held[place.node] += load.block_bytes(legs)
+            held[place.node] += self._leg_bytes(flow) if flow.tasks else 0
         for place in self.shards:  # the driver reads and writes rows a block at a time
             held[place.node] += min(BLOCK_BYTES, load.model.table_bytes) / len(self.shards)
         trains = {place.node for place in self.trainers}
@@ -122,7 +120,16 @@ class Plan:
         if weights == schedule.weights:
             return self
         plan = within(-(-schedule.longest * max(schedule.weights) // sum(schedule.weights)))
-        return within(self.longest_share) if plan.overfull(nodes) or plan.spilling(nodes) else plan
+        # A GPU's memory was checked for the planned share alone.
+        if self.trainers[0].gpus or plan.overfull(nodes) or plan.spilling(nodes):
+            return within(self.longest_share)
+        return plan
+
+    def _leg_bytes(self, flow: Flow) -> float:
+        """Returns the size of the two legs that a stream holds. Each ends with the share that takes
+        it past `ahead`."""
+        pieces = min(self.schedule.end, 2 * (flow.ahead + self.longest_share))
+        return self.workload.block_bytes(pieces)
 
     def succeeding(
         self,
@@ -180,6 +187,7 @@ class Plan:
         streams = defaultdict[str, float](float)
         for place, flow in zip(self.trainers, self.flows, strict=True):
             streams[place.node] += self.workload.stream_memory(flow.tasks)
+            streams[place.node] += 0 if flow.tasks else self._leg_bytes(flow)
         for node in nodes:
             need = self.trainer_memory * trainers[node.id] + self.shard_memory * shards[node.id]
             if node.store is not None:
@@ -247,7 +255,8 @@ def _flow(workload: Workload, trainer: Placement, uses_gpus: bool) -> Flow:
     make their own: a process for each would cost much memory, and gain nothing."""
     part = _STREAMING_CORES_OF_A_GPU if uses_gpus else _STREAMING_CORES
     tasks = math.ceil(part * trainer.cpus) if trainer.cpus >= 1 else 0
-    return Flow(max(_FILES_FOR_A_TASK * tasks * workload.file_pieces, _STREAM_PIECES), tasks)
+    ahead = max(_FILES_FOR_A_TASK * tasks * workload.file_pieces, _STREAM_PIECES)
+    return Flow(ahead if tasks else workload.file_pieces, tasks)
 
 
 def _with(

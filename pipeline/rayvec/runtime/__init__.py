@@ -116,9 +116,9 @@ class Runtime(Protocol):
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         """Yields a Ray Dataset's blocks, in order, as items for `map`."""
 
-    def ready_to_load(self, nodes: Iterable[str], warm_up: Callable[[], None]) -> None:
-        """Begins, and does not wait for, all that a loader needs on these nodes. `warm_up` runs in
-        a process that will take its tasks."""
+    def ready_to_load(self, nodes: Sequence[str], warm_up: Callable[[], None]) -> None:
+        """Starts all that a loader needs on these nodes. `warm_up` runs in the process that will
+        take its first tasks."""
 
     def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
         """Returns what makes task(item, *shared) in advance, with no work for the driver."""
@@ -153,7 +153,7 @@ class Runtime(Protocol):
         """Returns a way to call these actors that may be handed to another actor."""
 
     def direct_caller(self, actors: Sequence[Handle]) -> Caller:
-        """The same for many large messages. Its calls may run beside the actors' others."""
+        """The same for many large messages. Its calls may run beside the actors' others, and twice."""
 
     def stop(self, actor: Handle) -> None: ...
 

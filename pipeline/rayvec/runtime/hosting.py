@@ -41,12 +41,14 @@ class Host:
     def call_beside(self, method: str, *arguments: Any) -> Any:
         return getattr(self.held, method)(*arguments)
 
-    def listen(self) -> Endpoint:
-        """Takes calls that do not go through Ray too, on the address that Ray has on this node."""
-        self._address = self._address or serve(
-            ray.util.get_node_ip_address(),
-            lambda method, *arguments: getattr(self.held, method)(*arguments),
-        )
+    def listen(self) -> Endpoint | None:
+        """Takes calls that do not go through Ray too, on the address that Ray has for this node.
+        Behind a NAT, that may be none of its own."""
+        with contextlib.suppress(OSError):
+            self._address = self._address or serve(
+                ray.util.get_node_ip_address(),
+                lambda method, *arguments: getattr(self.held, method)(*arguments),
+            )
         return self._address
 
 
@@ -74,24 +76,30 @@ class RayCaller:
 class _Peer:
     """One actor, and the thread that calls it: over a line if it has one, or else through Ray."""
 
-    def __init__(self, handle: Any, address: Endpoint) -> None:
-        self.handle, self.thread = handle, futures.ThreadPoolExecutor(1)
+    def __init__(self, handle: Any, address: Endpoint | None) -> None:
+        self.handle, self.address, self.thread = handle, address, futures.ThreadPoolExecutor(1)
         self.line: Line | None = None
-        self.opened = self.thread.submit(self._open, address)
         self._pulse: Future = None
+        self.is_wanted, self.opened = True, self.thread.submit(self._open)
 
-    def _open(self, address: Endpoint) -> None:
+    def _open(self) -> None:
+        self.line = None
         with contextlib.suppress(LineError):
-            self.line = Line(address)
+            self.line = self.address and Line(self.address)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        try:
-            with ray_errors():
-                if self.line:
-                    return self.line.call(method, *arguments)
-                return ray.get(self.handle.call.remote(method, *arguments))
-        except LineError as error:
-            raise WorkerLostError(str(error)) from error
+        """A line may break while both ends live. Then the call is made again through Ray."""
+        if line := self.line:
+            with contextlib.suppress(LineError):
+                return line.call(method, *arguments)
+            line.close()
+        with ray_errors():
+            if not self.is_wanted:
+                raise WorkerLostError("The call was given up.")
+            value = ray.get(self.handle.call.remote(method, *arguments))
+        if line:
+            self._open()
+        return value
 
     def check_alive(self) -> None:
         """Raises if Ray has given the actor up. A line to a host that is gone just stays silent."""
@@ -104,6 +112,7 @@ class _Peer:
 
 def _hang_up(peers: Sequence[_Peer]) -> None:
     for peer in peers:
+        peer.is_wanted = False
         peer.thread.shutdown(wait=False, cancel_futures=True)
         if peer.line:
             peer.line.close()
@@ -111,10 +120,11 @@ def _hang_up(peers: Sequence[_Peer]) -> None:
 
 @dataclass
 class DirectCaller:
-    """Calls actors over lines of its own, which it opens in the process where it is first used."""
+    """Calls actors over lines of its own, which it opens in the process where it is first used.
+    It may make a call twice, so a second call must change nothing."""
 
     handles: Sequence[Any]
-    addresses: Sequence[Endpoint]
+    addresses: Sequence[Endpoint | None]
 
     @functools.cached_property
     def _peers(self) -> list[_Peer]:

@@ -50,7 +50,7 @@ class Inline:
     def blocks_of(self, dataset: Any) -> Iterator[Future]:
         return iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
 
-    def ready_to_load(self, nodes: Iterable[str], warm_up: Callable[[], None]) -> None:
+    def ready_to_load(self, nodes: Sequence[str], warm_up: Callable[[], None]) -> None:
         """No process has to start."""
 
     def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:

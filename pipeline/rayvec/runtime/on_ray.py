@@ -75,7 +75,6 @@ class OnRay:
         self._lookout = Lookout(is_local)
         self._watchdog = Watchdog(self._lookout)
         self._roster = Roster(self._lookout, reserved, None if is_local else self.on_nodes)
-        self._data_helpers: concurrent.Future[None] | None = None
         self._request: StandingRequest | None = None
         self._executions: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
@@ -161,18 +160,17 @@ class OnRay:
 
         return self._execution(ray_data.arrow_blocks(dataset))
 
-    def ready_to_load(self, nodes: Iterable[str], warm_up: Callable[[], None]) -> None:
+    def ready_to_load(self, nodes: Sequence[str], warm_up: Callable[[], None]) -> None:
         from rayvec.runtime import ray_data
 
-        self._data_helpers = self._data_helpers or in_thread(ray_data.start_helpers)
-        remote: Any = ray.remote(num_cpus=0, max_retries=0)(ray_data.start_worker)
-        self._warming = [
-            remote.options(scheduling_strategy=pinned(n)).remote(warm_up) for n in nodes
-        ]
+        helpers = in_thread(ray_data.start_helpers)
+        try:
+            self.on_nodes(ray_data.start_worker, nodes, warm_up)
+        finally:  # a thread that outlived Ray would start another
+            with ray_errors():
+                self._lookout.asking_head(helpers.result)
 
     def loader(self, task: Callable[..., pa.Table], *shared: Any) -> Loader:
-        if self._data_helpers:
-            self._lookout.asking_head(self._data_helpers.result)
         return _RayLoader(ray.put((task, shared)), self._lookout.stall_seconds())
 
     def share(self, value: Any) -> Future:

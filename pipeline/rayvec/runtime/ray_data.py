@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-import itertools
 import math
+import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from rayvec.runtime.errors import errors_named, ray_errors
 from rayvec_workers.shard_client import Future
 from rayvec_workers.threads import in_thread
 
+_ONE_AT_A_TIME = threading.Lock()
 LEAST_STALL_SECONDS = 30.0  # a task's process may have to start first
 
 
@@ -124,13 +124,13 @@ class Execution:
         """Tasks change nothing, so if no block comes in time they are run again, with twice the
         time: a frozen task cannot be told from a slow one."""
         made: list[Future] = []
-        while len(made) < len(items) and not self._is_cancelled:
-            blocks = _execute(items[len(made) :], common, tasks, limit)
-            try:
-                with contextlib.closing(blocks):
-                    made.extend(itertools.takewhile(lambda _: not self._is_cancelled, blocks))
-            except errors_named(ray.data.exceptions, "ExecutionTimeoutError"):
-                limit *= 2
+        # Beside a cancelled one's task, Ray would start another process, which takes seconds.
+        with _ONE_AT_A_TIME:
+            while len(made) < len(items) and not self._is_cancelled:
+                try:
+                    made.extend(_execute(items[len(made) :], common, tasks, limit))
+                except errors_named(ray.data.exceptions, "ExecutionTimeoutError"):
+                    limit *= 2
         return made
 
     def result(self) -> list[pa.Table]:
@@ -138,6 +138,7 @@ class Execution:
             return ray.get(self._blocks.result())
 
     def cancel(self) -> None:
+        """An execution that has begun runs to its end, but is not tried again."""
         self._is_cancelled = True
 
 

@@ -61,6 +61,7 @@ class Training:
                     if exchange.state.cursor == self.actors.plan.schedule.end:
                         self.recovery.before_result()
                         return write_result()
+                    self.actors.remove_stuck_trainers()
                 except WorkerLostError as error:
                     self.recovery.recover(error)
 

@@ -18,7 +18,7 @@ from rayvec_workers.method.packing import OFFSETS, Coding
 from rayvec_workers.records import Array, Bits, LocalTable, packed_bytes
 from rayvec_workers.rows import blocks
 
-_BLOCK_BYTES = 2**26  # of rows at once. The steps between hold about five times as much.
+_BLOCK_BYTES = 2**25  # of rows at once. The steps between hold about five times as much.
 
 
 @contextlib.contextmanager
@@ -70,6 +70,7 @@ class DevicePacker:
             with self._turn:
                 dither = self._dither(coding, key, at, is_push=False)
                 rows[block, : coding.dim] = _unpacked(packed, dither, bits.pull)
+                del dither
 
     @memory_explained()
     def pack(

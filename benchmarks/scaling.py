@@ -100,6 +100,28 @@ def two_pinned_nodes(megabits: int = 0) -> Iterator[Cluster]:
         yield cluster
 
 
+def side_by_side(given: argparse.Namespace) -> float:
+    """Returns the mean time of two runs that share nothing but the machine."""
+    runs, options = (
+        [given.work / name for name in "ab"],
+        SETTINGS | {"threads": 1, "address": "none"},
+    )
+    commands = [
+        telling(
+            unused_hosts()[-1],
+            "train",
+            given.work / "prepared",
+            *flags(output=fresh(run), **options),
+        )
+        for run in runs
+    ]
+    if any([command.status() for command in commands]):
+        sys.exit("\n".join(command.output for command in commands))
+    return statistics.mean(
+        json.loads((it / "report.json").read_text())["train_seconds"] for it in runs
+    )
+
+
 def two_nodes(given: argparse.Namespace) -> None:
     """One process, one node and two in turn. The model's costs are measured in the same run."""
     corpus = prepared(given)
@@ -120,6 +142,7 @@ def two_nodes(given: argparse.Namespace) -> None:
             functools.partial(telling, unused_hosts()[-1]), given, threads=1, address="none"
         )
         show(run="one process", train_seconds=alone.report["train_seconds"], cpu=alone.cpu)
+        show(run="two such processes at once", train_seconds=side_by_side(given))
         with two_pinned_nodes(megabits) as cluster:
             for count in (1, 2):
                 # Anew for each run, as a shared machine's speed drifts.

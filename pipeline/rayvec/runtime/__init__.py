@@ -153,7 +153,7 @@ class Runtime(Protocol):
         """Returns a way to call these actors that may be handed to another actor."""
 
     def direct_caller(self, actors: Sequence[Handle]) -> Caller:
-        """The same for many large messages. Its calls may run beside the actors' others, and twice."""
+        """The same for large messages. Its calls may run beside the actors' others, and twice."""
 
     def stop(self, actor: Handle) -> None: ...
 

@@ -85,7 +85,7 @@ class _Peer:
     def _open(self) -> None:
         self.line = None
         with contextlib.suppress(LineError):
-            self.line = self.address and Line(self.address)
+            self.line = Line(self.address) if self.address else None
 
     def call(self, method: str, *arguments: Any) -> Any:
         """A line may break while both ends live. Then the call is made again through Ray."""

@@ -15,7 +15,7 @@ _POINT_SPACING = 0.005  # of the cursor: a run of any length keeps a few thousan
 
 @dataclass
 class Seconds:
-    """Where the time of training went. The first four are means over the trainers."""
+    """Where the time of training went. Pull, compute and push are means over the trainers."""
 
     waiting_for_input: float = 0.0
     pull: float = 0.0
@@ -78,7 +78,6 @@ class State:
     def add_exchange(self, tally: Tally, trainers: int) -> None:
         self.pulled_bytes += tally.pulled_bytes
         self.pushed_bytes += tally.pushed_bytes
-        self.seconds.waiting_for_input += tally.input_seconds / trainers
         self.seconds.pull += tally.pull_seconds / trainers
         self.seconds.compute += tally.compute_seconds / trainers
         self.seconds.push += tally.push_seconds / trainers

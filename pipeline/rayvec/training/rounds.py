@@ -7,7 +7,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rayvec.cluster.actors import Actors
@@ -94,11 +94,11 @@ class Training:
                 exchange.feed(self._shared_source, self._loader, so_far, cursor)
             return so_far
 
-        def end_round(schedule: Schedule) -> None:
+        def end_round(schedule: Schedule, waited: float) -> None:
             self._pace.note(plan, tallies := exchange.end_round())
             tally, state.train_seconds = sum(tallies.values(), Tally()), meter.seconds
-            if state.cursor == first:  # that wait was before the clock started
-                tally = replace(tally, input_seconds=0.0)
+            # A trainer's wait for its share was lost only as far as the round waited too.
+            state.seconds.waiting_for_input += min(waited, tally.input_seconds / trainers)
             state.shares = with_shares(state.shares, cursor := state.cursor, schedule.parts)
             state.add_round(cursor // schedule.pieces, schedule.stop(cursor), tally, trainers)
             self.actors.progress.advance(meter.status(state.cursor, tally.mean_loss))
@@ -111,28 +111,31 @@ class Training:
             return
         exchange.hand_out(coming := schedule_from(first, None), first)
         self._wait_for_input(exchange)
+        waited = 0.0  # as the clock starts only now
         meter = Meter(first, state.train_seconds, schedule.pieces, schedule.epochs, tokens)
         while state.cursor < schedule.end:
             schedule = coming
             coming = schedule_from(stop := schedule.stop(state.cursor), schedule)
             exchange.begin_round()
+            began = time.monotonic()
             try:
-                exchange.hand_out(coming, stop)
+                exchange.hand_out(coming, stop)  # which waits for them, in this process
             except RayvecError:  # the input failed in this process, but the round still counts
-                end_round(schedule)
+                end_round(schedule, waited)
                 raise
-            end_round(schedule)
+            handing = time.monotonic() - began
+            end_round(schedule, waited)
             self._end_epoch(exchange)
             if state.cursor < schedule.end:
                 self.recovery.checkpoint_if_due()
                 # Only after a round, or nodes that keep joining would leave no time for one.
                 if not self.recovery.stop.asked and self.actors.could_spread():
                     raise _MovingError
-                self._wait_for_input(exchange)
+                waited = handing + self._wait_for_input(exchange)
 
-    def _wait_for_input(self, exchange: Exchange) -> None:
-        """A signal or a node's notice ends the wait, as storage may be out for minutes, and Ray
-        starts no task on a node that drains."""
+    def _wait_for_input(self, exchange: Exchange) -> float:
+        """Returns the seconds that it took. A signal or a node's notice ends the wait, as storage
+        may be out for minutes, and Ray starts no task on a node that drains."""
         began, patience = time.monotonic(), max(self.actors.options.stall_seconds, _PATIENCE)
 
         def look_up() -> None:
@@ -146,6 +149,7 @@ class Training:
 
         look_up()
         exchange.wait_for_input(look_up)
+        return time.monotonic() - began
 
     def _sample(self, cursor: int) -> range:
         """Returns some pieces from the start of a file near `cursor`, which may be the end."""

@@ -115,7 +115,7 @@ def side_by_side(given: argparse.Namespace) -> float:
         )
         for run in runs
     ]
-    if any([command.status() for command in commands]):
+    if sum(abs(command.status()) for command in commands):
         sys.exit("\n".join(command.output for command in commands))
     return statistics.mean(
         json.loads((it / "report.json").read_text())["train_seconds"] for it in runs

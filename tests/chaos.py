@@ -28,6 +28,9 @@ class Later(Future):
                 self.set_result(work())
         except Exception as error:
             self.set_exception(error)
+        except KeyboardInterrupt:  # which is for the main thread, as a real one never gets it
+            self.set_exception(WorkerLostError("It was cut off."))
+            raise
 
     def exception(self):
         self.run()

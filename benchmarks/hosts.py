@@ -111,9 +111,11 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
     def rayvec(self, *words: Any, host: int | None = None, **variables: str) -> Command:
         return telling(host or self.head, *words, f"--address={self.address}", **variables)
 
-    def has_actors(self, host: int) -> bool:
-        (listing := Command(host, "ps", "-eo", "args")).status()
-        return "ray::Host" in listing.output
+    def actor_memory(self, host: int) -> int:
+        """Returns the KiB of the host's largest actor, which is a trainer if it has one; or 0."""
+        (listing := Command(host, "ps", "-eo", "rss,args")).status()
+        rows = (line.split() for _, line in listing.lines if "ray::Host" in line)
+        return max((int(row[0]) for row in rows), default=0)
 
     def give_notice(self, host: int, seconds: float = 30) -> threading.Timer:
         """Does what a pod's eviction does. Ray drains the node for 30 s."""

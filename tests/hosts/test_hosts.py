@@ -101,8 +101,7 @@ def test_when_every_worker_gets_notice_the_run_saves_and_waits(trainers, train, 
 
 def test_a_lone_trainer_moves_with_its_rows(cluster, train, calm, tmp_path):
     (run := train(cluster, trainers=1)).says(UNDER_WAY)
-    (host,) = (host for host in cluster.workers if cluster.has_actors(host))
-    cluster.give_notice(host)
+    cluster.give_notice(max(cluster.workers, key=cluster.actor_memory))
     assert run.status() == 0 and repeats_no_round(run), run.output
     assert "leaving the node" in run.output and "resuming" not in run.output
     assert bytes_of(tmp_path / "run") == calm(1)
@@ -135,7 +134,7 @@ def test_a_shard_that_was_cut_off_is_not_believed_when_it_returns(cluster, train
     (run := train(cluster, checkpoint_seconds=1, stall_seconds=15)).says(UNDER_WAY)
     cluster.do("unplug", host := cluster.workers[1])
     run.says("round ends", since=(back := run.says("resuming after round")))
-    assert cluster.has_actors(host)  # with rows of a later round than the others went back to
+    assert cluster.actor_memory(host)  # with rows of a later round than the others went back to
     cluster.do("plug", host)
     run.says("answers again", since=back)
     assert run.status() == 0 and is_plain(run), run.output

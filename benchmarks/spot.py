@@ -141,7 +141,7 @@ def checkpoints(given: argparse.Namespace) -> None:
 def churn(given: argparse.Namespace) -> None:
     """The trainers follow the nodes. The oldest host gets notice, and a round later a new one
     comes."""
-    options, times = standard("skipgram-ns", epochs=sized(55, 900)), sized(10, 1)
+    options, times = standard("skipgram-ns", epochs=sized(45, 900)), sized(10, 1)
     calm, hit = given.work / "calm", given.work / "churn"
     with Cluster(workers=3) as cluster:
         undisturbed = finish(start(cluster, corpus_of(given), calm, **options), calm)

@@ -39,16 +39,13 @@ class Host:
 
     @ray.method(concurrency_group="beside")
     def call_beside(self, method: str, *arguments: Any) -> Any:
-        return getattr(self.held, method)(*arguments)
+        return self.call(method, *arguments)
 
     def listen(self) -> Endpoint | None:
         """Takes calls that do not go through Ray too, on the address that Ray has for this node.
         Behind a NAT, that may be none of its own."""
         with contextlib.suppress(OSError):
-            self._address = self._address or serve(
-                ray.util.get_node_ip_address(),
-                lambda method, *arguments: getattr(self.held, method)(*arguments),
-            )
+            self._address = self._address or serve(ray.util.get_node_ip_address(), self.call)
         return self._address
 
 

@@ -69,6 +69,8 @@ class Lookout:
         self._deadlines: dict[str, float] = {}
         self._looked = -math.inf
         self._probing: futures.Future[None] | None = None
+        self._waits: list[float] = []  # when each `get` began that is still waiting
+        self._answered = time.monotonic()  # when a `get` last ended
 
     def watch(self, stall_seconds: Callable[[], float], warn: Callable[[str], None]) -> None:
         self.stall_seconds, self.warn = stall_seconds, warn
@@ -166,7 +168,7 @@ class Lookout:
         }
 
     def notices(self) -> Notices:
-        if time.monotonic() - self._looked > _FRESH_SECONDS:
+        if not self._is_local and time.monotonic() - self._looked > _FRESH_SECONDS:
             self._look()
         left = {
             node: max(0.0, deadline - time.time()) if deadline else _USUAL_NOTICE
@@ -184,13 +186,22 @@ class Lookout:
 
     def get(self, calls: Sequence[Future], meanwhile: Callable[[], None]) -> list[Any]:
         """Does `ray.get`, and calls `meanwhile` several times a second."""
-        waiting = set(calls)
-        while waiting:
-            done = self.finished(list(waiting), len(waiting))
-            if waiting := waiting.difference(done):
-                self._fetch(done)  # raises if one has failed
-                meanwhile()
-        return self._fetch(calls)
+        values, waiting = dict[Future, Any](), list(dict.fromkeys(calls))
+        self._waits.append(began := time.monotonic())
+        try:
+            while waiting:
+                if done := self.finished(waiting, len(waiting)):
+                    values.update(zip(done, self._fetch(done), strict=True))
+                if waiting := [call for call in waiting if call not in values]:
+                    meanwhile()
+        finally:
+            self._waits.remove(began)
+        self._answered = time.monotonic()
+        return [values[call] for call in calls]
+
+    def held_up_seconds(self) -> float:
+        """Returns how long the driver has gone without an answer that it may be waiting for."""
+        return time.monotonic() - min([self._answered, *self._waits])
 
     def _fetch(self, done: Sequence[Future]) -> list[Any]:
         """A large value stays on its node until now. A fetch that times out starts afresh."""

@@ -5,6 +5,8 @@ of its own, for the whole limit. And a task on its node finds that its process h
 for half of that: native code may keep Python's threads waiting, but Ray's own threads go on. So
 neither a long call nor a slow node counts. The actors of a node that the lookout has given up are
 ended too. Ray then never calls them again, even if the node comes back.
+
+While the driver's own calls are answered quickly, no actor is asked.
 """
 
 from __future__ import annotations
@@ -53,7 +55,7 @@ class _Watched:
     activity: object = ()
     still: float = 0.0  # seconds since that was first seen
 
-    def is_frozen(self, limit: float, look: Any) -> bool:
+    def is_frozen(self, limit: float, look: Any, held_up: float) -> bool:
         """Whether the actor has given no sign of life for `limit`. Called once a tick."""
         self.asked, self.looked, self.still = (
             seconds + _TICK for seconds in (self.asked, self.looked, self.still)
@@ -62,7 +64,7 @@ class _Watched:
             (self.pid,), self.looks, self.activity = ray.get([self.pulse]), [], ()
             self.pulse = None
         if not self.pulse:
-            if self.asked >= limit / 8:
+            if min(self.asked, held_up) >= limit / 8:
                 self.pulse, self.asked = self.handle.pid.remote(), 0.0
             return False
         if self.pid is None or self.asked < limit / 4:
@@ -114,17 +116,18 @@ class Watchdog:
     def _tick(self) -> bool:
         # Nothing of Ray's may outlive the lock: dropping it during a shutdown ends the process.
         with self._lock:
+            limit, held_up = self._lookout.stall_seconds(), self._lookout.held_up_seconds()
             for handle in list(self._watched):
-                self._check(self._watched[handle])
+                self._check(self._watched[handle], limit, held_up)
             handle = None
             self._running = bool(self._watched)
             return self._running
 
-    def _check(self, actor: _Watched) -> None:
-        lookout, limit = self._lookout, self._lookout.stall_seconds()
+    def _check(self, actor: _Watched, limit: float, held_up: float) -> None:
+        lookout = self._lookout
         if not lookout.is_lost(actor.node):
             try:
-                if lookout.is_in_doubt(actor.node) or not actor.is_frozen(limit, self._look):
+                if lookout.is_in_doubt(actor.node) or not actor.is_frozen(limit, self._look, held_up):
                     return
             except RayError:  # it has died, or its node has; whoever calls it will hear of that
                 actor.pulse, actor.asked, actor.looks = actor.handle.pid.remote(), 0.0, []

@@ -78,7 +78,7 @@ class HostOnly(Trainer):
 def _host_only_packer(width: int) -> Any:
     import torch
 
-    from rayvec_workers.kernels.gpu import packing
+    from rayvec_workers.kernels.gpu import packing, tables
 
     class Packer(packing.DevicePacker):
         """The driver copies pageable memory once on its way to a GPU, and once on its way back."""
@@ -87,7 +87,7 @@ def _host_only_packer(width: int) -> Any:
 
         def tables(self, sizes: Any, _: int, *rest: Any) -> Any:
             rows = [self.few[:1].expand(size, width) for size in sizes]
-            return list(map(packing.TableOnDevice, rows, *rest))
+            return list(map(tables.TableOnDevice, rows, *rest))
 
         def unpack(self, *described: Any) -> None:
             *coding, indexes, pulled, _ = described

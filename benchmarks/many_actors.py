@@ -6,8 +6,10 @@ All run on a private Ray on this machine, which needs about 16 GB of memory for 
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
 import time
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -16,7 +18,10 @@ import psutil
 import rayvec
 from common import ON_RAY, arguments, corpus_of, fresh, show, sized, standard
 from rayvec.cluster.actors import Actors
+from rayvec.cluster.costs import MEASURED, Cost, project
+from rayvec.cluster.plan import Plan
 from rayvec.cluster.schedule import Schedule
+from rayvec.runtime.machine import usable_cpus
 from rayvec.training.exchange import ShardedExchange
 from rayvec_workers.shard import Shard
 from rayvec_workers.shard_client import ShardClient
@@ -37,17 +42,33 @@ class EnoughError(Exception):
     pass
 
 
+class OneRound(Schedule):
+    opening = 0
+
+    def stop(self, cursor: int) -> int:
+        return self.end
+
+
+def predicted_seconds(plan: Plan, share: int) -> float:
+    """The model's time for a round, if all the actors take turns on this machine's cores."""
+    pieces = share * (count := len(plan.trainers))
+    plan = replace(plan, schedule=OneRound(pieces, 1, (1,) * count, pieces))
+    actor = project(plan, replace(MEASURED, call=Cost(0, 0), spread=0, background=0), math.inf)
+    return (count * actor.seconds + MEASURED.call.seconds(3 * count, 1)) / usable_cpus()
+
+
 def report(actors: Actors, marks: list[tuple[float, float, int]]) -> None:
     """Each mark is the end of a round: the driver's CPU time, the clock, and the round's tokens."""
     began = time.process_time()
     time.sleep(pause := sized(5, 0.1))
     idle = (time.process_time() - began) / pause  # its watch over the actors and the nodes
-    for part in (marks[:ROUNDS], marks[ROUNDS:]):
+    for share, part in zip(SHARES, (marks[:ROUNDS], marks[ROUNDS:]), strict=True):
         cpu, wall = ((part[-1][n] - part[0][n]) / (len(part) - 1) for n in (0, 1))
         show(
             actors=len(actors.trainers),
             tokens_trained_in_a_round=round(statistics.mean(mark[2] for mark in part[1:])),
             round_seconds=wall,
+            predicted_seconds=predicted_seconds(actors.plan, share),
             driver_ms=1e3 * cpu,
             driver_ms_less_its_idling=1e3 * (cpu - idle * wall),
         )

@@ -54,6 +54,17 @@ def test_a_new_item_has_a_vector_and_starts_a_history(
     assert bool(offered) == (loss == "ns")
 
 
+@pytest.mark.parametrize("trainers", [1, 3])
+def test_a_device_composes_both_tables_and_keeps_frozen_rows(trainers, table, run, tmp_path):
+    options = {"backend": "torch", "trainers": trainers}
+    vectors = train_inline(SESSIONS, tmp_path / "a", attributes=table, epochs=4, **options)
+    assert [item // 100 for item, _ in vectors.recommend([319], 5)] == [3] * 5
+    more = [[319, *session] for session in SESSIONS if session[0] // 100 == 3]
+    frozen = train_inline(more, tmp_path / "b", init_from=run, freeze=True, **options)
+    old = rayvec.load(run)
+    assert frozen[318].tobytes() == old[318].tobytes() and (frozen[319] != old[319]).any()
+
+
 def test_new_items_get_their_share_of_the_answers_in_their_own_brand(run, tmp_path):
     vectors = rayvec.load(run)
     seen = [item for item in ITEMS if item in vectors]

@@ -1,6 +1,7 @@
 """Tokens whose vectors are means of rows, on every backend."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from helpers import MODES
 from rayvec_workers.kernels import Backend
 from rayvec_workers.kernels.cpu.composing import Composer
 from rayvec_workers.kernels.features import FeatureKernel
+from rayvec_workers.kernels.gpu.composing import DeviceComposer
 from rayvec_workers.method.stiffness import Stiffness, stiffest
 from rayvec_workers.records import Features, LocalTable, Touched, Vocabulary
 from rayvec_workers.rows import aligned_rows
@@ -80,11 +82,14 @@ def test_changes_agree_with_autograd(architecture, loss, backend):
     assert (trained[0][WORDS:] != case.tables[0][WORDS:]).any()
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_a_shared_row_is_damped_by_direction(threads):
+@pytest.mark.parametrize(
+    ("make", "threads"),
+    [(Composer, 1), (Composer, 3), (functools.partial(DeviceComposer, torch.device("cpu")), 1)],
+)
+def test_a_shared_row_is_damped_by_direction(make, threads):
     rng, words, shared, dim = np.random.default_rng(0), 2000, 300, 20
     lists, frozen = random_rows(rng, words, shared), np.arange(words + shared) % 7 == 0
-    composer = Composer(features_of(lists), words, words + shared, Threads(threads))
+    composer = make(features_of(lists), words, words + shared, Threads(threads))
     table = LocalTable(
         aligned_rows(words + shared, 32), np.arange(words + shared, dtype=np.int32), frozen
     )
@@ -92,12 +97,15 @@ def test_a_shared_row_is_damped_by_direction(threads):
     ids, loads = np.arange(0, words, 2, dtype=np.int32), rng.random(1000).astype(np.float32)
     vectors = composer.compose(table, ids)
     means = [before[lists[word]].mean(axis=0) for word in ids]
-    np.testing.assert_allclose(vectors.rows[vectors.slots[ids], :dim], means, atol=1e-6)
+    np.testing.assert_allclose(vectors.take(ids)[:, :dim], means, atol=1e-6)
 
-    vectors.rows[:, :dim] += (changes := rng.normal(size=(len(ids), dim)).astype(np.float32))
+    np.asarray(vectors.rows)[:, :dim] += (
+        changes := rng.normal(size=(len(ids), dim)).astype(np.float32)
+    )
     directions = np.linalg.qr(rng.normal(size=(dim, dim))).Q.astype(np.float32)
     values = np.float32([9, 5, 3, 2, 1, 0.8, 0.7, *[0.6] * (dim - 7)])
     composer.hand_back(table, loads, Stiffness(directions[:, :8], values[:8]))
+    composer.sync()
     has = np.array([np.bincount(lists[word], minlength=words + shared) for word in ids]).T
     x = loads[:, None] * values
     feedback = 0.3 * (has @ loads)[:, None] ** 2 / loads.sum() * (has.sum(1, keepdims=True) > 2)

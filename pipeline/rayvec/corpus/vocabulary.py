@@ -87,7 +87,7 @@ class Counted:
 
     words: int
     parts: list[Segment]  # in order; they may go on past `words`
-    chunk_ids: list[ChunkNumbers]
+    chunk_ids: Sequence[ChunkNumbers] = ()  # if it was counted from chunks
 
     def blocks(self) -> Iterator[pa.Table]:
         left = self.words
@@ -144,7 +144,7 @@ def sort_counts(
     merged, ids = merge_runs(runs, words := min(found, cap or found), folder, runtime)
     # A run's ids end with RARE, where the cap cuts it off.
     ids = [of_run[np.minimum(at, len(of_run) - 1)] for of_run, at in zip(ids, rows, strict=True)]
-    return Counted(words, merged, []), np.concatenate(ids)
+    return Counted(words, merged), np.concatenate(ids)
 
 
 def _choose_splitters(segments: Sequence[Segment], counting: _Counting, runs: int) -> list[_Key]:

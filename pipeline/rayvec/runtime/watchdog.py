@@ -127,7 +127,9 @@ class Watchdog:
         lookout = self._lookout
         if not lookout.is_lost(actor.node):
             try:
-                if lookout.is_in_doubt(actor.node) or not actor.is_frozen(limit, self._look, held_up):
+                if lookout.is_in_doubt(actor.node) or not actor.is_frozen(
+                    limit, self._look, held_up
+                ):
                     return
             except RayError:  # it has died, or its node has; whoever calls it will hear of that
                 actor.pulse, actor.asked, actor.looks = actor.handle.pid.remote(), 0.0, []

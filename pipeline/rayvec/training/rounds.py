@@ -83,48 +83,30 @@ class Training:
 
     def _train_rounds(self, exchange: Exchange) -> None:
         """Trains on the actors of one plan."""
-        state, plan, trainers = exchange.state, self.actors.plan, len(self.actors.trainers)
-        tokens, schedule, first = self.corpus.account.tokens_read, plan.schedule, state.cursor
-
-        def schedule_from(cursor: int, so_far: Schedule | None) -> Schedule:
-            """Returns the schedule from `cursor` on. If it is new, the streams start again."""
-            weights = self._pace.weights(plan, cursor, (so_far or plan.schedule).parts)
-            if not so_far or (weights != so_far.parts and cursor < so_far.end):
-                so_far = self.actors.schedule_with(weights)
-                exchange.feed(self._shared_source, self._loader, so_far, cursor)
-            return so_far
-
-        def end_round(schedule: Schedule, waited: float) -> None:
-            self._pace.note(plan, tallies := exchange.end_round())
-            tally, state.train_seconds = sum(tallies.values(), Tally()), meter.seconds
-            # A trainer's wait for its share was lost only as far as the round waited too.
-            state.seconds.waiting_for_input += min(waited, tally.input_seconds / trainers)
-            state.shares = with_shares(state.shares, cursor := state.cursor, schedule.parts)
-            state.add_round(cursor // schedule.pieces, schedule.stop(cursor), tally, trainers)
-            self.actors.progress.advance(meter.status(state.cursor, tally.mean_loss))
-
+        state, schedule = exchange.state, self.actors.plan.schedule
+        tokens, first = self.corpus.account.tokens_read, state.cursor
         if self.recovery.first_rows and not state.cursor:
             tally = exchange.measure(self._shared_source, [self._sample(0)])
             state.inherited_loss = tally.mean_loss
         self._end_epoch(exchange)  # a failure may have cut that short
         if first == schedule.end:
             return
-        exchange.hand_out(coming := schedule_from(first, None), first)
+        exchange.hand_out(coming := self._schedule_from(exchange, first, None), first)
         self._wait_for_input(exchange)
         waited = 0.0  # as the clock starts only now
         meter = Meter(first, state.train_seconds, schedule.pieces, schedule.epochs, tokens)
         while state.cursor < schedule.end:
             schedule = coming
-            coming = schedule_from(stop := schedule.stop(state.cursor), schedule)
+            coming = self._schedule_from(exchange, stop := schedule.stop(state.cursor), schedule)
             exchange.begin_round()
             began = time.monotonic()
             try:
                 exchange.hand_out(coming, stop)  # which waits for them, in this process
             except RayvecError:  # the input failed in this process, but the round still counts
-                end_round(schedule, waited)
+                self._end_round(exchange, schedule, meter, waited)
                 raise
             handing = time.monotonic() - began
-            end_round(schedule, waited)
+            self._end_round(exchange, schedule, meter, waited)
             self._end_epoch(exchange)
             if state.cursor < schedule.end:
                 self.recovery.checkpoint_if_due()
@@ -132,6 +114,28 @@ class Training:
                 if not self.recovery.stop.asked and self.actors.could_spread():
                     raise _MovingError
                 waited = handing + self._wait_for_input(exchange)
+
+    def _schedule_from(self, exchange: Exchange, cursor: int, so_far: Schedule | None) -> Schedule:
+        """Returns the schedule from `cursor` on. If it is new, the streams start again."""
+        plan = self.actors.plan
+        weights = self._pace.weights(plan, cursor, (so_far or plan.schedule).parts)
+        if not so_far or (weights != so_far.parts and cursor < so_far.end):
+            so_far = self.actors.schedule_with(weights)
+            exchange.feed(self._shared_source, self._loader, so_far, cursor)
+        return so_far
+
+    def _end_round(
+        self, exchange: Exchange, schedule: Schedule, meter: Meter, waited: float
+    ) -> None:
+        """Waits for the round, and counts it. It has `waited` so many seconds for its input."""
+        state, trainers = exchange.state, len(self.actors.trainers)
+        self._pace.note(self.actors.plan, tallies := exchange.end_round())
+        tally, state.train_seconds = sum(tallies.values(), Tally()), meter.seconds
+        # A trainer's wait for its share was lost only as far as the round waited too.
+        state.seconds.waiting_for_input += min(waited, tally.input_seconds / trainers)
+        state.shares = with_shares(state.shares, cursor := state.cursor, schedule.parts)
+        state.add_round(cursor // schedule.pieces, schedule.stop(cursor), tally, trainers)
+        self.actors.progress.advance(meter.status(state.cursor, tally.mean_loss))
 
     def _wait_for_input(self, exchange: Exchange) -> float:
         """Returns the seconds that it took. A signal or a node's notice ends the wait, as storage

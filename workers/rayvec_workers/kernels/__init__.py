@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rayvec_workers.records import TABLES, Array, Batch, Bits, LocalTable, Tally
 
@@ -62,6 +62,10 @@ class Kernel(Protocol):
 
     @property
     def packer(self) -> Packer: ...
+
+    @property
+    def make_composer(self) -> Callable[..., Any]:
+        """Makes a `Composer` whose vectors lie where this kernel trains."""
 
     def warm_up(self) -> None:
         """Compiles, or loads what was compiled, so that the first round is like the others."""

@@ -15,7 +15,6 @@ from rayvec_workers.kernels.cpu.composing import Composer
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.method.loads import Loads
-from rayvec_workers.method.packing import HostPacker
 from rayvec_workers.method.stiffness import Stiffness, drawn_by_load, stiffest
 from rayvec_workers.records import (
     TABLES,
@@ -35,19 +34,8 @@ _TOKENS_FOR_A_PIECE = 2**16  # a small corpus gets short stretches, so that an e
 _SAMPLES, _PRIVATE_WORDS = 256, 2**12
 
 
-def make_composers(model: Model, words: Vocabulary, threads: Threads) -> dict[int, Composer]:
-    """Makes a composer for each table that has features."""
-    return {
-        table: Composer(features, len(words.counts), model.rows(table), threads, words.attributes)
-        for table, features in enumerate(words.features)
-        if features is not None
-    }
-
-
 class FeatureKernel:
     """A `Kernel` that has another train composed vectors, and passes their updates back."""
-
-    row_multiple = VECTOR_FLOATS
 
     def __init__(
         self,
@@ -58,9 +46,13 @@ class FeatureKernel:
         threads: Threads,
     ) -> None:
         self.kernel, self.model, self.threads = kernel, model, threads
-        kernel.row_multiple = self.row_multiple
-        self.packer = HostPacker()  # vectors are composed on the host
-        self.composers = make_composers(model, words, threads)
+        self.row_multiple, self.packer = kernel.row_multiple, kernel.packer
+        self.make_composer, count = kernel.make_composer, len(words.counts)
+        self.composers: dict[int, Composer] = {
+            table: self.make_composer(features, count, model.rows(table), threads, words.attributes)
+            for table, features in enumerate(words.features)
+            if features is not None
+        }
         self.loads = Loads(objective, model.vocabulary_size, threads, _PRIVATE_WORDS)
         few = int(words.counts.sum()) // _TOKENS_FOR_A_PIECE
         self.stretch = max(threads.count, min(kernel.stretch, few))
@@ -71,7 +63,7 @@ class FeatureKernel:
         self.loads.warm_up()
         self.loads.of(Batch.empty())
         one, load = np.zeros(1, np.int32), np.ones(1, np.float32)
-        composer = Composer(Features(np.arange(2), one), 1, 1, self.threads)
+        composer = self.make_composer(Features(np.arange(2), one), 1, 1, self.threads)
         composer.rows_of(Touched(one, load))
         composer.compose(table := LocalTable(aligned_rows(1, VECTOR_FLOATS), one), one)
         composer.hand_back(table, load, Stiffness(load[None], load))
@@ -79,9 +71,13 @@ class FeatureKernel:
     def attach(self, tables: Sequence[LocalTable]) -> None:
         self.tables = tables
         self.kernel.attach([])
+        for composer in self.composers.values():
+            composer.release()
 
     def sync(self, tables: Sequence[int] = TABLES) -> None:
         self.kernel.sync([table for table in tables if table not in self.composers])
+        for table in self.composers.keys() & tables:
+            self.composers[table].sync()
 
     def read(self, table: int, ids: Array) -> Array:
         return self.kernel.read(table, ids)
@@ -102,7 +98,6 @@ class FeatureKernel:
             tables[table] = composer.compose(tables[table], touched[table].ids)
         self.kernel.attach(tables)
         tally = self.kernel.train(batch)
-        self.kernel.sync(list(self.composers))
         for table, composer in self.composers.items() if batch.rates.any() else ():
             drawn = self.kernel.read(1 - table, drawn_by_load(touched[1 - table], _SAMPLES))
             stiffness[table] = stiffest(

@@ -33,8 +33,8 @@ from rayvec_workers.records import Array, Features, LocalTable, Touched
 from rayvec_workers.rows import aligned_rows
 from rayvec_workers.threads import Threads
 
-_LIMIT = 2.0  # an overshoot of more than this would grow from stretch to stretch
-_ATTRIBUTE_STIFFNESS = 0.2
+LIMIT = 2.0  # an overshoot of more than this would grow from stretch to stretch
+ATTRIBUTE_STIFFNESS = 0.2
 _AHEAD = 8  # rows that are prefetched
 _OTHERS = DIRECTIONS - 1  # the last stands for all the directions that are not listed
 
@@ -55,15 +55,15 @@ class Composer:
     def __init__(
         self, features: Features, words: int, rows: int, threads: Threads, attributes: int = 0
     ) -> None:
-        self._first_bucket = words + attributes
+        self.first_bucket = words + attributes
         self.features, self.words, self.threads = Features(*map(readonly, features)), words, threads
         self._slots, self._ids = np.zeros(words, np.int32), np.empty(0, np.int32)
         self._numbers = np.zeros(rows, np.uint32)
         self._loads = np.zeros(rows - words, np.float32)
-        self._shares = np.zeros((rows, 2), np.float32)  # each shared row's p, and its last w
+        self.shares = np.zeros((rows, 2), np.float32)  # each shared row's p, and its last w
         everyone = readonly(np.arange(words, dtype=np.int32))
         _spread(everyone, readonly(np.ones(words, np.float32)), self.features, words, self._loads)
-        self._shares[words:, 0], self._loads[:] = self._loads / words, 0
+        self.shares[words:, 0], self._loads[:] = self._loads / words, 0
         self._memory = aligned_rows(0, 0)
 
     def rows_of(self, tokens: Touched) -> Touched:
@@ -89,37 +89,45 @@ class Composer:
             if len(self._memory) < 2 * count or self._memory.shape[1] != width:
                 self._memory = aligned_rows(4 * count, width)
             vectors, before = self._vectors, self._before = np.split(self._memory[: 2 * count], 2)
-        self._slots[self._ids] = 0  # the GPU kernels need every slot to point at a row
-        self._slots[ids], self._ids = np.arange(count, dtype=np.int32), readonly(ids)
-        source = mapped(table)
+        composed, source = LocalTable(vectors, *self._slots_and_frozen(table, ids)), mapped(table)
 
         def work(part: slice) -> None:
             _compose(self._ids[part], self.features, source, vectors[part], before[part])
 
         self.threads.map(work, self._parts())
-        frozen = None if table.frozen is None else table.frozen[: self.words]
-        return LocalTable(vectors, self._slots, frozen)
+        return composed
+
+    def _slots_and_frozen(self, table: LocalTable, ids: Array) -> tuple[Array, Array | None]:
+        self._slots[self._ids] = 0  # the GPU kernels need every slot to point at a row
+        self._slots[ids], self._ids = np.arange(len(ids), dtype=np.int32), readonly(ids)
+        return self._slots, None if table.frozen is None else table.frozen[: self.words]
+
+    def sync(self) -> None:
+        """Brings the table up to date, if `hand_back` has changed a copy of it."""
+
+    def release(self) -> None:
+        """Drops any such copy."""
 
     def hand_back(self, table: LocalTable, loads: Array, stiffness: Stiffness) -> None:
         """Adds what the composed vectors have learned to the rows that they came from."""
         directions = aligned_rows(DIRECTIONS, table.rows.shape[1])
         dim, listed = stiffness.directions.shape
         directions[:listed, :dim] = stiffness.directions.T
-        values = np.pad(stiffness.values, (0, DIRECTIONS - listed), "edge")
+        values = all_values(stiffness)
         measures = aligned_rows(len(self._ids), 2 * DIRECTIONS)
         rows = addresses(directions, np.arange(DIRECTIONS))
         feedback, target = FEEDBACK / max(float(loads.sum()), 1e-30), mapped(table)
-        changes = Changes(self._before.ctypes.data, measures, rows, feedback, self._first_bucket)
+        changes = Changes(self._before.ctypes.data, measures, rows, feedback, self.first_bucket)
 
         def measure(at: slice) -> None:
             _measure(self._vectors[at], self._before[at], loads[at], rows, values, measures[at])
 
         def hand_back(part: int) -> None:
             listed = _by_row(part, len(parts), self._ids, self.features, self._numbers)
-            _to_shared_rows(*listed, changes, target, self._shares)
+            _to_shared_rows(*listed, changes, target, self.shares)
 
         def to_own_rows(at: slice) -> None:
-            _to_own_rows(self._ids[at], self._before[at], self.features, target, self._shares)
+            _to_own_rows(self._ids[at], self._before[at], self.features, target, self.shares)
 
         self.threads.map(measure, parts := self._parts())
         self.threads.map(hand_back, range(len(parts)))
@@ -127,6 +135,11 @@ class Composer:
 
     def _parts(self) -> list[slice]:
         return self.threads.parts(len(self._ids), least=256)
+
+
+def all_values(stiffness: Stiffness) -> Array:
+    """Returns λ for each of the `DIRECTIONS`, of which a short vector has fewer."""
+    return np.pad(stiffness.values, (0, DIRECTIONS - len(stiffness.values)), "edge")
 
 
 @compiled
@@ -238,7 +251,7 @@ def _to_shared_rows(
 ) -> None:
     """Adds to each shared row the damped sum of its tokens' updates, and notes its w in
     `shares`."""
-    stride, measures, limit = table.stride, changes.measures, np.float32(_LIMIT)
+    stride, measures, limit = table.stride, changes.measures, np.float32(LIMIT)
     targets = np.zeros(len(rows) + _AHEAD, np.int64)
     for n in range(len(rows)):
         targets[n] = table.origin + table.slots[rows[n]] * stride
@@ -259,7 +272,7 @@ def _to_shared_rows(
                 for i in range(2 * DIRECTIONS):
                     sums[i] += measures[owner, i]
             load, is_attribute = sums[_OTHERS], rows[n] < changes.first_bucket
-            stiffer = changes.feedback * load + _ATTRIBUTE_STIFFNESS * is_attribute
+            stiffer = changes.feedback * load + ATTRIBUTE_STIFFNESS * is_attribute
             added = min(np.float32(stiffer * load), np.float32(stop - first))
             if sums[DIRECTIONS] + added > limit:
                 weights[_OTHERS] = rest = limit / max(limit, sums[DIRECTIONS + _OTHERS] + added)

@@ -11,6 +11,7 @@ import numpy as np
 
 from rayvec_workers.compiled import readonly
 from rayvec_workers.kernels.cpu.blocks import BlockScratch, train_blocks
+from rayvec_workers.kernels.cpu.composing import Composer
 from rayvec_workers.kernels.cpu.positions import PositionScratch, train_positions
 from rayvec_workers.kernels.cpu.simd import VECTOR_FLOATS
 from rayvec_workers.kernels.cpu.tables import ThreadTables
@@ -31,7 +32,7 @@ class CpuKernel:
     def __init__(self, objective: Objective, threads: Threads) -> None:
         self.objective, self.threads = objective, threads
         self.tables: Sequence[LocalTable] = ()
-        self.packer = HostPacker()
+        self.packer, self.make_composer = HostPacker(), Composer
         self.stretch = _PIECES_FOR_A_THREAD * threads.count
 
     def warm_up(self) -> None:

@@ -6,6 +6,7 @@ tokens (see `wave.py`).
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,12 +16,13 @@ from torch import Tensor
 
 from rayvec_workers.errors import UnfitDeviceError
 from rayvec_workers.kernels import Backend
+from rayvec_workers.kernels.gpu.composing import DeviceComposer
 from rayvec_workers.kernels.gpu.damping import Damping
-from rayvec_workers.kernels.gpu.packing import DevicePacker, TableOnDevice, memory_explained
+from rayvec_workers.kernels.gpu.packing import DevicePacker
+from rayvec_workers.kernels.gpu.tables import copy_back, memory_explained, on_device
 from rayvec_workers.kernels.gpu.wave import DeviceObjective, DeviceTable, Wave
 from rayvec_workers.method.examples import Objective
 from rayvec_workers.records import TABLES, Array, Batch, LocalTable, Model, Tally
-from rayvec_workers.rows import blocks
 
 _TOKENS_FOR_ONE_IN_FLIGHT = 1024  # of the corpus, so that a small one has few positions in flight
 _SHORTEST_SPAN = 16
@@ -93,6 +95,7 @@ class DeviceKernel:
         self.engine, self.device, self.model = engine, device, model
         self.objective = DeviceObjective.of(objective, device)
         self.packer = DevicePacker(device)
+        self.make_composer = functools.partial(DeviceComposer, device)
         self.damping = Damping(model, counts, self.objective)
         self.in_flight = max(
             1, min(engine.in_flight, int(counts.sum()) // _TOKENS_FOR_ONE_IN_FLIGHT)
@@ -128,17 +131,8 @@ class DeviceKernel:
         kept = {id(old): table for old, table in held if any(old is table for table in tables)}
         self.local, self.tables = tables, []  # which makes room for the new
         for number, local in enumerate(tables):
-            self.tables.append(kept.get(id(local)) or self._on_device(local))
+            self.tables.append(kept.get(id(local)) or on_device(local, self.device))
             self.damping.freeze(number, local.frozen)
-
-    def _on_device(self, local: LocalTable) -> DeviceTable:
-        # A round with no pairs pulls no rows, and masked look-ups still need one to point at.
-        rows = local.rows if len(local.rows) else np.zeros((1, local.rows.shape[1]), np.float32)
-        # Frozen rows must keep their bits, and adding 0 turns −0 into +0. So even on the CPU,
-        # a table of the host's with frozen rows is trained on a copy.
-        is_copied = local.frozen is not None and not isinstance(local, TableOnDevice)
-        values = torch.as_tensor(rows).to(self.device, copy=is_copied)
-        return DeviceTable(values, torch.from_numpy(local.slots).to(self.device))
 
     def read(self, table: int, ids: Array) -> Array:
         slots = self._upload(self.local[table].slots[ids]).long()
@@ -146,17 +140,8 @@ class DeviceKernel:
 
     def sync(self, tables: Sequence[int] = TABLES) -> None:
         """Copies the trained rows from the device back to the host, if that is where they lie."""
-        for local, table in (
-            (self.local[table], self.tables[table]) for table in tables if self.local
-        ):
-            if isinstance(local, TableOnDevice) or table.rows.data_ptr() == local.rows.ctypes.data:
-                continue
-            for block in blocks(*local.rows.shape):
-                if local.frozen is None:
-                    torch.from_numpy(local.rows[block]).copy_(table.rows[block])
-                else:
-                    values = table.rows[block].cpu().numpy()
-                    np.copyto(local.rows[block], values, where=values != local.rows[block])
+        for table in tables if self.local else ():
+            copy_back(self.tables[table], self.local[table])
 
     @memory_explained()
     def train(self, batch: Batch) -> Tally:

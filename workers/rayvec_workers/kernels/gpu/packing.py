@@ -3,42 +3,20 @@ the host. Only packed bytes then cross the bus, and the host holds no copy of th
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rayvec_workers.errors import UnfitDeviceError
 from rayvec_workers.kernels.gpu.draws import draw
+from rayvec_workers.kernels.gpu.tables import TableOnDevice, memory_explained
 from rayvec_workers.method.packing import OFFSETS, Coding
 from rayvec_workers.records import Array, Bits, LocalTable, packed_bytes
 from rayvec_workers.rows import blocks
 
 _BLOCK_BYTES = 2**25  # of rows at once. The steps between hold about five times as much.
-
-
-@contextlib.contextmanager
-def memory_explained() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise UnfitDeviceError(
-            "A trainer's GPU ran out of memory. Lower --trainer-memory, --dim or --max-vocab."
-        ) from error
-
-
-@dataclass(frozen=True)
-class TableOnDevice(LocalTable):
-    """Its rows are a tensor."""
-
-    rows: Any
-
-    def take(self, ids: Array) -> Array:
-        return self.rows[torch.tensor(self.slots[ids]).long().to(self.rows.device)].cpu().numpy()
 
 
 class DevicePacker:

@@ -93,6 +93,7 @@ CASES = {
     "init_from": Case("old"),
     "freeze": Case(True, beside=OLD),
     "count_decay": Case(0.5, beside=OLD),
+    "align_to": Case("old"),
     "eval": Case("parted.txt", beside={"token_separator": ";"}, input="parted2.txt"),
     "validation": Case("text.txt"),
     "address": Case("127.0.0.1:1"),
@@ -253,7 +254,7 @@ def test_an_option_means_the_same_everywhere(name, asking):
     )
     assert asking.submit(case.input, options) == expected
     tuned = asking.tune(case.input, options)
-    if name in ("init_from", "freeze", "count_decay", "validation", "work_dir"):
+    if name in ("init_from", "freeze", "count_decay", "align_to", "validation", "work_dir"):
         assert "`rayvec tune` takes no" in tuned and "Did you mean" not in tuned
         with pytest.raises(RayvecError, match=f"Drop `{name}`"):
             rayvec.tune(case.input, **{name: case.value})

@@ -71,6 +71,7 @@ def train(
     init_from: PathLike | None = None,
     freeze: bool = False,
     count_decay: float = 1.0,
+    align_to: PathLike | None = None,
     eval: PathLike | Sequence[PathLike] = (),
     validation: PathLike | Sequence[PathLike] = (),
     address: str | None = None,
@@ -93,7 +94,7 @@ def train(
 
     `input` is a path or several, an iterable of token lists, a Ray Dataset, or a table or a column
     of Arrow, pandas or Polars. Options win over the YAML file `config`. `on_epoch` is called after
-    each epoch, with its record and a copy of the vectors.
+    each epoch, with its record and a copy of the vectors. If it returns True, the run ends there.
 
     The same call again resumes an unfinished run, and does nothing to a finished one. Without
     `output`, the run lies in a temporary folder for as long as the returned vectors live.
@@ -138,7 +139,7 @@ def train(
         ns_exponent: negatives are drawn in proportion to count to this power
         sample: subsampling threshold t, raised on a small vocabulary unless given; 0 turns it off
         sample_rule: keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)
-        epochs: passes over the corpus; 'auto' follows its size
+        epochs: passes over the corpus; 'auto' follows its size; 0 only takes new `attributes`
         lr: first learning rate (default: tuned for the mode)
         min_lr: last learning rate (default: 0.0001, or `lr` if that is less)
         seed: seed of every random choice
@@ -153,6 +154,7 @@ def train(
         init_from: model to continue from
         freeze: train only the new tokens
         count_decay: factor on the old counts; tokens that fall below `min_count` retire
+        align_to: model to rotate the finished vectors onto, so that the two can be compared
         eval: analogy, similarity or session file to score after each epoch; repeatable
         validation: input to take held-out loss on after each epoch; repeatable
         address: Ray cluster's HOST:PORT, 'auto', 'local' for a private Ray, or 'none' for this
@@ -294,7 +296,7 @@ def tune(
         ns_exponent: negatives are drawn in proportion to count to this power
         sample: subsampling threshold t, raised on a small vocabulary unless given; 0 turns it off
         sample_rule: keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)
-        epochs: passes over the corpus; 'auto' follows its size
+        epochs: passes over the corpus; 'auto' follows its size; 0 only takes new `attributes`
         lr: first learning rate (default: tuned for the mode)
         min_lr: last learning rate (default: 0.0001, or `lr` if that is less)
         seed: seed of every random choice

@@ -28,13 +28,12 @@ from rayvec_workers.errors import RayvecError, needed, shown
 from rayvec_workers.storage.location import Location
 
 PathLike = str | os.PathLike[str]
-_NO_INPUT: Any = object()  # so that a call with gensim's `sentences=` gets as far as its answer
 
 
 @with_option_signature(COMMAND_OPTIONS["train"])
 @speaking_of_keywords()
 def train(
-    input: Any = _NO_INPUT,
+    input: Any = None,
     output: PathLike | None = None,
     *,
     config: PathLike | None = None,
@@ -45,13 +44,13 @@ def train(
 
     `input` is a path or several, an iterable of token lists, a Ray Dataset, or a table or a column
     of Arrow, pandas or Polars. Options win over the YAML file `config`. `on_epoch` is called after
-    each epoch, with its record and a copy of the vectors.
+    each epoch, with its record and a copy of the vectors. If it returns True, the run ends there.
 
     The same call again resumes an unfinished run, and does nothing to a finished one. Without
     `output`, the run lies in a temporary folder for as long as the returned vectors live.
     """
     given = Given.of("train", options | ({} if output is None else {"output": output}), config)
-    if input is _NO_INPUT:
+    if input is None and given.values.get("epochs") != 0:
         raise TypeError("train() missing 1 required positional argument: 'input'")
     if on_epoch is not None and not callable(on_epoch):
         raise RayvecError(f"on_epoch must be a function, not {shown(on_epoch)}.")

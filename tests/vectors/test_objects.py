@@ -110,7 +110,6 @@ def test_embed_is_the_mean_of_the_known_tokens(phrased, texts):
     vectors, texts = phrased[0], [*texts, "t0w0"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(embedding, "TEXTS_AT_ONCE", 5)
-        patch.setattr(embedding, "SUMMED_BYTES", 200)
         found = vectors.embed(texts)
     assert found.dtype == np.float32 and found.shape == (len(texts), 16)
     for text, row in zip(texts, found, strict=True):

@@ -104,11 +104,11 @@ def make_parser() -> Parser:
             command.add_argument("--json", action="store_true", help="print the result as JSON")
         return command
 
-    def with_input(command: Any) -> Any:
+    def with_input(command: Any, is_needed: bool = True) -> Any:
         command.add_argument(
             "input",
             metavar="INPUT",
-            nargs="+",
+            nargs="+" if is_needed else "*",
             help="files, folders or globs, a prepared corpus, or - for standard input",
         )
         command.add_argument(
@@ -127,7 +127,7 @@ def make_parser() -> Parser:
         ("tune", "search for the settings that score best, and keep their run"),
         ("plan", "say what a run would need"),
     ):
-        command = with_input(verb(name, summary))
+        command = with_input(verb(name, summary), is_needed=name != "train")
         for title, section in SECTIONS.items():
             _add_options(
                 command.add_argument_group(title),
@@ -164,12 +164,39 @@ def make_parser() -> Parser:
     )
     recommend = verb("recommend", "what comes next after a history, oldest first", model=True)
     recommend.add_argument("tokens", metavar="TOKEN", nargs="*")
-    _add_options(recommend, ["repeats"])
+    recommend.add_argument(
+        "--histories",
+        metavar="INPUT",
+        action="append",
+        help="write the answers for every session or user of this input to --output; repeatable",
+    )
+    embed = verb(
+        "embed", "write a vector for each row or session of an input", model=True, json=False
+    )
+    embed.add_argument("files", metavar="INPUT", nargs="+", help="files, folders or globs, or -")
+    embed.add_argument("--output", metavar="FILE", required=True, help="a Parquet file")
+    embed.add_argument(
+        "--weighting",
+        choices=["mean", "sif"],
+        default="mean",
+        help="sif counts frequent tokens less (default: mean)",
+    )
+    for name, command in (("recommend", recommend), ("embed", embed)):
+        command.add_argument(
+            "--keep",
+            metavar="COLUMN",
+            action="append",
+            default=[],
+            help="a column of the input to carry along, such as an id; repeatable",
+        )
+        _add_options(command, COMMAND_OPTIONS[name])
     for command in (neighbors, recommend):
         command.add_argument(
             "--all", action="store_true", help="write the answers for every token to --output"
         )
-        command.add_argument("--output", metavar="FILE", help="a Parquet file, for --all")
+        command.add_argument(
+            "--output", metavar="FILE", help="a Parquet file, for a table of answers"
+        )
     analogy = verb("analogy", "A is to B as C is to what", model=True)
     for name in "abc":
         analogy.add_argument(name, metavar=name.upper())
@@ -178,7 +205,9 @@ def make_parser() -> Parser:
             "--topn", metavar="N", type=_count, default=10, help="how many (default: 10)"
         )
 
-    evaluate = verb("eval", "score analogy, similarity or held-out session files", model=True)
+    evaluate = verb(
+        "eval", "score analogies, similarities, or held-out sessions or links", model=True
+    )
     evaluate.add_argument("files", metavar="FILE", nargs="+")
     evaluate.add_argument(
         "--restrict-vocab",
@@ -189,7 +218,7 @@ def make_parser() -> Parser:
     evaluate.add_argument(
         "--kind",
         default="auto",
-        metavar="{auto,analogy,similarity,sessions}",
+        metavar="{auto,analogy,similarity,sessions,links}",
         help="what the files hold (default: by content)",
     )
     evaluate.add_argument(
@@ -197,19 +226,29 @@ def make_parser() -> Parser:
         metavar="K",
         type=_count,
         action="append",
-        help="for sessions, give the recall at K (default: 10); repeatable",
+        help="for sessions and links, count the hits at K (default: 10); repeatable",
     )
     evaluate.add_argument(
         "--train",
         metavar="INPUT",
         action="append",
-        help="the training input, to score popularity and co-occurrence counts too; repeatable",
+        help="the training input, to score baselines too; repeatable",
     )
     _add_options(evaluate, COMMAND_OPTIONS["eval"])
+    for command in (neighbors, recommend, analogy, evaluate):
+        for name, how in (("--allow", "only"), ("--deny", "never")):
+            command.add_argument(
+                name,
+                metavar="FILE",
+                action="append",
+                help=f"answer {how} with the tokens that are listed there; repeatable",
+            )
 
     export = verb("export", "write the vectors in another format", model=True, json=False)
     export.add_argument(
-        "file", metavar="FILE", help=".bin, .txt or .vec (word2vec), .parquet or .safetensors"
+        "file",
+        metavar="FILE",
+        help=".bin, .txt or .vec (word2vec), .parquet, .safetensors, or a folder",
     )
     export.add_argument(
         "--vectors",
@@ -219,14 +258,26 @@ def make_parser() -> Parser:
     )
     export.add_argument(
         "--format",
-        choices=["auto", "fasttext"],
+        choices=["auto", "fasttext", "model2vec"],
         default="auto",
-        help="fasttext is its own .bin, with the subwords (default: by the file's name)",
+        help="fasttext is its own .bin, with the subwords; model2vec is a folder, which "
+        "sentence-transformers loads too (default: by the file's name)",
+    )
+    export.add_argument(
+        "--whole", action="store_true", help="one .safetensors file that answers as the run does"
+    )
+    export.add_argument(
+        "--precision",
+        choices=["float32", "float16", "int8"],
+        default="float32",
+        help="smaller rows, where the format can hold them (default: float32)",
     )
     export.add_argument(
         "--escape", action="store_true", help="percent-encode what a word2vec file cannot hold"
     )
-    verb("report", "write RUN/report.html", json=False).add_argument("run", metavar="RUN")
+    verb("report", "write RUN/report.html, also while it trains", json=False).add_argument(
+        "run", metavar="RUN"
+    )
     return parser
 
 
@@ -254,4 +305,6 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def given_by(parsed: argparse.Namespace) -> Given:
     flags = {name: value for name, value in vars(parsed).items() if name in OPTIONS}
+    if hasattr(parsed, "model"):  # its --output is a file, and no run's folder
+        flags.pop("output", None)
     return Given.of(parsed.verb, flags, getattr(parsed, "config", None))

@@ -23,7 +23,7 @@ from rayvec.options.sections import flag, opposite_flag
 from rayvec_workers.errors import RayvecError, shown, warn
 from rayvec_workers.storage.location import Location
 
-_PATH_ARGUMENTS = ("model", "file", "files", "run", "output", "train")
+_PATH_ARGUMENTS = ("model", "file", "files", "run", "output", "train", "histories", "allow", "deny")
 # Ray kills a stopped job after 3 s by default: too soon to end a round and write a checkpoint.
 _ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120", "PYTHONUNBUFFERED": "1"}
 _SECRET = r"(^|_)(SECRET|PASSWORD|TOKEN)(_|$)|_KEY$|CONNECTION_STRING"  # in a variable's name

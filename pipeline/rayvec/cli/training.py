@@ -17,14 +17,14 @@ def run_train(parsed: argparse.Namespace) -> None:
     from rayvec.jobs.train import run_training
     from rayvec.report.record import Report
 
-    folder = run_training(parsed.input, given_by(parsed))
+    folder = run_training(parsed.input or None, given_by(parsed))
     report = Report.model_validate(content := (folder / REPORT).read_json())
-    summary = (
-        f"{folder}: {report.vocabulary_size:,} vectors of "
-        f"{report.settings['dim']} dimensions, "
-        f"loss {report.epochs[-1].loss:.4f}, {report.words_per_second:,.0f} words/s, "
-        f"{report.total_seconds:.0f} s in all"
-    )
+    figures = [f"{report.vocabulary_size:,} vectors of {report.settings['dim']} dimensions"]
+    if report.epochs:
+        figures += [f"loss {report.epochs[-1].loss:.4f}", f"{report.words_per_second:,.0f} words/s"]
+    if report.alignment:
+        figures.append(f"aligned to a mean cosine of {report.alignment.mean_cosine:.2f}")
+    summary = f"{folder}: {', '.join(figures)}, {report.total_seconds:.0f} s in all"
     print(json.dumps(content) if parsed.json else printable(summary))
 
 

@@ -84,6 +84,8 @@ class Workload:
     @classmethod
     def of_corpus(cls, options: ModelOptions, corpus: Corpus) -> Workload:
         account, pieces = corpus.account, corpus.pieces
+        if not pieces:  # under --epochs 0, the actors only hold the rows
+            return cls.of(replace(options, epochs=1), corpus.counts, 1, 1)
         whole = cls.of(options, corpus.counts, account.tokens_kept, pieces)
         largest = max(file.pieces for file in corpus.files)
         return replace(whole, lines_per_piece=account.lines / pieces, file_pieces=largest)

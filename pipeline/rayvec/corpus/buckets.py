@@ -105,11 +105,11 @@ def save_buckets(folder: Location, rows: pa.RecordBatch, buckets: Array) -> Buck
     return save_sorted(folder, pa.table(rows.take(order)), buckets[order])
 
 
-def partitions(files: Sequence[Bucketed]) -> list[list[Segment]]:
+def partitions(files: Sequence[Bucketed], most_bytes: int | None = None) -> list[list[Segment]]:
     """Returns what each reducer reads. Together they hold the buckets in order, however many they
     are."""
     size = sum(int(file.offsets[-1] - file.offsets[0]) for file in files)
-    count = min(BUCKETS, max(1, -(-size // REDUCER_BYTES)))
+    count = min(BUCKETS, max(1, -(-size // (most_bytes or REDUCER_BYTES))))
     edges = [BUCKETS * k // count for k in range(count + 1)]
     return [[file.segment(*edge) for file in files] for edge in itertools.pairwise(edges)]
 

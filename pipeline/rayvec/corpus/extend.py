@@ -11,8 +11,10 @@ import pyarrow as pa
 from rayvec.corpus.driver_memory import REFRESH_COPIES, check_driver_memory
 from rayvec.corpus.phrase_table import Joins, Phrase, write_phrases
 from rayvec.corpus.prepare import Preparer
+from rayvec.corpus.user_items import UserItems
 from rayvec.corpus.vocabulary import count_vocabulary
-from rayvec.input.sources import Source
+from rayvec.input.sources import NoInput, Source
+from rayvec.store.account import Account
 from rayvec.store.pieces import Draft
 from rayvec.store.prepared import ENCODED, Corpus
 from rayvec.store.runs import PHRASES
@@ -51,14 +53,19 @@ def extend(
                 )
             check(whole.words, whole.text_bytes)
             words = pa.table({"token": whole.tokens(), "count": whole.counts})
-            account, draft = whole.account, Draft(whole.folder / ENCODED, whole.files, words)
+            account, edges = whole.account, UserItems.of_corpus(whole)
+            draft = Draft(
+                whole.folder / ENCODED, whole.files, words, edges.pairs if edges else None
+            )
+        elif isinstance(source, NoInput):
+            account, draft = Account(), Draft(scratch, [], old[:0])
         else:
             placed, account = preparer.spool(source, scratch)
             draft, joins = preparer.draft_with(all_words, phrases, placed, account, scratch)
-        if joins:
+        if phrases:
             write_phrases(preparer.folder / PHRASES, phrases)
         tokens, old_rows = _union(draft.counts["token"].combine_chunks(), old_tokens)
-        if options.bipartite and not (old_rows < len(draft.counts)).any():
+        if options.bipartite and draft.files and not (old_rows < len(draft.counts)).any():
             raise RayvecError(
                 f"The old model has nodes such as {shown(old_tokens[0].as_py())}, and the input "
                 f"none of them, but {shown(tokens[0].as_py())}. Give its columns the same names."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -118,3 +119,24 @@ class Phraser:
     def word_ids(self, tokens: pa.Array) -> Array:
         """Returns each token's id as a word, or RARE."""
         return positions(tokens, self.names[: self.words])
+
+    @functools.cached_property
+    def _as_dicts(self) -> tuple[list[str], dict[str, int], list[dict[int, int]]]:
+        names = self.names.to_pylist()
+        ids = {name: number for number, name in enumerate(names[: self.words])}
+        passes = [dict(zip(it.keys.tolist(), it.ids.tolist(), strict=True)) for it in self.passes]
+        return names, ids, passes
+
+    def join_few(self, words: list[str]) -> list[str]:
+        """Joins one short line as `join_phrases` would, which hashes the whole table each time."""
+        names, word_ids, passes = self._as_dicts
+        tokens = [(word_ids.get(word, -1), word) for word in words]
+        for joins in passes:
+            joined = tokens[:1]
+            for token in tokens[1:]:
+                if (found := joins.get(joined[-1][0] << 32 | token[0])) is None:
+                    joined.append(token)
+                else:
+                    joined[-1] = (found, names[found])
+            tokens = joined
+        return [name for _, name in tokens]

@@ -14,6 +14,7 @@ from rayvec.corpus.encode import Placed, encode, place_chunks
 from rayvec.corpus.phrase_table import Joins, Phrase, Phraser, join_phrases, write_phrases
 from rayvec.corpus.phrases import learn_phrases, renumber
 from rayvec.corpus.spool import Spool
+from rayvec.corpus.user_items import UserItems
 from rayvec.corpus.vocabulary import count_vocabulary, sort_counts
 from rayvec.corpus.word_ids import RARE, look_up
 from rayvec.input.findings import Findings
@@ -25,7 +26,7 @@ from rayvec.runtime import Runtime
 from rayvec.store.account import Account
 from rayvec.store.pieces import Draft, EncodedFile, Pieces
 from rayvec.store.prepared import ENCODED, Corpus, save_vocabulary
-from rayvec.store.runs import PHRASES
+from rayvec.store.runs import PHRASES, USER_ITEMS
 from rayvec.store.token_columns import positions
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import Array
@@ -200,6 +201,10 @@ class Preparer:
         folder, cap = self.folder / SCRATCH / "sorted", self.options.max_vocab
         found, ids = sort_counts(draft.counts, least, cap, folder, self.runtime)
         check_size(found.words, account, self.options.min_count)
+        if draft.user_items is not None and (
+            edges := UserItems.of([UserItems(draft.user_items).renumbered(ids)])
+        ):
+            edges.write(self.folder / USER_ITEMS)
         return self.save(source, account, self._renumber(draft, ids, joins), found.blocks)
 
     def _renumber(self, draft: Draft, ids: Array, joins: Sequence[Joins]) -> list[EncodedFile]:

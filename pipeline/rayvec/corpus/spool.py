@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -95,6 +95,12 @@ class Spool:
     options: InputOptions
     part_bytes: int = PART_BYTES
 
+    def meaning(self) -> Meaning:
+        return meaning_of(self.options)
+
+    def save_rows(self, events: pa.RecordBatch) -> Bucketed:
+        return save_buckets(self.folder, events, bucket_of_tokens(events["session"]))
+
     def read(self, source: Source, runtime: Runtime) -> Spooled:
         """Reads the whole input. The driver reads what is in its memory, and tasks the rest."""
         spooled = Spooled()
@@ -111,7 +117,7 @@ class Spool:
                 spooled.add(runtime.map(_spool, blocks, self, Reader.read_block))
             case _:
                 spooled.add(self._read_files(source.entries, runtime))
-        replace(meaning_of(self.options), findings=spooled.findings).check_parts_agree()
+        replace(self.meaning(), findings=spooled.findings).check_parts_agree()
         self.group_events(spooled, runtime)
         return spooled
 
@@ -142,16 +148,13 @@ class Spool:
 
     def task(self, item: Any, read: Callable[[Reader, Any], Iterable[InputBatch]]) -> Spooled:
         """Spools what read(reader, item) yields. Many small files make one chunk."""
-        reader, folder = Reader(meaning_of(self.options), self.part_bytes), self.folder
+        reader, folder = Reader(self.meaning(), self.part_bytes), self.folder
         spooled, account = Spooled(reader.findings), reader.findings.account
         for batches in _alike(read(reader, item)):
             if isinstance(batches[0], Words):
                 spooled.chunks.append(_write_chunk(batches, folder, self.options, account))
             else:
-                events = pa.concat_batches(batches)
-                spooled.events.append(
-                    save_buckets(folder, events, bucket_of_tokens(events["session"]))
-                )
+                spooled.events.append(self.save_rows(pa.concat_batches(batches)))
             batches.clear()
         return spooled
 
@@ -220,10 +223,27 @@ def _read_sessions(reader: Reader, segments: Sequence[Segment]) -> Iterator[Word
 
 
 def group_sessions(tables: list[pa.Table], meaning: Meaning) -> Iterator[Words]:
-    """Groups events into sessions, in the order of (bucket, key). Ties keep their order."""
-    options = meaning.options
-    if not tables or not len(events := _joined(tables, options)):
+    """Groups events into sessions, and notes their number and the largest."""
+    if not (sessions := sorted_sessions(tables, meaning.options)):
         return
+    items, starts, keys = sessions
+    sizes = np.diff(starts, append=len(items))
+    largest = (int(sizes.max()), keys[int(sizes.argmax())].as_py().replace("\0", ", "))
+    meaning.findings.add(Findings(sessions=len(sizes), events=len(items), largest=largest))
+    yield Words(items, starts + sizes, from_text=False)
+
+
+class SortedSessions(NamedTuple):
+    items: pa.Array
+    starts: Array
+    keys: pa.Array  # one for each session; under --session-gap, several in a row may have the same
+
+
+def sorted_sessions(tables: list[pa.Table], options: InputOptions) -> SortedSessions | None:
+    """Returns the sessions in the order of (bucket, key), if there are any. Events that tie keep
+    their order."""
+    if not tables or not len(events := _joined(tables, options)):
+        return None
     keys = pc.dictionary_encode(events["session"].combine_chunks())
     sessions = pa.table({"bucket": bucket_of_tokens(keys.dictionary), "key": keys.dictionary})
     rank = np.empty(len(sessions), np.int64)
@@ -238,11 +258,7 @@ def group_sessions(tables: list[pa.Table], meaning: Meaning) -> Iterator[Words]:
         pauses = np.diff(times.view(np.int64) if times.dtype.kind == "M" else times)
         is_first[1:] |= pauses >= gap_length(options.session_gap)
     starts = np.flatnonzero(is_first)
-    sizes = np.diff(starts, append=len(items))
-    key = keys.dictionary[by_key[session[starts[sizes.argmax()]]].as_py()].as_py()
-    largest = (int(sizes.max()), key.replace("\0", ", "))
-    meaning.findings.add(Findings(sessions=len(sizes), events=len(items), largest=largest))
-    yield Words(items, starts + sizes, from_text=False)
+    return SortedSessions(items, starts, keys.dictionary.take(by_key.take(session[starts])))
 
 
 def _joined(tables: list[pa.Table], options: InputOptions) -> pa.Table:

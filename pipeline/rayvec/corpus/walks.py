@@ -13,6 +13,7 @@ from rayvec.corpus.driver_memory import check_graph_memory
 from rayvec.corpus.spool import Chunk
 from rayvec.corpus.vocabulary import Counted, count_vocabulary
 from rayvec.input.findings import Findings, TwoKinds
+from rayvec.input.meaning.graphs.names import has_items_first
 from rayvec.options.sections import InputOptions
 from rayvec.progress import Progress, counted, size
 from rayvec.runtime import Runtime
@@ -59,8 +60,9 @@ def walk_edges(
     nodes = count_vocabulary(chunks, 1, None, scratch / "nodes", runtime, check)
     progress.stage("building the graph")
     pa.default_memory_pool().release_unused()  # what reading left, as this stage needs the most
+    at_both_ends = _at_both_ends(chunks, nodes)
     if findings.two_kinds and options.bipartite is None:
-        _check_kinds_apart(chunks, nodes, findings.two_kinds)
+        _check_kinds_apart(at_both_ends, nodes, findings.two_kinds)
     graph, account.graph = _build(chunks, nodes, options.directed)
     if findings.has_adjacency_lists and not options.directed:  # they list an edge at both ends
         account.graph.edges -= account.graph.repeated_edges
@@ -85,7 +87,15 @@ def walk_edges(
         account.lines += lines
         progress.count(min(len(files) * step, len(walks)), len(walks), "walk")
     account.tokens_read = int(counts.sum())
-    return Draft(folder, files, pa.table({"token": nodes.table()["token"], "count": counts}))
+    del graph, walking  # the pairs take their room
+    pairs = None if at_both_ends.any() else _user_items(chunks, nodes, findings)
+    return Draft(folder, files, pa.table({"token": nodes.table()["token"], "count": counts}), pairs)
+
+
+def _user_items(chunks: Sequence[Chunk], nodes: Counted, findings: Findings) -> Array:
+    user = int(has_items_first(findings.token_columns))
+    edges = (ends.reshape(-1, 2).astype(np.int64) for ends, _ in _edges(chunks, nodes))
+    return np.concatenate([ends[:, user] << 32 | ends[:, 1 - user] for ends in edges])
 
 
 def _check_room(folder: Location, nodes: int, options: InputOptions) -> None:
@@ -107,12 +117,16 @@ def _edges(chunks: Sequence[Chunk], nodes: Counted) -> Iterator[tuple[Array, Arr
             yield ids.read().take(chunk.read_ids(0, chunk.tokens)), readonly(chunk.read_weights())
 
 
-def _check_kinds_apart(chunks: Sequence[Chunk], nodes: Counted, sign: TwoKinds) -> None:
-    """Refuses a graph that seems to have two kinds of node, if one name is at both ends."""
+def _at_both_ends(chunks: Sequence[Chunk], nodes: Counted) -> Array:
     sides = np.zeros((2, nodes.words), bool)
     for ends, _ in _edges(chunks, nodes):
         sides[0, ends[::2]] = sides[1, ends[1::2]] = True
-    shared = nodes.table()["token"].filter(sides.all(axis=0)).cast(TEXT)
+    return sides[0] & sides[1]
+
+
+def _check_kinds_apart(at_both_ends: Array, nodes: Counted, sign: TwoKinds) -> None:
+    """Refuses a graph that seems to have two kinds of node, if one name is at both ends."""
+    shared = nodes.table()["token"].filter(at_both_ends).cast(TEXT)
     if not sign.is_sure:
         shared = shared.filter(pc.match_substring_regex(shared, r"^-?\d+$"))
     if len(shared):

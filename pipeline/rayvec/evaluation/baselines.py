@@ -22,6 +22,8 @@ from rayvec.corpus.holdout import NO_HOLDOUT, Holdout
 from rayvec.corpus.prepare import Preparer
 from rayvec.evaluation.questions import NextItems, Questions
 from rayvec.input.sources import Source
+from rayvec.model.filters import NO_FILTER, TokenFilter
+from rayvec.model.tokens import TokenIndex
 from rayvec.options.sections import InputOptions
 from rayvec.recommend.histories import Cases
 from rayvec.runtime import Runtime
@@ -40,7 +42,11 @@ CELLS_AT_ONCE = 2**22  # of scores at once
 
 
 def baselines_of(
-    files: Sequence[Questions], corpus: Corpus, holdout: Holdout, runtime: Runtime | None
+    files: Sequence[Questions],
+    corpus: Corpus,
+    holdout: Holdout,
+    runtime: Runtime | None,
+    only: TokenFilter = NO_FILTER,
 ) -> list[dict[str, Array]]:
     """Returns each baseline's ranks of the targets, for each file; nothing for one of words.
 
@@ -48,13 +54,14 @@ def baselines_of(
     """
 
     def of_sessions(sessions: NextItems) -> dict[str, Array]:
-        return baseline_ranks(corpus, holdout, sessions.cases(corpus.tokens()), runtime)
+        offered = only.offered(TokenIndex(tokens := corpus.tokens(), corpus.options))
+        return baseline_ranks(corpus, holdout, sessions.cases(tokens, offered), runtime)
 
     return [of_sessions(file) if isinstance(file, NextItems) else {} for file in files]
 
 
 def baselines_from_input(
-    files: Sequence[Questions], source: Source, options: InputOptions
+    files: Sequence[Questions], source: Source, options: InputOptions, only: TokenFilter
 ) -> list[dict[str, Array]]:
     """Does as `baselines_of` for `eval --train`, from an input of which even rare items are
     kept."""
@@ -69,14 +76,15 @@ def baselines_from_input(
         corpus = corpus or Preparer(Location.of(folder), options.restored(), runtime).prepare(
             source
         )
-        return baselines_of(files, corpus, NO_HOLDOUT, runtime)
+        return baselines_of(files, corpus, NO_HOLDOUT, runtime, only)
 
 
 def baseline_ranks(
     corpus: Corpus, holdout: Holdout, cases: Cases, runtime: Runtime | None
 ) -> dict[str, Array]:
     """Returns each baseline's ranks of the targets. Ties go to the more popular item."""
-    popular = _by_popularity(holdout.trained_counts(corpus.counts))
+    counts, offered = holdout.trained_counts(corpus.counts), cases.histories.offered
+    popular = _by_popularity(counts if offered is None else np.where(offered, counts, -1))
     popularity = {
         "popularity": _ranks(sparse.csr_array((len(cases), corpus.words)), cases, popular)
     }
@@ -180,6 +188,8 @@ def _ranks(scores: Any, cases: Cases, popular: Array) -> Array:
     )
     scores = (scores + sparse.csr_array(barred, scores.shape)).tocoo()
     (owners, items), values = scores.coords, scores.data
+    if histories.offered is not None:  # the others are the least popular, too
+        values = np.where(histories.offered[items], values, -1)
     is_target, wanted = items == targets[owners], np.zeros(len(cases))
     wanted[owners[is_target]] = values[is_target]
     is_earlier, bar = popular[items] < popular[targets][owners], wanted[owners]

@@ -18,8 +18,10 @@ from rayvec.evaluation.words import (
     score_analogies,
     score_similarity,
 )
+from rayvec.model.filters import NO_FILTER, TokenFilter
 from rayvec.model.rows import CachedRows, Rows
 from rayvec.model.search import Queries, ranks_among, unit
+from rayvec.model.tokens import TokenIndex
 from rayvec.model.trained import TrainedModel
 from rayvec.recommend.histories import Cases
 from rayvec.recommend.recall import recalls, verdict
@@ -35,8 +37,11 @@ _DECOYS = 1000
 class Evaluator:
     """Scores one model. `rows` are its input vectors, if the caller holds them in some way."""
 
-    def __init__(self, model: TrainedModel, rows: Rows | None = None) -> None:
+    def __init__(
+        self, model: TrainedModel, rows: Rows | None = None, only: TokenFilter = NO_FILTER
+    ) -> None:
         self.model, self.rows = model, rows or CachedRows(model.tables[INPUT])
+        self.offered = only.offered(TokenIndex(model.tokens, model.input_options))
 
     @functools.cached_property
     def recommender(self) -> Recommender:
@@ -63,7 +68,12 @@ class Evaluator:
         words = FoldedWords(self.model.tokens[: limit or WORD_LIMIT])
         vectors = WordVectors(words, self.model, self.rows, composes=limit is None)
         if isinstance(questions, Analogies):
-            return score_analogies(vectors, questions)
+            return score_analogies(vectors, questions, self.offered)
+        if self.offered is not None:
+            raise RayvecError(
+                f"{questions.file} holds rated pairs, which have no answers to filter. "
+                "Score it without --allow and --deny."
+            )
         return score_similarity(vectors, questions)
 
     def _sessions(
@@ -74,13 +84,13 @@ class Evaluator:
         depths: Sequence[int],
     ) -> Score:
         tokens, ranks = self.model.tokens[:limit], dict[str, Array]()
-        cases = sessions.cases(tokens)
+        cases = sessions.cases(tokens, self.offered)
         if "recommend" in others:
             ranks["recommend"] = others.pop("recommend")
         elif self.model.run and limit is None:
             ranks["recommend"] = self.recommender.ranks(cases, max(depths))
         ranks |= {"cosine": _cosine_ranks(cases, self.rows, limit), **others}
-        score = _next_items(tokens, self.model, self.rows, sessions)
+        score = _next_items(tokens, self.model, self.rows, sessions, self.offered)
         return replace(score, recall=recalls(ranks, depths), verdict=verdict(ranks, depths[0]))
 
     def link_scores(self, held: HeldEdges) -> Array:
@@ -119,21 +129,25 @@ def _cosine_ranks(cases: Cases, rows: Rows, limit: int | None) -> Array:
     histories = cases.histories
     vectors = unit(fading_mean(histories, rows, float(cases.unordered)))
     barred = slice(0 if histories.repeats else None)
-    queries = Queries(vectors, histories.owners[barred], histories.items[barred])
+    queries = Queries(
+        vectors, histories.owners[barred], histories.items[barred], offered=histories.offered
+    )
     ranks = np.full(len(cases), np.inf)
     if len(known := np.flatnonzero((histories.lengths > 0) & (cases.targets >= 0))):
         ranks[known] = ranks_among(rows, queries, cases.targets.clip(0), limit)[known]
     return ranks
 
 
-def _next_items(tokens: pa.Array, model: TrainedModel, rows: Rows, steps: NextItems) -> Score:
+def _next_items(
+    tokens: pa.Array, model: TrainedModel, rows: Rows, steps: NextItems, offered: Array | None
+) -> Score:
     """Scores how high a session's last item ranks among the neighbours of the item before it."""
     items = pa.concat_arrays([steps.previous, steps.last])
     previous, last = positions(items, tokens).astype(np.int64).reshape(2, -1)
     covered = (previous >= 0) & (last >= 0)
     metrics: dict[str, float | None] = dict.fromkeys(["hit_rate_at_1", "hit_rate_at_10", "mrr"])
     if covered.any():
-        queries = Queries.barring(rows.take(previous[covered]), previous[covered])
+        queries = Queries.barring(rows.take(previous[covered]), previous[covered], offered)
         ranks = ranks_among(rows, queries, last[covered], len(tokens))
         values: tuple[Array, ...] = (ranks <= 1, ranks <= 10, 1 / ranks)
         metrics = {name: float(np.mean(v)) for name, v in zip(metrics, values, strict=True)}

@@ -7,20 +7,17 @@ import contextlib
 import csv
 import functools
 import itertools
-import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from rayvec.corpus.spool import group_sessions
-from rayvec.evaluation.evaluator import Evaluator
 from rayvec.evaluation.questions import Analogies, NextItems, Questions, RatedPairs
-from rayvec.evaluation.score import Score
 from rayvec.input.bytes.compression import members
 from rayvec.input.bytes.decoding import BETWEEN_ROWS, stream_chunks
 from rayvec.input.later import lent_reading
@@ -28,7 +25,6 @@ from rayvec.input.meaning.tokens import tokenize
 from rayvec.input.reader import Reader, meaning_of
 from rayvec.input.sources import Source, source_of
 from rayvec.input.tables.formats import format_of
-from rayvec.model.trained import TrainedModel
 from rayvec.options.given import NOTHING_GIVEN, Given
 from rayvec.options.groups import TABLE_OPTIONS
 from rayvec.options.resolving import resolve
@@ -37,11 +33,10 @@ from rayvec.store.account import Account
 from rayvec.store.specs import RunSpec
 from rayvec.store.token_columns import TEXT
 from rayvec_workers.errors import RayvecError, shown
-from rayvec_workers.records import Array
 from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
 
-KINDS = ("auto", "analogy", "similarity", "sessions")
+KINDS = ("auto", "analogy", "similarity", "sessions", "links")
 _RATING = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _BAD_RATING = re.compile(r"^\W*(nan?|n/a|null|none|inf(inity)?|\d.*|#.*)?$|\d[.,]\d", re.IGNORECASE)
 _SEPARATORS = ("\t", ";", ",", "|", " ")
@@ -281,27 +276,3 @@ def _sessions(
             "Check the file, or say what it is with --kind."
         )
     return sessions
-
-
-def score_files(
-    model: TrainedModel,
-    paths: Sequence[str | os.PathLike[str]],
-    kind: str,
-    limit: int | None,
-    depths: Sequence[int],
-    train: Any,
-    given: Given,
-) -> list[Score]:
-    """Reads and scores files, as `rayvec eval` does. `train` is the model's input, or None."""
-    tokenizer, evaluator = model.input_options.own_tokenizer, Evaluator(model)
-    files = [
-        read_questions(Location.of(path), model.spec, kind, given, tokenizer) for path in paths
-    ]
-    baselines: list[dict[str, Array]] = [{} for _ in files]
-    if train is not None:
-        from rayvec.evaluation.baselines import baselines_from_input  # SciPy is slow to load
-
-        options = model.input_options if model.run else resolve(given).input
-        baselines = baselines_from_input(files, source_of(train), options)
-    pairs = zip(files, baselines, strict=True)
-    return [evaluator.score(file, others, limit, depths) for file, others in pairs]

@@ -91,10 +91,9 @@ class NextItems:
         previous = tokens.take(pa.array(run_start - 1, mask=~has_other).filter(usable))
         return cls(file, previous, tokens.take(last[usable]), items, starts, unordered, repeats)
 
-    def cases(self, vocabulary: pa.Array) -> Cases:
-        return Cases.of(
-            positions(self.items, vocabulary), self.starts, self.unordered, self.repeats
-        )
+    def cases(self, vocabulary: pa.Array, offered: Array | None = None) -> Cases:
+        items = positions(self.items, vocabulary)
+        return Cases.of(items, self.starts, self.unordered, self.repeats, offered)
 
     def __len__(self) -> int:
         return len(self.last)

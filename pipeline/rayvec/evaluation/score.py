@@ -55,5 +55,5 @@ class Score:
 
 
 def shown_metric(name: str, value: float | None) -> str:
-    is_share = name.startswith(("accuracy", "hit_rate", "recall"))
+    is_share = name.startswith(("accuracy", "hit", "recall"))
     return "n/a" if value is None else format(value, ".1%" if is_share else ".3f")

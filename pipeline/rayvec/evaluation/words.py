@@ -77,7 +77,7 @@ class WordVectors:
         return int(((ids < 0) | (ids >= self.model.words)).any(axis=1).sum())
 
 
-def score_analogies(asked: WordVectors, analogies: Analogies) -> Score:
+def score_analogies(asked: WordVectors, analogies: Analogies, offered: Array | None) -> Score:
     """Scores by 3CosAdd: the answer is the word nearest to b − a + c, other than those three."""
     names, words, rows = list(analogies.sections), asked.words, asked.rows
     section = np.repeat(np.arange(len(names)), [len(analogies.sections[name]) for name in names])
@@ -85,7 +85,7 @@ def score_analogies(asked: WordVectors, analogies: Analogies) -> Score:
     covered = known.all(axis=1) & (found[:, 3] >= 0)  # an unseen word is never an answer
     ids, (a, b, c, _) = found[covered], vectors[covered].swapaxes(0, 1)
     owners, barred = words.variants(ids[:, :3].reshape(-1))
-    queries = Queries(unit(b - a + c), owners // 3, barred)
+    queries = Queries(unit(b - a + c), owners // 3, barred, offered=offered)
     answers, cosines = nearest(rows, queries, 1, len(words.standing_for))
     correct = np.zeros(len(section), bool)
     correct[covered] = (words.standing_for[answers[:, 0]] == ids[:, 3]) & (cosines[:, 0] > -np.inf)

@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rayvec.options.sections import InputOptions
 from rayvec.progress import counted
@@ -45,6 +45,9 @@ class Findings:
     two_kinds: TwoKinds | None = None
     kinds: dict[str, str] = field(default_factory=dict)  # under --bipartite, a file that has each
     has_adjacency_lists: bool = False
+    key_types: dict[str, set[Any]] = field(
+        default_factory=dict
+    )  # Arrow's, of columns that are kept
 
     @property
     def tells_decimals_apart(self) -> bool:
@@ -66,6 +69,8 @@ class Findings:
             self.endings.setdefault(column, set()).update(endings)
         for file, marks in other.decimal_marks.items():
             self.decimal_marks.setdefault(file, set()).update(marks)
+        for name, kinds in other.key_types.items():
+            self.key_types.setdefault(name, set()).update(kinds)
         self.unread.update(other.unread)
         self.two_kinds = self.two_kinds or other.two_kinds
         self.has_adjacency_lists |= other.has_adjacency_lists

@@ -132,6 +132,13 @@ class StandardInput(Source):
     pass
 
 
+class NoInput(Source):
+    """That of --epochs 0."""
+
+    def identity(self) -> dict[str, Any]:
+        return {"digest": "no input"}
+
+
 def source_of(given: Any, ours: Sequence[Location] = ()) -> Source:
     """Finds out what the input is. Files in `ours` are left out, so a run may lie in its input."""
     if isinstance(given, _PATHS):

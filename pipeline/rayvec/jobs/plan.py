@@ -97,6 +97,8 @@ def forecast(paths: list[str], given: Given) -> Forecast:
     elif source.entries:
         found = estimate(source.entries, config.input, config.model.has_features)
     else:
+        if not config.model.epochs:
+            raise RayvecError("--epochs 0 trains nothing, so there is nothing to plan.")
         raise RayvecError("`rayvec plan` samples files, and not standard input. Save it to a file.")
     tokens, counts, text_bytes = found.tokens, found.counts, found.text_bytes
     check_size(len(counts), Account(tokens_read=tokens), config.input.min_count)

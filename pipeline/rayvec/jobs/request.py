@@ -16,7 +16,7 @@ from rayvec.evaluation.files import read_questions
 from rayvec.evaluation.questions import Questions
 from rayvec.input.attributes.table import Attributes, AttributeTable
 from rayvec.input.later import naming_what_is_lent
-from rayvec.input.sources import MemoryTable, Prepared, Source, source_of
+from rayvec.input.sources import MemoryTable, NoInput, Prepared, Source, source_of
 from rayvec.options.given import Given
 from rayvec.options.resolving import resolve
 from rayvec.options.sections import Config, RunOptions
@@ -24,9 +24,10 @@ from rayvec.progress import Progress, showing_progress
 from rayvec.store.prepared import Corpus
 from rayvec.store.specs import RunSpec
 from rayvec.store.written import written_by
+from rayvec.training.alignment import Anchors
 from rayvec.training.refresh import Refresh, lent_options, open_old_model
 from rayvec.training.start import Start
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, warn
 from rayvec_workers.storage.location import Location
 
 
@@ -40,13 +41,14 @@ class Request:
     attributes: AttributeTable | None
     validation: Source | None
     also_read: list[dict[str, Any]]  # identities of the other files that a run rests on
+    anchors: Anchors | None = None  # of --align-to
     questions: Sequence[Questions] = ()
     began: float = field(default_factory=time.monotonic)
 
     @classmethod
     def of(cls, input: object, given: Given) -> Request:
         began, ours = time.monotonic(), written_by(RunOptions.of(given.values))
-        source = source_of(input, ours)
+        source = _source_of(input, given, ours)
         old = open_old_model(given, ours) if given.values.get("init_from") else None
         lent = lent_options(old, given, source) if old else {}
         config = resolve(given, source.corpus.options if source.corpus else None, lent)
@@ -68,7 +70,10 @@ class Request:
             AttributeTable.read(config, ours, earlier_key) if config.model.attributes else None
         )
         start = Refresh.of(old, config) if old else Start()
-        request = cls(config, source, start, attributes, validation, _also_read(source, config))
+        other = config.refresh.align_to
+        anchors = Anchors.read(Location.of(other), config.model.dim) if other else None
+        also_read = _also_read(source, config)
+        request = cls(config, source, start, attributes, validation, also_read, anchors)
         return replace(request, questions=request.read_questions(request.spec()), began=began)
 
     def read_questions(self, spec: RunSpec) -> list[Questions]:
@@ -87,9 +92,8 @@ class Request:
         Data in memory cannot. Nor can what a user's tokenizer makes of files, as that may depend
         on anything, such as a list of stop words.
         """
-        return bool(
-            self.source.corpus or (self.source.entries and not self.config.input.own_tokenizer)
-        )
+        is_plain = self.source.entries and not self.config.input.own_tokenizer
+        return bool(self.source.corpus or is_plain) or isinstance(self.source, NoInput)
 
     def identity(
         self, corpus: Corpus | None = None, earlier: Mapping[str, Any] | None = None
@@ -121,11 +125,22 @@ class Request:
         return self.attributes.keyed(identity.get("attribute_key")) if self.attributes else None
 
 
+def _source_of(input: object, given: Given, ours: Sequence[Location]) -> Source:
+    """`input` is None if there is none."""
+    if given.values.get("epochs") != 0:
+        if input is None:
+            raise RayvecError("Name an input to train on.")
+        return source_of(input, ours)
+    if input is not None:
+        warn("--epochs 0 trains nothing, so the input is not read.")
+    return NoInput()
+
+
 def _also_read(source: Source, config: Config) -> list[dict[str, Any]]:
     """Lists the files that an export of the run must not replace, besides the input itself."""
     paths = [*config.scoring.eval, *config.scoring.validation, config.model.attributes]
-    if (old := config.refresh.init_from) and Location.of(old).entry():  # a run guards itself
-        paths.append(old)
+    for old in filter(None, (config.refresh.init_from, config.refresh.align_to)):
+        paths += [old] * bool(Location.of(old).entry())  # a run guards itself
     first = [source.corpus.source] if source.corpus else []
     return first + [source_of(path).identity() for path in paths if path]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,22 +23,25 @@ from rayvec.jobs.output import Output
 from rayvec.jobs.request import Request
 from rayvec.model.features import FeatureTable, find_features, tell_of_features
 from rayvec.model.trained import TrainedModel
+from rayvec.model.unfinished import write_outline
 from rayvec.options.sections import Config, ModelOptions
 from rayvec.progress import Progress, counted
+from rayvec.report.record import Report
 from rayvec.runtime import Runtime
 from rayvec.signals import handled_by
 from rayvec.store.checkpoints import Checkpoints
 from rayvec.store.prepared import Corpus
-from rayvec.store.runs import LEASE, PHRASES, REPORT, SEEN, Run
+from rayvec.store.runs import LEASE, PHRASES, REPORT, SEEN, USER_ITEMS, Run
 from rayvec.store.specs import RunSpec
 from rayvec.store.state import Epoch
-from rayvec.store.workspace import Workspace
+from rayvec.store.workspace import Live, Workspace
 from rayvec.training.callback import Callback
 from rayvec.training.defaults import settings_hint
 from rayvec.training.recovery import Recovery
 from rayvec.training.results import report_of, save_run, write_tables
 from rayvec.training.rounds import Training
 from rayvec.training.scoring import Scoring
+from rayvec.training.watching import LiveReport
 from rayvec_workers.errors import WARNER, DiskFullError, UntrainedError, warn
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import retry
@@ -67,6 +72,7 @@ def train_job(
     """Trains from the last checkpoint or the start, and publishes the run."""
     config, start, work = request.config, request.start, output.files
     _describe(corpus, spec, config, progress)
+    alignment = request.anchors and request.anchors.match(corpus)
     features = features_of(corpus, spec.model, request.attributes_of(spec.source), progress)
     holdout = start.holdout(corpus, spec.model, progress) if watcher.holds_out else NO_HOLDOUT
     before = start.seen_before(spec.model)
@@ -81,6 +87,7 @@ def train_job(
     work.check_room(workload.model.table_bytes, word_bytes)
     rows = start.rows(corpus, features, progress)
     words, features = rows.vocabulary(corpus.counts, workload.model)
+    scoring.edges = edges = rows.edges(corpus)
     files = SharedFiles(corpus.unchecked_files, [work.folder / LEASE])
     admit_nodes(files, config, runtime, trains=True)
     actors = Actors(workload, words, config.cluster, runtime, progress, features)
@@ -88,21 +95,32 @@ def train_job(
     first_rows, seconds = rows.write if start.continues else None, config.run.checkpoint_seconds
     recovery = Recovery(actors, checkpoints, seconds, first_rows, request.began)
 
+    report_so_far = functools.partial(report_of, corpus, len(holdout), recovery, spec)
+
+    def last_step(actors: Actors) -> None:
+        rows.last_step(actors)
+        if alignment:
+            alignment.rotate(actors)
+
     def stage_result() -> None:
         output.check_lease()
         staged = work.new_staging()
         parts = write_tables(corpus, actors, staged)
         if (corpus.folder / PHRASES).exists():
             (staged / PHRASES).write((corpus.folder / PHRASES).read())
+        if edges:
+            edges.write(staged / USER_ITEMS)
         if seen:
             (staged / SEEN).write(seen.prints.astype("<u8").data)
-        report = report_of(corpus, len(holdout), recovery, spec, rows.save(actors, staged))
+        ends = {
+            "refresh": rows.save(actors, staged),
+            "alignment": alignment and alignment.report(actors),
+        }
+        report = report_so_far().model_copy(update=ends)
         (staged / REPORT).write_json(report.model_dump(exclude_none=True))
         output.check_lease()
-        ranking, final = (
-            report.epochs[-1].ranking or start.ranking,
-            replace(spec, also_read=request.also_read),
-        )
+        ranking = (report.epochs[-1].ranking if report.epochs else None) or start.ranking
+        final = replace(spec, also_read=request.also_read)
         save_run(
             Run(staged, final, uuid.uuid4().hex, corpus.words, parts, ranking, len(features.listed))
         )
@@ -115,11 +133,27 @@ def train_job(
     callback = (
         Callback(watcher.on_epoch, scoring, watcher.wants_epoch) if watcher.on_epoch else None
     )
+    live = Live(corpus.folder.uri, corpus.words, start.ranking.to_json() if start.ranking else None)
+    watched = _watched(output, live, report_so_far, runtime)
+    write_outline(work.outline, features, edges)
     with handled_by(recovery.stop):
-        Training(corpus, actors, recovery, rows.last_step, scoring, callback, holdout).run(
-            write_result
-        )
+        with contextlib.closing(watched):
+            steps = last_step, scoring, callback, holdout, watched.write_if_due
+            Training(corpus, actors, recovery, *steps).run(write_result)
         output.publish()
+
+
+def _watched(
+    output: Output[Workspace], live: Live, report: Callable[[], Report], runtime: Runtime
+) -> LiveReport:
+    """Lets other commands look at the job from now on. A resumed one keeps its last report."""
+
+    def write(live: Live) -> None:
+        output.check_lease()
+        output.files.record_live(live)
+
+    write(replace(live, report=old.report if (old := output.files.live()) else None))
+    return LiveReport(live, report, write, runtime)
 
 
 def features_of(
@@ -133,6 +167,8 @@ def features_of(
 
 
 def _describe(corpus: Corpus, spec: RunSpec, config: Config, progress: Progress) -> None:
+    if not spec.model.epochs:
+        return
     account = corpus.account
     progress.note(
         f"{account.tokens_read:,} tokens in {counted(account.lines, 'line')}; "
@@ -164,6 +200,8 @@ def _set_questions(scoring: Scoring, request: Request, folder: Location, runtime
 
 
 def _check_trained(epochs: list[Epoch], kept: int, continues: bool) -> None:
+    if not epochs:
+        return
     if not any(epoch.pairs for epoch in epochs):
         problem = (
             "Nothing was learned: no two tokens shared a line after subsampling. "

@@ -7,6 +7,7 @@ the attributes too, so that an item which was never seen can be predicted.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,13 +18,18 @@ from rayvec.input.attributes.key import as_nodes, unmatched
 from rayvec.input.attributes.table import Attributes
 from rayvec.input.meaning.ids import without_zero_decimals
 from rayvec.input.meaning.words import composed
+from rayvec.model.composed import ComposedRows, SubwordRows
+from rayvec.model.rows import ChosenRows, Rows
 from rayvec.model.subwords import Subwords
+from rayvec.model.trained import RunDetails, TrainedModel
 from rayvec.options.sections import ModelOptions
 from rayvec.progress import Progress, counted
 from rayvec.store.account import FeatureAccount
+from rayvec.store.specs import RunSpec
 from rayvec.store.token_columns import TEXT, positions
 from rayvec_workers.errors import RayvecError, shown, warn
 from rayvec_workers.records import INPUT, OUTPUT, Array, Features
+from rayvec_workers.storage.location import Location
 
 _AT_ONCE = 2**18
 _INTEGER = r"^(0|-?[1-9]\d{0,17})$"
@@ -55,6 +61,30 @@ class FeatureTable:
         """How many each table has beyond the words' own."""
         buckets = 0 if self.buckets is None else len(self.buckets)
         return len(self.attributes) + buckets, len(self.attributes) * bool(self.of_tokens[OUTPUT])
+
+    def vectors(self, table: int, rows: Rows) -> Rows:
+        """Returns a row for each word and each listed token, from that table's trained rows."""
+        features = self.of_tokens[table]
+        return rows if features is None else ComposedRows(features, rows)
+
+    def model(
+        self,
+        name: Location | str,
+        rows: Sequence[Rows],
+        words: pa.Array,
+        counts: Array,
+        spec: RunSpec,
+    ) -> TrainedModel:
+        """Returns the model that both tables' trained rows make."""
+        subwords, listed = None, len(self.listed)
+        if listed:
+            words, counts = pa.concat_arrays([words, self.listed]), np.pad(counts, (0, listed))
+        if self.subwords and (buckets := self.buckets) is not None:
+            held = ChosenRows(rows[INPUT], np.arange(len(buckets)) + self.first_bucket)
+            subwords = SubwordRows(self.subwords, lambda: (buckets, held))
+        tables = [self.vectors(table, of_table) for table, of_table in enumerate(rows)]
+        run = RunDetails(spec, nodes=tables.pop() if spec.model.loss == "hs" else None)
+        return TrainedModel(name, words, counts, tables, (), listed, subwords, run)
 
     def start_scales(self, architecture: str) -> Array | None:
         """Returns by how much each word's own row starts larger, as it is only one part of a mean.

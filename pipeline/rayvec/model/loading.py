@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rayvec.corpus.phrase_table import Phrase, read_phrases
+from rayvec.corpus.user_items import UserItems
 from rayvec.input.bytes.compression import Member, members
 from rayvec.model.composed import SubwordRows
 from rayvec.model.formats import fasttext
@@ -46,6 +48,11 @@ def open_model(path: Location) -> TrainedModel:
         (path / name).exists() for name in (runs.MANIFEST, runs.WORK, "corpus.json")
     ):
         return _without_repeats(read_parquet(path, parts))
+    if not (path / runs.MANIFEST).exists():
+        from rayvec.model.unfinished import open_unfinished  # it loads the readers of input
+
+        if model := open_unfinished(path):
+            return model
     (run := Run.open(path)).check()
     return open_run(run)
 
@@ -84,13 +91,17 @@ def open_run(run: Run) -> TrainedModel:
     def phrases() -> list[Phrase]:
         return read_phrases(file) if (file := run.extra(runs.PHRASES)) else []
 
+    @functools.cache
+    def edges() -> UserItems | None:
+        return UserItems.read(file) if (file := run.extra(runs.USER_ITEMS)) else None
+
     return replace(
         model,
         tables=tables,
         files=[file for table in range(len(run.parts)) for file in run.files(table)],
         listed=run.listed,
         subwords=SubwordRows(subwords, buckets) if (subwords := Subwords.of(options)) else None,
-        run=RunDetails(run.spec, nodes, lambda: run.ranking, phrases, run.report),
+        run=RunDetails(run.spec, nodes, lambda: run.ranking, phrases, run.report, edges=edges),
     )
 
 
@@ -129,8 +140,7 @@ def _open_file(path: Location) -> TrainedModel:
 def _read_member(path: Location, member: Member) -> TrainedModel:
     stream, label, head = member.stream, member.label, member.head
     if re.match(rb'(?s).{4}\x00{4}\{\s*"', head):
-        tokens, counts, rows = read_safetensors(stream, label)
-        return TrainedModel(path, tokens, counts, [rows])
+        return read_safetensors(path, stream, label)
     if fasttext.HEAD.match(head):
         return fasttext.read_fasttext(path, stream, label)
     for magic, what in _FOREIGN.items():

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rayvec.model.rows import Rows
+from rayvec.model.rows import ChosenRows, Rows
 from rayvec_workers.records import Array
 from rayvec_workers.threads import Threads, one_blas_thread
 
 SCORES_AT_ONCE = 2**21  # that a thread computes at once: few enough to stay in the cache
 ROWS_AT_ONCE = 2**13
+_GROUP = 32  # scores, of which only the largest is looked at unless it may be an answer
+_MANY_QUERIES = 64  # repay a copy of the rows that a filter leaves
+_PENALTIES = np.array([-np.inf, 0], np.float32)  # by whether a row is offered
 
 
 def unit(vectors: Array) -> Array:
@@ -34,13 +38,23 @@ class Queries:
     barred_rows: Array
     by_cosine: bool = True  # they are then unit vectors; otherwise, rows score as they are
     bonuses: Array | None = None  # if given, these are added to those pairs' scores
+    offered: Array | None = None  # if given, for each row, whether it may be an answer at all
 
     @classmethod
-    def barring(cls, vectors: Array, rows: Array) -> Queries:
+    def barring(cls, vectors: Array, rows: Array, offered: Array | None = None) -> Queries:
         """Makes cosine queries, of which number i may not be answered by rows[i], one row or
         several."""
         rows = rows.reshape(len(vectors), -1)
-        return cls(unit(vectors), np.repeat(np.arange(len(rows)), rows.shape[1]), rows.reshape(-1))
+        owners = np.repeat(np.arange(len(rows)), rows.shape[1])
+        return cls(unit(vectors), owners, rows.reshape(-1), offered=offered)
+
+    def among(self, ids: Array) -> Queries:
+        """Returns these queries for a table of only the offered rows, which have these ids."""
+        assert self.offered is not None
+        kept = self.offered[self.barred_rows]
+        pairs = self.barred_queries[kept], ids.searchsorted(self.barred_rows[kept])
+        bonuses = None if self.bonuses is None else self.bonuses[kept]
+        return Queries(self.vectors, *pairs, self.by_cosine, bonuses)
 
 
 @contextlib.contextmanager
@@ -78,6 +92,8 @@ def _scan(
         pairs = pairs[(who >= some.start) & (who < some.stop)]
         cells = queries.barred_queries[pairs] - some.start, queries.barred_rows[pairs] - first
         scores[cells] += -np.inf if queries.bonuses is None else queries.bonuses[pairs]
+        if queries.offered is not None:
+            scores += _PENALTIES.take(queries.offered[first : first + len(candidates)])
         visit(some, first, scores)
 
     with _threads(queries) as threads:
@@ -93,6 +109,11 @@ def nearest(
 ) -> tuple[Array, Array]:
     """Returns each query's best rows among the first `limit`, and their cosines; −inf pads a short
     list."""
+    if queries.offered is not None and len(queries.vectors) >= _MANY_QUERIES:
+        chosen = np.flatnonzero(queries.offered[:limit])
+        if len(chosen) >= count:
+            ids, cosines = nearest(ChosenRows(rows, chosen), queries.among(chosen), count)
+            return chosen[ids], cosines
     count = min(count, rows.count)
     ids = np.zeros((len(queries.vectors), count), np.int64)
     cosines = np.full(ids.shape, -np.inf, np.float32)
@@ -114,12 +135,17 @@ def _better(scores: Array, floors: Array, count: int) -> tuple[Array, Array, Arr
     """Returns the queries with a score above their floor; and for each, a line of the columns of
     such scores and one of their values, padded with −inf. The lines hold its best `count` at
     least."""
+    # Group g has the columns g, g + groups and so on, so that its peak is a maximum of long lines.
     width = scores.shape[1]
-    above = scores > floors[:, None]
-    if count < width and np.count_nonzero(above) > 4 * count * len(scores):
-        best = scores.max(axis=1) if count == 1 else np.partition(scores, -count)[:, -count]
-        above &= scores >= best[:, None]
-    queries, columns = np.divmod(np.flatnonzero(above), width)
+    depth = math.gcd(width, _GROUP) if width > _GROUP**2 else 1
+    grouped = scores.reshape(len(scores), depth, groups := width // depth)
+    peaks, floors = grouped.max(axis=1) if depth > 1 else scores, floors[:, None]
+    if count < groups and np.count_nonzero(peaks > floors) > 2 * count * len(scores):
+        least = np.partition(peaks, -count)[:, -count, None]  # `count` scores are this high
+        floors = np.maximum(floors, np.nextafter(least, -np.inf))
+    queries, hot = np.divmod(np.flatnonzero(peaks > floors), groups)
+    at, layers = np.nonzero(grouped[queries, :, hot] > floors[queries])
+    queries, columns = np.divmod(np.sort(queries[at] * width + layers * groups + hot[at]), width)
     firsts = np.flatnonzero(np.diff(queries, prepend=-1))
     lines = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(queries)))
     places = np.arange(len(queries)) - firsts[lines]
@@ -129,8 +155,20 @@ def _better(scores: Array, floors: Array, count: int) -> tuple[Array, Array, Arr
     return queries[firsts], listed, values
 
 
+def all_scores(rows: Rows, queries: Queries) -> Array:
+    """Returns a line for each query, with every row's score."""
+    whole = np.empty((len(queries.vectors), rows.count), np.float32)
+
+    def keep(some: slice, first: int, scores: Array) -> None:
+        whole[some, first : first + scores.shape[1]] = scores
+
+    _scan(rows, queries, None, keep)
+    return whole
+
+
 def ranks_among(rows: Rows, queries: Queries, targets: Array, limit: int | None = None) -> Array:
-    """Returns the rank, from 1, of row targets[i] among query i's neighbours. It loses ties."""
+    """Returns the rank, from 1, of row targets[i] among query i's neighbours. It loses ties. One
+    that is not offered has none, which is infinity."""
     own, barred = rows.take(targets), (queries.barred_queries, queries.barred_rows)
     wanted = np.einsum("ij,ij->i", queries.vectors, unit(own) if queries.by_cosine else own)
     bonuses = np.full(len(barred[0]), -np.inf) if queries.bonuses is None else queries.bonuses
@@ -149,4 +187,4 @@ def ranks_among(rows: Rows, queries: Queries, targets: Array, limit: int | None 
         places[some] += np.count_nonzero(scores >= wanted[some, None], axis=1)
 
     _scan(rows, others, limit, count_better)
-    return places
+    return places if queries.offered is None else np.where(queries.offered[targets], places, np.inf)

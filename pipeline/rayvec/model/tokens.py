@@ -25,6 +25,7 @@ from rayvec_workers.records import Array
 Token: TypeAlias = str | int
 
 _SCANS_BEFORE_INDEXING = 16
+_LONG_LIST, _KEPT_LISTS = 256, 4
 _SPELLING_CANDIDATES = 100_000  # the most frequent tokens
 
 
@@ -35,10 +36,20 @@ class UnknownTokenError(RayvecError, KeyError):
 
 def token_text(token: object) -> str | None:
     """Returns a token as text, an id as its digits, and None for what can be no token."""
+    if type(token) is str and token.isascii():
+        return token
     if isinstance(token, numbers.Integral) and not isinstance(token, bool):
         return str(int(token))
     is_text = isinstance(token, str) and not re.search("[\ud800-\udfff]", token)
     return str(token) if is_text else None
+
+
+def check_kinds(tokens: Sequence[object], holder: str) -> None:
+    """Refuses what can be no token. A missing value passes."""
+    for kind in set(map(type, tokens)) - {type(None)}:
+        if not issubclass(kind, str | numbers.Integral) or kind is bool:
+            token = next(token for token in tokens if type(token) is kind)
+            raise RayvecError(f"{holder} holds strings or integers, not {shown(token)}.")
 
 
 class TokenIndex:
@@ -49,9 +60,12 @@ class TokenIndex:
         self.tokens, self.holds_integers = tokens, tokens.type == pa.int64()
         self._scans = 0
         self._rows: dict[Token, int] | None = None
+        self._marks: list[tuple[list[object], Array]] = []  # the last long lists of `marked`
 
     def _key(self, given: object) -> Token | None:
         """Returns a token in the vocabulary's type."""
+        if type(given) is str and given.isascii() and not self.holds_integers:
+            return given
         if (token := token_text(given)) is None or not self.holds_integers:
             return token
         is_id = re.fullmatch(r"0|-?[1-9][0-9]{0,18}", token) and -(2**63) <= int(token) < 2**63
@@ -78,9 +92,23 @@ class TokenIndex:
                 rows[list(texts)] = np.where(found < 0, self._find(forms), found)
         return rows
 
+    def marked(self, wanted: Sequence[object]) -> Array:
+        """Returns, for each row, whether its token is among these. A service gives the same long
+        list with each query, so that is looked up only once."""
+        wanted = wanted if isinstance(wanted, list) else list(wanted)
+        for tokens, marks in self._marks:
+            if tokens == wanted:
+                return marks
+        check_kinds(wanted, "A filter")
+        rows, marks = self.find(wanted), np.zeros(len(self.tokens), bool)
+        marks[rows[rows >= 0]] = True
+        if len(wanted) > _LONG_LIST:
+            self._marks = [(wanted.copy(), marks), *self._marks][:_KEPT_LISTS]
+        return marks
+
     def _find(self, wanted: Sequence[object]) -> Array:
         keys = list(map(self._key, wanted))
-        self._scans += 1
+        self._scans += 1 + _SCANS_BEFORE_INDEXING * len(keys) // len(self.tokens)
         if self._rows is None and self._scans > _SCANS_BEFORE_INDEXING:
             self._rows = {token: row for row, token in enumerate(self.tokens.to_pylist())}
         rows = self._rows
@@ -116,10 +144,12 @@ class Lookup:
     rows: Rows
     subwords: SubwordRows | None
 
-    def of(self, tokens: Sequence[object]) -> tuple[Array, Array]:
-        """Returns each token's vector, and whether the model knows anything of it. If not, it is
-        zeros."""
+    def of(self, tokens: Sequence[object], weights: Array | None = None) -> tuple[Array, Array]:
+        """Returns each token's vector, times any weight of its row, and whether the model knows
+        anything of it. If not, it is zeros."""
         ids, values, _ = self._found(tokens)
+        if weights is not None:
+            values *= np.where(ids < 0, 1, weights[ids])[:, None]
         return values, (ids >= 0) | values.any(axis=1)
 
     def required(self, tokens: Sequence[object], may_be_zero: bool) -> tuple[Array, Array]:
@@ -137,7 +167,8 @@ class Lookup:
         ids = self.index.find(tokens)
         values, composed = np.zeros((len(ids), self.rows.dim), np.float32), np.zeros(len(ids), bool)
         values[ids >= 0] = self.rows.take(ids[ids >= 0])
-        texts = {at: token_text(tokens[at]) for at in np.flatnonzero(ids < 0).tolist()}
+        unseen = np.flatnonzero(ids < 0).tolist() if self.subwords else []
+        texts = {at: token_text(tokens[at]) for at in unseen}
         words = {at: text for at, text in texts.items() if text and len(text) <= MAX_TOKEN_BYTES}
         if words and self.subwords:
             values[list(words)] = self.subwords.vectors_of(self.index.spelled([*words.values()]))

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayvec.corpus.phrase_table import Phrase
+from rayvec.corpus.user_items import UserItems
 from rayvec.model.composed import SubwordRows
 from rayvec.model.rows import Rows
 from rayvec.options.sections import InputOptions
@@ -28,6 +33,32 @@ class RunDetails:
     phrases: Callable[[], list[Phrase]] = list
     report: Callable[[], dict[str, Any] | None] = lambda: None
     tokenizer: Callable[[str], Iterable[str]] | None = None  # the user's own, which no run stores
+    edges: Callable[[], UserItems | None] = lambda: None  # if the input was a two-sided graph
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns all of it that is no array and no function."""
+        ranking = self.ranking()
+        return {
+            "spec": self.spec.to_json(),
+            "phrases": [vars(phrase) for phrase in self.phrases()],
+            "report": self.report(),
+            "ranking": ranking.to_json() if ranking else None,
+        }
+
+    @classmethod
+    def of(
+        cls, content: Mapping[str, Any], nodes: Rows | None, edges: UserItems | None
+    ) -> RunDetails:
+        """Undoes `to_json`."""
+        ranking, phrases = Ranking.from_json(content.get("ranking")), content["phrases"]
+        return cls(
+            RunSpec.from_json(content["spec"]),
+            nodes,
+            lambda: ranking,
+            [Phrase(**phrase) for phrase in phrases].copy,
+            functools.partial(copy.deepcopy, content["report"]),
+            edges=lambda: edges,
+        )
 
 
 @dataclass(frozen=True)
@@ -72,6 +103,21 @@ class TrainedModel:
 
     def phrases(self) -> list[Phrase]:
         return self.run.phrases() if self.run else []
+
+    @property
+    def edges(self) -> UserItems | None:
+        return self.run.edges() if self.run else None
+
+    def items_of_graph(self) -> Array | None:
+        """Returns, for each token of a two-sided graph, whether it is an item and no user."""
+        if not (edges := self.edges):
+            return None
+        is_item = np.ones(len(self.tokens), bool)
+        is_item[edges.users] = False
+        if self.listed and self.input_options.bipartite:  # their names tell their kind
+            kind = self.tokens[edges.first_item].as_py().partition(":")[0]
+            is_item[self.words :] = pc.starts_with(self.tokens[self.words :], f"{kind}:")
+        return is_item
 
     def with_details(self, **changes: Any) -> TrainedModel:
         """Returns this model of a run, with some of its `RunDetails` changed."""

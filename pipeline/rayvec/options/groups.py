@@ -30,6 +30,8 @@ COLUMN_OPTIONS = ("column", "group_by", "order_by", "time_format", "session_gap"
 TABLE_OPTIONS = (*FILE_OPTIONS, *COLUMN_OPTIONS)
 READING_RULES = ("tokenizer_version", "keeps_decimals")  # by which a model reads any later input
 NO_OPTIONS = (*READING_RULES, "restarts_walks")  # stored with the options, but set by rayvec
+_OF_A_LATER_FILE = (*TABLE_OPTIONS, "token_separator", "null_values", "encoding", "encoding_errors")
+_OF_A_JOB = ("address", "wait_seconds", "quiet")
 
 # The options that each command takes. It refuses any other by name.
 COMMAND_OPTIONS = {
@@ -40,12 +42,7 @@ COMMAND_OPTIONS = {
         *("output", *InputOptions.names(), "seed"),
         *("address", "wait_seconds", "overwrite", "quiet"),
     ],
-    "eval": [
-        *TABLE_OPTIONS,
-        "token_separator",
-        "null_values",
-        "encoding",
-        "encoding_errors",
-        "repeats",
-    ],
+    "eval": [*_OF_A_LATER_FILE, "edge_columns", "bipartite", "directed", "repeats"],
+    "recommend": [*_OF_A_LATER_FILE, "edges", *EDGE_OPTIONS, "directed", "repeats", *_OF_A_JOB],
+    "embed": [*_OF_A_LATER_FILE, "tokenizer", "lowercase", *_OF_A_JOB],
 }

@@ -37,11 +37,25 @@ GENSIM = {
     **dict.fromkeys(["batch_words", "hashfxn", "null_word"], "Leave it out: there is no need."),
 }
 
-_OF_METHODS = ("config", "vectors", "escape", "kind", "restrict_vocab", "topn", "format")
+_OF_METHODS = (
+    "config",
+    "vectors",
+    "escape",
+    "kind",
+    "restrict_vocab",
+    "topn",
+    "format",
+    "allow",
+    "deny",
+    "train",
+    "weighting",
+    "whole",
+    "precision",
+)
 _NAMES = {flag(name): name for name in (*(field.name for field in all_fields()), *_OF_METHODS)}
 _WORDS = (  # the values that messages suggest
     "local|none|cpu|cuda|ns|hs|skipgram|cbow|numba|torch|triton|input|replace|words|sessions|"
-    "baskets|graph|adjacency|fasttext|analogy|similarity|text|parquet|jsonl|csv|tsv-unquoted|tsv|latin-1|cp1252|utf-16-le"
+    "baskets|graph|links|model2vec|float16|float32|int8|sif|mean|adjacency|fasttext|analogy|similarity|text|parquet|jsonl|csv|tsv-unquoted|tsv|latin-1|cp1252|utf-16-le"
 )
 _NAMING = r"--(?:weight|attribute-key|group-by|column|edge-columns)"
 _PARTS = re.compile(
@@ -66,7 +80,7 @@ def as_keywords(message: str) -> str:
         if (name := _NAMES.get(match["flag"])) is None:
             return match[0]
         value = match["number"] or (match["word"] and f'"{match["word"]}"')
-        if match["verb"] and name in (*SWITCHES, "escape"):
+        if match["verb"] and name in (*SWITCHES, "escape", "whole"):
             return f"{match['verb']}{name}=True{match[0].partition(match['flag'])[2]}"
         return f"{match['verb'] or ''}{f'{name}={value}' if value else f'`{name}`'}"
 

@@ -106,7 +106,7 @@ def _known_encoding(name: str) -> str:
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Count = Annotated[Whole, Field(ge=1, lt=2**31)]
-Epochs = Annotated[Count, Field(le=10**5)] | Literal["auto"]
+Epochs = Annotated[Whole, Field(ge=0, le=10**5)] | Literal["auto"]
 ColumnName = Annotated[str, BeforeValidator(_as_name)]
 ColumnNames = Annotated[str | tuple[str, ...], BeforeValidator(_as_names)]
 ColumnPair = Annotated[str, BeforeValidator(_as_pair)]

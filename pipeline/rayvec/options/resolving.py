@@ -96,6 +96,13 @@ def _check_together(config: Config, given: Collection[str]) -> None:
         or config.refresh.init_from,
         "--freeze and --count-decay need --init-from": config.refresh.init_from
         or not (config.refresh.freeze or config.refresh.count_decay < 1),
+        "--epochs 0 trains nothing, and needs --init-from": config.model.epochs
+        or config.refresh.init_from,
+        "--epochs 0 has no epoch to score, so drop --eval and --validation": config.model.epochs
+        or not (config.scoring.eval or config.scoring.validation),
+        "--freeze keeps the old vectors as they are, so drop --align-to": not (
+            config.refresh.freeze and config.refresh.align_to
+        ),
         "--backend numba runs on --device cpu only": cluster.backend != "numba"
         or cluster.device == "cpu",
         "--backend triton needs --device cuda": cluster.backend != "triton" or cluster.uses_gpus,

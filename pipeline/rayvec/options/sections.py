@@ -91,7 +91,9 @@ class ModelOptions(Section):
     sample_rule: Literal["word2vec", "paper"] = option(
         "word2vec", "keep sqrt(t/f) + t/f of a word's tokens, or the paper's sqrt(t/f)"
     )
-    epochs: Epochs = option(5, "passes over the corpus; 'auto' follows its size")
+    epochs: Epochs = option(
+        5, "passes over the corpus; 'auto' follows its size; 0 only takes new --attributes"
+    )
     lr: Number | None = option(None, "first learning rate (default: tuned for the mode)", gt=0)
     min_lr: Number | None = option(
         None, "last learning rate (default: 0.0001, or --lr if that is less)", ge=0
@@ -263,6 +265,9 @@ class RefreshOptions(Section):
     freeze: bool = option(False, "train only the new tokens")
     count_decay: Number = option(
         1.0, "factor on the old counts; tokens that fall below --min-count retire", ge=0, le=1
+    )
+    align_to: PathText | None = option(
+        None, "model to rotate the finished vectors onto, so that the two can be compared"
     )
 
 

@@ -20,11 +20,16 @@ class Histories:
     items: Array
     starts: Array
     repeats: bool = False  # whether a history's own items may come next
+    offered: Array | None = None  # if given, for each row, whether it may come next at all
+    had: Histories | None = None  # further items of each, which say nothing and do not repeat
 
     @classmethod
-    def of(cls, items: Array, starts: Array, repeats: bool = False) -> Histories:
+    def of(
+        cls, items: Array, starts: Array, repeats: bool = False, offered: Array | None = None
+    ) -> Histories:
         """Makes histories without the unknown items, which are −1."""
-        return cls(items[items >= 0].astype(np.int64), running_total(items >= 0)[starts], repeats)
+        known = items >= 0
+        return cls(items[known].astype(np.int64), running_total(known)[starts], repeats, offered)
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -33,7 +38,8 @@ class Histories:
         firsts, lengths = self.starts[:-1][which], self.lengths[which]
         starts = running_total(lengths)
         at = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)
-        return Histories(self.items[at], starts, self.repeats)
+        had = self.had and self.had[which]
+        return Histories(self.items[at], starts, self.repeats, self.offered, had)
 
     @property
     def lengths(self) -> Array:
@@ -84,17 +90,24 @@ class Cases:
     """Histories, each with the item that truly came next."""
 
     histories: Histories
-    targets: Array  # the row of each one's next item, or −1 if it is unknown
+    targets: Array  # the row of each one's next item, or −1 if it is unknown or not offered
     unordered: bool = False  # whether they are baskets
 
     @classmethod
     def of(
-        cls, items: Array, starts: Array, unordered: bool = False, repeats: bool = False
+        cls,
+        items: Array,
+        starts: Array,
+        unordered: bool = False,
+        repeats: bool = False,
+        offered: Array | None = None,
     ) -> Cases:
         """Makes cases of sessions that are not empty, and that end with their target."""
         history = items.astype(np.int64)
         targets, history[starts[1:] - 1] = history[starts[1:] - 1], -1
-        return cls(Histories.of(history, starts, repeats), targets, unordered)
+        if offered is not None:
+            targets[~offered[targets]] = -1
+        return cls(Histories.of(history, starts, repeats, offered), targets, unordered)
 
     def __len__(self) -> int:
         return len(self.targets)

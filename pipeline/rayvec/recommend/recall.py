@@ -16,6 +16,8 @@ _BASELINES = {
     "counts": "Co-occurrence counts beat",
     "history": "The history alone beats",
     "popularity": "Popularity beats",
+    "adamic-adar": "Adamic-Adar beats",
+    "degree": "The degree alone beats",
 }
 
 
@@ -66,7 +68,7 @@ def recalls(ranks: Mapping[str, Array], depths: Sequence[int]) -> list[Recall]:
     ]
 
 
-def verdict(ranks: Mapping[str, Array], k: int) -> str | None:
+def verdict(ranks: Mapping[str, Array], k: int, measure: str = "recall") -> str | None:
     """Says so if a baseline does better than the model, and whether chance could explain that."""
     ours = "recommend" if "recommend" in ranks else "cosine"
     rivals = [name for name in ranks if name.split(":")[0] in _BASELINES]
@@ -78,7 +80,7 @@ def verdict(ranks: Mapping[str, Array], k: int) -> str | None:
     named = "`recommend`" if ours == "recommend" else "the cosine"
     return (
         f"{_BASELINES[best.split(':')[0]]} {named} "
-        f"here: recall@{k} is {hits[best].mean():.1%} against {hits[ours].mean():.1%}"
+        f"here: {measure}@{k} is {hits[best].mean():.1%} against {hits[ours].mean():.1%}"
         + ("." if is_clear else ", which chance could explain.")
     )
 

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rayvec.corpus.user_items import UserItems
+from rayvec.model.filters import both
 from rayvec.model.rows import CachedRows, ChosenRows, Rows
-from rayvec.model.search import Queries, nearest, ranks_among
+from rayvec.model.search import Queries, all_scores, nearest, ranks_among
 from rayvec.model.trained import TrainedModel
 from rayvec.options.sections import ModelOptions
 from rayvec.recommend.histories import Cases, Histories
@@ -66,10 +68,18 @@ class Recommender:
     """Scores every item as the next one after a history, by a `Ranking`."""
 
     def __init__(
-        self, tables: Sequence[Rows], counts: Array, model: ModelOptions, ranking: Ranking | None
+        self,
+        tables: Sequence[Rows],
+        counts: Array,
+        model: ModelOptions,
+        ranking: Ranking | None,
+        edges: UserItems | None = None,
+        is_item: Array | None = None,
     ) -> None:
-        """`counts` are the seen items'. The tables may go on with items that were only listed."""
+        """`counts` are the seen items'. The tables may go on with items that were only listed.
+        A two-sided graph has `edges`, and not all its rows are items."""
         self.tables, self.counts, self.model = tables, counts, model
+        self.edges, self.is_item = edges, is_item
         self.listed = tables[INPUT].count - len(counts) if model.loss == "ns" else 0  # on offer
         self.ranking = ranking or Ranking.own(model)
         self._inputs, self._nodes = CachedRows(tables[INPUT]), CachedRows(tables[OUTPUT])
@@ -82,13 +92,12 @@ class Recommender:
                 f"{model.path} holds the input vectors only, and recommending needs the output "
                 "vectors too. Load the run's whole folder, or ask for neighbours by cosine."
             )
-        counts = model.counts[: model.words]
-        return cls(
-            [model.tables[INPUT], outputs], counts, model.run.spec.model, model.run.ranking()
-        )
+        tables, counts = [model.tables[INPUT], outputs], model.counts[: model.words]
+        graph = model.edges, model.items_of_graph()
+        return cls(tables, counts, model.run.spec.model, model.run.ranking(), *graph)
 
     def ranked_by(self, ranking: Ranking | None) -> Recommender:
-        return Recommender(self.tables, self.counts, self.model, ranking)
+        return Recommender(self.tables, self.counts, self.model, ranking, self.edges, self.is_item)
 
     @functools.cached_property
     def items(self) -> Rows:
@@ -132,13 +141,13 @@ class Recommender:
         steps = (np.arange(_PROBES) + 0.5) * (self.counts.sum() / _PROBES)
         probes = Histories(np.cumsum(self.counts).searchsorted(steps), np.arange(_PROBES + 1))
         vectors, none = self._queries(probes), np.empty(0, np.int64)
-        _, theirs = nearest(
-            self.items, Queries(vectors, probes.owners, probes.items, False), depth, seen
-        )
+        asked = Queries(vectors, probes.owners, probes.items, False, offered=self.is_item)
+        _, theirs = nearest(self.items, asked, depth, seen)
         others = ChosenRows(self.items, np.arange(seen, self.items.count))
         _, of_listed = nearest(others, Queries(vectors, none, none, False), depth)
         # A query's best listed item must pass its last seen one, and the next the one before.
         needs = np.sort((theirs[:, ::-1][:, : of_listed.shape[1]] - of_listed).reshape(-1))
+        needs = needs[np.isfinite(needs)] if np.isfinite(needs).any() else np.zeros(1)
         share = min(_MOST_LISTED, _LISTED_SHARE * self.listed / self.items.count)
         return float(needs[min(int(share * theirs.size), len(needs) - 1)])
 
@@ -169,12 +178,26 @@ class Recommender:
     def _asking(self, histories: Histories) -> Queries:
         """Bars each history's own items; or, if they may repeat, gives them their bonus."""
         vectors = self._input(histories) if self.model.loss == "hs" else self.queries(histories)
-        if not histories.repeats:
-            return Queries(vectors, histories.owners, histories.items, False)
-        owners, items, terms = histories.own_items(self.ranking.fade)
-        return Queries(
-            vectors, owners, items, False, terms @ (self.ranking.repeat or UNFITTED_REPEAT)
-        )
+        offered = both(histories.offered, self.is_item)
+        if histories.repeats:
+            owners, items, terms = histories.own_items(self.ranking.fade)
+            bonuses = terms @ (self.ranking.repeat or UNFITTED_REPEAT)
+            return Queries(vectors, owners, items, False, bonuses, offered)
+        barred = [(some.owners, some.items) for some in (histories, histories.had) if some]
+        if self.edges:
+            users, items = self.edges.items_of(histories.items)
+            barred.append((histories.owners[users], items))
+        owners, items = map(np.concatenate, zip(*barred, strict=True))
+        return Queries(vectors, owners, items, False, offered=offered)
+
+    def scores(self, histories: Histories) -> Array:
+        """Returns a line for each history, with each row's score; −inf if it is no answer."""
+        queries = self._asking(histories)
+        if self.model.loss == "ns":
+            return all_scores(self.items, queries)
+        logs = np.vstack([logs for _, logs in self._tree.scores(queries, histories.lengths == 0)])
+        listed = self.tables[INPUT].count - len(self.counts)
+        return np.pad(logs, ((0, 0), (0, listed)), constant_values=-np.inf)
 
     @functools.cached_property
     def _tree(self) -> TreeSearch:

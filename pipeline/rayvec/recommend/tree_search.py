@@ -39,7 +39,7 @@ class TreeSearch:
             first = stop
         return np.ascontiguousarray(sums[links[inner:]].T)
 
-    def _scores(self, queries: Queries, is_empty: Array) -> Iterator[tuple[slice, Array]]:
+    def scores(self, queries: Queries, is_empty: Array) -> Iterator[tuple[slice, Array]]:
         """Yields some queries, and every word's score for each. An empty history goes by counts."""
         step, who, what = (
             max(1, SCORES_AT_ONCE // len(self.counts)),
@@ -54,19 +54,21 @@ class TreeSearch:
             here = (who >= some.start) & (who < some.stop) & (what < len(self.counts))
             bonuses = -np.inf if queries.bonuses is None else queries.bonuses[here]
             logs[who[here] - some.start, what[here]] += bonuses
+            if queries.offered is not None:
+                logs[:, ~queries.offered[: len(self.counts)]] = -np.inf
             yield some, logs
 
     def ranks(self, queries: Queries, is_empty: Array, targets: Array) -> Array:
         """Returns each target's rank from 1. It loses ties."""
         ranks = np.zeros(len(targets))
-        for some, logs in self._scores(queries, is_empty):
+        for some, logs in self.scores(queries, is_empty):
             ranks[some] = (logs >= np.take_along_axis(logs, targets[some, None], 1)).sum(axis=1)
         return ranks
 
     def best(self, queries: Queries, is_empty: Array, count: int) -> tuple[Array, Array]:
         ids = np.zeros((len(is_empty), count), np.int64)
         scores = np.zeros(ids.shape, np.float32)
-        for some, logs in self._scores(queries, is_empty):
+        for some, logs in self.scores(queries, is_empty):
             best = np.argpartition(logs, -count)[:, -count:]
             values = np.take_along_axis(logs, best, axis=1)
             order = np.lexsort([best, -values])

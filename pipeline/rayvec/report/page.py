@@ -17,6 +17,7 @@ from rayvec.evaluation.score import Score, shown_metric
 from rayvec.model.loading import open_model
 from rayvec.model.search import Queries, nearest, unit
 from rayvec.model.trained import TrainedModel
+from rayvec.model.unfinished import open_unfinished
 from rayvec.options.sections import ModelOptions, flag
 from rayvec.progress import duration, size
 from rayvec.report.markup import bar, join, line_chart, short, table, tag
@@ -24,36 +25,53 @@ from rayvec.report.projection import project
 from rayvec.report.record import HistoryPoint, Report
 from rayvec.store.manifests import fields_of
 from rayvec.store.runs import PAGE, REPORT, Run
+from rayvec.store.workspace import Workspace
 from rayvec.store.written import is_page
-from rayvec_workers.errors import RayvecError, printable
+from rayvec_workers.errors import RayvecError, printable, warning_with
 from rayvec_workers.records import INPUT
 from rayvec_workers.storage.location import Location
 
 _MAPPED, _NEIGHBORS, _PHRASES = 1000, 10, 30
 _LOW_COVERAGE = 0.75
+_UNFINISHED = (
+    "This run is not finished. Any map is of its last checkpoint. For news, run `rayvec report` "
+    "again."
+)
 
 
 def write_report(folder: Location) -> Location:
-    options = Run.open(folder).spec.model
+    """Writes the page of the run that trains in the folder, or else of its finished one."""
+    job, live = (work := Workspace(folder)).job(), work.live()
     if (folder / PAGE).exists() and not is_page(folder / PAGE):
         raise RayvecError(f"{folder / PAGE} exists and was not written by rayvec. Move it away.")
-    model = open_model(folder)
+    if job and live and live.report:
+        with warning_with(show=lambda _: None):  # the page says that it is not finished
+            options, model, content = job.spec.model, open_unfinished(folder), live.report
+        sections = [tag("p", _UNFINISHED, class_="warning")]
+    elif job and not work.finished():
+        raise RayvecError(f"The run in {folder} has not trained a round yet. Try again later.")
+    else:
+        options, model, sections = Run.open(folder).spec.model, open_model(folder), []
+        content = (folder / REPORT).read_json()
     with fields_of(folder / REPORT):
-        report = Report.of_run(folder)
-        sections = [_summary(report, options), _training(report, options), *_scores(report), _map()]
-        sections += _details(report, model)
+        report = Report.model_validate(content)
+        sections.append(_summary(report, options))
+        sections += [_training(report, options), *_scores(report)] if report.epochs else []
+        sections += [*[_map()] * bool(model), *_details(report, model)]
     style, script = (Path(__file__).with_name(name).read_text() for name in ("page.css", "map.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # Inside a script element only < can end the data early, and JSON can spell it as an escape.
-    data = json.dumps(_map_data(model), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(model and _map_data(model), separators=(",", ":")).replace("<", "\\u003c")
     head = Markup(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
         f"style-src 'unsafe-inline'; script-src 'sha256-{digest}'\">"
     )
     title = tag("title", f"{folder.name} · rayvec")
-    sections.append(tag("script", Markup(data), type="application/json", id="data"))
-    body = tag("body", tag("h1", folder.name), *sections, tag("script", Markup(script)))
+    if model:
+        sections.append(tag("script", Markup(data), type="application/json", id="data"))
+        sections.append(tag("script", Markup(script)))
+    body = tag("body", tag("h1", folder.name), *sections)
     page = tag("html", tag("head", head, title, tag("style", Markup(style))), body, lang="en")
     (folder / PAGE).write(f"<!doctype html>\n{page}\n".encode())
     return folder / PAGE
@@ -69,7 +87,8 @@ def _summary(report: Report, options: ModelOptions) -> Markup:
     figures = {
         "tokens read": short(report.tokens_read),
         "in the vocabulary": f"{report.vocabulary_size:,}",
-        "last epoch's loss": f"{report.epochs[-1].loss:.3f}",
+        **({"trained": f"{report.share_trained:.0%}"} if report.share_trained < 1 else {}),
+        **({"last epoch's loss": f"{report.epochs[-1].loss:.3f}"} if report.epochs else {}),
         "words a second": short(float(f"{report.words_per_second:.3g}")),
         "in all": duration(report.total_seconds),
     }
@@ -118,7 +137,8 @@ def _is_thin(score: Score) -> bool:
 
 def _scores(report: Report) -> Iterator[Markup]:
     epochs = report.epochs
-    held_out, files = any(e.validation_loss is not None for e in epochs), epochs[-1].eval or []
+    held_out = any(epoch.validation_loss is not None for epoch in epochs)
+    files = next((epoch.eval for epoch in reversed(epochs) if epoch.eval), [])
     header = ["epoch", "tokens trained", "loss", *["held-out loss"] * held_out]
     header += [f"{Path(score.name).name}: {score.headline[0]}" for score in files]
     rows = []
@@ -198,7 +218,7 @@ def _map_data(model: TrainedModel) -> list[Any]:
     ]
 
 
-def _details(report: Report, model: TrainedModel) -> Iterator[Markup]:
+def _details(report: Report, model: TrainedModel | None) -> Iterator[Markup]:
     account, seconds = report.input.to_json(), report.seconds
     account = account.pop("graph", {}) | account
     account |= (
@@ -209,7 +229,8 @@ def _details(report: Report, model: TrainedModel) -> Iterator[Markup]:
     warnings = [tag("p", warning, class_="warning") for warning in account.pop("warnings")]
     counts = [(name.replace("_", " "), f"{value:,}") for name, value in account.items()]
     counts += [
-        (f"{name} in the last epoch".replace("_", " "), f"{getattr(report.epochs[-1], name):,}")
+        (f"{name} in the last epoch".replace("_", " "), f"{getattr(epoch, name):,}")
+        for epoch in report.epochs[-1:] * (report.share_trained == 1)
         for name in ("tokens_subsampled", "tokens_trained")
     ]
     seconds = seconds | {
@@ -234,7 +255,8 @@ def _details(report: Report, model: TrainedModel) -> Iterator[Markup]:
     timing = _section("Where the time went", table(times)), _section("Cluster", table(cluster))
     parts = [_section("Input", *warnings, table(counts)), tag("div", *timing)]
     parts.append(_section("Settings", table(settings)))
-    if phrases := sorted(model.phrases(), key=lambda phrase: -phrase.count)[:_PHRASES]:
+    phrases = sorted(model.phrases() if model else [], key=lambda phrase: -phrase.count)
+    if phrases := phrases[:_PHRASES]:
         rows = [(p.phrase, f"{p.count:,}", f"{p.score:,.0f}", p.step) for p in phrases]
         parts.append(_section("Top phrases", table(rows, ["", "count", "score", "pass"])))
     if tuning := report.tuning:
@@ -260,4 +282,7 @@ def _details(report: Report, model: TrainedModel) -> Iterator[Markup]:
         parts.append(
             _section("Refresh", table(figures), table(moved, ["moved most", "1 − cosine"]))
         )
+    if alignment := report.alignment:
+        figures = [(name.replace("_", " "), f"{value:,.6g}") for name, value in alignment]
+        parts.append(_section("Alignment", table(figures)))
     yield tag("div", *parts, class_="columns")

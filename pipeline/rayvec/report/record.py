@@ -56,6 +56,13 @@ class Drift(BaseModel, frozen=True):
     most_drifted: list[TokenDrift]
 
 
+class AlignmentReport(BaseModel, frozen=True):
+    """The tokens that --align-to went by, and their mean cosine with the other model's."""
+
+    tokens: int
+    mean_cosine: float
+
+
 class Report(BaseModel, frozen=True):
     rayvec_version: str
     tokens_read: int
@@ -85,6 +92,8 @@ class Report(BaseModel, frozen=True):
     history: list[HistoryPoint]
     features: FeatureAccount | None = None
     refresh: Drift | None = None
+    alignment: AlignmentReport | None = None
+    share_trained: float = 1.0  # of the epochs: less while it trains, or if it was stopped early
     tuning: Study | None = None
 
     @classmethod

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rayvec.store.prepared import ENCODED, MANIFEST, STAGED, VOCABULARY, Corpus
+from rayvec.store.prepared import ENCODED, MANIFEST, SEALED, STAGED, Corpus
 from rayvec.store.publishing import check_free, is_half_published, publish, refuse_links
-from rayvec.store.runs import PHRASES
 from rayvec.store.written import corpus_names
 from rayvec_workers.storage.location import Location
 
@@ -32,7 +31,7 @@ class CorpusFolder:
     def check_names(self) -> None:
         """Refuses now what would be in the way of the result."""
         ours = corpus_names(self.folder)
-        check_free(self.folder, [MANIFEST, VOCABULARY, PHRASES, *([] if ours else [ENCODED])], ours)
+        check_free(self.folder, [MANIFEST, *SEALED, *([] if ours else [ENCODED])], ours)
 
     def publish(self) -> None:
         publish(self.staged, self.folder, MANIFEST, corpus_names)

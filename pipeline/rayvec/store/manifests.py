@@ -13,7 +13,16 @@ from rayvec_workers.errors import DamagedFileError, RayvecError, shown
 from rayvec_workers.storage.location import Location
 
 # The newest version of each kind. A reader of version n must go on reading all before it.
-VERSIONS = {"corpus": 3, "run": 4, "work": 1, "job": 4, "checkpoint": 2, "claim": 1, "study": 2}
+VERSIONS = {
+    "corpus": 3,
+    "run": 4,
+    "work": 1,
+    "job": 4,
+    "checkpoint": 2,
+    "claim": 1,
+    "study": 2,
+    "live": 1,
+}
 _END_BYTES = 2**16
 
 

@@ -104,3 +104,4 @@ class Draft:
     folder: Location
     files: list[EncodedFile]
     counts: pa.Table  # columns `token` and `count`
+    user_items: Array | None = None  # of a two-sided graph, as `UserItems` has them

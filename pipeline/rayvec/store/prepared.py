@@ -25,7 +25,7 @@ from rayvec.store.manifests import (
     write_manifest,
 )
 from rayvec.store.pieces import EncodedFile
-from rayvec.store.runs import PHRASES
+from rayvec.store.runs import PHRASES, USER_ITEMS
 from rayvec.store.specs import changed_settings
 from rayvec.store.token_columns import joined_text, memory_type, stored_blocks, text_bytes
 from rayvec_workers.errors import DamagedFileError, OutageError, RayvecError
@@ -34,6 +34,7 @@ from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import retry
 
 MANIFEST, VOCABULARY, ENCODED = "corpus.json", "vocabulary.parquet", "encoded"
+SEALED = (VOCABULARY, PHRASES, USER_ITEMS)
 ENCODED_FILE = r"[\d-]+\.arrow"
 STAGED = "_rayvec-staged"  # where `rayvec prepare` makes a corpus, before it moves it in
 
@@ -55,7 +56,7 @@ class Corpus:
 
     def save(self) -> Corpus:
         """Writes the manifest, which comes last: a folder that has one is whole."""
-        names = [name for name in (VOCABULARY, PHRASES) if (self.folder / name).exists()]
+        names = [name for name in SEALED if (self.folder / name).exists()]
         sealed = dataclasses.replace(self, seals=seals_of(self.folder, names))
         content = dataclasses.asdict(sealed) | {"account": self.account.to_json()}
         del content["folder"]
@@ -76,9 +77,9 @@ class Corpus:
     @property
     def names(self) -> list[str]:
         """Its files but the manifest, relative to the folder."""
-        has_phrases = self.options.phrases or PHRASES in (self.seals or ())
+        sealed = self.seals or [VOCABULARY, *[PHRASES] * bool(self.options.phrases)]
         encoded = [f"{ENCODED}/{file.name}" for file in self.files]
-        return [VOCABULARY, *[PHRASES] * bool(has_phrases), *encoded]
+        return [*(name for name in SEALED if name in sealed), *encoded]
 
     def check(self) -> None:
         """Refuses a corpus that lacks a file, or has another's. Encoded files have their CRC

@@ -23,7 +23,8 @@ MANIFEST, REPORT, PAGE, PHRASES = "run.json", "report.json", "report.html", "phr
 TABLE_FOLDERS = ("vectors", "output_vectors", "subwords", "attributes", "output_attributes")
 SUBWORDS, ATTRIBUTES, OUTPUT_ATTRIBUTES = 2, 3, 4  # only a run with features has these
 SEEN, REMAINDERS = "seen.u64", "remainders.f32"  # what only a refresh of the run reads
-EXTRAS = (PHRASES, SEEN, REMAINDERS)
+USER_ITEMS = "user_items.i64"  # of a two-sided graph
+EXTRAS = (PHRASES, SEEN, REMAINDERS, USER_ITEMS)
 PART = r"part-\d+\.parquet"
 WORK, STAGED, LEASE = "work", "staged", "lease.json"
 

@@ -32,15 +32,12 @@ class RunSpec:
 
     @classmethod
     def of(cls, config: Config, source: dict[str, Any], also_read: list[dict[str, Any]]) -> RunSpec:
-        (lr, min_lr), old, table = (
-            config.model.rates,
-            config.refresh.init_from,
-            config.model.attributes,
-        )
-        model = replace(
-            config.model, lr=lr, min_lr=min_lr, attributes=table and Location.of(table).uri
-        )
-        refresh = replace(config.refresh, init_from=old and Location.of(old).uri)
+        def uri(path: str | None) -> str | None:
+            return path and Location.of(path).uri
+
+        (lr, min_lr), model, refresh = config.model.rates, config.model, config.refresh
+        model = replace(model, lr=lr, min_lr=min_lr, attributes=uri(model.attributes))
+        refresh = replace(refresh, init_from=uri(refresh.init_from), align_to=uri(refresh.align_to))
         names = vars(model) | vars(config.input) | vars(refresh)
         origins = {name: config.origins[name] for name in names if name in config.origins}
         return cls(model, config.input.stored(), refresh, origins, source, also_read)

@@ -7,6 +7,7 @@ import itertools
 import re
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
 from rayvec.options.sections import ModelOptions
 from rayvec.progress import size
@@ -20,7 +21,7 @@ from rayvec_workers.errors import RayvecError, warn
 from rayvec_workers.storage.local_files import is_partial
 from rayvec_workers.storage.location import Location
 
-_JOB = "job.json"
+_JOB, _LIVE = "job.json", "live.json"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class Job:
     spec: RunSpec
     corpus: str | None  # its folder, relative to work/ if inside; None for a prepared input
     was_refused: bool = False  # by the cluster or the device, before it had a checkpoint
+
+
+@dataclass(frozen=True)
+class Live:
+    """What lets other commands look at a job while it trains."""
+
+    corpus: str  # its folder
+    words: int
+    ranking: dict[str, Any] | None  # that it has inherited
+    report: dict[str, Any] | None = None  # so far
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,10 @@ class Workspace:
     @property
     def staged(self) -> Location:
         return self.work / runs.STAGED
+
+    @property
+    def outline(self) -> Location:
+        return self.work / "outline.arrow"
 
     @property
     def _marker(self) -> Location:
@@ -113,6 +128,15 @@ class Workspace:
             corpus = content["corpus"] and checked_name(content["corpus"], written.CORPUS_NAME)
             return Job(spec, corpus, content.get("refused", False))
 
+    def live(self) -> Live | None:
+        if not (path := self.work / _LIVE).exists():
+            return None
+        with fields_of(path):
+            return Live(**read_manifest(path, "live"))
+
+    def record_live(self, live: Live) -> None:
+        write_manifest(self.work / _LIVE, "live", vars(live))
+
     def new_corpus_folder(self, work_dir: str | None) -> str:
         """Notes a fresh folder before anything is written there, so that it is never orphaned."""
         name = f"corpus-{uuid.uuid4().hex[:12]}"
@@ -143,7 +167,8 @@ class Workspace:
         """Makes this the folder's job, in place of any other."""
         if not self._marker.exists():
             self._mark([])
-        (self.work / _JOB).remove()
+        for old in (self.work / _JOB, self.work / _LIVE, self.outline):
+            old.remove()
         Checkpoints(self.checkpoints).clear()
         self.record(job)
 
@@ -220,6 +245,8 @@ class Workspace:
     def publish(self) -> None:
         (self.work / _JOB).remove()
         publish(self.staged, self.folder, runs.MANIFEST, written.run_names)
+        if written.is_page(page := self.folder / runs.PAGE):  # of the run while it trained
+            page.remove()
         self.tidy()
 
 

@@ -19,7 +19,8 @@ from rayvec_workers.storage.location import Location
 WORK_MARKER = "rayvec.json"
 # Below a marked work folder, and in a --work-dir.
 _IN_WORK = re.compile(
-    r"job\.json|checkpoint|staged|validation|corpus-[0-9a-f]{12}|used-by-[0-9a-f]{16}\.json"
+    r"job\.json|live\.json|outline\.arrow|checkpoint|staged|validation|"
+    r"corpus-[0-9a-f]{12}|used-by-[0-9a-f]{16}\.json"
 )
 CORPUS_NAME = r"corpus-[0-9a-f]{12}|(?s:.*)/rayvec-corpus-[0-9a-f]{12}"  # as a run notes it
 _IN_WORK_DIR = re.compile(r"rayvec-corpus-[0-9a-f]{12}")
@@ -64,12 +65,14 @@ def in_output(folder: Location) -> list[Location]:
     names = [*run_names(folder), *corpus_names(folder)]
     if b'"renewals"' in (folder / runs.LEASE).head(100):
         names.append(runs.LEASE)
+    if is_page(folder / runs.PAGE):  # an unfinished run may have one too
+        names.append(runs.PAGE)
     for staged, manifest, names_of in (
         (folder / runs.WORK / runs.STAGED, runs.MANIFEST, run_names),
         (folder / prepared.STAGED, prepared.MANIFEST, corpus_names),
     ):
         if is_staged(staged, manifest):  # some of its files may have been moved in already
-            names += [*old_names(staged), *names_of(staged), runs.PHRASES]
+            names += [*old_names(staged), *names_of(staged), runs.PHRASES, runs.USER_ITEMS]
     tuning = [folder / study.FOLDER] * (folder / study.FOLDER).exists()
     return [*(folder / name for name in names), *work_entries(folder / runs.WORK), *tuning]
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from rayvec.corpus.phrase_table import read_phrases
 from rayvec.model.rows import ScratchRows
 from rayvec.model.trained import TrainedModel
@@ -27,8 +29,9 @@ class Callback:
     scoring: Scoring
     is_wanted: Callable[[int], bool]  # by epoch
     shown: int = 0  # epochs; one that is trained again after a failure is not shown again
+    last_epoch: int | None = None  # once the function has returned True
 
-    def prepared(self, exchange: Exchange) -> Callable[[], object] | None:
+    def prepared(self, exchange: Exchange) -> Callable[[], None] | None:
         """Returns the call for the epoch that has just ended, unless that has been shown."""
         epochs, scoring = exchange.state.epochs, self.scoring
         if len(epochs) <= self.shown or not self.is_wanted(len(epochs)):
@@ -36,7 +39,13 @@ class Callback:
         model, self.shown = self._copy(exchange), len(epochs)
         record = epoch_report(epochs[-1], scoring.corpus, len(scoring.holdout))
         shown = {"epoch": len(epochs), **record.model_dump(exclude_none=True)}
-        return functools.partial(self.function, shown, model)
+
+        def call() -> None:
+            answer = self.function(shown, model)
+            if isinstance(answer, bool | np.bool_) and answer:
+                self.last_epoch = self.shown
+
+        return call
 
     def _copy(self, exchange: Exchange) -> TrainedModel:
         """Copies the model as it is now, so that it outlives the run's work folder."""
@@ -48,8 +57,10 @@ class Callback:
             held = live.subwords.buckets, ScratchRows.of(live.subwords.rows)
             model = replace(model, subwords=replace(live.subwords, load=lambda: held))
         nodes = live.run.nodes if live.run else None
-        phrases = read_phrases(corpus.folder / PHRASES)
-        copy = model.with_details(nodes=nodes and ScratchRows.of(nodes), phrases=phrases.copy)
+        phrases, edges = read_phrases(corpus.folder / PHRASES), self.scoring.edges
+        copy = model.with_details(
+            nodes=nodes and ScratchRows.of(nodes), phrases=phrases.copy, edges=lambda: edges
+        )
 
         @functools.cache
         def fitted() -> Ranking | None:

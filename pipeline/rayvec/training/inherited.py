@@ -9,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from rayvec.cluster.actors import Actors
+from rayvec.corpus.user_items import UserItems
 from rayvec.model.features import FeatureTable
 from rayvec.model.rows import ChosenRows, Rows, ScratchRows
 from rayvec.model.search import unit
 from rayvec.model.trained import TrainedModel
 from rayvec.report.record import Drift, TokenDrift
+from rayvec.store.prepared import Corpus
 from rayvec.store.runs import REMAINDERS
 from rayvec.store.token_columns import positions
 from rayvec.training.attributes import fit_attributes
@@ -54,6 +56,13 @@ class Inherited(StartingRows):
         if not self.freezes:
             self.blend(actors)
             fit_attributes(actors, positions(self.features.attributes, self.old_attributes) < 0)
+
+    def edges(self, corpus: Corpus) -> UserItems | None:
+        """Adds the new edges to the old, without which old users would pass for items."""
+        old, new = self.old.edges, super().edges(corpus)
+        if not old or (corpus.account.graph and not new):
+            return None
+        return UserItems.of([old.renumbered(self.ids), *([new.pairs] if new else [])])
 
     def save(self, actors: Actors, folder: Location) -> Drift:
         if self.remainders.any():

@@ -30,6 +30,7 @@ from rayvec.store import runs
 from rayvec.store.prepared import Corpus
 from rayvec.store.ranking import Ranking
 from rayvec.store.runs import Run
+from rayvec.store.specs import RunSpec
 from rayvec.store.token_columns import TEXT, positions
 from rayvec.store.written import among
 from rayvec.training.inherited import Inherited
@@ -50,6 +51,8 @@ def open_old_model(given: Given, ours: Sequence[Location]) -> TrainedModel:
     path, output = Location.of(given.values["init_from"]), given.values.get("output")
     if output and path.is_same(Location.of(output)):
         raise RayvecError("--init-from and --output name the same folder. Choose a new --output.")
+    if (path / runs.WORK).is_folder():
+        Run.open(path)  # it refuses a run that is not finished
     old, is_ours = open_model(path), among(ours)
     if any(is_ours(file.real) for file in old.files):
         raise RayvecError(
@@ -63,8 +66,7 @@ def lent_options(old: TrainedModel, given: Given, source: Source) -> dict[str, A
     asked, spec, lent = given.values, old.spec, dict[str, Any](dim=old.dim)
     if spec:
         lent |= vars(spec.model) | lent_reading(spec, source, given)
-        if spec.origins.get("epochs") == "data":
-            lent["epochs"] = "auto"
+        lent["epochs"] = _lent_epochs(spec)
         if "attributes" in asked:  # today's table may have other columns
             del lent["attribute_key"]
         if asked.get("lr"):
@@ -82,6 +84,13 @@ def lent_options(old: TrainedModel, given: Given, source: Source) -> dict[str, A
         lent["max_vocab"] = min(filter(None, (spec.input.max_vocab, read.max_vocab)), default=None)
     _check_against(old, lent, asked)
     return lent
+
+
+def _lent_epochs(spec: RunSpec) -> int | str:
+    """A run of --epochs 0 passes on what its own old model would have lent."""
+    if not spec.model.epochs:
+        return spec.source.get("epochs", ModelOptions().epochs)
+    return "auto" if spec.origins.get("epochs") == "data" else spec.model.epochs
 
 
 def _check_against(old: TrainedModel, lent: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
@@ -123,29 +132,36 @@ class Refresh(Start):
     """A run that starts from an old model, and whose vocabulary includes that model's."""
 
     old: TrainedModel
-    run: Run | None  # the old model's, unless that is a file of vectors
+    run: Run | None  # the old model's, unless that is one file
     config: Config
 
     continues = True
 
     @classmethod
     def of(cls, old: TrainedModel, config: Config) -> Refresh:
-        return cls(old, Run.open(Location.of(str(old.path))) if old.run else None, config)
+        path = Location.of(str(old.path))
+        return cls(old, Run.open(path) if old.run and path.is_folder() else None, config)
 
     @property
-    def identity(self) -> dict[str, str]:
+    def identity(self) -> dict[str, Any]:
         entries = () if self.run else filter(None, (file.entry() for file in self.old.files))
         of_files = " ".join(f"{entry.size} {entry.modified_ns}" for entry in entries)
-        return {"model": self.run.id if self.run else of_files}
+        identity: dict[str, Any] = {"model": self.run.id if self.run else of_files}
+        if (spec := self.old.spec) and not self.config.model.epochs:  # what the next refresh needs
+            identity |= {
+                key: spec.source[key] for key in spec.source.keys() & {"files", "first_files"}
+            }
+            identity["epochs"] = _lent_epochs(spec)
+        return identity
 
     @property
     def ranking(self) -> Ranking | None:
         """The old model's, which holds for as long as the tables mean what they did."""
-        if not (self.run and self.run.ranking):
+        if not (self.old.run and (ranking := self.old.run.ranking())):
             return None
-        old, new = self.run.spec.model, self.config.model
+        old, new = self.old.run.spec.model, self.config.model
         is_alike = all(getattr(old, name) == getattr(new, name) for name in _MEANING)
-        return replace(self.run.ranking, listed=None) if is_alike else None
+        return replace(ranking, listed=None) if is_alike else None
 
     def _stored(self, name: str, dtype: str) -> Array | None:
         file = self.run.extra(name) if self.run else None
@@ -159,7 +175,7 @@ class Refresh(Start):
         """Holds out only sessions that are known to be new: the old model remembers the others."""
         seen = None if corpus.account.lacks_many_tokens else self.seen_before(model)
         holdout = Holdout.of(corpus, model, seen) if seen else NO_HOLDOUT
-        if model.holdout and not len(holdout):
+        if model.holdout and model.epochs and not len(holdout):
             progress.note(
                 "No session is surely new to the old model, so none is held out, and the ranking "
                 "stays. To score this run, give `rayvec eval` some later sessions."
@@ -187,7 +203,7 @@ class Refresh(Start):
         retire = self.config.refresh.count_decay < 1
         with naming_what_is_lent(self.config):
             corpus = extend(preparer, source, old, self.old.phrases(), retire)
-        if corpus.options.keeps_decimals and not self.config.input.keeps_decimals and self.run:
+        if corpus.options.keeps_decimals and not self.config.input.keeps_decimals and self.old.run:
             raise RayvecError(
                 f"The input has ids such as 38.0 beside others such as 39, and {self.old.path} "
                 "took 38.0 for 38. Write all of a column's ids in one way, or train afresh."

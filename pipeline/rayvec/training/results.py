@@ -16,7 +16,7 @@ from rayvec.model.formats.parquet import write_parquet
 from rayvec.model.loading import open_run
 from rayvec.model.rows import Rows
 from rayvec.recommend.recommender import with_listed_offset
-from rayvec.report.record import Drift, EpochReport, HistoryPoint, Report
+from rayvec.report.record import EpochReport, HistoryPoint, Report
 from rayvec.store.prepared import Corpus, read_vocabulary
 from rayvec.store.runs import ATTRIBUTES, OUTPUT_ATTRIBUTES, SUBWORDS, TABLE_FOLDERS, Run
 from rayvec.store.specs import RunSpec
@@ -124,16 +124,16 @@ def epoch_report(epoch: Epoch, corpus: Corpus, held_out: int) -> EpochReport:
     )
 
 
-def report_of(
-    corpus: Corpus, held_out: int, recovery: Recovery, spec: RunSpec, drift: Drift | None
-) -> Report:
+def report_of(corpus: Corpus, held_out: int, recovery: Recovery, spec: RunSpec) -> Report:
+    """Returns the report of the training so far."""
     state, plan, cluster = recovery.state, recovery.actors.plan, recovery.actors.options
-    account, words = corpus.account, corpus.account.tokens_read * spec.model.epochs
+    account, pieces = corpus.account, plan.schedule.pieces
+    words = account.tokens_read * state.cursor / pieces
     seconds = dataclasses.asdict(state.seconds)
     seconds["other"] = max(0.0, state.train_seconds - math.fsum(seconds.values()))
     history = [
         HistoryPoint(
-            words=round(words * point.cursor / plan.schedule.end),
+            words=round(account.tokens_read * point.cursor / pieces),
             seconds=round(point.seconds, 3),
             loss=point.loss,
             lr=spec.model.learning_rate(point.cursor / plan.schedule.end),
@@ -144,7 +144,7 @@ def report_of(
         rayvec_version=__version__,
         tokens_read=account.tokens_read,
         vocabulary_size=corpus.words,
-        words_per_second=words / state.train_seconds,
+        words_per_second=words / state.train_seconds if words else 0.0,
         train_seconds=state.train_seconds,
         total_seconds=recovery.total_seconds,
         resumed_from_round=recovery.found.round,
@@ -158,7 +158,7 @@ def report_of(
         shares=state.shares or None,
         backend=cluster.backend_name,
         device=cluster.device,
-        bytes_per_word=(state.pulled_bytes + state.pushed_bytes) / words,
+        bytes_per_word=(state.pulled_bytes + state.pushed_bytes) / words if words else 0.0,
         pulled_bytes=state.pulled_bytes,
         pushed_bytes=state.pushed_bytes,
         seconds=seconds,
@@ -168,5 +168,5 @@ def report_of(
         epochs=[epoch_report(epoch, corpus, held_out) for epoch in state.epochs],
         history=history,
         features=recovery.actors.features.account,
-        refresh=drift,
+        share_trained=state.cursor / plan.schedule.end if corpus.files else 1.0,
     )

@@ -19,6 +19,7 @@ from rayvec.options.shares import with_shares
 from rayvec.progress import Meter
 from rayvec.runtime import Future, Loader, WorkerLostError
 from rayvec.store.prepared import Corpus
+from rayvec.store.state import State
 from rayvec.training.exchange import Exchange
 from rayvec.training.recovery import Recovery
 from rayvec.training.scoring import Scoring
@@ -47,6 +48,7 @@ class Training:
     scoring: Scoring | None = None
     callback: Callback | None = None
     holdout: Holdout = NO_HOLDOUT
+    after_round: Callable[[], None] = lambda: None
 
     def run(self, write_result: Callable[[], None]) -> None:
         """Trains to the end, then calls `write_result` with the final rows in the shards."""
@@ -58,12 +60,18 @@ class Training:
                     with contextlib.suppress(_MovingError):
                         self._train_rounds(exchange)
                     exchange.flush()
-                    if exchange.state.cursor == self.actors.plan.schedule.end:
+                    if self._is_over(exchange.state):
                         self.recovery.before_result()
                         return write_result()
                     self.actors.remove_stuck_trainers()
                 except WorkerLostError as error:
                     self.recovery.recover(error)
+
+    def _is_over(self, state: State) -> bool:
+        """Whether no round is left: the epochs are trained, or `on_epoch` wants no more."""
+        epochs = self.callback and self.callback.last_epoch
+        end = (epochs or self.actors.workload.options.epochs) * self.corpus.pieces
+        return state.balanced or state.cursor == end
 
     @functools.cached_property
     def _source(self) -> EncodedText:
@@ -85,17 +93,19 @@ class Training:
         """Trains on the actors of one plan."""
         state, schedule = exchange.state, self.actors.plan.schedule
         tokens, first = self.corpus.account.tokens_read, state.cursor
+        if not self.corpus.pieces:  # under --epochs 0
+            return exchange.finish(self.last_step) if self.last_step else None
         if self.recovery.first_rows and not state.cursor:
             tally = exchange.measure(self._shared_source, [self._sample(0)])
             state.inherited_loss = tally.mean_loss
         self._end_epoch(exchange)  # a failure may have cut that short
-        if first == schedule.end:
+        if self._is_over(state):
             return
         exchange.hand_out(coming := self._schedule_from(exchange, first, None), first)
         self._wait_for_input(exchange)
         waited = 0.0  # as the clock starts only now
         meter = Meter(first, state.train_seconds, schedule.pieces, schedule.epochs, tokens)
-        while state.cursor < schedule.end:
+        while not self._is_over(state):
             schedule = coming
             coming = self._schedule_from(exchange, stop := schedule.stop(state.cursor), schedule)
             exchange.begin_round()
@@ -108,7 +118,8 @@ class Training:
             handing = time.monotonic() - began
             self._end_round(exchange, schedule, meter, waited)
             self._end_epoch(exchange)
-            if state.cursor < schedule.end:
+            if not self._is_over(state):
+                self.after_round()
                 self.recovery.checkpoint_if_due()
                 # Only after a round, or nodes that keep joining would leave no time for one.
                 if not self.recovery.stop.asked and self.actors.could_spread():
@@ -169,15 +180,19 @@ class Training:
         if not state.cursor or state.cursor % self.corpus.pieces:
             return
         exchange.check_epoch()
-        if state.cursor == self.actors.plan.schedule.end and not state.balanced:
+        if (is_last := self._is_over(state)) and not state.balanced:
+            state.epochs[-1].scores = {}  # one that proves the last only now was scored already
             exchange.check_result(self._shared_source, self._sample(state.cursor))
             if self.last_step:
                 exchange.finish(self.last_step)
         if self.scoring and not state.epochs[-1].scores:
             with state.seconds.timing("scoring"):
-                state.epochs[-1].scores = self.scoring.score(exchange, len(state.epochs))
+                state.epochs[-1].scores = self.scoring.score(exchange, len(state.epochs), is_last)
         if self.callback:
             with state.seconds.timing("scoring"):
                 if call := self.callback.prepared(exchange):
                     with self.recovery.saving_on_error(Exception):
                         call()
+            if self._is_over(state) and not is_last:
+                self.actors.progress.note(f"stopping after epoch {len(state.epochs)}, as asked")
+                self._end_epoch(exchange)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.stream import EncodedText
+from rayvec.corpus.user_items import UserItems
 from rayvec.evaluation.evaluator import Evaluator
 from rayvec.evaluation.questions import NextItems, Questions
 from rayvec.evaluation.score import Score
@@ -65,10 +66,12 @@ class _Exam:
     ranking: Ranking | None
     holdout: Holdout
     files: list[tuple[Questions, dict[str, Array]]]  # each with its baselines; the holdout is last
+    edges: UserItems | None
 
 
 def _take_exam(shards: ShardClient, exam: _Exam) -> tuple[list[Score], Ranking | None]:
     model = Tables(shards, exam.features).model(exam.tokens, exam.counts, exam.spec)
+    model = model.with_details(edges=lambda: exam.edges)
     if exam.features.account:  # composed once, and not for each scan
         model = replace(model, tables=[ScratchRows.of(rows) for rows in model.tables])
     files, ranking, last = list(exam.files), exam.ranking, list[Score]()
@@ -92,6 +95,7 @@ class Scoring:
     ranking: Ranking | None  # what the run ranks by, unless it fits a better one
     files: list[tuple[Questions, dict[str, Array]]] = field(default_factory=list)  # as in `_Exam`
     validation: Corpus | None = None
+    edges: UserItems | None = None  # of a two-sided graph
 
     def ask(self, questions: Sequence[Questions], runtime: Runtime | None) -> None:
         """Sets the questions, with the holdout's after them. Baselines are counted on `runtime`."""
@@ -104,14 +108,10 @@ class Scoring:
             baselines = baselines_of(asked, self.corpus, self.holdout, runtime)
             self.files = list(zip(asked, baselines, strict=True))
 
-    def score(self, exchange: Exchange, epoch: int) -> dict[str, Any]:
+    def score(self, exchange: Exchange, epoch: int, is_last: bool) -> dict[str, Any]:
         """Scores the rows after an epoch, in the form that a checkpoint stores."""
         scores, progress = dict[str, Any](), exchange.actors.progress
-        corpus, fits, is_last = (
-            self.corpus,
-            bool(len(self.holdout)),
-            epoch == self.spec.model.epochs,
-        )
+        corpus, fits = self.corpus, bool(len(self.holdout))
         if self.validation:
             exchange.flush()
             if not (tally := _held_out_loss(self.validation, exchange)).pairs:
@@ -124,7 +124,7 @@ class Scoring:
             return scores
         exchange.flush()
         words = corpus.tokens(), corpus.counts, exchange.actors.features
-        exam = _Exam(*words, self.spec, self.ranking, self.holdout, self.files)
+        exam = _Exam(*words, self.spec, self.ranking, self.holdout, self.files, self.edges)
         ((results, ranking),) = exchange.actors.run(_take_exam, [exam])
         if fits and corpus.account.lacks_many_tokens:
             results.pop()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from rayvec.cluster.actors import Actors
 from rayvec.corpus.holdout import Holdout
 from rayvec.corpus.prepare import Preparer
 from rayvec.corpus.seen import SeenSessions
+from rayvec.corpus.user_items import UserItems
 from rayvec.input.sources import Source
 from rayvec.model.features import FeatureTable
 from rayvec.options.sections import ModelOptions
@@ -42,6 +44,10 @@ class StartingRows:
         balance_tables(actors)
         fit_attributes(actors, np.ones(len(self.features.attributes), bool))
 
+    def edges(self, corpus: Corpus) -> UserItems | None:
+        """Returns all the edges that the model has learned from, if its graph is two-sided."""
+        return UserItems.of_corpus(corpus)
+
     def save(self, actors: Actors, folder: Location) -> Drift | None:
         """Writes what a later refresh needs, and returns the drift. A fresh run has neither."""
         return None
@@ -54,7 +60,7 @@ class Start:
     continues = False  # whether the run continues an earlier model
 
     @property
-    def identity(self) -> dict[str, str]:
+    def identity(self) -> dict[str, Any]:
         """What tells one old model from another, for the run's spec."""
         return {}
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
 from rayvec.cluster.actors import Actors
-from rayvec.model.composed import ComposedRows, SubwordRows, own_rows
+from rayvec.model.composed import own_rows
 from rayvec.model.features import FeatureTable
-from rayvec.model.rows import ChosenRows, Rows
-from rayvec.model.trained import RunDetails, TrainedModel
+from rayvec.model.rows import Rows
+from rayvec.model.trained import TrainedModel
 from rayvec.store.specs import RunSpec
-from rayvec_workers.records import INPUT, TABLES, Array
+from rayvec_workers.records import TABLES, Array
 from rayvec_workers.rows import blocks
 from rayvec_workers.shard_client import ShardClient
 
@@ -54,8 +53,7 @@ class Tables:
 
     def vectors(self, table: int) -> Rows:
         """Returns a row for each word, and for each token that only --attributes lists."""
-        rows, features = ShardRows(self.shards, table), self.features.of_tokens[table]
-        return rows if features is None else ComposedRows(features, rows)
+        return self.features.vectors(table, ShardRows(self.shards, table))
 
     def write(self, table: int, ids: Array, vectors: Array) -> None:
         """Gives some words these vectors, by changing their own rows."""
@@ -65,16 +63,5 @@ class Tables:
 
     def model(self, tokens: pa.Array, counts: Array, spec: RunSpec) -> TrainedModel:
         """Returns all of it as a model, for a vocabulary of these words."""
-        features, subwords = self.features, None
-        if listed := len(features.listed):
-            tokens, counts = (
-                pa.concat_arrays([tokens, features.listed]),
-                np.pad(counts, (0, listed)),
-            )
-        if features.subwords and (buckets := features.buckets) is not None:
-            ids = np.arange(len(buckets)) + features.first_bucket
-            rows = ChosenRows(ShardRows(self.shards, INPUT), ids)
-            subwords = SubwordRows(features.subwords, lambda: (buckets, rows))
-        tables = list(map(self.vectors, TABLES))
-        run = RunDetails(spec, nodes=tables.pop() if spec.model.loss == "hs" else None)
-        return TrainedModel("this epoch's model", tokens, counts, tables, (), listed, subwords, run)
+        tables = [ShardRows(self.shards, table) for table in TABLES]
+        return self.features.model("this epoch's model", tables, tokens, counts, spec)

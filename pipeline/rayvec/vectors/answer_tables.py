@@ -10,8 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rayvec.model.filters import NO_FILTER, TokenFilter
 from rayvec.model.rows import CachedRows
 from rayvec.model.search import Queries, nearest
+from rayvec.model.tokens import TokenIndex
 from rayvec.model.trained import TrainedModel
 from rayvec.progress import SILENT, Progress
 from rayvec.recommend.histories import Histories
@@ -32,34 +34,63 @@ Answers = Callable[[int, int], Iterable[tuple[Array, Array]]]
 
 
 def export_neighbors(
-    model: TrainedModel, path: Location, count: int, progress: Progress = SILENT
+    model: TrainedModel,
+    path: Location,
+    count: int,
+    only: TokenFilter = NO_FILTER,
+    progress: Progress = SILENT,
 ) -> None:
     """Writes a table with the columns `token`, and the lists `neighbors` and `cosines`."""
-    rows = CachedRows(model.tables[INPUT])
+    rows, offered = CachedRows(model.tables[INPUT]), _offered(model, only)
 
     def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
         start = 0
         for block in rows.blocks():
             ids = np.arange(start, start := start + len(block))
             for at in range(0, len(block), step):
-                queries = Queries.barring(block[at : at + step], ids[at : at + step])
+                queries = Queries.barring(block[at : at + step], ids[at : at + step], offered)
                 yield nearest(rows, queries, count)
 
     _write(model, path, ("neighbors", "cosines"), count, answers, progress)
 
 
 def export_recommendations(
-    model: TrainedModel, path: Location, count: int, repeats: bool, progress: Progress = SILENT
+    model: TrainedModel,
+    path: Location,
+    count: int,
+    repeats: bool,
+    only: TokenFilter,
+    progress: Progress,
 ) -> None:
     """Writes a table with the columns `token`, and the lists `recommendations` and `scores`."""
-    recommender, words = Recommender.of(model), len(model.tokens)
+    recommender, words, offered = Recommender.of(model), len(model.tokens), _offered(model, only)
 
     def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
         for first in range(0, words, step):
             ids = np.arange(first, min(first + step, words))
-            yield recommender.best(Histories(ids, np.arange(len(ids) + 1), repeats), count)
+            yield recommender.best(Histories(ids, np.arange(len(ids) + 1), repeats, offered), count)
 
     _write(model, path, ("recommendations", "scores"), count, answers, progress)
+
+
+def _offered(model: TrainedModel, only: TokenFilter) -> Array | None:
+    return only.offered(TokenIndex(model.tokens, model.input_options))
+
+
+def check_count(count: int, tokens: int, flag: str) -> None:
+    if count > _MOST_ANSWERS and tokens * min(count, tokens) > _FEW_PAIRS:
+        raise RayvecError(
+            f"--topn {count:,} is too many for each of {tokens:,} tokens. "
+            f"With {flag}, ask for {_MOST_ANSWERS:,} or fewer."
+        )
+
+
+def answer_lists(tokens: pa.Array, ids: Array, scores: Array) -> list[pa.Array]:
+    """Returns two columns of lists, with the answers' tokens and their scores."""
+    real = scores > -np.inf
+    offsets = running_total(real.sum(axis=1)).astype(np.int32)
+    flat = tokens.take(ids[real]).cast(stored_type(tokens.type)), scores[real]
+    return [pa.ListArray.from_arrays(offsets, values) for values in flat]
 
 
 def _write(
@@ -74,11 +105,7 @@ def _write(
     if not path.name.lower().endswith(".parquet"):
         what = names[0].replace("bors", "bours")
         raise RayvecError(f"All the {what} are written as Parquet. End {path} with .parquet.")
-    if count > _MOST_ANSWERS and len(tokens) * min(count, len(tokens)) > _FEW_PAIRS:
-        raise RayvecError(
-            f"--topn {count:,} is too many for each of {len(tokens):,} tokens. "
-            f"With --all, ask for {_MOST_ANSWERS:,} or fewer."
-        )
+    check_count(count, len(tokens), "--all")
     count, kind = min(count, len(tokens)), stored_type(tokens.type)
     schema = pa.schema({"token": kind, names[0]: pa.list_(kind), names[1]: pa.list_(pa.float32())})
     longest = 8 if kind == pa.int64() else max(1, pc.max(pc.binary_length(tokens)).as_py())
@@ -89,10 +116,7 @@ def _write(
             done = 0
             for ids, scores in answers(max(1, count), min(step, _QUERIES_AT_ONCE)):
                 asked = tokens.take(np.arange(done, done := done + len(ids))).cast(kind)
-                real = scores > -np.inf
-                offsets = running_total(real.sum(axis=1)).astype(np.int32)
-                flat = tokens.take(ids[real]).cast(kind), scores[real]
-                lists = [pa.ListArray.from_arrays(offsets, values) for values in flat]
+                lists = answer_lists(tokens, ids, scores)
                 writer.write_table(pa.table([asked, *lists], schema=schema))
                 progress.count(done, len(tokens), "token")
 

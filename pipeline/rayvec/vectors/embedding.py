@@ -2,41 +2,96 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rayvec.corpus.new_text import Splitter
 from rayvec.input.meaning.tokens import Tokens
+from rayvec.model.new_text import Splitter
 from rayvec.model.tokens import Lookup
+from rayvec.model.trained import TrainedModel
 from rayvec_workers.errors import RayvecError, shown, warn
 from rayvec_workers.records import Array
-from rayvec_workers.rows import blocks
+from rayvec_workers.rows import running_total
 
-TEXTS_AT_ONCE = 4096
-SUMMED_BYTES = 2**21  # of rows at once: few enough to stay in the cache
+TEXTS_AT_ONCE = 2**14
+WEIGHTINGS = ("mean", "sif")
+_SIF = 1e-3  # a token that is a share p of the corpus weighs a / (a + p): Arora, Liang and Ma 2017
+_FEW_TEXTS, _FEW_CHARACTERS = 8, 2000  # up to here, a batch's set-up costs more than it saves
+_LONG_SUM = 2**12  # tokens, beyond which float32 would lose digits
 
 
-def embed(texts: Iterable[Any], splitter: Splitter, lookup: Lookup) -> Array:
-    """Returns a row for each text or list of tokens."""
-    dim = lookup.rows.dim
-    entries, parts, known = iter(_column(texts)), [np.zeros((0, dim), np.float32)], 0
-    while some := list(itertools.islice(entries, TEXTS_AT_ONCE)):
-        parts.append(means := np.zeros((len(some), dim), np.float32))
-        kinds = np.array([_kind(entry) for entry in some])
-        for kind, split in (("text", splitter.of_texts), ("list", splitter.of_lists)):
-            if len(places := np.flatnonzero(kinds == kind)):
-                means[places], count = _means(split([some[at] for at in places]), lookup)
-                known += count
-    whole = np.concatenate(parts)
-    if len(whole) > 1 and not known:
-        warn(
-            "None of these texts has a known token, so all their vectors are zero. Give each as "
-            "one string, or as a list of single tokens."
+def check_weighting(model: TrainedModel, weighting: str) -> None:
+    if weighting not in WEIGHTINGS:
+        raise RayvecError(f"--weighting must be mean or sif, not {shown(weighting)}.")
+    if weighting == "sif" and model.counts is None:
+        raise RayvecError(
+            f"{model.path} has no counts, which --weighting sif needs. Load the run, or an export "
+            "of it to Parquet or safetensors."
         )
-    return whole
+
+
+@dataclass
+class Embedder:
+    model: TrainedModel
+    splitter: Splitter
+    lookup: Lookup
+
+    @functools.cached_property
+    def _sif(self) -> Array:
+        assert self.model.counts is not None
+        shares = self.model.counts / max(1, self.model.counts.sum())
+        return (_SIF / (_SIF + shares)).astype(np.float32)
+
+    def _vectors(self, tokens: Sequence[object], weighting: str) -> tuple[Array, Array]:
+        return self.lookup.of(tokens, self._sif if weighting == "sif" else None)
+
+    def __call__(self, texts: Iterable[Any], weighting: str) -> Array:
+        """Returns a row for each text or list of tokens."""
+        check_weighting(self.model, weighting)
+        dim = self.model.dim
+        entries, parts, known = iter(_column(texts)), [np.zeros((0, dim), np.float32)], 0
+        while some := list(itertools.islice(entries, TEXTS_AT_ONCE)):
+            parts.append(means := np.zeros((len(some), dim), np.float32))
+            known += self._fill(means, some, weighting)
+        whole = np.concatenate(parts)
+        if len(whole) > 1 and not known:
+            warn(
+                "None of these texts has a known token, so all their vectors are zero. Give each "
+                "as one string, or as a list of single tokens."
+            )
+        return whole
+
+    def _fill(self, means: Array, entries: list[Any], weighting: str) -> int:
+        """Returns the number of tokens that had a vector."""
+        kinds, splitter, known = list(map(_kind, entries)), self.splitter, 0
+        is_few = len(entries) <= _FEW_TEXTS and set(kinds) == {"text"}
+        if is_few and sum(map(len, entries)) <= _FEW_CHARACTERS:
+            for mean, text in zip(means, entries, strict=True):
+                values, is_known = self._vectors(splitter.of_short_text(text), weighting)
+                known += (count := int(np.count_nonzero(is_known)))
+                mean[:] = values.sum(axis=0) / np.float32(max(1, count))
+            return int(known)
+        for kind, split in (("text", splitter.of_texts), ("list", splitter.of_lists)):
+            if places := [at for at, other in enumerate(kinds) if other == kind]:
+                means[places], counts = self.means(split([entries[at] for at in places]), weighting)
+                known += counts.sum()
+        return int(known)
+
+    def means(self, tokens: Tokens, weighting: str) -> tuple[Array, Array]:
+        """Returns each line's mean, and how many of its tokens have a vector."""
+        from scipy import sparse
+
+        values, is_known = self._vectors(tokens.dictionary.to_pylist(), weighting)
+        edges = np.append(0, tokens.breaks)
+        counts = np.diff(running_total(is_known[tokens.ids])[edges])
+        ones = np.ones(len(tokens.ids), np.float64 if counts.max() > _LONG_SUM else np.float32)
+        sums = sparse.csr_array((ones, tokens.ids, edges), (len(counts), len(values))) @ values
+        return (sums / counts.clip(1).astype(sums.dtype)[:, None]).astype(np.float32), counts
 
 
 def _column(texts: Any) -> Iterable[Any]:
@@ -63,15 +118,3 @@ def _kind(entry: object) -> str:
     if entry is None or str(entry) in ("nan", "<NA>"):  # pandas has both for a missing text
         return "missing"
     raise RayvecError(f"embed takes texts or lists of tokens, and one is {shown(entry)}.")
-
-
-def _means(tokens: Tokens, lookup: Lookup) -> tuple[Array, int]:
-    """Returns each line's mean, and the number of tokens that had a vector."""
-    values, is_known = lookup.of(tokens.dictionary.to_pylist())
-    known = is_known[tokens.ids]
-    lines = np.repeat(np.arange(len(tokens.breaks)), np.diff(tokens.breaks, prepend=0))[known]
-    places, sums = tokens.ids[known], np.zeros((len(tokens.breaks), values.shape[1]))
-    for part in blocks(len(lines), values.shape[1], SUMMED_BYTES):
-        firsts = np.flatnonzero(np.diff(lines[part], prepend=-1))
-        sums[lines[part][firsts]] += np.add.reduceat(values[places[part]], firsts)
-    return sums / np.bincount(lines, minlength=len(sums)).clip(1)[:, None], len(lines)

@@ -14,25 +14,28 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from rayvec.model.filters import NO_FILTER, TokenFilter
 from rayvec.model.loading import open_model
 from rayvec.model.rows import CachedRows, gathered
 from rayvec.model.search import Queries, nearest, unit
-from rayvec.model.tokens import Lookup, Token, TokenIndex
+from rayvec.model.tokens import Lookup, Token, TokenIndex, check_kinds
 from rayvec.model.trained import TrainedModel
 from rayvec.options.keywords import speaking_of_keywords
 from rayvec.recommend.histories import Histories
 from rayvec.recommend.recommender import Recommender
-from rayvec.vectors.export import chosen_rows, export
+from rayvec.vectors.export import ExportOptions, chosen_rows, export
 from rayvec.vectors.pickling import model_of_state, state_of
 from rayvec_workers.errors import RayvecError, needed, shown, warn
 from rayvec_workers.records import INPUT, Array
 from rayvec_workers.storage.location import Location
 
 if TYPE_CHECKING:  # imported when needed, so that `load` and a query start quickly
-    from rayvec.corpus.new_text import Splitter
+    from rayvec.model.new_text import Splitter
+    from rayvec.vectors.embedding import Embedder
 
 Term: TypeAlias = Token | Array | tuple[Token | Array, float]
 Terms: TypeAlias = Term | Iterable[Term]
+Tokens: TypeAlias = Token | Iterable[Token]
 Neighbors: TypeAlias = list[tuple[Token, float]]
 
 
@@ -45,6 +48,12 @@ def _listed(terms: Any) -> list[Any]:
         return terms.to_pylist()
     single = isinstance(terms, str | bytes) or _is_vector(terms) or not isinstance(terms, Iterable)
     return [] if terms is None else [terms] if single else list(terms)
+
+
+def _filter(*lists: Any) -> TokenFilter:
+    """Takes `allow` and `deny`. A long list is not copied, as it may come with every query."""
+    plain = (tokens.tolist() if hasattr(tokens, "tolist") else tokens for tokens in lists)
+    return TokenFilter(*(it if it is None or type(it) is list else _listed(it) for it in plain))
 
 
 def _weighted(terms: Any) -> list[tuple[Any, float]]:
@@ -150,14 +159,20 @@ class Vectors:
         negative: Terms = (),
         topn: int = 10,
         restrict_vocab: int | None = None,
+        *,
+        allow: Tokens | None = None,
+        deny: Tokens | None = None,
     ) -> Neighbors:
         """Returns the tokens nearest to the sum of the positive unit vectors less the negative
         ones.
 
         Terms are tokens, which are left out of the answer, or vectors; or pairs of one and its
-        weight. `restrict_vocab` searches only so many of the first rows.
+        weight. `restrict_vocab` searches only so many of the first rows. The answer holds only
+        tokens of `allow`, and none of `deny`.
         """
-        return self.most_similar_batch([positive], [negative], topn, restrict_vocab)[0]
+        return self.most_similar_batch(
+            [positive], [negative], topn, restrict_vocab, allow=allow, deny=deny
+        )[0]
 
     def most_similar_batch(
         self,
@@ -165,6 +180,9 @@ class Vectors:
         negative: Iterable[Terms] | None = None,
         topn: int = 10,
         restrict_vocab: int | None = None,
+        *,
+        allow: Tokens | None = None,
+        deny: Tokens | None = None,
     ) -> list[Neighbors]:
         """Does `most_similar` for each entry of `positive` and of `negative`, in one scan."""
         _check_counts(topn=topn, restrict_vocab=1 if restrict_vocab is None else restrict_vocab)
@@ -173,6 +191,7 @@ class Vectors:
         if len(taken) != len(added):
             raise RayvecError("positive and negative must have one entry each for every query.")
         queries = self._queries(list(zip(added, taken, strict=True)))
+        queries = dataclasses.replace(queries, offered=_filter(allow, deny).offered(self._index))
         return self._named(*nearest(self._rows, queries, topn, restrict_vocab))
 
     def _named(self, ids: Array, scores: Array) -> list[Neighbors]:
@@ -184,16 +203,23 @@ class Vectors:
 
     @speaking_of_keywords()
     def recommend(
-        self, history: Token | Iterable[Token], topn: int = 10, *, repeats: bool | None = None
+        self,
+        history: Tokens,
+        topn: int = 10,
+        *,
+        allow: Tokens | None = None,
+        deny: Tokens | None = None,
+        repeats: bool | None = None,
     ) -> Neighbors:
         """Returns the (token, score) pairs that are likeliest to follow a history, given oldest
         first.
 
         The history's own tokens are among them only with `repeats`, which by default is the run's.
         Unknown tokens are passed over. If all are, it warns, and gives the most frequent tokens.
+        The answer holds only tokens of `allow`, and none of `deny`.
         """
         _check_counts(topn=topn)
-        histories = self._histories([tokens := _listed(history)], repeats)
+        histories = self._histories([tokens := _listed(history)], repeats, _filter(allow, deny))
         answers = self._named(*self._recommender.best(histories, topn))[0]
         if tokens and not len(histories.items):
             warn(f"No token of {shown(tokens)} is known, so these are the most frequent tokens.")
@@ -202,17 +228,20 @@ class Vectors:
     @speaking_of_keywords()
     def recommend_batch(
         self,
-        histories: Iterable[Token | Iterable[Token]],
+        histories: Iterable[Tokens],
         topn: int = 10,
         *,
+        allow: Tokens | None = None,
+        deny: Tokens | None = None,
         repeats: bool | None = None,
     ) -> list[Neighbors]:
         """Does `recommend` for each history, in one scan, and without its warning."""
         _check_counts(topn=topn)
-        return self._named(*self._recommender.best(self._histories(histories, repeats), topn))
+        asked = self._histories(histories, repeats, _filter(allow, deny))
+        return self._named(*self._recommender.best(asked, topn))
 
     @speaking_of_keywords()
-    def query_vectors(self, histories: Iterable[Token | Iterable[Token]]) -> Array:
+    def query_vectors(self, histories: Iterable[Tokens]) -> Array:
         """Returns a row for each history, to search an inner-product index of the `items` vectors
         with.
 
@@ -220,22 +249,31 @@ class Vectors:
         """
         return self._recommender.queries(self._histories(histories))
 
-    def _histories(self, histories: Iterable[Any], repeats: bool | None = None) -> Histories:
+    def _histories(
+        self, histories: Iterable[Any], repeats: bool | None = None, only: TokenFilter = NO_FILTER
+    ) -> Histories:
         lists = [_listed(history) for history in _listed(histories)]
-        tokens = list(itertools.chain(*lists))
-        for token in tokens:
-            if token is not None and not isinstance(token, str | numbers.Integral):
-                raise RayvecError(f"A history holds strings or integers, not {shown(token)}.")
+        check_kinds(tokens := list(itertools.chain(*lists)), "A history")
         repeats = self._recommender.model.repeats if repeats is None else repeats
-        return Histories.of(self._index.find(tokens), np.cumsum([0, *map(len, lists)]), repeats)
+        starts = np.cumsum([0, *map(len, lists)])
+        return Histories.of(self._index.find(tokens), starts, repeats, only.offered(self._index))
 
     @functools.cached_property
     def _recommender(self) -> Recommender:
         return Recommender.of(self._model)
 
-    def analogy(self, a: Token, b: Token, c: Token, topn: int = 10) -> Neighbors:
+    def analogy(
+        self,
+        a: Token,
+        b: Token,
+        c: Token,
+        topn: int = 10,
+        *,
+        allow: Tokens | None = None,
+        deny: Tokens | None = None,
+    ) -> Neighbors:
         """Answers: a is to b as c is to what?"""
-        return self.most_similar([b, c], [a], topn)
+        return self.most_similar([b, c], [a], topn, allow=allow, deny=deny)
 
     def _queries(self, sums: Sequence[tuple[Terms, Terms]]) -> Queries:
         vectors = np.zeros((len(sums), self.dim), np.float32)
@@ -269,19 +307,25 @@ class Vectors:
         return self._splitter(text)
 
     @speaking_of_keywords()
-    def embed(self, texts: Iterable[str | Iterable[Token] | None]) -> Array:
+    def embed(
+        self, texts: Iterable[str | Iterable[Token] | None], weighting: str = "mean"
+    ) -> Array:
         """Returns a row for each text or list of tokens: the mean of its known tokens' vectors, or
         zeros.
 
-        Texts are split as `tokenize` splits them.
+        Texts are split as `tokenize` splits them. `weighting="sif"` counts frequent tokens less.
         """
-        from rayvec.vectors.embedding import embed
+        return self._embedder(texts, weighting)
 
-        return embed(texts, self._splitter, self._lookup)
+    @functools.cached_property
+    def _embedder(self) -> Embedder:
+        from rayvec.vectors.embedding import Embedder
+
+        return Embedder(self._model, self._splitter, self._lookup)
 
     @functools.cached_property
     def _splitter(self) -> Splitter:
-        from rayvec.corpus.new_text import Splitter
+        from rayvec.model.new_text import Splitter
 
         return Splitter(self._model.input_options, self._model.phrases())
 
@@ -294,20 +338,21 @@ class Vectors:
         *,
         topn: int | Iterable[int] = 10,
         train: Any = None,
+        allow: Tokens | None = None,
+        deny: Tokens | None = None,
         **options: Any,
     ) -> dict[str, Any]:
-        """Scores an analogy, similarity or session file, as `rayvec eval --json` does.
+        """Scores a file of analogies, rated pairs, sessions or links, as `rayvec eval --json` does.
 
-        For sessions, recall is at each `topn`. Given the training input as `train`, it also
-        scores popularity and co-occurrence counts.
+        Recall is at each `topn`. Given the training input as `train`, it also scores baselines.
         """
         for depth in (depths := _listed(topn)) or [0]:
             _check_counts(topn=depth)
-        from rayvec.evaluation.files import score_files
+        from rayvec.evaluation.scoring import Asked, score_files
         from rayvec.options.given import Given
 
-        given = Given.of("eval", options)
-        (score,) = score_files(self._model, [file], kind, restrict_vocab, depths, train, given)
+        asked = Asked(kind, restrict_vocab, depths, train, _filter(allow, deny))
+        (score,) = score_files(self._model, [file], asked, Given.of("eval", options))
         return dataclasses.asdict(score)
 
     @speaking_of_keywords()
@@ -317,14 +362,19 @@ class Vectors:
         vectors: str = "input",
         escape: bool = False,
         format: str = "auto",
+        *,
+        whole: bool = False,
+        precision: str = "float32",
     ) -> None:
         """Writes the vectors as .bin, .txt, .parquet or .safetensors.
 
         `vectors` is `input`, `output`, `mean`, or `items` for an index of recommendations.
         `escape` percent-encodes the tokens that a word2vec file cannot hold. `format="fasttext"`
-        writes fastText's own .bin, with the subwords.
+        writes fastText's own .bin, with the subwords, and `format="model2vec"` a folder. With
+        `whole`, a .safetensors file answers as the run does. `precision` may be float16 or int8.
         """
-        export(self._model, Location.of(path), vectors, escape, format)
+        options = ExportOptions(vectors, escape, format, whole, precision)
+        export(self._model, Location.of(path), options)
 
     @speaking_of_keywords()
     def to_numpy(self, vectors: str = "input") -> Array:

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
-import functools
 import pickle
 from collections.abc import Callable
 from typing import Any
 
-from rayvec.corpus.phrase_table import Phrase
+from rayvec.corpus.user_items import UserItems
 from rayvec.model.composed import SubwordRows
 from rayvec.model.rows import HeldRows, gathered
 from rayvec.model.subwords import Subwords
 from rayvec.model.trained import RunDetails, TrainedModel
 from rayvec.options.tokenizer_names import tokenizer_name
-from rayvec.store.ranking import Ranking
-from rayvec.store.specs import RunSpec
 from rayvec_workers.errors import RayvecError
 
 _VERSION = 4
@@ -25,20 +21,17 @@ _VERSION = 4
 
 def state_of(model: TrainedModel) -> dict[str, Any]:
     run, held = model.run, model.subwords
-    ranking = run and run.ranking()
     return {
         "version": _VERSION,
         "path": str(model.path),
         "tokens": model.tokens,
         "counts": model.counts,
         "tables": [gathered(rows) for rows in model.tables],
-        "spec": model.spec.to_json() if model.spec else None,
-        "phrases": [dataclasses.asdict(phrase) for phrase in model.phrases()],
-        "report": run and run.report(),
+        **(run.to_json() if run else {"spec": None}),
         "tokenizer": _or_none(pickle.dumps, run and run.tokenizer),
         "nodes": gathered(run.nodes) if run and run.nodes else None,
-        "ranking": ranking.to_json() if ranking else None,
         "listed": model.listed,
+        "edges": model.edges.pairs if model.edges else None,
         "subwords": held and (vars(held.subwords), held.buckets, gathered(held.rows)),
     }
 
@@ -73,14 +66,11 @@ def model_of_state(state: dict[str, Any]) -> TrainedModel:
 
 
 def _details_of(state: dict[str, Any]) -> RunDetails:
-    spec, tokenizer = RunSpec.from_json(state["spec"]), _or_none(pickle.loads, state["tokenizer"])
-    if tokenizer and tokenizer_name(tokenizer) != spec.input.tokenizer:  # another of that name
-        tokenizer = None
-    return RunDetails(
-        spec,
-        None if state.get("nodes") is None else HeldRows(state["nodes"]),
-        functools.partial(Ranking.from_json, state.get("ranking")),
-        [Phrase(**phrase) for phrase in state["phrases"]].copy,
-        functools.partial(copy.deepcopy, state["report"]),
-        tokenizer,
+    nodes = None if state.get("nodes") is None else HeldRows(state["nodes"])
+    edges = None if state.get("edges") is None else UserItems(state["edges"])
+    details, tokenizer = (
+        RunDetails.of(state, nodes, edges),
+        _or_none(pickle.loads, state["tokenizer"]),
     )
+    is_own = tokenizer and tokenizer_name(tokenizer) == details.spec.input.tokenizer
+    return dataclasses.replace(details, tokenizer=tokenizer) if is_own else details

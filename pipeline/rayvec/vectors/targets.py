@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -20,7 +20,7 @@ from rayvec_workers.storage.retries import best_effort
 
 def write_target(path: Location, model: TrainedModel, fill: Callable[[BinaryIO], None]) -> None:
     """Has `fill` write an export, which replaces any old file only when it is whole."""
-    _check(path, model)
+    check_target(path, model)
     pa.default_memory_pool().release_unused()  # what loading the tokens left
     if path.is_local:
         # A link stays a link. One to a pipe has no name to follow it to.
@@ -39,7 +39,43 @@ def write_target(path: Location, model: TrainedModel, fill: Callable[[BinaryIO],
             detour.remove()
 
 
-def _check(path: Location, model: TrainedModel) -> None:
+def write_folder(
+    folder: Location,
+    model: TrainedModel,
+    files: Mapping[str, Callable[[BinaryIO], object]],
+    is_ours: bool,
+) -> None:
+    """Writes an export of several files, of which the last says that the folder `is_ours`.
+
+    The old files go only when all the new are whole, so the folder never mixes two models.
+    """
+    if folder.entry():
+        raise RayvecError(f"{folder} is a file. Name a folder.")
+    waiting = {name: folder / f".{name}.new" for name in files}
+    is_ours = is_ours or waiting[[*files][-1]].exists()  # an export was killed as it moved them
+    for name in files:
+        check_target(folder / name, model)
+        if not is_ours and (folder / name).exists():
+            raise RayvecError(
+                f"{folder / name} was not exported by rayvec, so it will not be replaced. "
+                "Name another folder."
+            )
+    try:
+        for name, fill in files.items():
+            waiting[name].write_with(fill, parts=1)
+    except BaseException:
+        with best_effort():
+            for file in waiting.values():
+                file.remove()
+            folder.remove_if_empty()
+        raise
+    for name in reversed([*files]):
+        (folder / name).remove()
+    for name, file in waiting.items():
+        file.move_to(folder / name)
+
+
+def check_target(path: Location, model: TrainedModel) -> None:
     if path.is_folder():
         raise RayvecError(f"{path} is a folder. Name a file.")
     # Any Parquet file in a folder of parts would be read as one of them.

@@ -42,9 +42,7 @@ class Events(Sentences):
                 )
         item, *keys = exploded(columns, self.findings.account)
         events = {"item": as_tokens(self.ids_in(item), item.label)}
-        events["session"] = _joined(
-            [self._keys_in(key) for key in keys[: len(options.session_key)]]
-        )
+        events["session"] = _joined(list(map(self.keys_in, keys, options.session_key)))
         for column in keys[len(options.session_key) :]:
             times = self.null_for_markers(column)
             if (
@@ -62,7 +60,8 @@ class Events(Sentences):
             batch = pa.record_batch(events)
             yield batch.filter(complete) if complete.false_count else batch
 
-    def _keys_in(self, column: Column) -> pa.Array:
+    def keys_in(self, column: Column, name: str) -> pa.Array:
+        """Returns, as text, the values of the column that --group-by gives this name."""
         return composed(as_session_keys(self.ids_in(column, as_integers=False), column.label))
 
 

@@ -35,7 +35,7 @@ def as_tokens(values: pa.Array, label: ColumnLabel) -> pa.Array:
         fits = kind != pa.uint64() or (pc.max(values).as_py() or 0) < 2**63
         if pa.types.is_integer(kind) and fits:
             return values.cast(pa.int64())
-        return _integers_if_exact(_without_point(values.cast(pa.string())))
+        return integers_if_exact(_without_point(values.cast(pa.string())))
     if kind == _UUID:
         return pa.array(
             [raw and str(uuid.UUID(bytes=raw)) for raw in values.to_pylist()], pa.string()
@@ -127,7 +127,7 @@ def ids_from_text(
         is_whole = pc.equal(numbers, pc.floor(numbers)).fill_null(False)
         is_whole = pc.and_(is_whole, is_scientific.fill_null(False)) if keeps_decimals else is_whole
         cells = pc.if_else(is_whole, pc.floor(numbers).cast(pa.int64()).cast(pa.string()), cells)
-    return _integers_if_exact(cells) if as_integers else cells
+    return integers_if_exact(cells) if as_integers else cells
 
 
 def _without_point(decimals: pa.Array) -> pa.Array:
@@ -135,7 +135,7 @@ def _without_point(decimals: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(plain, r"^(-?\d+)\.0*$", r"\1")
 
 
-def _integers_if_exact(cells: pa.Array) -> pa.Array:
+def integers_if_exact(cells: pa.Array) -> pa.Array:
     if characters_of(cells).translate(None, b"-0123456789"):  # a failing cast is slow
         return cells
     try:

@@ -66,12 +66,7 @@ class Sentences(Meaning):
 
     def read_text(self, file: OpenFile) -> Iterator[InputBatch]:
         options, separator = self.options, self.options.token_separator
-        if options.columns:
-            raise RayvecError(
-                f"{file.label} is read as plain text, which has no columns. If it is a table, pass "
-                "--separator, --no-header or --input-format; if it is no input, leave it out by a "
-                "pattern such as 'folder/**/*.parquet'."
-            )
+        check_has_no_columns(file, options.columns)
         needs_lines = callable(options.tokenizer) or separator
         for chunk in file.chunks(BETWEEN_LINES if needs_lines else BETWEEN_TOKENS):
             lines = lines_of(chunk)
@@ -105,6 +100,15 @@ class Sentences(Meaning):
         while some := _next_sentences(numbered):
             label, passed = ColumnLabel(None, "the input", rows_after(passed)), passed + len(some)
             yield from self.read_columns([Column(lists_to_arrow(some, label), label)])
+
+
+def check_has_no_columns(file: OpenFile, named: list[str]) -> None:
+    if named:
+        raise RayvecError(
+            f"{file.label} is read as plain text, which has no columns. If it is a table, pass "
+            "--separator, --no-header or --input-format; if it is no input, leave it out by a "
+            "pattern such as 'folder/**/*.parquet'."
+        )
 
 
 def _next_sentences(numbered: Iterator[tuple[int, Any]]) -> list[list[Any] | None]:

@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 _OTHER = r"[^\pL\pN\pM\p{Pc}\x{200c}\x{200d}\x{ad}]"
 _JOINERS, _SELECTORS = r"\x{200c}\x{200d}", r"\x{fe0e}\x{fe0f}"
 # Soft hyphens, word joiners, and marks of the writing's direction.
-_INVISIBLE = r"[\x{ad}\x{61c}\x{200e}\x{200f}\x{202a}-\x{202e}\x{2060}-\x{2064}\x{2066}-\x{2069}]"
+INVISIBLE = r"[\x{ad}\x{61c}\x{200e}\x{200f}\x{202a}-\x{202e}\x{2060}-\x{2064}\x{2066}-\x{2069}]"
 _MODIFIERS = r"[\pM\x{1f3fb}-\x{1f3ff}\x{e0020}-\x{e007f}]*"  # selectors, skin tones and tags
 _SYMBOL = r"[\pS\x{1f000}-\x{1faff}]"
-_WHOLE = "|".join(
+STANDS_ALONE = "|".join(
     [
         r"[\x{1f1e6}-\x{1f1ff}]{2}",  # a flag
         r"[0-9#*]\x{fe0f}?\x{20e3}",  # a keycap
@@ -28,9 +28,9 @@ _WHOLE = "|".join(
     ]
 )
 _RULES = (
-    (_INVISIBLE, ""),
+    (INVISIBLE, ""),
     (r"\x{200b}", " "),
-    (f"({_WHOLE})", r" \1 "),
+    (f"({STANDS_ALONE})", r" \1 "),
     (rf"(^|[\s\pZ])[{_JOINERS}{_SELECTORS}]+", r"\1"),
     (rf"([^\PL\x{{2139}}])[{_SELECTORS}]+", r"\1"),
     (rf"(\pN)[{_SELECTORS}]+([^\x{{20e3}}]|$)", r"\1\2"),

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rayvec.input.tables.arrow_types import is_list
+from rayvec.model.formats.tensors import narrowed
 from rayvec.model.rows import check_finite, check_tokens
 from rayvec.model.trained import TrainedModel
 from rayvec.store.token_columns import memory_type, stored_table
@@ -26,10 +27,14 @@ GROUP_BYTES = 4 * 2**20  # looking one vector up reads its row group
 
 
 def write_parquet(
-    file: BinaryIO, words: pa.Table | None, dim: int, values: Iterable[Array]
+    file: BinaryIO,
+    words: pa.Table | None,
+    dim: int,
+    values: Iterable[Array],
+    precision: str = "float32",
 ) -> None:
     """Writes blocks of vectors, after the columns of `words`."""
-    vector = pa.field("vector", pa.list_(pa.float32(), dim))
+    vector = pa.field("vector", pa.list_(pa.from_numpy_dtype(np.dtype(precision)), dim))
     schema = pa.schema([*([] if words is None else stored_table(words[:0]).schema), vector])
     # Floats neither compress nor repeat, and their statistics say nothing.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
@@ -37,7 +42,9 @@ def write_parquet(
         start = 0
         for block in values:
             for part in blocks(len(block), dim, GROUP_BYTES):
-                vectors = pa.FixedSizeListArray.from_arrays(block[part].reshape(-1), dim)
+                vectors = pa.FixedSizeListArray.from_arrays(
+                    narrowed(block[part], precision).reshape(-1), dim
+                )
                 others = (
                     [] if words is None else stored_table(words.slice(start, len(vectors))).columns
                 )

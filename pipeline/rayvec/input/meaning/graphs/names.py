@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # A first end's name, with the names that its second end may have.
 _DIRECTED = {
@@ -43,6 +43,11 @@ def words_of(name: str) -> list[str]:
     """Splits `FromNodeId`, `:START_ID` or `user_id:token` into words, without a type."""
     name = re.sub(r"(?<=\w):[\w\[\]]+$", "", name)
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+", name)]
+
+
+def has_items_first(first_columns: Iterable[str]) -> bool:
+    """Whether the edges' first ends are called items or the like, as in a table of `item,user`."""
+    return any(ITEMS.fullmatch(word) for name in first_columns for word in words_of(name))
 
 
 def is_property(name: str) -> bool:

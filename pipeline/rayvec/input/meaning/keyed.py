@@ -1,0 +1,130 @@
+"""Input that gets answers, which keeps its keys: rows, sessions of events, or a graph's nodes.
+
+Each meaning notes its keys' types in the findings, as the parts of an input may differ in them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from rayvec.input.bytes import OpenFile
+from rayvec.input.bytes.decoding import BETWEEN_LINES, lines_of
+from rayvec.input.meaning.base import Column, InputBatch, Meaning
+from rayvec.input.meaning.columns import named_column, wanted_columns
+from rayvec.input.meaning.events import Events
+from rayvec.input.meaning.graphs.edges import Edges
+from rayvec.input.meaning.graphs.names import has_items_first
+from rayvec.input.meaning.ids import as_text, integers_if_exact
+from rayvec.input.meaning.mistaken import check_plain
+from rayvec.input.meaning.text import Sentences, check_has_no_columns
+from rayvec.input.meaning.tokens import Words, list_items
+from rayvec.input.tables import Format
+from rayvec.input.tables.arrow_types import is_list, is_text
+from rayvec.input.tables.dialect import Dialect
+from rayvec_workers.errors import RayvecError
+from rayvec_workers.rows import running_total
+
+NODE = "node"  # the key of a graph's answers
+
+
+def _note_type(meaning: Meaning, name: str, values: pa.Array) -> None:
+    if values.null_count < len(values):
+        meaning.findings.key_types.setdefault(name, set()).add(values.type)
+
+
+@dataclass
+class KeyedRows(Sentences):
+    """Reads every line or row, the empty ones too. A batch's first column has the text or the lists
+    of tokens, and the columns to `keep` follow."""
+
+    keep: tuple[str, ...] = ()
+
+    @property
+    def asked_for(self) -> list[str]:
+        return [*self.options.columns, *self.keep]
+
+    @property
+    def named(self) -> list[str]:
+        return [name for name in self.asked_for if name not in self.partition]
+
+    def has_header(self, dialect: Dialect, label: str) -> bool:
+        return dialect.has_header if self.keep else super().has_header(dialect, label)
+
+    def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
+        kept = [named_column(schema, "--keep", name, where) for name in self.keep]
+        others = pa.schema([field for field in schema if field.name not in kept], schema.metadata)
+        among = schema if self.options.column or not others else others
+        return [*wanted_columns(among, self.options, where), *kept]
+
+    def read_text(self, file: OpenFile) -> Iterator[InputBatch]:
+        check_has_no_columns(file, self.asked_for)
+        for chunk in file.chunks(BETWEEN_LINES):  # each is cut just before a line end
+            lines = lines_of(chunk)[bool(chunk.offset) : -1 if chunk.is_last else None]
+            if not chunk.offset:
+                check_plain(lines, file.label, self.options, self.findings, is_file=True)
+            yield pa.record_batch([lines], ["tokens"])
+
+    def read_columns(self, columns: list[Column]) -> Iterator[InputBatch]:
+        kept = [self._key(*pair) for pair in zip(self.keep, columns[1:], strict=True)]
+        yield pa.record_batch([self._tokens(columns[0].parsed()), *kept], ["tokens", *self.keep])
+
+    def _tokens(self, column: Column) -> pa.Array:
+        values, label, _ = column
+        if is_text(values.type) or values.null_count == len(values):
+            lines = (
+                as_text(values, label) if is_text(values.type) else pa.nulls(len(values), "utf8")
+            )
+            check_plain(lines, label, self.options, self.findings, is_file=False)
+            return lines.fill_null("")
+        if not is_list(values.type):
+            raise RayvecError(
+                f"The {label} has type {values.type}, not text or lists of tokens. Choose another "
+                "with --column; or, if each row is one event, pass --group-by and --order-by."
+            )
+        rows = np.flatnonzero(values.is_valid())
+        words = list_items(values.drop_null(), label.by(rows.__getitem__), self.findings.account)
+        lengths = np.zeros(len(values), np.int64)
+        lengths[rows] = np.diff(words.breaks, prepend=0)
+        return pa.LargeListArray.from_arrays(running_total(lengths), words.values)
+
+    def _key(self, name: str, column: Column) -> pa.Array:
+        """A CSV's cells stay as they are written. They may turn into integers, if all are some."""
+        is_csv = column.looks_like is not None
+        _note_type(self, name, integers_if_exact(column.values) if is_csv else column.values)
+        return column.values
+
+
+class KeyedEvents(Events):
+    """Reads events, whose keys are text until it is known whether all of them are integers."""
+
+    def keys_in(self, column: Column, name: str) -> pa.Array:
+        keys = super().keys_in(column, name)
+        is_typed_text = column.looks_like is None and is_text(column.values.type)
+        _note_type(self, name, keys if is_typed_text else integers_if_exact(keys))
+        return keys
+
+
+@dataclass
+class KeyedEdges(Edges):
+    """Reads edges as events, in which a node's neighbours are the items of its session."""
+
+    is_two_sided: bool = False
+
+    def read_file(self, file: OpenFile, format: Format | None) -> Iterator[InputBatch]:
+        for words in super().read_file(file, format):
+            assert isinstance(words, Words)
+            ends = (
+                [words.values] * 2
+                if words.are_lone_nodes
+                else [words.values[::2], words.values[1::2]]
+            )
+            if self.is_two_sided and has_items_first(self.findings.token_columns):
+                ends.reverse()
+            both_ways = not (self.is_two_sided or self.options.directed)
+            for nodes, others in [ends, ends[::-1]][: 1 + both_ways]:
+                _note_type(self, NODE, integers_if_exact(keys := nodes.cast(pa.string())))
+                yield pa.record_batch({"item": others, "session": keys})

@@ -1,0 +1,122 @@
+"""What a batch of rows is answered with: recommendations, or vectors. An answerer may be sent to a
+task, and then takes its model along."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayvec.input.meaning.tokens import Tokens
+from rayvec.model.filters import TokenFilter
+from rayvec.model.new_text import Splitter
+from rayvec.model.rows import CachedRows
+from rayvec.model.tokens import Lookup, TokenIndex
+from rayvec.model.trained import TrainedModel
+from rayvec.options.sections import InputOptions
+from rayvec.recommend.histories import Histories
+from rayvec.recommend.recommender import Recommender
+from rayvec.store.token_columns import stored_type
+from rayvec.vectors.answer_tables import answer_lists, check_count
+from rayvec.vectors.embedding import Embedder, check_weighting
+from rayvec.vectors.pickling import model_of_state, state_of
+from rayvec_workers.records import INPUT
+
+
+class Answerer(abc.ABC):
+    """Splits rows by some `options`, and makes the columns of `schema` for them."""
+
+    schema: pa.Schema
+    blank: str  # what a row without a known token gets
+
+    def __init__(self, model: TrainedModel, options: InputOptions) -> None:
+        self.model, self.options = model, options
+
+    def __getstate__(self) -> dict[str, Any]:
+        cached = (functools.cached_property,)
+        own = {
+            k: v for k, v in vars(self).items() if not isinstance(getattr(type(self), k, 0), cached)
+        }
+        return own | {"model": state_of(self.model)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, model=model_of_state(state["model"]))
+
+    @functools.cached_property
+    def _index(self) -> TokenIndex:
+        return TokenIndex(self.model.tokens, self.model.input_options)
+
+    @functools.cached_property
+    def _splitter(self) -> Splitter:
+        return Splitter(self.options, self.model.phrases())
+
+    @abc.abstractmethod
+    def answer(self, rows: pa.Array, nodes: pa.ChunkedArray | None) -> tuple[list[pa.Array], int]:
+        """Returns the columns, and how many rows have no known token. Rows are texts or lists; in a
+        graph, they are the neighbours of `nodes`."""
+
+
+class Recommendations(Answerer):
+    blank = "the most frequent tokens"
+
+    def __init__(
+        self,
+        model: TrainedModel,
+        options: InputOptions,
+        count: int,
+        repeats: bool,
+        only: TokenFilter,
+    ) -> None:
+        super().__init__(model, options)
+        check_count(count, len(model.tokens), "--histories")
+        self.count, self.repeats, self.offered = count, repeats, only.offered(self._index)
+        kind = stored_type(model.tokens.type)
+        self.schema = pa.schema(
+            {"recommendations": pa.list_(kind), "scores": pa.list_(pa.float32())}
+        )
+        self._recommender.ranking  # noqa: B018 (it refuses a model that cannot recommend)
+
+    @functools.cached_property
+    def _recommender(self) -> Recommender:
+        return Recommender.of(self.model)
+
+    def _histories(self, tokens: Tokens) -> Histories:
+        ids = self._index.find(tokens.dictionary.to_pylist())[tokens.ids]
+        return Histories.of(ids, np.append(0, tokens.breaks), self.repeats, self.offered)
+
+    def answer(self, rows: pa.Array, nodes: pa.ChunkedArray | None) -> tuple[list[pa.Array], int]:
+        histories = self._histories(self._splitter.of_column(rows))
+        if nodes is not None:  # a node that the model knows asks for itself
+            ids = self._index.find(nodes.to_pylist())
+            asking = np.where(ids[histories.owners] < 0, histories.items, -1)
+            items = np.insert(asking, histories.starts[1:], ids)
+            starts = histories.starts + np.arange(len(ids) + 1)
+            histories = replace(
+                Histories.of(items, starts, self.repeats, self.offered), had=histories
+            )
+        lists = answer_lists(self.model.tokens, *self._recommender.best(histories, self.count))
+        return lists, int(np.count_nonzero(histories.lengths == 0))
+
+
+class Embeddings(Answerer):
+    blank = "zeros"
+
+    def __init__(self, model: TrainedModel, options: InputOptions, weighting: str) -> None:
+        super().__init__(model, options)
+        check_weighting(model, weighting)
+        self.weighting = weighting
+        self.schema = pa.schema({"vector": pa.list_(pa.float32(), model.dim)})
+
+    @functools.cached_property
+    def _embedder(self) -> Embedder:
+        rows = CachedRows(self.model.tables[INPUT])
+        return Embedder(self.model, self._splitter, Lookup(self._index, rows, self.model.subwords))
+
+    def answer(self, rows: pa.Array, nodes: pa.ChunkedArray | None) -> tuple[list[pa.Array], int]:
+        means, counts = self._embedder.means(self._splitter.of_column(rows), self.weighting)
+        vectors = pa.FixedSizeListArray.from_arrays(means.reshape(-1), self.model.dim)
+        return [vectors], int(np.count_nonzero(counts == 0))

@@ -11,14 +11,21 @@ import pyarrow.parquet as pq
 from common import RAYVEC, arguments, measure, show, sized
 
 
-def product_seconds(values: np.ndarray, rows: int, columns: int) -> float:
+def product_seconds(queries: np.ndarray, values: np.ndarray, rows: int, columns: int) -> float:
     began, scores = time.perf_counter(), np.empty((rows, columns), np.float32)
     for first in range(0, len(values), columns):
         right = values[first : first + columns].T
-        for low in range(0, len(values), rows):
-            left = values[low : low + rows]
+        for low in range(0, len(queries), rows):
+            left = queries[low : low + rows]
             np.matmul(left, right, out=scores[: len(left), : right.shape[1]])
     return time.perf_counter() - began
+
+
+def best_product_seconds(queries: np.ndarray, values: np.ndarray) -> float:
+    """The product gets the blocks that are fastest on a part of the rows."""
+    shapes = [(256, 4096), (1024, 1024), (1024, 4096), (4096, 4096)]
+    shape = min(shapes, key=lambda it: product_seconds(queries[: 2**14], values[: 2**15], *it))
+    return product_seconds(queries, values, *shape)
 
 
 def main() -> None:
@@ -31,11 +38,8 @@ def main() -> None:
     column = pa.FixedSizeListArray.from_arrays(values.reshape(-1), 100)
     pq.write_table(pa.table({"token": list(map(hex, range(len(values)))), "vector": column}), model)
     ours = measure([*RAYVEC, "neighbors", model, "--all", "--output", output]).seconds
-    # The product gets the blocks that are fastest on a part of the rows.
-    shapes = [(256, 4096), (1024, 1024), (1024, 4096), (4096, 4096)]
-    shape = min(shapes, key=lambda shape: product_seconds(values[: 2**15], *shape))
-    product = product_seconds(values, *shape)
-    show(command_seconds=ours, product_seconds=product, blocks=shape, ratio=ours / product)
+    product = best_product_seconds(values, values)
+    show(command_seconds=ours, product_seconds=product, ratio=ours / product)
 
 
 if __name__ == "__main__":

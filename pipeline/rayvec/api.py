@@ -55,9 +55,9 @@ def train(
     if on_epoch is not None and not callable(on_epoch):
         raise RayvecError(f"on_epoch must be a function, not {shown(on_epoch)}.")
 
-    def show(record: dict[str, Any], model: TrainedModel) -> None:
+    def show(record: dict[str, Any], model: TrainedModel) -> object:
         assert on_epoch is not None
-        on_epoch(record, _with_tokenizer(model, given))
+        return on_epoch(record, _with_tokenizer(model, given))
 
     watcher = Watcher(None if on_epoch is None else show)
     return _vectors_from(functools.partial(run_training, input, watcher=watcher), given)

@@ -71,7 +71,7 @@ def test_a_changed_file_is_named(tmp_path):
 def test_resuming_neither_counts_again_nor_takes_a_new_default(corpus_file, tmp_path, monkeypatch):
     train_inline(corpus_file, tmp_path / "calm", trainers=2)
     interrupted(corpus_file, tmp_path / "run", work_dir=tmp_path / "scratch")
-    with pytest.raises(RayvecError, match="not finished"):
+    with pytest.warns(UserWarning, match="not finished"):
         rayvec.load(tmp_path / "run")
     monkeypatch.delattr(Preparer, "prepare")
     monkeypatch.setitem(TUNED_RATES["skipgram"], "ns", 0.001)

@@ -81,11 +81,15 @@ def test_a_filter_may_be_any_collection(form, run):
     assert vectors.recommend([1001], allow=form(ALLOW)) == wanted
 
 
-def test_a_long_list_that_changes_is_read_again(tmp_path):
+@pytest.mark.parametrize("form", [list, set, np.array])
+def test_a_long_list_that_changes_is_read_again(form, tmp_path):
     vectors = vectors_of(tmp_path / "a.parquet", list(range(900)), np.eye(900)[:, :9] + 1)
-    stock = list(range(400, 900))
+    stock = form(range(400, 900))
     best = vectors.most_similar(0, allow=stock)[0][0]
-    stock[stock.index(best)] = 5
+    if form is set:
+        stock ^= {best, 5}
+    else:
+        stock[best - 400] = 5
     assert best not in dict(vectors.most_similar(0, allow=stock, topn=900))
 
 

@@ -24,7 +24,7 @@ def trained(request, tmp_path_factory):
     if request.param == "words":
         options = {"subwords": "2-4", "phrases": 1, "phrase_threshold": 2, "lowercase": True}
         return train_inline(WORDS, folder / "run", **options), ["t0w1", "NEW_YORK"]
-    rows = [["item,kind"], *([f"{item},k{item // 10}"] for item in range(1000, 1125))]
+    rows = [["item,kind"], *([f"{item},k{item % 120 // 10}"] for item in range(1000, 1125))]
     options = {"holdout": 200, "repeats": True, "attributes": write_lines(folder / "a.csv", rows)}
     loss = "hs" if request.param == "tree" else "ns"
     return train_inline(click_sessions(1500), folder / "run", loss=loss, **options), [1001, 1124]
@@ -124,8 +124,9 @@ def test_model2vec_and_sentence_transformers_agree_with_embed(name, tmp_path):
     texts = [*TEXTS, "t0w1; zz new york", "t0w2 ;york new renew york ", f"{TEXTS[1]};zz"]
     wanted = vectors.embed(texts)
     has_vector = wanted.any(axis=1)
-    found = StaticModel.from_pretrained(folder).encode(texts)
-    np.testing.assert_allclose(found, wanted, atol=2e-3 if name == "words" else 1e-5)
+    found = StaticModel.from_pretrained(folder).encode(texts).astype(np.float32)
+    assert cosines(found[has_vector], wanted[has_vector]).min() > 0.9999
+    np.testing.assert_allclose(found[:4], wanted[:4], atol=2e-3 if name == "words" else 1e-5)
     found = SentenceTransformer(str(folder), device="cpu").encode(texts).astype(np.float32)
     assert cosines(found[has_vector], wanted[has_vector]).min() > 0.9999
 

@@ -86,7 +86,7 @@ def _earlier_work(
 
 def _missing_scores(run: Run, wanted: ScoringOptions) -> list[str]:
     """Says which files of --eval and --validation a finished run was not scored on."""
-    last = (run.report() or {}).get("epochs", [{}])[-1]
+    last = ((run.report() or {}).get("epochs") or [{}])[-1]
     scored = {score["name"] for score in last.get("eval", [])}
     missing = [
         f"it was not scored on --eval {shown(file, 200)}, which `rayvec eval` can do"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +17,8 @@ from rayvec_workers.records import Array
 class TokenFilter:
     """Tokens as a user gave them. Those that a model lacks can be no answer, and do no harm."""
 
-    allow: Sequence[object] | None = None
-    deny: Sequence[object] | None = None
+    allow: Collection[object] | None = None
+    deny: Collection[object] | None = None
 
     def __bool__(self) -> bool:
         return self.allow is not None or self.deny is not None
@@ -25,9 +26,10 @@ class TokenFilter:
     def offered(self, index: TokenIndex) -> Array | None:
         """Returns, whether each token of the index passes; or None if there is no filter."""
         allowed = None if self.allow is None else index.marked(self.allow)
-        if allowed is not None and self.allow and not allowed.any():
-            warn(f"No allowed token, such as {shown(self.allow[0])}, is known. There is no answer.")
-        return both(allowed, ~index.marked(self.deny) if self.deny else None)
+        if self.allow is not None and allowed is not None and not allowed.any():
+            for first in itertools.islice(self.allow, 1):
+                warn(f"No allowed token, such as {shown(first)}, is known. There is no answer.")
+        return both(allowed, None if self.deny is None else ~index.marked(self.deny))
 
 
 NO_FILTER = TokenFilter()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import numbers
+import operator
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -60,7 +62,7 @@ class TokenIndex:
         self.tokens, self.holds_integers = tokens, tokens.type == pa.int64()
         self._scans = 0
         self._rows: dict[Token, int] | None = None
-        self._marks: list[tuple[list[object], Array]] = []  # the last long lists of `marked`
+        self._marks: list[tuple[object, Array]] = []  # the last long lists of `marked`
 
     def _key(self, given: object) -> Token | None:
         """Returns a token in the vocabulary's type."""
@@ -92,18 +94,19 @@ class TokenIndex:
                 rows[list(texts)] = np.where(found < 0, self._find(forms), found)
         return rows
 
-    def marked(self, wanted: Sequence[object]) -> Array:
+    def marked(self, wanted: Collection[object]) -> Array:
         """Returns, for each row, whether its token is among these. A service gives the same long
         list with each query, so that is looked up only once."""
-        wanted = wanted if isinstance(wanted, list) else list(wanted)
-        for tokens, marks in self._marks:
-            if tokens == wanted:
+        is_same: Any = np.array_equal if isinstance(wanted, np.ndarray) else operator.eq
+        for earlier, marks in self._marks:
+            if earlier is wanted or (type(earlier) is type(wanted) and is_same(earlier, wanted)):
                 return marks
-        check_kinds(wanted, "A filter")
-        rows, marks = self.find(wanted), np.zeros(len(self.tokens), bool)
+        tokens = wanted.tolist() if isinstance(wanted, np.ndarray) else list(wanted)
+        check_kinds(tokens, "A filter")
+        rows, marks = self.find(tokens), np.zeros(len(self.tokens), bool)
         marks[rows[rows >= 0]] = True
-        if len(wanted) > _LONG_LIST:
-            self._marks = [(wanted.copy(), marks), *self._marks][:_KEPT_LISTS]
+        if len(tokens) > _LONG_LIST:
+            self._marks = [(copy.copy(wanted), marks), *self._marks][:_KEPT_LISTS]
         return marks
 
     def _find(self, wanted: Sequence[object]) -> Array:

@@ -89,7 +89,9 @@ class Embedder:
         values, is_known = self._vectors(tokens.dictionary.to_pylist(), weighting)
         edges = np.append(0, tokens.breaks)
         counts = np.diff(running_total(is_known[tokens.ids])[edges])
-        ones = np.ones(len(tokens.ids), np.float64 if counts.max() > _LONG_SUM else np.float32)
+        ones = np.ones(
+            len(tokens.ids), np.float64 if counts.max(initial=0) > _LONG_SUM else np.float32
+        )
         sums = sparse.csr_array((ones, tokens.ids, edges), (len(counts), len(values))) @ values
         return (sums / counts.clip(1).astype(sums.dtype)[:, None]).astype(np.float32), counts
 

@@ -50,10 +50,15 @@ def _listed(terms: Any) -> list[Any]:
     return [] if terms is None else [terms] if single else list(terms)
 
 
-def _filter(*lists: Any) -> TokenFilter:
-    """Takes `allow` and `deny`. A long list is not copied, as it may come with every query."""
-    plain = (tokens.tolist() if hasattr(tokens, "tolist") else tokens for tokens in lists)
-    return TokenFilter(*(it if it is None or type(it) is list else _listed(it) for it in plain))
+def _filter(allow: Any, deny: Any) -> TokenFilter:
+    """A collection is not copied, as a long one may come with every query."""
+
+    def plain(tokens: Any) -> Any:
+        if isinstance(tokens, list | tuple | set | frozenset | None):
+            return tokens
+        return np.asarray(tokens) if np.ndim(tokens) == 1 else _listed(tokens)
+
+    return TokenFilter(plain(allow), plain(deny))
 
 
 def _weighted(terms: Any) -> list[tuple[Any, float]]:

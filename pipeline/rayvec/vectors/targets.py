@@ -102,7 +102,7 @@ def check_target(path: Location, model: TrainedModel) -> None:
 def _scored_files(model: TrainedModel) -> list[dict[str, Any]]:
     """Returns the files of --eval. Before format version 4, only the report names them."""
     report = model.run.report() if model.run and not model.run.spec.also_read else None
-    scores = (report or {}).get("epochs", [{}])[-1].get("eval", [])
+    scores = ((report or {}).get("epochs") or [{}])[-1].get("eval", [])
     return [{"files": 1, "first_files": [[score["name"]]]} for score in scores]
 
 

@@ -35,10 +35,13 @@ def model2vec_files(
 ) -> dict[str, Callable[[BinaryIO], object]]:
     """Returns what writes each file, by name. The loaders know the folder by the last two."""
     tokenizer = _tokenizer(model)
+    count = len(tokenizer["model"]["vocab"])
 
     def weights(file: BinaryIO) -> None:
-        values = itertools.chain(rows.blocks(), [np.zeros((1, rows.dim), np.float32)])
-        tensor = Tensor(precision, (rows.count + 1, rows.dim), values)
+        values = itertools.chain(
+            rows.blocks(), [np.zeros((count - rows.count, rows.dim), np.float32)]
+        )
+        tensor = Tensor(precision, (count, rows.dim), values)
         write_tensors(file, {"embeddings": tensor}, {"format": "pt"})
 
     def as_json(content: object) -> Callable[[BinaryIO], object]:
@@ -100,7 +103,7 @@ def _tokenizer(model: TrainedModel) -> dict[str, Any]:
     if spellings := _phrase_spellings(model, ids):
         normalizers += _parting(options)
         for phrase, text in spellings.items():
-            ids[text] = ids.pop(phrase)
+            ids[text] = ids.pop(phrase, len(ids))  # one that proved too rare gets zeros
             flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "special"], False)
             added.append({"id": ids[text], "content": text, "normalized": True, **flags})
     unknown = next(name for n in itertools.count() if (name := f"[UNK{n or ''}]") not in ids)
@@ -112,7 +115,7 @@ def _tokenizer(model: TrainedModel) -> dict[str, Any]:
         "added_tokens": added,
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
-        "model": {"type": "WordLevel", "vocab": ids | {unknown: len(tokens)}, "unk_token": unknown},
+        "model": {"type": "WordLevel", "vocab": ids | {unknown: len(ids)}, "unk_token": unknown},
     }
 
 
@@ -131,7 +134,7 @@ def _parting(options: InputOptions) -> Sequence[dict[str, Any]]:
 
 
 def _phrase_spellings(model: TrainedModel, ids: dict[str, int]) -> dict[str, str]:
-    """Returns the words of each phrase that has a vector, with spaces between them."""
+    """Returns the words of each phrase, with spaces between them."""
     spellings: dict[str, str] = {}
     for phrase in (phrases := model.phrases()):
         halves = (spellings.get(half, half) for half in (phrase.left, phrase.right))
@@ -141,5 +144,5 @@ def _phrase_spellings(model: TrainedModel, ids: dict[str, int]) -> dict[str, str
             "A model2vec folder joins phrases from left to right, and the run did so pass by pass. "
             "Where two phrases overlap, they may choose differently."
         )
-    by_text = {text: phrase for phrase, text in spellings.items() if phrase in ids}
+    by_text = {text: phrase for phrase, text in spellings.items()}
     return {phrase: text for text, phrase in by_text.items() if text not in ids}

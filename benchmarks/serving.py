@@ -38,7 +38,7 @@ def drawn_sessions(count: int, seed: int) -> np.ndarray:
 
 
 def catalogue_run(given: argparse.Namespace) -> Path:
-    """A run of `--config sessions` on all the items, with a fitted ranking."""
+    """A run of `--config sessions` on all the items."""
     if not (run := given.work / f"catalogue-{ITEMS}").exists():
         sessions = [*drawn_sessions(3 * ITEMS, 0).tolist(), *np.arange(ITEMS).reshape(-1, 2)]
         rayvec.train(sessions, run, config="sessions", epochs=5, address="none", quiet=True)
@@ -58,6 +58,7 @@ def filters(given: argparse.Namespace) -> None:
         "allow half": {"allow": order[: ITEMS // 2]},
         "allow 99%": {"allow": order[: ITEMS * 99 // 100]},
         "allow half, as a set": {"allow": set(order[: ITEMS // 2])},
+        "allow half, as a frozenset": {"allow": frozenset(order[: ITEMS // 2])},
         "allow half, as an array": {"allow": np.array(order[: ITEMS // 2])},
         "deny 100": {"deny": order[:100]},
     }

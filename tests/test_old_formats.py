@@ -239,3 +239,21 @@ def test_a_command_still_matches_the_run_that_it_made_with_older_defaults(
     as_before_version_4(tmp_path / "run/run.json", format_version=2)
     as_before_version_4(tmp_path / "corpus/corpus.json", format_version=2)
     assert main(train) == main(prepare) == 0 and capsys.readouterr().err.count("is already") == 2
+
+
+def test_a_checkpoint_loads_with_its_outline_and_its_live_report(tmp_path):
+    folder = shutil.copytree(FIXTURES / "live-v1", tmp_path / "run")
+    with pytest.warns(UserWarning, match="not finished"):
+        vectors = rayvec.load(folder)
+    whole = rayvec.load(FIXTURES / "whole-v2.safetensors")  # of the same checkpoint, in int8
+    for model in (vectors, whole):
+        assert {item for item, _ in model.recommend("ada")} == {"pen", "mug"}
+        np.testing.assert_allclose(model["adas"], vectors["adas"], atol=0.01)
+    assert vectors["adas"].any() and main(["report", str(folder)]) == 0
+
+
+@pytest.mark.parametrize("version", ["v1", "v2", "v4"])
+def test_an_unfinished_run_of_any_version_loads(version):
+    with pytest.warns(UserWarning, match="not finished"):
+        vectors = rayvec.load(FIXTURES / version / "unfinished")
+    assert len(vectors.most_similar(vectors.tokens[0], topn=2)) == 2

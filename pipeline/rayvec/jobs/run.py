@@ -133,7 +133,8 @@ def train_job(
     callback = (
         Callback(watcher.on_epoch, scoring, watcher.wants_epoch) if watcher.on_epoch else None
     )
-    live = Live(corpus.folder.uri, corpus.words, start.ranking.to_json() if start.ranking else None)
+    prepared = corpus.folder.uri if request.source.corpus else None
+    live = Live(prepared, corpus.words, start.ranking.to_json() if start.ranking else None)
     watched = _watched(output, live, report_so_far, runtime)
     write_outline(work.outline, features, edges)
     with handled_by(recovery.stop):

@@ -102,7 +102,7 @@ def open_unfinished(folder: Location) -> TrainedModel | None:
     if not (job := work.job()):
         return None
     live, spec = work.live(), job.spec
-    if live and job.corpus is None:
+    if live and live.corpus and job.corpus is None:
         corpus = replace(Corpus.open(Location(live.corpus)), words=live.words)
         if corpus.digest != spec.source["digest"]:
             raise RayvecError(f"{live.corpus} has changed, so the tokens of {folder} are unknown.")

@@ -37,7 +37,7 @@ class Job:
 class Live:
     """What lets other commands look at a job while it trains."""
 
-    corpus: str  # its folder
+    corpus: str | None  # its folder, if the input was prepared
     words: int
     ranking: dict[str, Any] | None  # that it has inherited
     report: dict[str, Any] | None = None  # so far

@@ -1,8 +1,8 @@
 """--align-to: turning a finished run onto another model, so that their vectors can be compared.
 
 Training leaves the axes to chance. Rotating both tables by one orthogonal matrix changes no inner
-product, and so no answer. The best such matrix is U Vᵀ, where U Σ Vᵀ = Σ w · new · oldᵀ over the
-shared tokens' unit vectors (orthogonal Procrustes).
+product, and so no answer. The best such matrix is U Vᵀ, where U Σ Vᵀ = Σ count · new · oldᵀ over
+the shared tokens' unit vectors (orthogonal Procrustes).
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Anchors:
                 f"The input shares only {counted(shared, 'frequent token')} with {self.path}. "
                 "That is fewer than the dimensions, so the other tokens will not line up."
             )
-        weights = np.sqrt(corpus.counts[ids[ids >= 0]])  # a rare token's vector is mostly chance
+        weights = corpus.counts[ids[ids >= 0]]  # a rare token's vector is mostly chance
         return Alignment(ids[ids >= 0], self.vectors[ids >= 0], weights)
 
 

@@ -119,7 +119,7 @@ class Training:
             self._end_round(exchange, schedule, meter, waited)
             self._end_epoch(exchange)
             if not self._is_over(state):
-                self.after_round()
+                self.after_round()  # now with any scores
                 self.recovery.checkpoint_if_due()
                 # Only after a round, or nodes that keep joining would leave no time for one.
                 if not self.recovery.stop.asked and self.actors.could_spread():
@@ -147,6 +147,7 @@ class Training:
         state.shares = with_shares(state.shares, cursor := state.cursor, schedule.parts)
         state.add_round(cursor // schedule.pieces, schedule.stop(cursor), tally, trainers)
         self.actors.progress.advance(meter.status(state.cursor, tally.mean_loss))
+        self.after_round()
 
     def _wait_for_input(self, exchange: Exchange) -> float:
         """Returns the seconds that it took. A signal or a node's notice ends the wait, as storage

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import gzip
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -115,10 +116,23 @@ def large(given: argparse.Namespace) -> None:
     shutil.rmtree(folder)
 
 
+def links(given: argparse.Namespace) -> None:
+    """`rayvec eval --kind links`, with a random tenth of the edges held out."""
+    with gzip.open(given.data / "graphs/blogcatalog.edges.txt.gz", "rt") as file:
+        edges = np.array(list(file))
+    is_held = np.random.default_rng(0).random(len(edges)) < 0.1
+    kept, held = given.work / "kept.txt", given.work / "held.txt"
+    kept.write_text("".join(edges[~is_held])), held.write_text("".join(edges[is_held]))
+    train(kept, run := given.work / "links", config="graph")
+    measured = measure([*RAYVEC, "eval", run, held, "--kind=links", "--train", kept, "--json"])
+    for part in json.loads(measured.output.splitlines()[-1])[0]["sections"]:
+        show(method=part["name"], **part["metrics"], seconds_for_all=measured.seconds)
+
+
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--pecanpy", default="pecanpy")
     parser.add_argument("--seeds", nargs="+", type=int, default=sized([0, 1, 2], [0]))
     parser.add_argument("--edges", type=int, default=sized(50_000_000, 10_000))
     parser.add_argument("--edges-per-node", type=int, default=50)
-    run_parts(parser, config, curve, peer, large)
+    run_parts(parser, config, curve, peer, large, links)

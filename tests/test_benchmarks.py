@@ -40,7 +40,7 @@ SLOW = [
     "features --parts attributes subwords trainers --architectures cbow",
     "gpu --device cpu --backends torch stale --modes cbow-ns",
     "gpu_host --parts lone",
-    "graphs --parts curve large",
+    "graphs --parts curve large links",
     "many_actors",
     "messages",
     "odd_inputs",

@@ -190,3 +190,30 @@ def test_one_short_text_is_split_as_a_batch_is(text, splits, lowercase, has_phra
     splitter = Splitter(options, PHRASES * has_phrases)
     whole = splitter.of_texts([text])
     assert splitter.of_short_text(text) == whole.dictionary.take(whole.ids).to_pylist()
+
+
+def test_another_key_keeps_the_runs_order_of_events(items, tmp_path, capsys):
+    EVENTS.assign(person=EVENTS["user"]).to_csv(path := tmp_path / "a.csv", index=False)
+    table = answered("recommend", items, path, "--group-by=person", "--session-gap=999")
+    assert table.sort_by("person")["recommendations"].to_pylist() == tokens_for(items, SESSIONS)
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_parts_may_differ_in_the_type_of_their_ids(run, tmp_path):
+    (folder := tmp_path / "parts").mkdir()
+    for name, ids in (("a", [2**60 + 1]), ("b", [3.0, None])):
+        pq.write_table(
+            pa.table({"id": ids, "text": ["t0w0"] * len(ids)}), folder / f"{name}.parquet"
+        )
+    assert answered("embed", run, folder, "--keep=id")["id"].to_pylist() == [
+        f"{2**60 + 1}",
+        "3",
+        None,
+    ]
+
+
+def test_a_csvs_blank_lines_and_ids_are_not_passed_in_silence(run, tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_text("text\nt0w0\n\nt0w1\n")
+    assert len(answered("embed", run, path)) == 2 and "1 blank line" in capsys.readouterr().err
+    path.write_text("id,text\n1,t0w0\n,t0w1\n")
+    assert answered("embed", run, path, "--keep=id")["id"].to_pylist() == [1, None]

@@ -123,12 +123,26 @@ def test_a_file_of_tokens_as_people_save_it(name, run, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("a,b\n1004,1005\n", "which column"), ("x\ny\n", "none of the tokens")]
+    ("content", "message"),
+    [
+        ("a,b\n1004,1005\n", "which column"),
+        ("x\ny\n", "none of the tokens"),
+        ("item\n", "none of the tokens"),
+        ("", "none of the tokens"),
+    ],
 )
 def test_a_wrong_file_is_refused(content, message, run, tmp_path, capsys):
     (tmp_path / "a.csv").write_text(content)
     assert main(["neighbors", str(run), "1001", f"--allow={tmp_path / 'a.csv'}"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_filter_is_neither_replaced_nor_half_ignored_in_silence(run, tmp_path, capsys):
+    pq.write_table(pa.table({"id": [1004, 7], "name": ["a", "b"]}), path := tmp_path / "a.parquet")
+    assert main(["recommend", str(run), "--all", f"--deny={path}", f"--output={path}"]) == 2
+    assert main(["recommend", str(run), "1001", f"--deny={path}"]) == 0
+    said = capsys.readouterr().err
+    assert all(part in said for part in ("file of --deny", "its column 'id'", "1 of the 2 tokens"))
 
 
 @pytest.mark.parametrize("verb", ["recommend", "neighbors"])

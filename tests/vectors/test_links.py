@@ -87,6 +87,33 @@ def test_histories_of_a_graph_answer_for_each_user(shop, tmp_path):
     assert found == {node: [token for token, _ in row] for node, row in wanted.items()}
 
 
+def test_under_bipartite_items_need_no_prefix_and_columns_no_order(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    table = pd.DataFrame([(int(u[1:]), int(i[1:])) for u, i in EDGES], columns=["reader", "isbn"])
+    table[50:].to_csv("a.csv", index=False)
+    vectors = train_inline("a.csv", "run", bipartite=True, **WALKS)
+    best = [token for token, _ in vectors.recommend("reader:9", 4)]
+    ids = [int(token[5:]) for token in best[:2]]
+    assert [token for token, _ in vectors.recommend("reader:9", 2, deny=ids)] == best[2:]
+    for denied in (ids, best[:2]):
+        write_lines(tmp_path / "deny.csv", zip(denied))
+        capsys.readouterr()
+        assert main(["recommend", "run", "reader:9", "--deny=deny.csv", "--topn=2", "--json"]) == 0
+        assert [row["token"] for row in json.loads(capsys.readouterr().out)] == best[2:]
+    scores, command = [], ["recommend", "run", "--histories=b.csv", "--output=b.parquet"]
+    for columns in (["reader", "isbn"], ["isbn", "reader"]):
+        table[columns][:50].to_csv("b.csv", index=False)
+        assert main(command) == 0
+        assert set(pq.read_table("b.parquet")["node"].to_pylist()) == {
+            f"reader:{n}" for n in range(7)
+        }
+        scores.append(vectors.evaluate("b.csv", kind="links", train="a.csv"))
+    assert scores[0] == scores[1] and scores[0]["covered"]
+    table.rename(columns={"isbn": "book"}).to_csv("b.csv", index=False)
+    assert main(command) == 2 and "none of the column 'book'" in capsys.readouterr().err
+    assert main(["recommend", "run", "9"]) == 2 and "'reader:9'" in capsys.readouterr().err
+
+
 def reference(scores_of, nodes, trained, held, k=10):
     """scikit-learn's AUC for each source, weighted by its edges; and the hits at k."""
     known, targets, aucs, hits = {}, {}, [], []
@@ -169,7 +196,6 @@ def test_on_blogcatalog_the_auc_is_scikit_learns(data, tmp_path):
     nodes = set(vectors)
     held = [edge for edge, flag in zip(edges, is_held, strict=True) if flag and nodes >= set(edge)]
     score = vectors.evaluate(write_lines(tmp_path / "a", held), kind="links", train=trained)
-    print(score)
     items = vectors.to_numpy("items")
 
     def scores_of(node):

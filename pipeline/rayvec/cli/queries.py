@@ -10,7 +10,6 @@ from typing import Any
 from rayvec.cli.parser import given_by
 from rayvec.model.filters import NO_FILTER, TokenFilter
 from rayvec.model.loading import open_model
-from rayvec.model.tokens import TokenIndex
 from rayvec.model.trained import TrainedModel
 from rayvec.options.sections import flag
 from rayvec.progress import showing_progress
@@ -63,7 +62,7 @@ def run_recommend(parsed: argparse.Namespace) -> None:
         with showing_progress(given.values.get("quiet", False)) as progress:
             output = Location.of(parsed.output)
             return export_recommendations(model, output, parsed.topn, repeats, only, progress)
-    rows = (index := TokenIndex(model.tokens, model.input_options)).find(parsed.tokens)
+    rows = (index := model.index()).find(parsed.tokens)
     if rows.max() < 0:
         raise index.unknown(parsed.tokens[0])
     if unknown := [shown(token) for token, row in zip(parsed.tokens, rows, strict=True) if row < 0]:

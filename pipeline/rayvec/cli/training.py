@@ -20,6 +20,8 @@ def run_train(parsed: argparse.Namespace) -> None:
     folder = run_training(parsed.input or None, given_by(parsed))
     report = Report.model_validate(content := (folder / REPORT).read_json())
     figures = [f"{report.vocabulary_size:,} vectors of {report.settings['dim']} dimensions"]
+    if report.features and report.features.tokens_listed_only:
+        figures.append(f"{report.features.tokens_listed_only:,} more from attributes alone")
     if report.epochs:
         figures += [f"loss {report.epochs[-1].loss:.4f}", f"{report.words_per_second:,.0f} words/s"]
     if report.alignment:

@@ -21,7 +21,6 @@ from rayvec.evaluation.words import (
 from rayvec.model.filters import NO_FILTER, TokenFilter
 from rayvec.model.rows import CachedRows, Rows
 from rayvec.model.search import Queries, ranks_among, unit
-from rayvec.model.tokens import TokenIndex
 from rayvec.model.trained import TrainedModel
 from rayvec.recommend.histories import Cases
 from rayvec.recommend.recall import recalls, verdict
@@ -41,7 +40,7 @@ class Evaluator:
         self, model: TrainedModel, rows: Rows | None = None, only: TokenFilter = NO_FILTER
     ) -> None:
         self.model, self.rows = model, rows or CachedRows(model.tables[INPUT])
-        self.offered = only.offered(TokenIndex(model.tokens, model.input_options))
+        self.offered = only.offered(model.index())
 
     @functools.cached_property
     def recommender(self) -> Recommender:

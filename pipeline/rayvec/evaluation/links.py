@@ -24,7 +24,6 @@ from rayvec.input.sources import Source, source_of
 from rayvec.model.filters import TokenFilter, both
 from rayvec.model.rows import CachedRows
 from rayvec.model.search import Queries, all_scores, unit
-from rayvec.model.tokens import TokenIndex
 from rayvec.model.trained import TrainedModel
 from rayvec.options.given import Given
 from rayvec.options.resolving import resolve
@@ -34,7 +33,7 @@ from rayvec.recommend.recall import verdict
 from rayvec.recommend.recommender import Recommender
 from rayvec.runtime.in_process import InProcess
 from rayvec.store.token_columns import positions
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, shown
 from rayvec_workers.records import INPUT, Array
 from rayvec_workers.storage.location import Location
 
@@ -81,29 +80,34 @@ class LinkJudge:
     def __init__(self, model: TrainedModel, trained: Source, given: Given, only: TokenFilter):
         self.model, self.given = model, given
         file = _read_edges(trained, model, given)
-        ends = self._known(file.ends, "the edges of --train")
+        ends = self._known(file.ends, "--train")
         self.is_two_sided = not np.isin(ends[:, 0], ends[:, 1]).any()
-        self.is_one_way = file.options.directed or self.is_two_sided
+        self.is_directed = file.options.directed
+        is_item = model.items_of_graph()
+        is_turned = file.has_items_first if is_item is None else is_item[ends[0, 0]]
+        self._users = ends[:, int(is_turned)]  # if it is two-sided
         self.trained = self._matrix(self._as_asked(file))
-        self.offered = only.offered(TokenIndex(model.tokens, model.input_options))
+        self.offered = only.offered(model.index())
         if self.is_two_sided:
             self.offered = both(self.offered, np.diff(self.trained.indptr) == 0)
-            self.offered = both(self.offered, model.items_of_graph())
+            self.offered = both(self.offered, is_item)
         self.methods = self._methods()
 
     def _known(self, ends: Array, name: object) -> Array:
         if not len(known := ends[(ends >= 0).all(axis=1)]):
             raise RayvecError(
-                f"{self.model.path} does not have both nodes of any edge in {name}. "
-                "Check the file, its header and --edge-columns."
+                f"{self.model.path} does not have both nodes of any edge in {name}. Its own are "
+                f"such as {shown(self.model.tokens[0].as_py())}. Check the header, --edge-columns "
+                "and --bipartite."
             )
         return known
 
     def _as_asked(self, file: _EdgeFile) -> Array:
         """Returns the edges as (source, target), each way that they go."""
-        if self.is_two_sided and file.has_items_first:
-            return file.ends[:, ::-1]
-        return file.ends if self.is_one_way else np.vstack([file.ends, file.ends[:, ::-1]])
+        if self.is_two_sided:
+            first, last = np.isin(file.ends, self._users).sum(axis=0)
+            return file.ends[:, ::-1] if last > first else file.ends
+        return file.ends if self.is_directed else np.vstack([file.ends, file.ends[:, ::-1]])
 
     def _matrix(self, ends: Array) -> Any:
         """Returns the adjacency matrix of the known nodes, without self-loops."""

@@ -123,7 +123,7 @@ class Findings:
                 f"({events / self.events:.0%}). If it stands for unknown visitors, list it in "
                 "--null-values; otherwise check --group-by."
             )
-        if options.session_gap and self.sessions == self.events:
+        if options.session_gap and 0 < self.sessions == self.events:
             yield "No two events are closer than --session-gap. Check its unit, as in 30m."
         if account.tokens_unsegmented > account.tokens_read / 10:
             yield (

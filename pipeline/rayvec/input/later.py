@@ -40,8 +40,15 @@ def lent_reading(trained: RunSpec, source: Source, given: Given) -> dict[str, An
     names_others = any(
         asked.get(key) not in (None, vars(old)[key]) for key in ("column", "group_by")
     )
-    if names_others or not has_columns or asked.get("edges"):
+    if names_others and old.group_by and asked.get("group_by") and has_columns:
+        # These are events still, which must not lose their order.
+        key = InputOptions.of(asked).session_key
+        dropped |= {name for name in ("column", "order_by") if vars(old)[name] in key}
+        dropped |= {"session_gap"} if key != old.session_key else set()
+    elif names_others or not has_columns or asked.get("edges"):
         dropped |= {*COLUMN_OPTIONS}
+    if "order_by" in dropped or asked.get("order_by", old.order_by) is None:
+        dropped |= {"time_format", "session_gap"}
     if names_others:
         dropped.add("edges")
     if not has_columns:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rayvec.cluster.checks import admit_nodes
 from rayvec.cluster.shared_files import SharedFiles
+from rayvec.input.findings import Findings
 from rayvec.input.later import lent_reading, naming_what_is_lent
 from rayvec.input.sources import Source, source_of
 from rayvec.jobs.connecting import address_for
@@ -22,6 +24,7 @@ from rayvec.options.resolving import resolve
 from rayvec.options.sections import Config
 from rayvec.progress import Progress, counted
 from rayvec.runtime.connection import open_runtime
+from rayvec.store.token_columns import TEXT
 from rayvec.vectors.answerers import Answerer
 from rayvec.vectors.targets import check_target, write_target
 from rayvec_workers.errors import WARNER, RayvecError, shown, warn
@@ -83,7 +86,8 @@ def write_answers(question: Question, answerer: Answerer, progress: Progress) ->
     source, config, output = question.source, question.config, question.output
     # Its name is always the same, so the next command removes one that a killed command left.
     scratch, model = output.parent / f".{output.name}.scratch", answerer.model
-    spool = KeyedSpool(scratch, config.input, keep=question.keep, is_two_sided=bool(model.edges))
+    users = model.tokens.take(model.edges.users) if model.edges and config.input.edges else None
+    spool = KeyedSpool(scratch, config.input, keep=question.keep, users=users)
     for name in set(spool.key_names) & set(answerer.schema.names):
         raise RayvecError(f"The answers have a column {shown(name)} too. Rename it in the input.")
     scratch.remove()
@@ -97,9 +101,7 @@ def write_answers(question: Question, answerer: Answerer, progress: Progress) ->
                 portions, findings = spool.portions(source, runtime)
             if not portions:
                 raise RayvecError("The input is empty: it holds nothing to answer. Check it.")
-            if skipped := findings.account.null_rows:
-                warn(f"Skipped {counted(skipped, 'row')} with a missing value.")
-            replace(findings, has_tokens={}).tell(config.input, source.from_folders)
+            _check_findings(findings, question, model)
             keys = spool.key_schema(findings)
 
             def fill(file: BinaryIO) -> None:
@@ -119,11 +121,29 @@ def write_answers(question: Question, answerer: Answerer, progress: Progress) ->
             scratch.remove()
 
 
+def _check_findings(findings: Findings, question: Question, model: TrainedModel) -> None:
+    options, account = question.config.input, findings.account
+    for column, where in findings.kinds.items():  # under --bipartite
+        if not pc.any(pc.starts_with(model.tokens.cast(TEXT), f"{column}:")).as_py():
+            raise RayvecError(
+                f"{model.path} has nodes such as {shown(model.tokens[0].as_py())}, and none of the "
+                f"column {shown(column)} in {where}. Give the columns the names that they had."
+            )
+    if account.null_rows:
+        warn(f"Skipped {counted(account.null_rows, 'row')} with a missing value.")
+    if account.empty_lines and not (question.keep or options.edges or options.group_by):
+        warn(
+            f"The table has {counted(account.empty_lines, 'blank line')}, which `row` does not "
+            "count. To tell the rows apart, give it a column of ids, and --keep that."
+        )
+    replace(findings, has_tokens={}).tell(options, question.source.from_folders)
+
+
 def _tell(rows: int, unknown: int, answerer: Answerer) -> None:
     if unknown == rows:
         raise RayvecError(
-            f"{answerer.model.path} knows no token of the input. Check that it is the right model, "
-            "and the --column and --token-separator."
+            f"{answerer.model.path} knows no token of the input; its own are such as "
+            f"{shown(answerer.model.tokens[0].as_py())}. Check --column and --token-separator."
         )
     if unknown:
         warn(

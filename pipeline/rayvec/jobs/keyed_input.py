@@ -22,6 +22,7 @@ from rayvec.input.meaning.keyed import NODE, KeyedEdges, KeyedEvents, KeyedRows
 from rayvec.input.reader import PART_BYTES
 from rayvec.input.sources import Source
 from rayvec.runtime import Runtime
+from rayvec_workers.errors import RayvecError
 
 ROWS_AT_ONCE, LEAST_BYTES = 2**13, 2**20  # of a portion
 ROW, SESSION_NUMBER = "row", "session_number"
@@ -40,7 +41,7 @@ class KeyedSpool(Spool):
     """A `Spool` that keeps the keys. Rows stay in their order, and events go by a hash."""
 
     keep: tuple[str, ...] = ()
-    is_two_sided: bool = False  # of a graph
+    users: pa.Array | None = None  # of a two-sided graph
 
     @property
     def _is_grouped(self) -> bool:
@@ -57,7 +58,7 @@ class KeyedSpool(Spool):
 
     def meaning(self) -> Meaning:
         if self.options.edges:
-            return KeyedEdges(self.options, is_two_sided=self.is_two_sided)
+            return KeyedEdges(self.options, users=self.users)
         if self.options.group_by:
             return KeyedEvents(self.options)
         return KeyedRows(self.options, keep=self.keep)
@@ -86,12 +87,9 @@ class KeyedSpool(Spool):
         """Returns the type of each key that holds its values in all parts of the input."""
 
         def common(kinds: set[pa.DataType]) -> pa.DataType:
-            try:
-                schemas = [pa.schema({"key": kind}) for kind in kinds]
-                unified = pa.unify_schemas(schemas, promote_options="permissive")[0].type
-            except pa.ArrowException:
-                return pa.string()
-            return unified
+            if len(kinds) == 1:
+                return next(iter(kinds))
+            return pa.int64() if all(map(pa.types.is_signed_integer, kinds)) else pa.string()
 
         types = {name: common(kinds) for name, kinds in findings.key_types.items()}
         return pa.schema({name: types.get(name, pa.int64()) for name in self.key_names})
@@ -115,7 +113,12 @@ class KeyedSpool(Spool):
             columns = dict(zip(keys.names, values, strict=False))
         else:
             return keys.empty_table(), pa.array([], pa.large_list(pa.string()))
-        return pa.table(columns).cast(keys), tokens
+        try:
+            return pa.table(columns).cast(keys), tokens
+        except pa.ArrowException as error:
+            raise RayvecError(
+                f"A kept column has another type in each part of the input ({error}). Give it one."
+            ) from error
 
 
 @dataclass(frozen=True)

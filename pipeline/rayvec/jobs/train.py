@@ -59,7 +59,9 @@ def train_as_requested(
                         corpus = _corpus_of(found, output, request, runtime, progress)
                         train_job(found.spec, corpus, request, output, runtime, progress, watcher)
         if isinstance(found, Run):
-            progress.note(f"{output.folder} is already finished")
+            is_cut = (found.report() or {}).get("share_trained", 1) < 1
+            how = ", as it was ended early. To train all its epochs, choose another --output"
+            progress.note(f"{output.folder} is already finished{how * is_cut}")
         return output.folder
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import difflib
+import functools
 import numbers
 import operator
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -57,8 +58,13 @@ def check_kinds(tokens: Sequence[object], holder: str) -> None:
 class TokenIndex:
     """Finds a token as it is written, or else as training would have spelled it."""
 
-    def __init__(self, tokens: pa.Array, options: InputOptions | None = None) -> None:
-        self.options = options or InputOptions()
+    def __init__(
+        self,
+        tokens: pa.Array,
+        options: InputOptions | None = None,
+        item_prefix: Callable[[], str] = str,
+    ) -> None:
+        self.options, self._item_prefix = options or InputOptions(), functools.cache(item_prefix)
         self.tokens, self.holds_integers = tokens, tokens.type == pa.int64()
         self._scans = 0
         self._rows: dict[Token, int] | None = None
@@ -94,6 +100,13 @@ class TokenIndex:
                 rows[list(texts)] = np.where(found < 0, self._find(forms), found)
         return rows
 
+    def find_items(self, wanted: Sequence[object]) -> Array:
+        """Does `find` where only items can be meant. Under --bipartite, 7 is then `item:7`."""
+        rows = self.find(wanted)
+        if len(lacking := np.flatnonzero(rows < 0)) and (prefix := self._item_prefix()):
+            rows[lacking] = self.find([f"{prefix}{wanted[at]}" for at in lacking.tolist()])
+        return rows
+
     def marked(self, wanted: Collection[object]) -> Array:
         """Returns, for each row, whether its token is among these. A service gives the same long
         list with each query, so that is looked up only once."""
@@ -103,7 +116,7 @@ class TokenIndex:
                 return marks
         tokens = wanted.tolist() if isinstance(wanted, np.ndarray) else list(wanted)
         check_kinds(tokens, "A filter")
-        rows, marks = self.find(tokens), np.zeros(len(self.tokens), bool)
+        rows, marks = self.find_items(tokens), np.zeros(len(self.tokens), bool)
         marks[rows[rows >= 0]] = True
         if len(tokens) > _LONG_LIST:
             self._marks = [(copy.copy(wanted), marks), *self._marks][:_KEPT_LISTS]
@@ -128,6 +141,9 @@ class TokenIndex:
         return UnknownTokenError(f"{shown(token)} is not in the vocabulary. {cure}")
 
     def _close_to(self, token: object) -> list[str]:
+        text = self.options.bipartite and token_text(token)
+        if text and len(nodes := self.tokens.filter(pc.ends_with(self.tokens, f":{text}"))):
+            return nodes[:3].to_pylist()
         if self.holds_integers or not isinstance(token, str):
             return []
         forms = [token.lower(), token.title(), token.upper(), unicodedata.normalize("NFC", token)]

@@ -16,6 +16,7 @@ from rayvec.corpus.phrase_table import Phrase
 from rayvec.corpus.user_items import UserItems
 from rayvec.model.composed import SubwordRows
 from rayvec.model.rows import Rows
+from rayvec.model.tokens import TokenIndex
 from rayvec.options.sections import InputOptions
 from rayvec.store.ranking import Ranking
 from rayvec.store.specs import RunSpec
@@ -114,10 +115,18 @@ class TrainedModel:
             return None
         is_item = np.ones(len(self.tokens), bool)
         is_item[edges.users] = False
-        if self.listed and self.input_options.bipartite:  # their names tell their kind
-            kind = self.tokens[edges.first_item].as_py().partition(":")[0]
-            is_item[self.words :] = pc.starts_with(self.tokens[self.words :], f"{kind}:")
+        if self.listed and (prefix := self.item_prefix()):
+            is_item[self.words :] = pc.starts_with(self.tokens[self.words :], prefix)
         return is_item
+
+    def item_prefix(self) -> str:
+        """Returns what an item's name starts with under --bipartite, such as `item:`."""
+        if not (self.input_options.bipartite and (edges := self.edges)):
+            return ""
+        return self.tokens[edges.first_item].as_py().partition(":")[0] + ":"
+
+    def index(self) -> TokenIndex:
+        return TokenIndex(self.tokens, self.input_options, self.item_prefix)
 
     def with_details(self, **changes: Any) -> TrainedModel:
         """Returns this model of a run, with some of its `RunDetails` changed."""

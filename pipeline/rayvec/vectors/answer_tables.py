@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 from rayvec.model.filters import NO_FILTER, TokenFilter
 from rayvec.model.rows import CachedRows
 from rayvec.model.search import Queries, nearest
-from rayvec.model.tokens import TokenIndex
 from rayvec.model.trained import TrainedModel
 from rayvec.progress import SILENT, Progress
 from rayvec.recommend.histories import Histories
@@ -74,7 +73,7 @@ def export_recommendations(
 
 
 def _offered(model: TrainedModel, only: TokenFilter) -> Array | None:
-    return only.offered(TokenIndex(model.tokens, model.input_options))
+    return only.offered(model.index())
 
 
 def check_count(count: int, tokens: int, flag: str) -> None:

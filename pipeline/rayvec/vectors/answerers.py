@@ -48,7 +48,7 @@ class Answerer(abc.ABC):
 
     @functools.cached_property
     def _index(self) -> TokenIndex:
-        return TokenIndex(self.model.tokens, self.model.input_options)
+        return self.model.index()
 
     @functools.cached_property
     def _splitter(self) -> Splitter:
@@ -85,7 +85,7 @@ class Recommendations(Answerer):
         return Recommender.of(self.model)
 
     def _histories(self, tokens: Tokens) -> Histories:
-        ids = self._index.find(tokens.dictionary.to_pylist())[tokens.ids]
+        ids = self._index.find_items(tokens.dictionary.to_pylist())[tokens.ids]
         return Histories.of(ids, np.append(0, tokens.breaks), self.repeats, self.offered)
 
     def answer(self, rows: pa.Array, nodes: pa.ChunkedArray | None) -> tuple[list[pa.Array], int]:

@@ -18,7 +18,7 @@ from rayvec.model.filters import NO_FILTER, TokenFilter
 from rayvec.model.loading import open_model
 from rayvec.model.rows import CachedRows, gathered
 from rayvec.model.search import Queries, nearest, unit
-from rayvec.model.tokens import Lookup, Token, TokenIndex, check_kinds
+from rayvec.model.tokens import Lookup, Token, check_kinds
 from rayvec.model.trained import TrainedModel
 from rayvec.options.keywords import speaking_of_keywords
 from rayvec.recommend.histories import Histories
@@ -56,6 +56,8 @@ def _filter(allow: Any, deny: Any) -> TokenFilter:
     def plain(tokens: Any) -> Any:
         if isinstance(tokens, list | tuple | set | frozenset | None):
             return tokens
+        if hasattr(tokens, "columns"):
+            raise RayvecError("A filter is a list of tokens, and no table. Give one column.")
         return np.asarray(tokens) if np.ndim(tokens) == 1 else _listed(tokens)
 
     return TokenFilter(plain(allow), plain(deny))
@@ -96,7 +98,7 @@ class Vectors:
     _temporary: object = None  # a folder that must live as long as these vectors
 
     def __init__(self, model: TrainedModel) -> None:
-        self._model, self._index = model, TokenIndex(model.tokens, model.input_options)
+        self._model, self._index = model, model.index()
         self._rows = CachedRows(model.tables[INPUT])
         self._lookup = Lookup(self._index, self._rows, model.subwords)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayvec.input.bytes import OpenFile
 from rayvec.input.bytes.decoding import BETWEEN_LINES, lines_of
@@ -21,10 +22,11 @@ from rayvec.input.meaning.graphs.names import has_items_first
 from rayvec.input.meaning.ids import as_text, integers_if_exact
 from rayvec.input.meaning.mistaken import check_plain
 from rayvec.input.meaning.text import Sentences, check_has_no_columns
-from rayvec.input.meaning.tokens import Words, list_items
+from rayvec.input.meaning.tokens import Words, is_present, list_items
 from rayvec.input.tables import Format
 from rayvec.input.tables.arrow_types import is_list, is_text
 from rayvec.input.tables.dialect import Dialect
+from rayvec.store.token_columns import positions
 from rayvec_workers.errors import RayvecError
 from rayvec_workers.rows import running_total
 
@@ -93,9 +95,11 @@ class KeyedRows(Sentences):
 
     def _key(self, name: str, column: Column) -> pa.Array:
         """A CSV's cells stay as they are written. They may turn into integers, if all are some."""
-        is_csv = column.looks_like is not None
-        _note_type(self, name, integers_if_exact(column.values) if is_csv else column.values)
-        return column.values
+        values, is_csv = column.values, column.looks_like is not None
+        if is_csv:
+            values = pc.if_else(is_present(values), values, None)
+        _note_type(self, name, integers_if_exact(values) if is_csv else values)
+        return values
 
 
 class KeyedEvents(Events):
@@ -112,7 +116,12 @@ class KeyedEvents(Events):
 class KeyedEdges(Edges):
     """Reads edges as events, in which a node's neighbours are the items of its session."""
 
-    is_two_sided: bool = False
+    users: pa.Array | None = None  # those of the model, if its graph is two-sided
+
+    def _has_users_last(self, ends: list[pa.Array]) -> bool:
+        """Goes by the users that the model knows, or else by the columns' names."""
+        first, last = ((positions(end[:1000], self.users) >= 0).sum() for end in ends)
+        return last > first or (last == first and has_items_first(self.findings.token_columns))
 
     def read_file(self, file: OpenFile, format: Format | None) -> Iterator[InputBatch]:
         for words in super().read_file(file, format):
@@ -122,9 +131,9 @@ class KeyedEdges(Edges):
                 if words.are_lone_nodes
                 else [words.values[::2], words.values[1::2]]
             )
-            if self.is_two_sided and has_items_first(self.findings.token_columns):
+            if self.users is not None and self._has_users_last(ends):
                 ends.reverse()
-            both_ways = not (self.is_two_sided or self.options.directed)
+            both_ways = self.users is None and not self.options.directed
             for nodes, others in [ends, ends[::-1]][: 1 + both_ways]:
                 _note_type(self, NODE, integers_if_exact(keys := nodes.cast(pa.string())))
                 yield pa.record_batch({"item": others, "session": keys})

@@ -41,8 +41,11 @@ class ListedTokens(Meaning):
         return items or [name for name in ids if words[name][0] in _ANY_TOKEN]
 
     def has_header(self, dialect: Dialect, label: str) -> bool:
+        """A first row that has a token is data, unless that is a name such as `word`."""
         names = list(dialect.names)
-        return dialect.has_header and bool(self._telling(names) or not self.has_any(names))
+        return dialect.has_header and bool(
+            self._telling([name for name in names if ":" not in name]) or not self.has_any(names)
+        )
 
     def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
         index = index_columns(schema)
@@ -51,6 +54,11 @@ class ListedTokens(Meaning):
             raise RayvecError(
                 f"It is unclear which column of {where} holds the tokens: "
                 f"{listed(map(shown, schema.names))}. Call it `token`, or keep that one alone."
+            )
+        if names[1:] and found[0].casefold() in ("id", "ids") and found[0] != self.items:
+            self.findings.warn(
+                f"{where}: took the tokens from its column {shown(found[0])}. If they are in "
+                "another, call that one `token`."
             )
         return found
 

@@ -135,7 +135,7 @@ def train_job(
     )
     prepared = corpus.folder.uri if request.source.corpus else None
     live = Live(prepared, corpus.words, start.ranking.to_json() if start.ranking else None)
-    watched = _watched(output, live, report_so_far, runtime)
+    watched = _watched(output, live, report_so_far)
     write_outline(work.outline, features, edges)
     with handled_by(recovery.stop):
         with contextlib.closing(watched):
@@ -144,9 +144,7 @@ def train_job(
         output.publish()
 
 
-def _watched(
-    output: Output[Workspace], live: Live, report: Callable[[], Report], runtime: Runtime
-) -> LiveReport:
+def _watched(output: Output[Workspace], live: Live, report: Callable[[], Report]) -> LiveReport:
     """Lets other commands look at the job from now on. A resumed one keeps its last report."""
 
     def write(live: Live) -> None:
@@ -154,7 +152,7 @@ def _watched(
         output.files.record_live(live)
 
     write(replace(live, report=old.report if (old := output.files.live()) else None))
-    return LiveReport(live, report, write, runtime)
+    return LiveReport(live, report, write)
 
 
 def features_of(

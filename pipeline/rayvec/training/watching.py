@@ -8,9 +8,9 @@ from concurrent import futures
 from dataclasses import dataclass, replace
 
 from rayvec.report.record import Report
-from rayvec.runtime import Runtime
 from rayvec.store.workspace import Live
 from rayvec_workers.storage.retries import best_effort
+from rayvec_workers.threads import in_thread
 
 _LEAST_SECONDS, _COST_SHARE = 2.0, 0.01
 
@@ -22,7 +22,6 @@ class LiveReport:
     live: Live
     report: Callable[[], Report]
     write: Callable[[Live], None]
-    runtime: Runtime
 
     def __post_init__(self) -> None:
         self._due = 0.0
@@ -38,9 +37,9 @@ class LiveReport:
                 self.write(live)
             self._due = began + max(_LEAST_SECONDS, (time.monotonic() - began) / _COST_SHARE)
 
-        self._writing = self.runtime.in_background(write)
+        self._writing = in_thread(write)
 
     def close(self) -> None:
         """Waits for the last one, which must not outlast the work folder."""
         if self._writing:
-            self._writing.result()
+            futures.wait([self._writing])

@@ -18,6 +18,7 @@ import pytest
 import rayvec
 from helpers import Interrupted, bytes_of, counts_of, prepare, train_inline, vectors_of
 from rayvec import RayvecError
+from rayvec.cli.main import main
 from rayvec.input.sources import source_of
 from rayvec_workers.storage import object_stores
 from rayvec_workers.storage.location import Location
@@ -65,6 +66,19 @@ def test_a_stopped_run_resumes_and_leaves_only_its_result(store, calm, corpus_fi
         "run/vectors/part-00000.parquet",
     ]
     assert "run/work/" not in store.sizes()
+
+
+def test_an_unfinished_run_is_shown_and_served_from_a_store(store, corpus_file):
+    store.put("in/a.txt", corpus_file.read_bytes())
+    source, run, out = (f"{store.root}/{name}" for name in ("in", "run", "out"))
+    with pytest.raises(KeyboardInterrupt):
+        train_inline(source, run, Interrupted(), trainers=2, checkpoint_seconds=0)
+    assert main(["report", run]) == 0 and b"not finished" in store.get("run/report.html")
+    assert main(["embed", run, source, f"--output={out}/a.parquet"]) == 0
+    assert len(pq.read_table(pa.BufferReader(store.get("out/a.parquet")))) == 6000
+    for _ in range(2):
+        assert main(["export", run, f"{out}/static", "--format=model2vec"]) == 0
+    assert len([key for key in store.sizes() if key.startswith("out/") and key[-1] != "/"]) == 5
 
 
 @pytest.mark.parametrize(

@@ -104,8 +104,14 @@ assert "ray" not in sys.modules and "torch" not in sys.modules
     ]
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
-@pytest.mark.parametrize(("architecture", "loss"), MODES)
+@pytest.mark.parametrize(
+    ("architecture", "loss", "backend"),
+    [
+        *((*mode, "numba") for mode in MODES),
+        (*MODES[0], "torch"),
+        *(pytest.param(*mode, "torch", marks=pytest.mark.slow) for mode in MODES[1:]),
+    ],
+)
 def test_borrowed_rows_train_as_copied_ones(architecture, loss, backend, corpus_file, tmp_path):
     options = {"architecture": architecture, "loss": loss, "dim": 11, "backend": backend}
     options |= {"checkpoint_seconds": 0, "validation": corpus_file}

@@ -19,7 +19,9 @@ def assert_as_good_as_plain(draw, most_loss=1.1, **options):
     return found
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 12))]
+)
 def test_a_draw_finds_the_groups_as_one_plain_trainer_does(seed):
     draw = Draw.of(seed)
     assert_as_good_as_plain(replace(draw, tokens=min(draw.tokens, 200_000)))

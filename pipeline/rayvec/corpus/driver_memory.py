@@ -14,6 +14,7 @@ _NUMBER_BYTES = 13
 # These uses hold all the tokens: at the peak so many copies, of their text and 16 bytes a word.
 SCORING_COPIES, PHRASE_COPIES, REFRESH_COPIES = 1.8, 2.0, 5.0
 _NGRAM_COPIES = 6.0  # more, for each length of n-grams, while their rows are listed
+_SORTING_BYTES = 26  # for each edge
 _NODE_BYTES = 80  # of a graph: its first edge, count and id, and their sorting
 ALWAYS_FITS_BYTES = 64 * 2**20
 
@@ -54,9 +55,14 @@ def check_driver_memory(words: int, text_bytes: int, copies: float) -> None:
 
 
 def graph_memory(nodes: int, text_bytes: int, edges: int, options: InputOptions) -> float:
-    """Returns the driver's memory for a graph, whose nodes' names have `text_bytes` in all."""
-    entries = edges * (1 if options.directed else 2)
-    return entries * (4 if options.weight is None else 12) + 3 * text_bytes + _NODE_BYTES * nodes
+    """Returns the driver's memory for a graph, whose nodes' names have `text_bytes` in all. The
+    edges of a bipartite one are sorted for the run once its walks are drawn."""
+    walked = (1 if options.directed else 2) * (4 if options.weight is None else 12)
+    return (
+        edges * max(walked, _SORTING_BYTES * bool(options.bipartite))
+        + 3 * text_bytes
+        + _NODE_BYTES * nodes
+    )
 
 
 def check_graph_memory(

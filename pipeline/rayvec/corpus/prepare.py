@@ -202,7 +202,7 @@ class Preparer:
         found, ids = sort_counts(draft.counts, least, cap, folder, self.runtime)
         check_size(found.words, account, self.options.min_count)
         if draft.user_items is not None and (
-            edges := UserItems.of([UserItems(draft.user_items).renumbered(ids)])
+            edges := UserItems.of(UserItems(draft.user_items).renumbered(ids))
         ):
             edges.write(self.folder / USER_ITEMS)
         return self.save(source, account, self._renumber(draft, ids, joins), found.blocks)

@@ -4,7 +4,7 @@ users here, and the second ends items. A run keeps them, to offer a user only it
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from rayvec.store.prepared import Corpus
 from rayvec.store.runs import USER_ITEMS
 from rayvec_workers.records import Array
-from rayvec_workers.rows import running_total
+from rayvec_workers.rows import blocks, running_total
 from rayvec_workers.storage.location import Location
 
 _NO_ITEM = 2**32 - 1  # stands for an item that was dropped as rare, so that its user stays a user
@@ -27,10 +27,9 @@ class UserItems:
         """Joins pairs in any order. Returns None unless they are two-sided."""
         pairs = np.concatenate([np.empty(0, np.int64), *parts])
         pairs.sort()
-        edges = cls(pairs[np.diff(pairs, prepend=-1) > 0])
-        items = edges.pairs & _NO_ITEM
-        is_sound = (items < _NO_ITEM).any() and not np.isin(items, edges.users).any()
-        return edges if is_sound else None
+        edges = cls(pairs[np.append(True, pairs[1:] != pairs[:-1])[: len(pairs)]])
+        is_mixed = any(np.isin(items, edges.users).any() for _, items in edges._ends())
+        return None if is_mixed or edges.first_item == _NO_ITEM else edges
 
     @classmethod
     def read(cls, path: Location) -> UserItems:
@@ -42,27 +41,31 @@ class UserItems:
         if USER_ITEMS not in corpus.names:
             return None
         ids = np.append(np.arange(corpus.words), -1)
-        return cls.of([cls.read(corpus.folder / USER_ITEMS).renumbered(ids)])
+        return cls.of(cls.read(corpus.folder / USER_ITEMS).renumbered(ids))
 
     def write(self, path: Location) -> None:
         path.write(self.pairs.astype("<i8", copy=False).data)
 
+    def _ends(self) -> Iterator[tuple[Array, Array]]:
+        """Yields the users and the items of some pairs at a time."""
+        for block in blocks(len(self.pairs), 2):
+            yield self.pairs[block] >> 32, self.pairs[block] & _NO_ITEM
+
     @functools.cached_property
     def users(self) -> Array:
-        users = self.pairs >> 32
-        return users[np.diff(users, prepend=-1) > 0]
+        return np.unique(np.concatenate([np.unique(users) for users, _ in self._ends()]))
 
-    @property
+    @functools.cached_property
     def first_item(self) -> int:
-        return int((self.pairs & _NO_ITEM).min())
+        return min((int(items.min()) for _, items in self._ends()), default=_NO_ITEM)
 
-    def renumbered(self, ids: Array) -> Array:
-        """Returns the pairs in which node n is ids[n]. A node whose id is negative is gone, and
-        the last id stands for all further nodes."""
-        users = ids.take(self.pairs >> 32, mode="clip").astype(np.int64)
-        items = self.pairs & _NO_ITEM
-        items = np.where(items == _NO_ITEM, -1, ids.take(items, mode="clip")).astype(np.uint32)
-        return (users << 32 | items)[users >= 0]
+    def renumbered(self, ids: Array) -> Iterator[Array]:
+        """Yields the pairs in which node n is ids[n]. A node whose id is negative is gone, and the
+        last id stands for all further nodes."""
+        for old_users, old_items in self._ends():
+            users, items = (ids.take(end, mode="clip") for end in (old_users, old_items))
+            items = np.where(old_items == _NO_ITEM, -1, items).astype(np.uint32)
+            yield (users.astype(np.int64) << 32 | items)[users >= 0]
 
     def items_of(self, nodes: Array) -> tuple[Array, Array]:
         """Returns the items of these nodes: for each, its user's place among them, and its id."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -61,6 +61,8 @@ def walk_edges(
     progress.stage("building the graph")
     pa.default_memory_pool().release_unused()  # what reading left, as this stage needs the most
     at_both_ends = _at_both_ends(chunks, nodes)
+    if not at_both_ends.any():
+        check_graph_memory(nodes.words, 0, edges, replace(options, bipartite=True), shared=False)
     if findings.two_kinds and options.bipartite is None:
         _check_kinds_apart(at_both_ends, nodes, findings.two_kinds)
     graph, account.graph = _build(chunks, nodes, options.directed)

@@ -87,7 +87,7 @@ def write_answers(question: Question, answerer: Answerer, progress: Progress) ->
     # Its name is always the same, so the next command removes one that a killed command left.
     scratch, model = output.parent / f".{output.name}.scratch", answerer.model
     users = model.tokens.take(model.edges.users) if model.edges and config.input.edges else None
-    spool = KeyedSpool(scratch, config.input, keep=question.keep, users=users)
+    spool = KeyedSpool(scratch, config.input, keep=question.keep, width=answerer.width, users=users)
     for name in set(spool.key_names) & set(answerer.schema.names):
         raise RayvecError(f"The answers have a column {shown(name)} too. Rename it in the input.")
     scratch.remove()

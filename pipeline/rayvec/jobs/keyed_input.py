@@ -25,6 +25,7 @@ from rayvec.runtime import Runtime
 from rayvec_workers.errors import RayvecError
 
 ROWS_AT_ONCE, LEAST_BYTES = 2**13, 2**20  # of a portion
+_USUAL_WIDTH = 256
 ROW, SESSION_NUMBER = "row", "session_number"
 
 
@@ -41,6 +42,7 @@ class KeyedSpool(Spool):
     """A `Spool` that keeps the keys. Rows stay in their order, and events go by a hash."""
 
     keep: tuple[str, ...] = ()
+    width: int = 1  # of an answer; wide ones make the portions smaller
     users: pa.Array | None = None  # of a two-sided graph
 
     @property
@@ -56,6 +58,9 @@ class KeyedSpool(Spool):
             self.keep or (ROW,)
         )
 
+    def _scaled(self, size: int) -> int:
+        return max(1, size * _USUAL_WIDTH // max(self.width, _USUAL_WIDTH))
+
     def meaning(self) -> Meaning:
         if self.options.edges:
             return KeyedEdges(self.options, users=self.users)
@@ -66,7 +71,9 @@ class KeyedSpool(Spool):
     def save_rows(self, rows: pa.RecordBatch) -> Bucketed:
         if self._is_grouped:
             return super().save_rows(rows)
-        step = max(ROWS_AT_ONCE, -(-len(rows) // BUCKETS))  # here a bucket is so many rows in turn
+        step = max(
+            self._scaled(ROWS_AT_ONCE), -(-len(rows) // BUCKETS)
+        )  # here a bucket is so many rows in turn
         saved = save_sorted(self.folder, pa.table(rows), np.arange(len(rows)) // step)
         return _RowFile(saved.path, saved.schema, saved.offsets, len(rows), step)
 
@@ -79,7 +86,10 @@ class KeyedSpool(Spool):
         part_bytes = min(max(LEAST_BYTES, size), PART_BYTES)
         spooled = replace(self, part_bytes=part_bytes).read(source, runtime)
         if self._is_grouped:
-            found = map(Portion, partitions(spooled.events, LEAST_BYTES) if spooled.events else [])
+            found = map(
+                Portion,
+                partitions(spooled.events, self._scaled(LEAST_BYTES)) if spooled.events else [],
+            )
             return list(found), spooled.findings
         return list(_row_portions(spooled.events)), spooled.findings
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -62,7 +63,7 @@ class Inherited(StartingRows):
         old, new = self.old.edges, super().edges(corpus)
         if not old or (corpus.account.graph and not new):
             return None
-        return UserItems.of([old.renumbered(self.ids), *([new.pairs] if new else [])])
+        return UserItems.of(itertools.chain(old.renumbered(self.ids), [new.pairs] if new else []))
 
     def save(self, actors: Actors, folder: Location) -> Drift:
         if self.remainders.any():

@@ -24,7 +24,7 @@ from rayvec_workers.records import INPUT, Array
 from rayvec_workers.rows import running_total
 from rayvec_workers.storage.location import Location
 
-_MOST_ANSWERS, _FEW_PAIRS = 10_000, 10**7  # a tiny model may list all its pairs
+MOST_ANSWERS, _FEW_PAIRS = 10_000, 10**7  # a tiny model may list all its pairs
 PAIRS_AT_ONCE, TEXT_AT_ONCE = 2**21, 2**28
 _QUERIES_AT_ONCE = 2**13  # enough to repay a scan of the rows, and few enough to show progress
 
@@ -76,14 +76,6 @@ def _offered(model: TrainedModel, only: TokenFilter) -> Array | None:
     return only.offered(model.index())
 
 
-def check_count(count: int, tokens: int, flag: str) -> None:
-    if count > _MOST_ANSWERS and tokens * min(count, tokens) > _FEW_PAIRS:
-        raise RayvecError(
-            f"--topn {count:,} is too many for each of {tokens:,} tokens. "
-            f"With {flag}, ask for {_MOST_ANSWERS:,} or fewer."
-        )
-
-
 def answer_lists(tokens: pa.Array, ids: Array, scores: Array) -> list[pa.Array]:
     """Returns two columns of lists, with the answers' tokens and their scores."""
     real = scores > -np.inf
@@ -104,7 +96,11 @@ def _write(
     if not path.name.lower().endswith(".parquet"):
         what = names[0].replace("bors", "bours")
         raise RayvecError(f"All the {what} are written as Parquet. End {path} with .parquet.")
-    check_count(count, len(tokens), "--all")
+    if count > MOST_ANSWERS and len(tokens) * min(count, len(tokens)) > _FEW_PAIRS:
+        raise RayvecError(
+            f"--topn {count:,} is too many for each of {len(tokens):,} tokens. "
+            f"With --all, ask for {MOST_ANSWERS:,} or fewer."
+        )
     count, kind = min(count, len(tokens)), stored_type(tokens.type)
     schema = pa.schema({"token": kind, names[0]: pa.list_(kind), names[1]: pa.list_(pa.float32())})
     longest = 8 if kind == pa.int64() else max(1, pc.max(pc.binary_length(tokens)).as_py())

@@ -21,9 +21,10 @@ from rayvec.options.sections import InputOptions
 from rayvec.recommend.histories import Histories
 from rayvec.recommend.recommender import Recommender
 from rayvec.store.token_columns import stored_type
-from rayvec.vectors.answer_tables import answer_lists, check_count
+from rayvec.vectors.answer_tables import MOST_ANSWERS, answer_lists
 from rayvec.vectors.embedding import Embedder, check_weighting
 from rayvec.vectors.pickling import model_of_state, state_of
+from rayvec_workers.errors import RayvecError
 from rayvec_workers.records import INPUT
 
 
@@ -31,16 +32,14 @@ class Answerer(abc.ABC):
     """Splits rows by some `options`, and makes the columns of `schema` for them."""
 
     schema: pa.Schema
+    width: int  # the values that a row gets
     blank: str  # what a row without a known token gets
 
     def __init__(self, model: TrainedModel, options: InputOptions) -> None:
         self.model, self.options = model, options
 
     def __getstate__(self) -> dict[str, Any]:
-        cached = (functools.cached_property,)
-        own = {
-            k: v for k, v in vars(self).items() if not isinstance(getattr(type(self), k, 0), cached)
-        }
+        own = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return own | {"model": state_of(self.model)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -72,13 +71,15 @@ class Recommendations(Answerer):
         only: TokenFilter,
     ) -> None:
         super().__init__(model, options)
-        check_count(count, len(model.tokens), "--histories")
+        if (width := min(count, len(model.tokens))) > MOST_ANSWERS:
+            raise RayvecError(f"With --histories, --topn may be at most {MOST_ANSWERS:,}.")
+        self.width = width
         self.count, self.repeats, self.offered = count, repeats, only.offered(self._index)
         kind = stored_type(model.tokens.type)
         self.schema = pa.schema(
             {"recommendations": pa.list_(kind), "scores": pa.list_(pa.float32())}
         )
-        self._recommender.ranking  # noqa: B018 (it refuses a model that cannot recommend)
+        Recommender.of(model)  # it refuses a model that cannot recommend
 
     @functools.cached_property
     def _recommender(self) -> Recommender:
@@ -108,7 +109,7 @@ class Embeddings(Answerer):
     def __init__(self, model: TrainedModel, options: InputOptions, weighting: str) -> None:
         super().__init__(model, options)
         check_weighting(model, weighting)
-        self.weighting = weighting
+        self.weighting, self.width = weighting, model.dim
         self.schema = pa.schema({"vector": pa.list_(pa.float32(), model.dim)})
 
     @functools.cached_property

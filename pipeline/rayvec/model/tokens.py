@@ -28,7 +28,7 @@ from rayvec_workers.records import Array
 Token: TypeAlias = str | int
 
 _SCANS_BEFORE_INDEXING = 16
-_LONG_LIST, _KEPT_LISTS = 256, 4
+_LONG_LIST, _KEPT_LISTS = 256, 16
 _SPELLING_CANDIDATES = 100_000  # the most frequent tokens
 
 

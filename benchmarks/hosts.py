@@ -75,9 +75,12 @@ class Command:
         """Waits for such a line, and returns when it came."""
         return self.until(lambda: self.times(pattern, since), seconds)[0]
 
-    def terminate(self) -> None:
+    def send(self, number: int) -> None:
         """Signals the command itself, and not the process that entered its host."""
-        psutil.Process(self.process.pid).children()[0].send_signal(signal.SIGTERM)
+        psutil.Process(self.process.pid).children()[0].send_signal(number)
+
+    def terminate(self) -> None:
+        self.send(signal.SIGTERM)
 
     def status(self, seconds: float = 600) -> int:
         self.until(lambda: self.process.poll() is not None or not self._reader.is_alive(), seconds)

@@ -1,6 +1,8 @@
 """Separate hosts, which get notice, are cut off or powered off, and have their own disks."""
 
+import contextlib
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -55,6 +57,15 @@ def train(corpus, tmp_path):
     return train
 
 
+@contextlib.contextmanager
+def paused(run):
+    """The process that entered the host stops when the command does, so it is woken too."""
+    run.send(signal.SIGSTOP)
+    yield
+    run.send(signal.SIGCONT)
+    run.process.send_signal(signal.SIGCONT)
+
+
 def repeats_no_round(run):
     ends = [line for _, line in run.lines if line.startswith("round ends")]
     return ends == sorted(set(ends))
@@ -78,7 +89,8 @@ def test_a_notice_costs_no_round_and_a_new_host_takes_the_shard_on(cluster, trai
     (run := train(cluster)).says(UNDER_WAY)
     cluster.give_notice(cluster.workers[1])
     moved = run.says("2 shards on 1 node")
-    cluster.add()
+    with paused(run):  # or it could finish before the host has started
+        cluster.add()
     run.says("2 shards on 2 nodes", since=moved)
     assert run.status() == 0 and repeats_no_round(run) and "warning" not in run.output, run.output
     report = report_of(tmp_path / "run")

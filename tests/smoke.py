@@ -39,9 +39,16 @@ def main():
     for name in ("corpus.txt", "corpus/a.txt"):
         Path(name).write_text(text)
     run("python", "-c", f"import rayvec; assert not rayvec.__file__.startswith('{ROOT}/pipeline')")
-    run("sh", "-ec", readme_block("sh", "rayvec train"))
+    run("sh", "-ec", readme_block("sh", "rayvec train corpus.txt"))
     run("python", "-c", readme_block("python", "rayvec.train"))
     run("rayvec", *TWO.split(), "--output", "private")
+    for line in (
+        "export run a.safetensors --whole --precision int8",
+        "export run a.parquet --precision float16",
+        "embed a.parquet corpus.txt --output b.parquet",
+        "recommend a.safetensors --histories corpus.txt --output c.parquet --address local",
+    ):
+        run("rayvec", *line.split())
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -105,3 +105,16 @@ def test_a_new_format_is_one_file_that_serves_every_kind_of_input(tmp_path, monk
         assert attributes_in(file, ["x"]) == {"x": ["b=p q", "b=r"], "y": ["b=r"]}
     finally:
         formats.table_formats.cache_clear()
+
+
+def test_a_base_install_imports_every_module_that_needs_no_extra():
+    script = """
+import importlib, pkgutil, sys
+sys.modules.update(dict.fromkeys("optuna torch triton gensim deltalake safetensors".split()))
+import rayvec, rayvec_workers
+for package in (rayvec, rayvec_workers):
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        if not any(part in module.name for part in (".tuning.", ".gpu.", "__main__")):
+            importlib.import_module(module.name)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

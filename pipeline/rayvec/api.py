@@ -22,7 +22,6 @@ from rayvec.options.keywords import speaking_of_keywords
 from rayvec.options.sections import InputOptions
 from rayvec.options.signatures import stub_of, with_option_signature
 from rayvec.store.runs import Run
-from rayvec.tuning.job import run_tuning
 from rayvec.vectors.model import Vectors
 from rayvec_workers.errors import RayvecError, needed, shown
 from rayvec_workers.storage.location import Location
@@ -78,6 +77,7 @@ def tune(
     """
     given = Given.of("tune", options | ({} if output is None else {"output": output}), config)
     needed("optuna", "Tuning")
+    from rayvec.tuning.job import run_tuning
 
     return _vectors_from(functools.partial(run_tuning, input), given)
 

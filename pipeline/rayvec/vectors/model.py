@@ -6,8 +6,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import math
-import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -23,6 +21,7 @@ from rayvec.model.trained import TrainedModel
 from rayvec.options.keywords import speaking_of_keywords
 from rayvec.recommend.histories import Histories
 from rayvec.recommend.recommender import Recommender
+from rayvec.vectors.arguments import as_filter, as_list, check_counts, is_vector, weighted_terms
 from rayvec.vectors.export import ExportOptions, chosen_rows, export
 from rayvec.vectors.pickling import model_of_state, state_of
 from rayvec_workers.errors import RayvecError, needed, shown, warn
@@ -37,55 +36,6 @@ Term: TypeAlias = Token | Array | tuple[Token | Array, float]
 Terms: TypeAlias = Term | Iterable[Term]
 Tokens: TypeAlias = Token | Iterable[Token]
 Neighbors: TypeAlias = list[tuple[Token, float]]
-
-
-def _is_vector(term: object) -> bool:
-    return isinstance(term, np.ndarray) and term.ndim == 1 and term.dtype.kind == "f"
-
-
-def _listed(terms: Any) -> list[Any]:
-    if hasattr(terms, "to_pylist"):  # Arrow's own iterator gives scalars
-        return terms.to_pylist()
-    single = isinstance(terms, str | bytes) or _is_vector(terms) or not isinstance(terms, Iterable)
-    return [] if terms is None else [terms] if single else list(terms)
-
-
-def _filter(allow: Any, deny: Any) -> TokenFilter:
-    """A collection is not copied, as a long one may come with every query."""
-
-    def plain(tokens: Any) -> Any:
-        if isinstance(tokens, list | tuple | set | frozenset | None):
-            return tokens
-        if hasattr(tokens, "columns"):
-            raise RayvecError("A filter is a list of tokens, and no table. Give one column.")
-        return np.asarray(tokens) if np.ndim(tokens) == 1 else _listed(tokens)
-
-    return TokenFilter(plain(allow), plain(deny))
-
-
-def _weighted(terms: Any) -> list[tuple[Any, float]]:
-    """Returns each term and its weight. At the top, ("a", 2) is two tokens, and ("a", 2.0) one."""
-
-    def is_pair(term: Any) -> bool:
-        return (
-            isinstance(term, tuple | list) and len(term) == 2 and isinstance(term[1], numbers.Real)
-        )
-
-    alone = is_pair(terms) and not isinstance(terms[1], numbers.Integral)
-    pairs = [
-        tuple(term) if is_pair(term) else (term, 1)
-        for term in ([terms] if alone else _listed(terms))
-    ]
-    for term, weight in pairs:
-        if not math.isfinite(weight):
-            raise RayvecError(f"The weight of {shown(term)} must be a finite number, not {weight}.")
-    return pairs
-
-
-def _check_counts(**values: Any) -> None:
-    for name, value in values.items():
-        if not isinstance(value, numbers.Integral) or value < 1:
-            raise RayvecError(f"{name} must be a whole number from 1, not {shown(value)}.")
 
 
 class Vectors:
@@ -152,7 +102,7 @@ class Vectors:
 
     def __getitem__(self, tokens: Token | Iterable[Token]) -> Array:
         """Returns a token's vector; for several tokens, a matrix."""
-        _, values = self._lookup.required(_listed(tokens), may_be_zero=True)
+        _, values = self._lookup.required(as_list(tokens), may_be_zero=True)
         return values if isinstance(tokens, Iterable) and not isinstance(tokens, str) else values[0]
 
     def similarity(self, a: Terms, b: Terms) -> float:
@@ -192,13 +142,13 @@ class Vectors:
         deny: Tokens | None = None,
     ) -> list[Neighbors]:
         """Does `most_similar` for each entry of `positive` and of `negative`, in one scan."""
-        _check_counts(topn=topn, restrict_vocab=1 if restrict_vocab is None else restrict_vocab)
-        added = _listed(positive)
-        taken = [()] * len(added) if negative is None else _listed(negative)
+        check_counts(topn=topn, restrict_vocab=1 if restrict_vocab is None else restrict_vocab)
+        added = as_list(positive)
+        taken = [()] * len(added) if negative is None else as_list(negative)
         if len(taken) != len(added):
             raise RayvecError("positive and negative must have one entry each for every query.")
         queries = self._queries(list(zip(added, taken, strict=True)))
-        queries = dataclasses.replace(queries, offered=_filter(allow, deny).offered(self._index))
+        queries = dataclasses.replace(queries, offered=as_filter(allow, deny).offered(self._index))
         return self._named(*nearest(self._rows, queries, topn, restrict_vocab))
 
     def _named(self, ids: Array, scores: Array) -> list[Neighbors]:
@@ -225,8 +175,8 @@ class Vectors:
         Unknown tokens are passed over. If all are, it warns, and gives the most frequent tokens.
         The answer holds only tokens of `allow`, and none of `deny`.
         """
-        _check_counts(topn=topn)
-        histories = self._histories([tokens := _listed(history)], repeats, _filter(allow, deny))
+        check_counts(topn=topn)
+        histories = self._histories([tokens := as_list(history)], repeats, as_filter(allow, deny))
         answers = self._named(*self._recommender.best(histories, topn))[0]
         if tokens and not len(histories.items):
             warn(f"No token of {shown(tokens)} is known, so these are the most frequent tokens.")
@@ -243,8 +193,8 @@ class Vectors:
         repeats: bool | None = None,
     ) -> list[Neighbors]:
         """Does `recommend` for each history, in one scan, and without its warning."""
-        _check_counts(topn=topn)
-        asked = self._histories(histories, repeats, _filter(allow, deny))
+        check_counts(topn=topn)
+        asked = self._histories(histories, repeats, as_filter(allow, deny))
         return self._named(*self._recommender.best(asked, topn))
 
     @speaking_of_keywords()
@@ -259,7 +209,7 @@ class Vectors:
     def _histories(
         self, histories: Iterable[Any], repeats: bool | None = None, only: TokenFilter = NO_FILTER
     ) -> Histories:
-        lists = [_listed(history) for history in _listed(histories)]
+        lists = [as_list(history) for history in as_list(histories)]
         check_kinds(tokens := list(itertools.chain(*lists)), "A history")
         repeats = self._recommender.model.repeats if repeats is None else repeats
         starts = np.cumsum([0, *map(len, lists)])
@@ -287,11 +237,13 @@ class Vectors:
         owners, weights, tokens = [], [], []
         for number, (added, taken) in enumerate(sums):
             # gensim's users write a negative term's weight with its sign.
-            terms = _weighted(added) + [(term, -abs(weight)) for term, weight in _weighted(taken)]
+            terms = weighted_terms(added) + [
+                (term, -abs(weight)) for term, weight in weighted_terms(taken)
+            ]
             if not terms:
                 raise RayvecError("A query needs at least one token or vector.")
             for term, weight in terms:
-                if not _is_vector(term):
+                if not is_vector(term):
                     owners.append(number)
                     weights.append(weight)
                     tokens.append(term)
@@ -353,12 +305,12 @@ class Vectors:
 
         Recall is at each `topn`. Given the training input as `train`, it also scores baselines.
         """
-        for depth in (depths := _listed(topn)) or [0]:
-            _check_counts(topn=depth)
+        for depth in (depths := as_list(topn)) or [0]:
+            check_counts(topn=depth)
         from rayvec.evaluation.scoring import Asked, score_files
         from rayvec.options.given import Given
 
-        asked = Asked(kind, restrict_vocab, depths, train, _filter(allow, deny))
+        asked = Asked(kind, restrict_vocab, depths, train, as_filter(allow, deny))
         (score,) = score_files(self._model, [file], asked, Given.of("eval", options))
         return dataclasses.asdict(score)
 

@@ -98,10 +98,12 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         self._start("--head", f"--num-cpus={head_cpus}", f"--include-dashboard={dashboard}")
         self.workers = [self.add() for _ in range(workers)]
 
-    def add(self, cpus: int = 1, core: int | None = None) -> int:
-        """With a `core`, all the node's processes run on that one."""
-        pinning = [] if core is None else ["taskset", "-c", str(core)]
-        return self._start(f"--address={self.address}", f"--num-cpus={cpus}", under=pinning)
+    def add(self, cpus: int = 1, core: int | None = None, is_cold: bool = False) -> int:
+        """With a `core`, all the node's processes run on that one. A cold node has compiled
+        nothing yet."""
+        under = [] if core is None else ["taskset", "-c", str(core)]
+        under += ["env", "NUMBA_CACHE_DIR=/mnt/numba"] if is_cold else []
+        return self._start(f"--address={self.address}", f"--num-cpus={cpus}", under=under)
 
     def _start(self, *flags: str, under: Sequence[str] = ()) -> int:
         host = unused_hosts()[0]

@@ -1,4 +1,4 @@
-"""What spot machines cost: a notice, a power cut, checkpoints of 1 GB, and ten preemptions.
+"""What spot machines cost: a notice, a new node, a power cut, large checkpoints, ten preemptions.
 
 It runs on separate test hosts: see docs/development.md.
 """
@@ -68,6 +68,27 @@ def notice(given: argparse.Namespace) -> None:
         pause_with_next_round=pauses(command),
         same_bytes=vectors_of(hit) == vectors_of(calm),
     )
+
+
+def joining(given: argparse.Namespace) -> None:
+    """A third worker joins. The two others share one core, and it has the other."""
+    options = standard("skipgram-ns", epochs=9999)
+    for is_cold in (False, True):
+        with Cluster(workers=0) as cluster:
+            cluster.add(core=0), cluster.add(core=0)
+            command = start(cluster, corpus_of(given), given.work / "joining", **options)
+            command.says("round ends")
+            cluster.add(core=1, is_cold=is_cold)
+            joined = time.monotonic()
+            moved = command.says("training with 3 trainers")
+            resumed = command.says("round begins", since=moved)
+        paused = max(at for at, _ in round_ends(command) if at < moved)
+        show(
+            event="a node joins",
+            has_compiled=not is_cold,
+            seconds_until_it_trains=resumed - joined,
+            seconds_of_pause=resumed - paused,
+        )
 
 
 def large_corpus(given: argparse.Namespace) -> Path:
@@ -165,7 +186,7 @@ def main() -> None:
     parser = arguments(__doc__)
     if not unused_hosts():
         parser.error(NO_HOSTS)
-    run_parts(parser, notice, power_off, checkpoints, churn)
+    run_parts(parser, notice, joining, power_off, checkpoints, churn)
 
 
 if __name__ == "__main__":

@@ -157,6 +157,10 @@ class Chaos(Inline):
                 raise future
         return list(futures)
 
+    def have_ended(self, futures):
+        """So failures also strike while a new node's actors are still starting."""
+        return not futures or self.random.random() < 0.5
+
     def in_background(self, work):
         self.after(self.random.choice([1, 10, 50]), (later := Later(work)).run)
         return later

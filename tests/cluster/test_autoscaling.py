@@ -102,6 +102,10 @@ def test_the_request_for_trainers_outlasts_ray_data_and_ends_with_the_run(
                 join()
             return super().call(actor, method, *arguments)
 
+        def have_ended(self, futures):  # or the run would be over before the node is ready
+            self.get(futures)
+            return super().have_ended(futures)
+
     monkeypatch.setattr("rayvec.cluster.actors.SECONDS_BETWEEN_LOOKS", 0)
     train_inline(corpus_file, tmp_path, Watched(), trainers=2, threads=None, epochs=1, quiet=False)
     assert seen == [[2, 2]] and requested() == []

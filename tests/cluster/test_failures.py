@@ -85,6 +85,11 @@ class Watched(OnRay):
             action(actor)
         return result
 
+    def have_ended(self, futures):
+        """Waits, as these runs would be over before a new node is ready."""
+        self.get(futures)
+        return super().have_ended(futures)
+
 
 def kill(actor):
     os.kill(ray.get(actor.scheduled), signal.SIGKILL)

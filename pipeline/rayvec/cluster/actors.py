@@ -11,6 +11,7 @@ from rayvec.cluster.needs import Workload
 from rayvec.cluster.placement import UnschedulableError, ask_for_trainers, when_schedulable
 from rayvec.cluster.plan import Plan, make_plan
 from rayvec.cluster.schedule import Schedule
+from rayvec.cluster.starter import START_SECONDS, Post, Starter
 from rayvec.corpus.stream import warm_up
 from rayvec.model.features import FeatureTable
 from rayvec.options.sections import ClusterOptions
@@ -25,7 +26,6 @@ from rayvec_workers.shard_client import Arguments, Future, ShardClient
 from rayvec_workers.trainer import Item, Trainer
 
 SECONDS_BETWEEN_LOOKS = 2.0
-START_SECONDS = 60.0  # the least that a process is given to start
 PING_SECONDS = 3.0
 STALL_SECONDS_WHEN_STOPPING = 10.0  # a scheduler gives a stopped job half a minute or so
 
@@ -49,6 +49,7 @@ class Actors:
         self.runtime, self.progress, self.words = runtime, progress, runtime.share(words)
         self.trainers: list[Actor[Trainer]] = []
         self.shards: list[Actor[Shard]] = []
+        self._starter = Starter(runtime)
         self._known: dict[str, Node] = {}  # each as it was before this run claimed anything there
         self._gone: set[int] = set()  # the shards whose processes have ended
         self._planned_on: set[str] = set()
@@ -106,16 +107,15 @@ class Actors:
     def start(self, round_number: int | None) -> None:
         """Starts the actors of the plan that are not running, and stops those that it lacks. New
         shards take over the rows of that round, if the old ones hold any."""
-        plan, options = self.plan, self.options
-        gpu_share = min(place.gpus for place in plan.trainers) or 1.0
-        backend = Backend(options.backend_name, options.device, plan.row_bytes, gpu_share)
+        trainers, shards = self._posts(plan := self.plan)
+        self._starter.keep_only([*trainers, *shards])
         staying = _matched(plan.trainers, self.trainers)
         self._stop([actor for actor in self.trainers if actor not in staying])
         self.trainers = [
-            actor or self._start(Trainer, index, place, self.words, place.threads, backend)
-            for index, (place, actor) in enumerate(zip(plan.trainers, staying, strict=True))
+            actor or self._starter.start(post)
+            for post, actor in zip(trainers, staying, strict=True)
         ]
-        self._start_shards(round_number)
+        self._start_shards(shards, round_number)
         # A new node has all of this to compile, and its processes do so side by side.
         compiling = []
         if not plan.keeps_rows:
@@ -127,19 +127,15 @@ class Actors:
         self._wait_for(self.trainers)
         self.runtime.get(compiling)
 
-    def _start_shards(self, round_number: int | None) -> None:
+    def _start_shards(self, posts: list[Post[Shard]], round_number: int | None) -> None:
         """The old shards stay until the new have the rows, so a death among those loses nothing."""
-        places, layout = self.plan.shards, Layout(len(self.plan.shards))
-        same_layout = self.shards if len(self.shards) == len(places) else []
+        same_layout = self.shards if len(self.shards) == len(posts) else []
         staying = {
             index: shard
             for index, shard in enumerate(same_layout)
-            if index not in self._gone and shard.place == places[index]
+            if index not in self._gone and shard.place == posts[index].place
         }
-        shards = [
-            staying.get(index) or self._start(Shard, index, place, layout, index, place.threads)
-            for index, place in enumerate(places)
-        ]
+        shards = [staying.get(post.index) or self._starter.start(post) for post in posts]
         spare = [shard for index, shard in enumerate(shards) if index not in staying]
         try:
             self._wait_for(spare)
@@ -155,10 +151,24 @@ class Actors:
         seconds = max(self.options.wait_seconds, START_SECONDS)
         self.runtime.wait_until_started([actor.handle for actor in actors], seconds)
 
-    def _start(self, kind: type[Held], index: int, place: Placement, *rest: Any) -> Actor[Held]:
-        name = f"{kind.__name__} {index} on {self._known[place.node].name}"
-        handle = self.runtime.start(kind, place, self.model, *rest, name=name)
-        return Actor(self.runtime, handle, place)
+    def _posts(self, plan: Plan) -> tuple[list[Post[Trainer]], list[Post[Shard]]]:
+        gpu_share = min(place.gpus for place in plan.trainers) or 1.0
+        backend = Backend(self.options.backend_name, self.options.device, plan.row_bytes, gpu_share)
+
+        def post(
+            kind: type[Held], index: int, places: Sequence[Placement], *rest: Any
+        ) -> Post[Held]:
+            name = self._known[places[index].node].name
+            return Post(kind, index, len(places), places[index], name, (self.model, *rest))
+
+        layout = Layout(len(plan.shards))
+        return [
+            post(Trainer, index, plan.trainers, self.words, place.threads, backend)
+            for index, place in enumerate(plan.trainers)
+        ], [
+            post(Shard, index, plan.shards, layout, index, place.threads)
+            for index, place in enumerate(plan.shards)
+        ]
 
     @property
     def client(self) -> ShardClient:
@@ -208,17 +218,23 @@ class Actors:
         return silent
 
     def could_spread(self) -> bool:
-        """Whether nodes have joined that would change the plan."""
+        """Whether nodes have joined that would change the plan, and are ready for it."""
         if time.monotonic() - self._looked < SECONDS_BETWEEN_LOOKS:
             return False
         self._looked = time.monotonic()
-        if {node.id for node in self.runtime.nodes()} <= self._planned_on:
+        joined = {node.id for node in self.runtime.nodes()} - self._planned_on
+        if not (joined or self._starter.has_early):
             return False
         try:
             plan = self._plan()
         except UnschedulableError:
-            return False
-        return (plan.trainers, plan.shards) != (self.plan.trainers, self.plan.shards)
+            plan = self.plan
+        used = {place.node for place in (*self.plan.trainers, *self.plan.shards)}
+        early = [
+            post for posts in self._posts(plan) for post in posts if post.place.node not in used
+        ]
+        is_ready = self._starter.start_early(early)
+        return is_ready and (plan.trainers, plan.shards) != (self.plan.trainers, self.plan.shards)
 
     def from_trainers(self, calls: Sequence[Future]) -> list[Any]:
         """Waits for calls that may take long."""
@@ -255,6 +271,7 @@ class Actors:
     def close(self) -> None:
         """Stops all the actors. The run remembers where its shards were, in case it goes on."""
         self.stop_trainers()
+        self._starter.keep_only([])
         self._stop(self.held_shards)
         self._gone = set(range(len(self.shards)))
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from rayvec.cluster.actors import START_SECONDS
 from rayvec.cluster.needs import model_of
 from rayvec.cluster.placement import (
     UnschedulableError,
@@ -20,6 +19,7 @@ from rayvec.cluster.placement import (
     when_schedulable,
 )
 from rayvec.cluster.shared_files import SharedFiles
+from rayvec.cluster.starter import START_SECONDS
 from rayvec.options.sections import Config
 from rayvec.runtime import Node, Placement, Runtime, WorkerLostError
 from rayvec_workers.errors import WARNER, RayvecError

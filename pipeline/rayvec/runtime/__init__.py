@@ -146,6 +146,9 @@ class Runtime(Protocol):
         """Waits for the values. Raises `WorkerLostError`, or what the call raised. `meanwhile` is
         called several times a second, and may end the wait by raising."""
 
+    def have_ended(self, futures: Sequence[Future]) -> bool:
+        """Says at once whether all these have a value or an error."""
+
     def in_background(self, work: Callable[[], Result]) -> concurrent.Future[Result]:
         """Starts work of the driver's own, which may use this runtime, beside the caller."""
 

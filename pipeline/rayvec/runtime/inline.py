@@ -81,6 +81,9 @@ class Inline:
     ) -> list[Any]:
         return list(futures)
 
+    def have_ended(self, futures: Sequence[Future]) -> bool:
+        return True
+
     def in_background(self, work: Callable[[], Result]) -> concurrent.Future[Result]:
         outcome = concurrent.Future[Result]()
         try:

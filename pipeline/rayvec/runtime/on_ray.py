@@ -219,6 +219,9 @@ class OnRay:
         with ray_errors():
             return self._lookout.get(futures, meanwhile)
 
+    def have_ended(self, futures: Sequence[Future]) -> bool:
+        return not futures or not ray.wait(list(futures), num_returns=len(futures), timeout=0)[1]
+
     def in_background(self, work: Callable[[], Result]) -> concurrent.Future[Result]:
         return in_thread(work)
 

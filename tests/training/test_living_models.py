@@ -20,6 +20,7 @@ from helpers import (
 )
 from rayvec import RayvecError
 from rayvec.cli.main import main
+from rayvec.cli.submit import job_arguments
 
 LINES, SESSIONS = topic_lines(2000), click_sessions(1500)
 
@@ -112,8 +113,11 @@ def test_on_epoch_ends_a_run_early_and_keeps_it(trainers, tmp_path):
     assert main(["report", str(tmp_path)]) == 0
 
 
+@pytest.mark.parametrize("flags", ["", "--freeze"])
 @pytest.mark.parametrize("had_attributes", [True, False])
-def test_zero_epochs_add_todays_catalogue_and_move_nothing(had_attributes, tmp_path, monkeypatch):
+def test_zero_epochs_add_todays_catalogue_and_move_nothing(
+    had_attributes, flags, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     options = (
         {"attributes": catalogue("old.csv", [*range(1000, 1120), 1200])} if had_attributes else {}
@@ -121,17 +125,7 @@ def test_zero_epochs_add_todays_catalogue_and_move_nothing(had_attributes, tmp_p
     old = train_inline(SESSIONS, "a", holdout=200, context="before", epochs=6, **options)
     items = [*range(1000, 1120), 1125, 1175]
     catalogue("new.csv", items, colour=[f"c{item % 120 // 5}" for item in items])
-    command = [
-        "train",
-        "--init-from",
-        "a",
-        "--epochs",
-        "0",
-        "--attributes",
-        "new.csv",
-        "--output",
-        "b",
-    ]
+    command = f"train --init-from a --epochs 0 --attributes new.csv --output b {flags}".split()
     assert main(command) == 0 and main(["report", "b"]) == 0
     new, seen = rayvec.load("b"), old.tokens[:120]
     assert new.tokens == [*seen, 1125, 1175] and (new.counts[:120] == old.counts[:120]).all()
@@ -143,6 +137,31 @@ def test_zero_epochs_add_todays_catalogue_and_move_nothing(had_attributes, tmp_p
     report = report_of("b")
     assert main(command) == 0 and report_of("b") == report and not report["epochs"]
     assert rayvec.train(SESSIONS, init_from="b", quiet=True).report["settings"]["epochs"] == 6
+
+
+def test_a_frozen_refresh_gives_new_items_their_place_and_moves_no_bit(tmp_path):
+    old = train_inline(SESSIONS, tmp_path / "a", epochs=6)
+    table = catalogue(tmp_path / "a.csv", [*range(1000, 1120), 1175])
+    new = train_inline(
+        SESSIONS, tmp_path / "b", init_from=tmp_path / "a", freeze=True, attributes=table
+    )
+    assert (new[old.tokens] == old[old.tokens]).all()
+    assert all(abs(item - 1055) < 8 for item, _ in new.most_similar(1175, topn=3))
+
+
+def test_zero_epochs_pass_on_how_a_prepared_input_was_read(tmp_path):
+    events = (f"{n}::{at}::{item}\n" for n, it in enumerate(SESSIONS) for at, item in enumerate(it))
+    (path := tmp_path / "a.dat").write_text("".join(events))
+    reading = {
+        "separator": "::",
+        "no_header": True,
+        "group_by": "1",
+        "order_by": "2",
+        "column": "3",
+    }
+    old = train_inline(rayvec.prepare(path, tmp_path / "corpus", **reading), tmp_path / "a")
+    rayvec.train(init_from=tmp_path / "a", output=tmp_path / "b", epochs=0, quiet=True)
+    assert {*rayvec.train(path, init_from=tmp_path / "b", quiet=True)} == {*old}
 
 
 def test_zero_epochs_keep_phrases_subwords_and_a_graphs_edges(tmp_path):
@@ -162,6 +181,8 @@ def test_zero_epochs_keep_phrases_subwords_and_a_graphs_edges(tmp_path):
         ("train --output b", "Name an input"),
         ("train --epochs 0 --output b", "needs --init-from"),
         ("train --epochs 0 --init-from a --eval a.txt --output b", "drop --eval"),
+        ("train --epochs 0 --init-from a/vectors --output b", "input vectors only"),
+        ("train --epochs 0 --init-from a --subwords 2-3 --output b", "must be trained"),
         ("tune a.txt --epochs 0 --output b", "needs --init-from"),
         ("plan a.txt --epochs 0 --init-from a", "nothing to plan"),
         ("train a.txt --align-to a --output b", "pass --dim 16"),
@@ -174,6 +195,12 @@ def test_what_cannot_be_done_is_refused(words, message, tmp_path, monkeypatch, c
     train_inline(write_lines(tmp_path / "a.txt", LINES[:99]), "a")
     write_lines(tmp_path / "other.txt", [["x", "y"]] * 9)
     assert main(words.split()) == 2 and message in capsys.readouterr().err
+
+
+def test_a_job_without_an_input_is_refused_before_it_is_sent():
+    with pytest.raises(RayvecError, match="Name an input"):
+        job_arguments(["train", "--output", "/b"])
+    assert "--epochs=0" in job_arguments(["train", "--output=/b", "--init-from=/a", "--epochs=0"])
 
 
 def mean_cosine(first, second):
@@ -207,3 +234,22 @@ def test_a_run_aligns_to_the_one_that_it_replaces_and_resumes(tmp_path):
     new = train_inline(LINES, tmp_path / "a", trainers=2, overwrite=True, **options)
     assert bytes_of(tmp_path / "a") == bytes_of(tmp_path / "b")
     assert mean_cosine(rayvec.load(tmp_path / "a.parquet"), new) > 0.9
+    assert train_inline(LINES, tmp_path / "a", **options).report == new.report
+
+
+def test_only_a_finished_run_depends_on_the_model_that_it_is_aligned_to(tmp_path):
+    source, options = write_lines(tmp_path / "a.txt", LINES), {"align_to": tmp_path / "a"}
+    train_inline(source, tmp_path / "a", seed=1)
+    train_inline(source, tmp_path / "finished", **options)
+    interrupted(source, tmp_path / "unfinished", **options)
+    other = train_inline(source, tmp_path / "a", seed=2, overwrite=True)
+    with pytest.raises(RayvecError, match="model of --align-to has changed"):
+        train_inline(source, tmp_path / "finished", **options)
+    assert mean_cosine(other, train_inline(source, tmp_path / "unfinished", **options)) > 0.9
+
+
+def test_an_abandoned_job_does_not_hide_the_finished_runs_report(tmp_path):
+    train_inline(LINES, tmp_path)
+    interrupted(LINES, tmp_path, seed=1, overwrite=True)
+    assert main(["report", str(tmp_path)]) == 0
+    assert "not finished" not in (tmp_path / "report.html").read_text()

@@ -80,6 +80,51 @@ def test_keys_keep_their_spelling_their_columns_and_their_sessions(items, tmp_pa
     assert found == dict(zip(keys, wanted, strict=True))
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        pa.array([0, 1], pa.date32()),
+        pa.array([0, 1500], pa.timestamp("ms")),
+        pa.array([0, 10**15 + 1], pa.timestamp("ns", "Europe/Prague")),
+        pa.array([False, True]),
+        pa.array([0.5, 7.0]),
+        pa.array(["a\0b", "a\0c"]),
+    ],
+    ids=lambda keys: str(keys.type),
+)
+def test_a_sessions_key_can_be_joined_to_its_input(keys, items, tmp_path):
+    events = {"user": keys.take([0, 1, 0]), "time": [0, 1, 2], "item": [1001, 1002, 1003]}
+    pq.write_table(pa.table(events), path := tmp_path / "a.parquet")
+    table = answered("recommend", items, path).sort_by("user")
+    assert table["user"].combine_chunks() == keys
+    assert table["recommendations"].to_pylist() == tokens_for(items, [[1001, 1003], [1002]])
+
+
+def test_events_are_not_taken_for_rows_under_keep(items, tmp_path, capsys):
+    EVENTS.astype({"item": str}).to_parquet(path := tmp_path / "a.parquet")
+    words = [f"--histories={path}", f"--output={tmp_path}/b.parquet", "--keep=user"]
+    assert main(["recommend", str(items), *words]) == 2 and "Drop --keep" in capsys.readouterr().err
+    assert len(answered("recommend", items, path, "--keep=user", "--column=item")) == len(EVENTS)
+
+
+def test_keep_leaves_the_runs_column_as_it_is(tmp_path):
+    texts = [" ".join(line) for line in topic_lines(400)]
+    table = pd.DataFrame({"id": range(400), "text": texts[::-1], "body": texts})
+    table.to_csv(path := tmp_path / "a.csv", index=False)
+    vectors = train_inline(path, run := tmp_path / "run", column="body")
+    found = answered("embed", run, path, "--keep=id", "--keep=body")["vector"].to_pylist()
+    np.testing.assert_allclose(found, vectors.embed(texts), atol=1e-6)
+
+
+def test_with_phrases_a_table_answers_as_python_does(tmp_path):
+    path, options = write_lines(tmp_path / "a.txt", SESSIONS), {"phrase_threshold": 0.01}
+    vectors = train_inline(path, run := tmp_path / "run", phrases=1, **options)
+    assert any("_" in token for token in vectors)
+    assert answered("recommend", run, path)["recommendations"].to_pylist() == tokens_for(
+        run, SESSIONS
+    )
+
+
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("ending", "last"), [("\n", "\n"), ("\r\n", "")])
 def test_each_line_gets_its_number_and_an_answer(ending, last, packed, items, tmp_path, capsys):

@@ -137,6 +137,25 @@ def test_a_wrong_file_is_refused(content, message, run, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("first", "denied", "warns"),
+    [
+        ("117.0", "117", False),
+        ("movie", "movie", False),
+        ("token", None, False),
+        ("word", None, True),
+    ],
+)
+def test_a_first_row_is_not_lost_as_a_header(first, denied, warns, tmp_path, capsys):
+    tokens = ["a", "117", "118", "movie", "word", "token"]
+    train_inline([tokens] * 9, run := tmp_path / "run")
+    (path := tmp_path / "a.csv").write_text(f"{first}\n{'118.0' if first[0] == '1' else '118'}\n")
+    assert main(["neighbors", str(run), "a", f"--deny={path}", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert {row["token"] for row in json.loads(out)["a"]} == {*tokens} - {"a", "118", denied}
+    assert ("for a header" in err) == warns
+
+
 def test_a_filter_is_neither_replaced_nor_half_ignored_in_silence(run, tmp_path, capsys):
     pq.write_table(pa.table({"id": [1004, 7], "name": ["a", "b"]}), path := tmp_path / "a.parquet")
     assert main(["recommend", str(run), "--all", f"--deny={path}", f"--output={path}"]) == 2

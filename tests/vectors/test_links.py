@@ -14,6 +14,7 @@ import rayvec
 from helpers import train_inline, user_item_edges, write_lines
 from rayvec import RayvecError
 from rayvec.cli.main import main
+from rayvec.input.meaning.graphs.names import has_items_first
 
 EDGES = user_item_edges(150, 100, 8)
 WALKS = {"edges": True, "walks": 8, "walk_length": 20, "lr": 0.05}
@@ -65,14 +66,38 @@ def test_the_items_are_known_however_the_run_was_made(columns, way, tmp_path):
     assert offered(vectors, user) == {it for it in vectors if it.startswith("item:")} - had
 
 
-def test_a_refresh_remembers_the_old_edges_with_the_new(shop, tmp_path):
+@pytest.mark.parametrize(
+    ("ends", "is_turned"),
+    [
+        *[(ends, True) for ends in ("venue,user", "job_id,UserId", "product,store", "sku,buyer")],
+        *[(ends, False) for ends in ("video_viewer,video_id", "album,track", "a,b", "user,user2")],
+    ],
+)
+def test_both_names_tell_which_end_is_the_items(ends, is_turned):
+    assert has_items_first(ends.split(",")) == is_turned
+
+
+@pytest.mark.parametrize("start", ["run", "vectors.parquet"])
+def test_a_bipartite_refresh_knows_the_sides_by_their_names(start, tmp_path, capsys):
+    table = pd.DataFrame(EDGES, columns=["fan", "band"])
+    old = train_inline(table, tmp_path / "run", bipartite=True, quiet=False, **WALKS)
+    assert "users such as 'fan:u" in capsys.readouterr().err
+    old.export(tmp_path / "vectors.parquet")
+    new = pd.DataFrame({"band": ["i3", "i999"], "fan": ["u999", "u999"]})
+    new = new if start == "run" else new[["fan", "band"]]
+    vectors = train_inline(new, tmp_path / "a", init_from=tmp_path / start, bipartite=True, **WALKS)
+    assert offered(vectors, "fan:u999") == {f"band:{item}" for _, item in EDGES} - {"band:i3"}
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_refresh_remembers_the_old_edges_with_the_new(step, shop, tmp_path, capsys):
     new = [("u7", "i3"), ("u7", "i999"), ("u999", "i3")]
-    vectors = train_inline(new, tmp_path / "a", init_from=shop)
+    vectors = train_inline([edge[::step] for edge in new], tmp_path / "a", init_from=shop)
     items = {item for _, item in EDGES + new}
     for user in ("u7", "u8", "u999"):
         assert offered(vectors, user) == items - items_of(user, EDGES + new)
     mixed = train_inline([("i3", "i4")], tmp_path / "b", init_from=shop)
-    assert "u8" in offered(mixed, "u7")
+    assert "u8" in offered(mixed, "u7") and capsys.readouterr().err.count("two-sided no more") == 1
 
 
 def test_histories_of_a_graph_answer_for_each_user(shop, tmp_path):
@@ -112,6 +137,35 @@ def test_under_bipartite_items_need_no_prefix_and_columns_no_order(tmp_path, mon
     table.rename(columns={"isbn": "book"}).to_csv("b.csv", index=False)
     assert main(command) == 2 and "none of the column 'book'" in capsys.readouterr().err
     assert main(["recommend", "run", "9"]) == 2 and "'reader:9'" in capsys.readouterr().err
+
+
+def answers(run, file, *flags):
+    output = file.parent / "answers.parquet"
+    assert main(["recommend", str(run), f"--histories={file}", f"--output={output}", *flags]) == 0
+    return pq.read_table(output).to_pydict()
+
+
+def test_a_bare_id_is_of_its_columns_kind(tmp_path, capsys):
+    table = pd.DataFrame([(int(u[1:]), int(i[1:])) for u, i in EDGES], columns=["user", "item"])
+    vectors = train_inline(table, run := tmp_path / "run", bipartite=True, **WALKS)
+    (file := tmp_path / "a.csv").write_text("user,item,other\n1,1,1\n2,2,2\n")
+    for kind in ("user", "item"):
+        wanted = vectors.recommend_batch([f"{kind}:1", f"{kind}:2"])
+        found = answers(run, file, f"--column={kind}")["recommendations"]
+        assert found == [[token for token, _ in row] for row in wanted]
+    words = [f"--histories={file}", f"--output={tmp_path}/b.parquet", "--column=other"]
+    assert main(["recommend", str(run), *words]) == 2
+    assert "Write it as 'user:1' or 'item:1'" in capsys.readouterr().err
+
+
+def test_a_node_is_one_key_in_any_case_and_is_never_its_own_answer(tmp_path):
+    ring = pd.DataFrame({"a": range(30), "b": [*range(1, 30), 0]}).map("n{}".format).assign(w=2)
+    train_inline(ring, run := tmp_path / "run", weight="w", lowercase=True, **WALKS)
+    (file := tmp_path / "a.csv").write_text("a,b\nN1,n2\nn1,N0\n")  # and it needs no weights
+    for flags, had in (([], {"n0", "n2"}), (["--repeats"], set())):
+        found = answers(run, file, "--topn=99", *flags)
+        assert sorted(found["node"]) == ["n0", "n1", "n2"]
+        assert set(found["recommendations"][found["node"].index("n1")]) == {*ring.a} - {"n1"} - had
 
 
 def reference(scores_of, nodes, trained, held, k=10):
@@ -164,10 +218,10 @@ def test_users_edges_are_ranked_among_the_offered_items(shop, tmp_path):
     vectors, deny = rayvec.load(shop), ["i1", "i2"]
     held = [(f"u{user}", f"i{(7 * user) % 100}") for user in range(60)]
     held = [edge for edge in held if edge not in EDGES]
-    file = write_lines(tmp_path / "a.txt", [*held, EDGES[0], ("u1", "unknown")])
+    file = write_lines(tmp_path / "a.txt", [*held, EDGES[0], *[("u1", "x"), ("u1", "y")] * 3])
     score = vectors.evaluate(file, kind="links", train=EDGES, deny=deny)
     covered = [edge for edge in held if edge[1] not in deny]
-    assert (score["questions"], score["covered"]) == (len(held) + 1, len(covered))
+    assert (score["questions"], score["covered"]) == (len(held) + 2, len(covered))
     nodes = {item for _, item in EDGES} - set(deny)
     wanted = reference(lambda user: dict(vectors.recommend(user, 999)), nodes, EDGES, covered)
     hits = score["metrics"]["hits_at_10"] * score["questions"] / score["covered"]
@@ -175,10 +229,13 @@ def test_users_edges_are_ranked_among_the_offered_items(shop, tmp_path):
     assert [part["name"] for part in score["sections"]] == ["recommend", "cosine", "degree"]
 
 
-def test_links_need_the_training_edges_and_some_new_ones(shop, tmp_path):
+def test_links_need_the_training_edges_and_some_new_ones(shop, tmp_path, capsys):
     vectors, file = rayvec.load(shop), write_lines(tmp_path / "a.txt", EDGES[:5])
     with pytest.raises(RayvecError, match="Give them with `train`"):
         vectors.evaluate(file, kind="links")
+    with pytest.raises(RayvecError, match="Drop `repeats`"):
+        vectors.evaluate(file, kind="links", train=EDGES, repeats=True)
+    assert main(["eval", str(shop), str(file)]) == 0 and "--kind links" in capsys.readouterr().err
     with pytest.raises(RayvecError, match="Hold some out"):
         vectors.evaluate(file, kind="links", train=EDGES)
     with pytest.raises(RayvecError, match="both nodes of any edge"):

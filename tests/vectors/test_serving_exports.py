@@ -1,7 +1,5 @@
 """Exports that serve: one file that answers as the run does, and a model2vec folder."""
 
-import json
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -140,7 +138,9 @@ def test_a_folder_replaces_only_an_earlier_export(run, tmp_path):
         load_file(folder / "model.safetensors")["embeddings"][:-1] == vectors.to_numpy("output")
     ).all()
     assert len(list(folder.iterdir())) == 5
-    (folder / "config.json").write_text(json.dumps({"model_type": "bert"}))
+    from model2vec import StaticModel
+
+    StaticModel.from_pretrained(folder).save_pretrained(folder := tmp_path / "tuned")
     before = snapshot(folder)
     with pytest.raises(RayvecError, match="was not exported by rayvec"):
         vectors.export(folder, format="model2vec")

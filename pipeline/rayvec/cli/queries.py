@@ -49,6 +49,8 @@ def run_recommend(parsed: argparse.Namespace) -> None:
     repeats = given.values.get("repeats", bool(model.spec and model.spec.model.repeats))
     only = _filter_of(parsed, model)
     if parsed.histories:
+        if parsed.json:
+            raise RayvecError("The answers to --histories are written as Parquet. Drop --json.")
         from rayvec.jobs.answering import Question, write_answers
         from rayvec.vectors.answerers import Recommendations
 
@@ -56,8 +58,8 @@ def run_recommend(parsed: argparse.Namespace) -> None:
         answerer = Recommendations(model, question.config.input, parsed.topn, repeats, only)
         with showing_progress(question.config.run.quiet) as progress:
             return write_answers(question, answerer, progress)
-    for name in sorted(given.values.keys() - {"repeats", "quiet"}) + ["keep"] * bool(parsed.keep):
-        raise RayvecError(f"{flag(name)} is for the input of --histories. Leave it out.")
+    if odd := sorted(given.values.keys() - {"repeats", "quiet"}) + ["keep"] * bool(parsed.keep):
+        raise RayvecError(f"{flag(odd[0])} is for the input of --histories. Leave it out.")
     if parsed.all:
         with showing_progress(given.values.get("quiet", False)) as progress:
             output = Location.of(parsed.output)

@@ -51,6 +51,8 @@ def job_arguments(arguments: list[str]) -> list[str]:
     if "-" in parsed.input:
         raise RayvecError("A job has no standard input. Save it to a file that the cluster sees.")
     given = given_by(parsed)
+    if not parsed.input and given.values.get("epochs") != 0:
+        raise RayvecError("Name an input to train on.")
     # The options of an old model or a prepared corpus are known only where the job runs.
     if not given.values.get("init_from"):
         is_walked = parsed.input[1:] == [] and given.values.keys() & {*WALK_OPTIONS}

@@ -28,8 +28,7 @@ class UserItems:
         pairs = np.concatenate([np.empty(0, np.int64), *parts])
         pairs.sort()
         edges = cls(pairs[np.append(True, pairs[1:] != pairs[:-1])[: len(pairs)]])
-        is_mixed = any(np.isin(items, edges.users).any() for _, items in edges._ends())
-        return None if is_mixed or edges.first_item == _NO_ITEM else edges
+        return edges if len(edges.items) and not np.isin(edges.items, edges.users).any() else None
 
     @classmethod
     def read(cls, path: Location) -> UserItems:
@@ -56,8 +55,9 @@ class UserItems:
         return np.unique(np.concatenate([np.unique(users) for users, _ in self._ends()]))
 
     @functools.cached_property
-    def first_item(self) -> int:
-        return min((int(items.min()) for _, items in self._ends()), default=_NO_ITEM)
+    def items(self) -> Array:
+        found = [np.unique(items) for _, items in self._ends()]
+        return np.setdiff1d(np.concatenate([self.pairs[:0], *found]), _NO_ITEM)
 
     def renumbered(self, ids: Array) -> Iterator[Array]:
         """Yields the pairs in which node n is ids[n]. A node whose id is negative is gone, and the
@@ -66,6 +66,22 @@ class UserItems:
             users, items = (ids.take(end, mode="clip") for end in (old_users, old_items))
             items = np.where(old_items == _NO_ITEM, -1, items).astype(np.uint32)
             yield (users.astype(np.int64) << 32 | items)[users >= 0]
+
+    def is_opposite_to(self, other: UserItems) -> bool:
+        """Whether a node is on one side here, and on the other there."""
+        return bool(
+            np.isin(self.items, other.users).any() or np.isin(self.users, other.items).any()
+        )
+
+    def turned(self) -> Iterator[Array]:
+        """Yields the pairs in which the users and the items have changed sides."""
+        for users, items in self._ends():
+            yield (items << 32 | users)[items != _NO_ITEM]
+
+    @staticmethod
+    def without_items(users: Array) -> Array:
+        """Returns the pairs that only say that these nodes are users."""
+        return users.astype(np.int64) << 32 | _NO_ITEM
 
     def items_of(self, nodes: Array) -> tuple[Array, Array]:
         """Returns the items of these nodes: for each, its user's place among them, and its id."""

@@ -95,7 +95,7 @@ def walk_edges(
 
 
 def _user_items(chunks: Sequence[Chunk], nodes: Counted, findings: Findings) -> Array:
-    user = int(has_items_first(findings.token_columns))
+    user = int(has_items_first(findings.ends))
     edges = (ends.reshape(-1, 2).astype(np.int64) for ends, _ in _edges(chunks, nodes))
     return np.concatenate([ends[:, user] << 32 | ends[:, 1 - user] for ends in edges])
 

@@ -19,6 +19,7 @@ from scipy import sparse
 from rayvec.corpus.spool import Spool
 from rayvec.evaluation.score import Score
 from rayvec.input.later import lent_reading
+from rayvec.input.meaning.graphs.edges import Links
 from rayvec.input.meaning.graphs.names import has_items_first
 from rayvec.input.sources import Source, source_of
 from rayvec.model.filters import TokenFilter, both
@@ -41,13 +42,18 @@ _SCORES_AT_ONCE = 2**24
 
 
 class _EdgeFile(NamedTuple):
-    ends: Array  # a line for each edge: its nodes' rows, or −1
+    ends: Array  # a line for each edge: its nodes' rows; each unknown node has a negative one
     options: InputOptions
     has_items_first: bool
 
 
+class _LinkSpool(Spool):
+    def meaning(self) -> Links:
+        return Links(self.options)
+
+
 def _read_edges(source: Source, model: TrainedModel, given: Given) -> _EdgeFile:
-    """Reads edges as the model's own were read. Their weights play no part, and may be missing."""
+    """Reads edges as the model's own were read."""
     if source.corpus:
         raise RayvecError(f"{source.corpus.folder} holds walks. Give the edges as they are.")
     is_graph = model.spec and model.spec.input.edges
@@ -57,20 +63,16 @@ def _read_edges(source: Source, model: TrainedModel, given: Given) -> _EdgeFile:
         tempfile.TemporaryDirectory(prefix="rayvec-") as folder,
         contextlib.closing(InProcess()) as runtime,
     ):
-        try:
-            spooled = Spool(Location.of(folder), options).read(source, runtime)
-        except RayvecError:
-            if not (options.weight and source.entries):
-                raise
-            spooled = Spool(Location.of(folder), replace(options, weight=None)).read(
-                source, runtime
-            )
-        ends = [np.empty(0, np.int32)]
+        spooled = _LinkSpool(Location.of(folder), options).read(source, runtime)
+        ends, unknown = [np.empty(0, np.int32)], dict[str, int]()
         for chunk in (chunk for chunk in spooled.chunks if not chunk.has_lone_nodes):
             nodes = chunk.dictionary.segment().read()["token"].combine_chunks()
-            ends.append(positions(nodes, model.tokens)[chunk.read_ids(0, chunk.tokens)])
+            rows = positions(nodes, model.tokens).copy()
+            names = map(str, nodes.filter(rows < 0).to_pylist())
+            rows[rows < 0] = [unknown.setdefault(name, -1 - len(unknown)) for name in names]
+            ends.append(rows[chunk.read_ids(0, chunk.tokens)])
     spooled.findings.tell(options, source.from_folders)
-    is_turned = has_items_first(spooled.findings.token_columns)
+    is_turned = has_items_first(spooled.findings.ends)
     return _EdgeFile(np.concatenate(ends).reshape(-1, 2), options, is_turned)
 
 
@@ -135,10 +137,13 @@ class LinkJudge:
 
     def score(self, path: Location, depths: Sequence[int]) -> Score:
         asked = self._as_asked(_read_edges(source_of(path), self.model, self.given))
+        asked = np.unique(asked, axis=0)
         unknown = len(asked) - len(self._known(asked, path))
         held = self._matrix(asked)
         if not (new := held - held.multiply(self.trained)).nnz:
-            raise RayvecError(f"All the edges of {path} are in --train. Hold some out of training.")
+            raise RayvecError(
+                f"Each edge of {path} is in --train, or is a self-loop. Hold some out of training."
+            )
         found = self._places(new)
         count, covered = new.nnz + unknown, len(next(iter(found.values()))[0])
         ranks = {

@@ -15,7 +15,7 @@ from rayvec.model.filters import TokenFilter
 from rayvec.model.trained import TrainedModel
 from rayvec.options.given import Given
 from rayvec.options.resolving import resolve
-from rayvec_workers.errors import RayvecError
+from rayvec_workers.errors import RayvecError, warn
 from rayvec_workers.records import Array
 from rayvec_workers.storage.location import Location
 
@@ -45,6 +45,8 @@ def score_files(
             )
         if asked.limit:
             raise RayvecError("Links are ranked among all nodes. Drop --restrict-vocab.")
+        if given.values.get("repeats"):
+            raise RayvecError("Links are ranked among the edges that are new. Drop --repeats.")
         judge = LinkJudge(model, source_of(asked.train), given, asked.only)
         return [judge.score(Location.of(path), asked.depths) for path in paths]
     tokenizer, evaluator = model.input_options.own_tokenizer, Evaluator(model, only=asked.only)
@@ -59,4 +61,8 @@ def score_files(
         options = model.input_options if model.run else resolve(given).input
         baselines = baselines_from_input(files, source_of(asked.train), options, asked.only)
     pairs = zip(files, baselines, strict=True)
-    return [evaluator.score(file, others, asked.limit, asked.depths) for file, others in pairs]
+    scores = [evaluator.score(file, others, asked.limit, asked.depths) for file, others in pairs]
+    if asked.kind == "auto" and model.input_options.edges:
+        for score in (score for score in scores if score.kind == "sessions"):
+            warn(f"Took {score.name} for sessions. If it holds edges, pass --kind links.")
+    return scores

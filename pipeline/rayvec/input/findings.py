@@ -44,10 +44,9 @@ class Findings:
     unread: Counter[str] = field(default_factory=Counter)  # a file's declared rows, less those read
     two_kinds: TwoKinds | None = None
     kinds: dict[str, str] = field(default_factory=dict)  # under --bipartite, a file that has each
+    ends: tuple[str, ...] = ()  # the names of the first file's two
     has_adjacency_lists: bool = False
-    key_types: dict[str, set[Any]] = field(
-        default_factory=dict
-    )  # Arrow's, of columns that are kept
+    key_types: dict[str, set[Any]] = field(default_factory=dict)  # Arrow's, by kept column
 
     @property
     def tells_decimals_apart(self) -> bool:
@@ -72,7 +71,7 @@ class Findings:
         for name, kinds in other.key_types.items():
             self.key_types.setdefault(name, set()).update(kinds)
         self.unread.update(other.unread)
-        self.two_kinds = self.two_kinds or other.two_kinds
+        self.two_kinds, self.ends = self.two_kinds or other.two_kinds, self.ends or other.ends
         self.has_adjacency_lists |= other.has_adjacency_lists
         self.kinds |= other.kinds
         self.warnings |= other.warnings

@@ -104,10 +104,8 @@ def _form_of(name: str) -> str:
 
 
 def _first_form(trained: RunSpec) -> str | None:
-    """Returns the form of the run's first file. A prepared corpus's files are in `also_read`."""
-    is_prepared = "prepared corpus" in trained.origins.values() and trained.also_read
-    identity = trained.also_read[0] if is_prepared else trained.source
-    return next((_form_of(uri) for uri, *_ in identity.get("first_files", [])), None)
+    """Returns the form of the run's first file."""
+    return next((_form_of(uri) for uri, *_ in trained.raw_source.get("first_files", [])), None)
 
 
 def start_of(path: Location) -> tuple[str, bytes]:

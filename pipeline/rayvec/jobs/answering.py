@@ -15,6 +15,7 @@ from rayvec.cluster.shared_files import SharedFiles
 from rayvec.input.findings import Findings
 from rayvec.input.later import lent_reading, naming_what_is_lent
 from rayvec.input.sources import Source, source_of
+from rayvec.input.tables.arrow_types import is_list
 from rayvec.jobs.connecting import address_for
 from rayvec.jobs.keyed_input import KeyedSpool, Portion
 from rayvec.model.trained import TrainedModel
@@ -61,8 +62,6 @@ class Question:
             dropped = TABLE_OPTIONS if lent.get("edges") else COLUMN_OPTIONS
             is_grouped = lent.get("edges") or lent.get("group_by")
             lent = {k: v for k, v in lent.items() if not (is_grouped and k in ("edges", *dropped))}
-        if "column" not in given.values and not lent.get("group_by") and keep:
-            lent.pop("column", None)
         config = resolve(given, lent=lent)
         if keep and (config.input.group_by or config.input.edges):
             raise RayvecError("The key of a session or a node is always kept. Drop --keep.")
@@ -74,8 +73,21 @@ def _answer(
 ) -> tuple[pa.Table, int]:
     """Runs as a task. Also returns the number of rows that have no known token."""
     table, tokens = spool.batch(portion, keys)
+    if not (is_list(tokens.type) or spool.options.column):
+        _check_not_events(table, answerer.model)
     columns, unknown = answerer.answer(tokens, table[0] if spool.options.edges else None)
     return pa.table([*table.columns, *columns], schema=_schema(keys, answerer)), unknown
+
+
+def _check_not_events(keys: pa.Table, model: TrainedModel) -> None:
+    """Refuses rows that look like the run's events, as each would get an answer of its own."""
+    names = [*model.input_options.session_key]
+    has_key = names and {*names} <= {*keys.column_names}
+    if has_key and len(keys.group_by(names).aggregate([])) < len(keys):
+        raise RayvecError(
+            f"Several rows have the same {shown(names[0])}, as events do. Drop --keep, and each "
+            "session gets an answer with its key. To answer for each row, name its --column."
+        )
 
 
 def _schema(keys: pa.Schema, answerer: Answerer) -> pa.Schema:
@@ -88,8 +100,8 @@ def write_answers(question: Question, answerer: Answerer, progress: Progress) ->
     scratch, model = output.parent / f".{output.name}.scratch", answerer.model
     users = model.tokens.take(model.edges.users) if model.edges and config.input.edges else None
     spool = KeyedSpool(scratch, config.input, keep=question.keep, width=answerer.width, users=users)
-    for name in set(spool.key_names) & set(answerer.schema.names):
-        raise RayvecError(f"The answers have a column {shown(name)} too. Rename it in the input.")
+    if taken := set(spool.key_names) & set(answerer.schema.names):
+        raise RayvecError(f"The answers have a column {shown(min(taken))} too. Rename the input's.")
     scratch.remove()
     try:
         with open_runtime(address_for(source, config), progress) as runtime:
@@ -113,7 +125,10 @@ def write_answers(question: Question, answerer: Answerer, progress: Progress) ->
                         rows, unknown = rows + len(table), unknown + count
                         progress.count(done, len(portions), "part")
                 _tell(rows, unknown, answerer)
-                progress.note(f"{output}: {counted(rows, 'row')}")
+                read = [f", from the column {shown(name)}" for name in findings.token_columns]
+                progress.note(
+                    f"{output}: {counted(rows, 'row')}{read[0] if read and question.keep else ''}"
+                )
 
             write_target(output, model, fill)
     finally:

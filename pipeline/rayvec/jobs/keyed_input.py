@@ -71,9 +71,8 @@ class KeyedSpool(Spool):
     def save_rows(self, rows: pa.RecordBatch) -> Bucketed:
         if self._is_grouped:
             return super().save_rows(rows)
-        step = max(
-            self._scaled(ROWS_AT_ONCE), -(-len(rows) // BUCKETS)
-        )  # here a bucket is so many rows in turn
+        # Here a bucket is so many rows in turn.
+        step = max(self._scaled(ROWS_AT_ONCE), -(-len(rows) // BUCKETS))
         saved = save_sorted(self.folder, pa.table(rows), np.arange(len(rows)) // step)
         return _RowFile(saved.path, saved.schema, saved.offsets, len(rows), step)
 
@@ -115,8 +114,8 @@ class KeyedSpool(Spool):
         elif sessions := sorted_sessions(tables, self.options):
             edges = np.append(sessions.starts, len(sessions.items))
             tokens = pa.LargeListArray.from_arrays(edges, sessions.items)
-            parts = pc.split_pattern(sessions.keys, "\0")
             count = max(1, len(self.options.session_key))
+            parts = pc.split_pattern(sessions.keys, "\0", max_splits=count - 1)
             values = [pc.list_element(parts, at) for at in range(count)]
             ids = sessions.keys.dictionary_encode().indices.to_numpy()
             values.append(np.arange(len(ids)) - ids.searchsorted(ids) + 1)

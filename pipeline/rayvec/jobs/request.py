@@ -118,7 +118,14 @@ class Request:
 
     def changes_from(self, old: RunSpec, corpus: Corpus | None = None) -> list[str]:
         """Says what this request changes of earlier work, as far as can be told yet."""
-        return old.differences(RunSpec.of(self.config, self.identity(corpus, old.source), []))
+        identity = self.identity(corpus, old.source) | self.alignment_identity
+        return old.differences(RunSpec.of(self.config, identity, []))
+
+    @property
+    def alignment_identity(self) -> dict[str, str]:
+        """Only a finished run records this, as an unfinished one has not used that model yet."""
+        output = self.config.run.output
+        return self.anchors.identity(Location.of(output)) if self.anchors and output else {}
 
     def attributes_of(self, identity: Mapping[str, Any]) -> Attributes | None:
         """Returns the attributes, as the job or the search of that identity takes them."""

@@ -42,7 +42,7 @@ from rayvec.training.results import report_of, save_run, write_tables
 from rayvec.training.rounds import Training
 from rayvec.training.scoring import Scoring
 from rayvec.training.watching import LiveReport
-from rayvec_workers.errors import WARNER, DiskFullError, UntrainedError, warn
+from rayvec_workers.errors import WARNER, DiskFullError, UntrainedError, shown, warn
 from rayvec_workers.storage.location import Location
 from rayvec_workers.storage.retries import retry
 
@@ -88,6 +88,9 @@ def train_job(
     rows = start.rows(corpus, features, progress)
     words, features = rows.vocabulary(corpus.counts, workload.model)
     scoring.edges = edges = rows.edges(corpus)
+    if edges:
+        user, item = (shown(corpus.tokens()[ids[0]].as_py()) for ids in (edges.users, edges.items))
+        progress.note(f"the graph is two-sided, with users such as {user} and items such as {item}")
     files = SharedFiles(corpus.unchecked_files, [work.folder / LEASE])
     admit_nodes(files, config, runtime, trains=True)
     actors = Actors(workload, words, config.cluster, runtime, progress, features)
@@ -120,7 +123,8 @@ def train_job(
         (staged / REPORT).write_json(report.model_dump(exclude_none=True))
         output.check_lease()
         ranking = (report.epochs[-1].ranking if report.epochs else None) or start.ranking
-        final = replace(spec, also_read=request.also_read)
+        source = spec.source | request.alignment_identity
+        final = replace(spec, source=source, also_read=request.also_read)
         save_run(
             Run(staged, final, uuid.uuid4().hex, corpus.words, parts, ranking, len(features.listed))
         )

@@ -123,7 +123,7 @@ class TrainedModel:
         """Returns what an item's name starts with under --bipartite, such as `item:`."""
         if not (self.input_options.bipartite and (edges := self.edges)):
             return ""
-        return self.tokens[edges.first_item].as_py().partition(":")[0] + ":"
+        return self.tokens[edges.items[0]].as_py().partition(":")[0] + ":"
 
     def index(self) -> TokenIndex:
         return TokenIndex(self.tokens, self.input_options, self.item_prefix)

@@ -59,8 +59,9 @@ def _read_outline(path: Location, job: Job, words: int) -> tuple[FeatureTable, U
         row = pa.ipc.open_stream(path.read()).read_next_batch()
     except pa.ArrowException as error:
         raise DamagedFileError.at(path, str(error)) from error
-    listed, attributes = (row[name][0].values for name in ("listed", "attributes"))
-    numbers = {name: row[name][0].values.to_numpy() for name in row.schema.names[2:]}
+    arrays = {name: row[name][0].values for name in row.schema.names}
+    listed, attributes = arrays.pop("listed"), arrays.pop("attributes")
+    numbers = {name: values.to_numpy() for name, values in arrays.items()}
     inputs, outputs = (
         Features(numbers[f"starts {t}"], numbers[f"rows {t}"]) if f"rows {t}" in numbers else None
         for t in TABLES

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import hashlib
 import itertools
 import json
@@ -24,7 +25,7 @@ from rayvec.report.markup import bar, join, line_chart, short, table, tag
 from rayvec.report.projection import project
 from rayvec.report.record import HistoryPoint, Report
 from rayvec.store.manifests import fields_of
-from rayvec.store.runs import PAGE, REPORT, Run
+from rayvec.store.runs import LEASE, PAGE, REPORT, Run
 from rayvec.store.workspace import Workspace
 from rayvec.store.written import is_page
 from rayvec_workers.errors import RayvecError, printable, warning_with
@@ -44,12 +45,14 @@ def write_report(folder: Location) -> Location:
     job, live = (work := Workspace(folder)).job(), work.live()
     if (folder / PAGE).exists() and not is_page(folder / PAGE):
         raise RayvecError(f"{folder / PAGE} exists and was not written by rayvec. Move it away.")
-    if job and live and live.report:
-        with warning_with(show=lambda _: None):  # the page says that it is not finished
-            options, model, content = job.spec.model, open_unfinished(folder), live.report
+    if job and live and live.report and ((folder / LEASE).exists() or not work.finished()):
+        options, model, content = job.spec.model, None, live.report
+        # The page says that it is not finished, and can do without a map.
+        with warning_with(show=lambda _: None), contextlib.suppress(RayvecError):
+            model = open_unfinished(folder)
         sections = [tag("p", _UNFINISHED, class_="warning")]
     elif job and not work.finished():
-        raise RayvecError(f"The run in {folder} has not trained a round yet. Try again later.")
+        raise RayvecError(f"The run in {folder} has no figures yet. Try again once it trains.")
     else:
         options, model, sections = Run.open(folder).spec.model, open_model(folder), []
         content = (folder / REPORT).read_json()

@@ -68,6 +68,12 @@ class RunSpec:
         return vars(self.model) | vars(self.input) | vars(self.refresh)
 
     @property
+    def raw_source(self) -> dict[str, Any]:
+        """The identity of the input; for a prepared corpus, of what that was made from."""
+        is_prepared = "prepared corpus" in self.origins.values() and self.also_read
+        return self.also_read[0] if is_prepared else self.source
+
+    @property
     def stored_settings(self) -> dict[str, Any]:
         unused = () if self.model.has_features else FEATURE_OPTIONS
         return {name: value for name, value in self.settings.items() if name not in unused}
@@ -128,6 +134,8 @@ def _differ(old: Mapping[str, Any], new: Mapping[str, Any], key: str) -> bool:
 def _changed_input(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     if _differ(old, new, "model"):
         return ["the model of --init-from has changed"]
+    if _differ(old, new, "aligned_to"):
+        return ["the model of --align-to has changed"]
     if _differ(old, new, "attributes"):
         return ["the table of --attributes has changed"]
     if not _differ(old, new, "digest"):

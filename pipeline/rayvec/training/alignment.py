@@ -7,6 +7,7 @@ the shared tokens' unit vectors (orthogonal Procrustes).
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -47,6 +48,12 @@ class Anchors:
             )
         ids = np.arange(min(model.words, _TOKENS, _BYTES // (4 * dim)))
         return cls(path, model.tokens.take(ids), unit(model.tables[INPUT].take(ids)))
+
+    def identity(self, output: Location) -> dict[str, str]:
+        """Tells these from another model's. One in the `output` is replaced by the run itself."""
+        if self.path.is_same(output) or output.real.holds(self.path.real):
+            return {}
+        return {"aligned_to": hashlib.sha256(self.vectors.tobytes()).hexdigest()[:16]}
 
     def match(self, corpus: Corpus) -> Alignment:
         tokens = replace(corpus, words=min(corpus.words, _TOKENS)).tokens()

@@ -8,6 +8,7 @@ import numpy as np
 
 from rayvec.cluster.actors import Actors
 from rayvec.model.composed import means
+from rayvec.model.features import FeatureTable
 from rayvec.training.tables import ShardRows, Tables
 from rayvec_workers.records import TABLES, Array, Features
 from rayvec_workers.rows import blocks
@@ -17,13 +18,16 @@ _SAMPLE_BYTES = 2**27  # of vectors that the fit goes by: those of the most freq
 _RIDGE, _STEPS = 2.0, 50
 
 
-def fit_attributes(actors: Actors, free: Array) -> None:
+def fit_attributes(actors: Actors, of_model: FeatureTable, free: Array) -> None:
     """Makes the attributes' rows say all that they can of their tokens, where `free` allows.
 
     Training leaves it open how a token's vector is split between its own row and its attributes'
     rows. An item that is only listed has no own row, so it needs the attributes to hold whatever
     their tokens have in common. They are therefore fitted to the tokens' vectors, by ridge
     regression, and the own rows make up for the change. No seen token's vector moves.
+
+    A frozen token has its attributes `of_model`, and so takes part, though the actors compose its
+    vector without them.
     """
     tables, words = Tables.of(actors), actors.features.words
     for table in TABLES if free.any() else ():
@@ -31,7 +35,7 @@ def fit_attributes(actors: Actors, free: Array) -> None:
             continue
         rows, ids = ShardRows(tables.shards, table), words + np.flatnonzero(free)
         sample = np.arange(min(words, _SAMPLE_BYTES // (4 * rows.dim)))
-        shared = features.taken(sample)
+        shared = (of_model.of_tokens[table] or features).taken(sample)
         shared = shared.filtered(shared.rows >= words)
         missed = tables.vectors(table).take(sample) - means(shared, rows)
         # Each token's equation is in sums, or those with few attributes would count the most.

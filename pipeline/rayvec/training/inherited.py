@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayvec.cluster.actors import Actors
 from rayvec.corpus.user_items import UserItems
@@ -22,6 +22,7 @@ from rayvec.store.token_columns import positions
 from rayvec.training.attributes import fit_attributes
 from rayvec.training.start import StartingRows
 from rayvec.training.tables import Tables
+from rayvec_workers.errors import warn
 from rayvec_workers.records import INPUT, TABLES, Array, Features, Model, Vocabulary
 from rayvec_workers.rows import blocks
 from rayvec_workers.storage.location import Location
@@ -56,14 +57,26 @@ class Inherited(StartingRows):
         old."""
         if not self.freezes:
             self.blend(actors)
-            fit_attributes(actors, positions(self.features.attributes, self.old_attributes) < 0)
+        is_new = positions(self.features.attributes, self.old_attributes) < 0
+        fit_attributes(actors, self.features, is_new)
 
     def edges(self, corpus: Corpus) -> UserItems | None:
         """Adds the new edges to the old, without which old users would pass for items."""
-        old, new = self.old.edges, super().edges(corpus)
-        if not old or (corpus.account.graph and not new):
-            return None
-        return UserItems.of(itertools.chain(old.renumbered(self.ids), [new.pairs] if new else []))
+        new = super().edges(corpus)
+        if not self.old.edges:
+            return _by_prefix(new, corpus.tokens()) if new and corpus.options.bipartite else None
+        old = UserItems.of(self.old.edges.renumbered(self.ids))
+        if not corpus.account.graph or not old:
+            return old or new
+        if new:
+            pairs = new.turned() if new.is_opposite_to(old) else [new.pairs]
+            if edges := UserItems.of([old.pairs, *pairs]):
+                return edges
+        warn(
+            "With the new edges a node is both a user and an item, so the graph is two-sided no "
+            "more. `recommend` will offer users too, and items that a user has."
+        )
+        return None
 
     def save(self, actors: Actors, folder: Location) -> Drift:
         if self.remainders.any():
@@ -145,6 +158,13 @@ class Inherited(StartingRows):
                 TokenDrift(token=tokens[kept[at]].as_py(), drift=drift[at]) for at in most
             ],
         )
+
+
+def _by_prefix(new: UserItems, tokens: pa.Array) -> UserItems | None:
+    """For an old model without edges: under --bipartite, its users are known by their names."""
+    prefix = str(tokens[new.users[0]]).partition(":")[0] + ":"
+    users = np.flatnonzero(pc.starts_with(tokens, prefix))
+    return UserItems.of([new.pairs, UserItems.without_items(users)])
 
 
 def _kept(ids: Array, rows: Rows) -> Iterator[tuple[Array, Array]]:

@@ -100,6 +100,13 @@ def _check_against(old: TrainedModel, lent: Mapping[str, Any], asked: Mapping[st
             "Huffman tree, and the old output weights belong to the nodes of the old one. "
             "Train afresh; or export the vectors, and continue from that file with --loss ns."
         )
+    if asked.get("epochs") == 0 and not old.tables[1:]:
+        raise RayvecError(
+            f"{old.path} holds the input vectors only, and --epochs 0 would leave the output "
+            "vectors untrained. Give --init-from the run's folder, or an export made with --whole."
+        )
+    if asked.get("epochs") == 0 and asked.get("subwords") and not old.subwords:
+        raise RayvecError("New subwords must be trained. Drop --subwords, or --epochs 0.")
     if asked.get("phrases", 0) not in (0, old.input_options.phrases):
         raise RayvecError(
             "--init-from uses the old model's phrases and learns none. Drop --phrases."
@@ -148,9 +155,8 @@ class Refresh(Start):
         of_files = " ".join(f"{entry.size} {entry.modified_ns}" for entry in entries)
         identity: dict[str, Any] = {"model": self.run.id if self.run else of_files}
         if (spec := self.old.spec) and not self.config.model.epochs:  # what the next refresh needs
-            identity |= {
-                key: spec.source[key] for key in spec.source.keys() & {"files", "first_files"}
-            }
+            raw = spec.raw_source
+            identity |= {key: raw[key] for key in raw.keys() & {"files", "first_files"}}
             identity["epochs"] = _lent_epochs(spec)
         return identity
 

@@ -42,7 +42,7 @@ class StartingRows:
     def last_step(self, actors: Actors) -> None:
         """Adjusts the tables once the last round is over."""
         balance_tables(actors)
-        fit_attributes(actors, np.ones(len(self.features.attributes), bool))
+        fit_attributes(actors, self.features, np.ones(len(self.features.attributes), bool))
 
     def edges(self, corpus: Corpus) -> UserItems | None:
         """Returns all the edges that the model has learned from, if its graph is two-sided."""

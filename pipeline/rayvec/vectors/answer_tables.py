@@ -40,7 +40,7 @@ def export_neighbors(
     progress: Progress = SILENT,
 ) -> None:
     """Writes a table with the columns `token`, and the lists `neighbors` and `cosines`."""
-    rows, offered = CachedRows(model.tables[INPUT]), _offered(model, only)
+    rows, offered = CachedRows(model.tables[INPUT]), only.offered(model.index())
 
     def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
         start = 0
@@ -62,7 +62,8 @@ def export_recommendations(
     progress: Progress,
 ) -> None:
     """Writes a table with the columns `token`, and the lists `recommendations` and `scores`."""
-    recommender, words, offered = Recommender.of(model), len(model.tokens), _offered(model, only)
+    recommender, words = Recommender.of(model), len(model.tokens)
+    offered = only.offered(model.index())
 
     def answers(count: int, step: int) -> Iterable[tuple[Array, Array]]:
         for first in range(0, words, step):
@@ -70,10 +71,6 @@ def export_recommendations(
             yield recommender.best(Histories(ids, np.arange(len(ids) + 1), repeats, offered), count)
 
     _write(model, path, ("recommendations", "scores"), count, answers, progress)
-
-
-def _offered(model: TrainedModel, only: TokenFilter) -> Array | None:
-    return only.offered(model.index())
 
 
 def answer_lists(tokens: pa.Array, ids: Array, scores: Array) -> list[pa.Array]:

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayvec.input.meaning.tokens import Tokens
 from rayvec.model.filters import TokenFilter
 from rayvec.model.new_text import Splitter
 from rayvec.model.rows import CachedRows
-from rayvec.model.tokens import Lookup, TokenIndex
+from rayvec.model.tokens import Lookup, Token, TokenIndex
 from rayvec.model.trained import TrainedModel
 from rayvec.options.sections import InputOptions
 from rayvec.recommend.histories import Histories
@@ -24,8 +23,8 @@ from rayvec.store.token_columns import stored_type
 from rayvec.vectors.answer_tables import MOST_ANSWERS, answer_lists
 from rayvec.vectors.embedding import Embedder, check_weighting
 from rayvec.vectors.pickling import model_of_state, state_of
-from rayvec_workers.errors import RayvecError
-from rayvec_workers.records import INPUT
+from rayvec_workers.errors import RayvecError, shown
+from rayvec_workers.records import INPUT, Array
 
 
 class Answerer(abc.ABC):
@@ -48,10 +47,6 @@ class Answerer(abc.ABC):
     @functools.cached_property
     def _index(self) -> TokenIndex:
         return self.model.index()
-
-    @functools.cached_property
-    def _splitter(self) -> Splitter:
-        return Splitter(self.options, self.model.phrases())
 
     @abc.abstractmethod
     def answer(self, rows: pa.Array, nodes: pa.ChunkedArray | None) -> tuple[list[pa.Array], int]:
@@ -85,20 +80,41 @@ class Recommendations(Answerer):
     def _recommender(self) -> Recommender:
         return Recommender.of(self.model)
 
-    def _histories(self, tokens: Tokens) -> Histories:
-        ids = self._index.find_items(tokens.dictionary.to_pylist())[tokens.ids]
+    def _find(self, tokens: list[Token]) -> Array:
+        """Under --bipartite, a bare id is of its column's kind; or an item, if that is clear."""
+        index, model, column = self._index, self.model, self.options.column
+        if not ((items := model.item_prefix()) and model.edges):
+            return index.find(tokens)
+        users = str(model.tokens[model.edges.users[0]]).partition(":")[0]
+        rows, as_users = index.find(tokens), index.find([f"{users}:{token}" for token in tokens])
+        if index.spelled([column or ""]) == [users]:
+            return np.where(rows < 0, as_users, rows)
+        is_of_items = self.options.group_by or index.spelled([f"{column}:"]) == [items]
+        if not is_of_items and (may_be_user := (rows < 0) & (as_users >= 0)).any():
+            raise RayvecError(
+                f"{shown(token := tokens[may_be_user.argmax()])} may stand for a user. Write it as "
+                f"{shown(f'{users}:{token}')} or {shown(f'{items}{token}')}; or call the column "
+                f"{shown(users)} or {shown(items[:-1])}, and give that as --column."
+            )
+        return index.find_items(tokens)
+
+    def _histories(self, rows: pa.Array) -> Histories:
+        tokens = Splitter(self.options, ()).of_column(rows)  # `recommend` joins no phrases either
+        ids = self._find(tokens.dictionary.to_pylist())[tokens.ids]
         return Histories.of(ids, np.append(0, tokens.breaks), self.repeats, self.offered)
 
     def answer(self, rows: pa.Array, nodes: pa.ChunkedArray | None) -> tuple[list[pa.Array], int]:
-        histories = self._histories(self._splitter.of_column(rows))
+        histories = self._histories(rows)
         if nodes is not None:  # a node that the model knows asks for itself
             ids = self._index.find(nodes.to_pylist())
             asking = np.where(ids[histories.owners] < 0, histories.items, -1)
             items = np.insert(asking, histories.starts[1:], ids)
             starts = histories.starts + np.arange(len(ids) + 1)
-            histories = replace(
-                Histories.of(items, starts, self.repeats, self.offered), had=histories
+            # Only a user's items can repeat. Elsewhere a node would be offered itself.
+            asked = Histories.of(
+                items, starts, self.repeats and bool(self.model.edges), self.offered
             )
+            histories = asked if self.repeats else replace(asked, had=histories)
         lists = answer_lists(self.model.tokens, *self._recommender.best(histories, self.count))
         return lists, int(np.count_nonzero(histories.lengths == 0))
 
@@ -116,6 +132,10 @@ class Embeddings(Answerer):
     def _embedder(self) -> Embedder:
         rows = CachedRows(self.model.tables[INPUT])
         return Embedder(self.model, self._splitter, Lookup(self._index, rows, self.model.subwords))
+
+    @functools.cached_property
+    def _splitter(self) -> Splitter:
+        return Splitter(self.options, self.model.phrases())
 
     def answer(self, rows: pa.Array, nodes: pa.ChunkedArray | None) -> tuple[list[pa.Array], int]:
         means, counts = self._embedder.means(self._splitter.of_column(rows), self.weighting)

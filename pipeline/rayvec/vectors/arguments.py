@@ -20,6 +20,7 @@ def is_vector(term: object) -> bool:
 def as_list(terms: Any) -> list[Any]:
     if hasattr(terms, "to_pylist"):  # Arrow's own iterator gives scalars
         return terms.to_pylist()
+    terms = terms.item() if isinstance(terms, np.ndarray) and not terms.ndim else terms
     single = isinstance(terms, str | bytes) or is_vector(terms) or not isinstance(terms, Iterable)
     return [] if terms is None else [terms] if single else list(terms)
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from rayvec.model.formats.fasttext import fasttext_tokens, write_fasttext
-from rayvec.model.formats.model2vec import CONFIG, MARK, model2vec_files
+from rayvec.model.formats.model2vec import is_our_export, model2vec_files
 from rayvec.model.formats.parquet import write_parquet
 from rayvec.model.formats.safetensors import write_safetensors
 from rayvec.model.formats.tensors import PRECISIONS
@@ -111,7 +111,7 @@ def export(model: TrainedModel, path: Location, options: ExportOptions) -> None:
         return write_target(path, model, lambda file: write_fasttext(file, model, words))
     rows = chosen_rows(model, options.vectors)
     if kind == "model2vec":
-        is_ours = MARK.encode() in (path / CONFIG).head(100) if path.is_folder() else False
+        is_ours = path.is_folder() and is_our_export(path)
         return write_folder(path, model, model2vec_files(model, rows, precision), is_ours)
     is_word2vec = kind in _EXTENSIONS[:3]
     tokens = writable_tokens(model.tokens, options.escape) if is_word2vec else model.tokens

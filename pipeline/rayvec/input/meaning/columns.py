@@ -19,7 +19,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
-def _fits(kind: pa.DataType, options: InputOptions) -> bool:
+def may_hold_tokens(kind: pa.DataType, options: InputOptions) -> bool:
     kind = _plain(kind)
     if options.group_by:
         return is_text(kind) or pa.types.is_integer(kind)
@@ -89,8 +89,10 @@ def wanted_columns(schema: pa.Schema, options: InputOptions, where: str) -> list
         return keys
     others = [field for field in schema if field.name not in keys]
     index = index_columns(schema)  # it holds the tokens only if nothing else does
-    others = [f for f in others if f.name not in index and _fits(f.type, options)] or others
-    fitting = [field.name for field in others if _fits(field.type, options)]
+    others = [
+        f for f in others if f.name not in index and may_hold_tokens(f.type, options)
+    ] or others
+    fitting = [field.name for field in others if may_hold_tokens(field.type, options)]
     fitting = fitting or [field.name for field in others if _may_be_ids(field.type, options)]
     if len(fitting) == 1:
         return [*fitting, *keys]

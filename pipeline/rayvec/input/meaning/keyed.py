@@ -15,14 +15,15 @@ import pyarrow.compute as pc
 from rayvec.input.bytes import OpenFile
 from rayvec.input.bytes.decoding import BETWEEN_LINES, lines_of
 from rayvec.input.meaning.base import Column, InputBatch, Meaning
-from rayvec.input.meaning.columns import named_column, wanted_columns
+from rayvec.input.meaning.columns import may_hold_tokens, named_column, wanted_columns
 from rayvec.input.meaning.events import Events
-from rayvec.input.meaning.graphs.edges import Edges
+from rayvec.input.meaning.graphs.edges import Links
 from rayvec.input.meaning.graphs.names import has_items_first
 from rayvec.input.meaning.ids import as_text, integers_if_exact
 from rayvec.input.meaning.mistaken import check_plain
 from rayvec.input.meaning.text import Sentences, check_has_no_columns
 from rayvec.input.meaning.tokens import Words, is_present, list_items
+from rayvec.input.meaning.words import composed, lower_case
 from rayvec.input.tables import Format
 from rayvec.input.tables.arrow_types import is_list, is_text
 from rayvec.input.tables.dialect import Dialect
@@ -31,6 +32,8 @@ from rayvec_workers.errors import RayvecError
 from rayvec_workers.rows import running_total
 
 NODE = "node"  # the key of a graph's answers
+# Keys of these types can be read back from their text.
+_READ_BACK = (pa.types.is_timestamp, pa.types.is_date, pa.types.is_boolean, pa.types.is_floating)
 
 
 def _note_type(meaning: Meaning, name: str, values: pa.Array) -> None:
@@ -59,7 +62,8 @@ class KeyedRows(Sentences):
     def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
         kept = [named_column(schema, "--keep", name, where) for name in self.keep]
         others = pa.schema([field for field in schema if field.name not in kept], schema.metadata)
-        among = schema if self.options.column or not others else others
+        has_others = any(may_hold_tokens(field.type, self.options) for field in others)
+        among = others if has_others and not self.options.column else schema
         return [*wanted_columns(among, self.options, where), *kept]
 
     def read_text(self, file: OpenFile) -> Iterator[InputBatch]:
@@ -103,17 +107,20 @@ class KeyedRows(Sentences):
 
 
 class KeyedEvents(Events):
-    """Reads events, whose keys are text until it is known whether all of them are integers."""
+    """Reads events. Their keys are text, until the type of all of them is known."""
 
     def keys_in(self, column: Column, name: str) -> pa.Array:
         keys = super().keys_in(column, name)
-        is_typed_text = column.looks_like is None and is_text(column.values.type)
-        _note_type(self, name, keys if is_typed_text else integers_if_exact(keys))
+        kind, is_typed = column.values.type, column.looks_like is None
+        if is_typed and any(is_kind(kind) for is_kind in _READ_BACK):
+            _note_type(self, name, column.values)
+        else:
+            _note_type(self, name, keys if is_typed and is_text(kind) else integers_if_exact(keys))
         return keys
 
 
 @dataclass
-class KeyedEdges(Edges):
+class KeyedEdges(Links):
     """Reads edges as events, in which a node's neighbours are the items of its session."""
 
     users: pa.Array | None = None  # those of the model, if its graph is two-sided
@@ -121,7 +128,7 @@ class KeyedEdges(Edges):
     def _has_users_last(self, ends: list[pa.Array]) -> bool:
         """Goes by the users that the model knows, or else by the columns' names."""
         first, last = ((positions(end[:1000], self.users) >= 0).sum() for end in ends)
-        return last > first or (last == first and has_items_first(self.findings.token_columns))
+        return last > first or (last == first and has_items_first(self.findings.ends))
 
     def read_file(self, file: OpenFile, format: Format | None) -> Iterator[InputBatch]:
         for words in super().read_file(file, format):
@@ -135,5 +142,8 @@ class KeyedEdges(Edges):
                 ends.reverse()
             both_ways = self.users is None and not self.options.directed
             for nodes, others in [ends, ends[::-1]][: 1 + both_ways]:
-                _note_type(self, NODE, integers_if_exact(keys := nodes.cast(pa.string())))
+                keys = composed(nodes.cast(pa.string()))
+                if self.options.lowercase:
+                    keys = lower_case(keys, self.options.tokenizer_version)
+                _note_type(self, NODE, integers_if_exact(keys))
                 yield pa.record_batch({"item": others, "session": keys})

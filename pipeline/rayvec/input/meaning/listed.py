@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -41,11 +42,18 @@ class ListedTokens(Meaning):
         return items or [name for name in ids if words[name][0] in _ANY_TOKEN]
 
     def has_header(self, dialect: Dialect, label: str) -> bool:
-        """A first row that has a token is data, unless that is a name such as `word`."""
-        names = list(dialect.names)
-        return dialect.has_header and bool(
-            self._telling([name for name in names if ":" not in name]) or not self.has_any(names)
-        )
+        """A first row that has a token is data, unless that is a column's usual name."""
+        names = [re.sub(r"(?<=\d)\.0*$", "", name) for name in dialect.names]
+        if not (dialect.has_header and self.has_any([*names, *dialect.names])):
+            return dialect.has_header
+        if names[1:] or names[0] in ("token", self.items):
+            return bool(self._telling([name for name in names if ":" not in name]))
+        if is_usual := names[0].casefold() in _ANY_TOKEN:
+            self.findings.warn(
+                f"{label}: took {shown(names[0])} for a header, though it is a token too. To say "
+                "which it is, start the file with the header `token`."
+            )
+        return is_usual
 
     def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
         index = index_columns(schema)

@@ -19,15 +19,23 @@ from rayvec.model.formats.tensors import Tensor, write_tensors
 from rayvec.model.rows import Rows
 from rayvec.model.trained import TrainedModel
 from rayvec.options.sections import InputOptions
-from rayvec_workers.errors import RayvecError, warn
+from rayvec_workers.errors import RayvecError, shown, warn
+from rayvec_workers.storage.location import Location
 
-CONFIG, MARK = "config.json", "rayvec_format_version"
-_MODULE = {
-    "idx": 0,
-    "name": "0",
-    "path": ".",
-    "type": "sentence_transformers.models.StaticEmbedding",
+_MODULE = {"name": "0", "path": ".", "type": "sentence_transformers.models.StaticEmbedding"}
+_CONFIG = {"model_type": "model2vec", "normalize": False, "max_length": None}
+_FIXED = {
+    "modules.json": json.dumps([{"idx": 0} | _MODULE]).encode(),
+    "config.json": json.dumps({"rayvec_format_version": 1} | _CONFIG).encode(),
 }
+
+
+def is_our_export(folder: Location) -> bool:
+    """A program that saves the model again keeps our settings, but writes them in its own way."""
+    return all(
+        (folder / name).exists() and (folder / name).head(2 * len(content)) == content
+        for name, content in _FIXED.items()
+    )
 
 
 def model2vec_files(
@@ -44,16 +52,11 @@ def model2vec_files(
         tensor = Tensor(precision, (count, rows.dim), values)
         write_tensors(file, {"embeddings": tensor}, {"format": "pt"})
 
-    def as_json(content: object) -> Callable[[BinaryIO], object]:
-        return lambda file: file.write(json.dumps(content).encode())
+    def writing(content: bytes) -> Callable[[BinaryIO], object]:
+        return lambda file: file.write(content)
 
-    config = {MARK: 1, "model_type": "model2vec", "normalize": False, "max_length": None}
-    return {
-        "model.safetensors": weights,
-        "tokenizer.json": as_json(tokenizer),
-        "modules.json": as_json([_MODULE]),
-        CONFIG: as_json(config),
-    }
+    texts = {"tokenizer.json": json.dumps(tokenizer).encode()} | _FIXED
+    return {"model.safetensors": weights} | {name: writing(text) for name, text in texts.items()}
 
 
 def _replacing(pattern: str, content: str) -> dict[str, Any]:
@@ -107,6 +110,11 @@ def _tokenizer(model: TrainedModel) -> dict[str, Any]:
             flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "special"], False)
             added.append({"id": ids[text], "content": text, "normalized": True, **flags})
     unknown = next(name for n in itertools.count() if (name := f"[UNK{n or ''}]") not in ids)
+    if not options.token_separator and (spaced := [it for it in tokens if len(it.split()) > 1]):
+        warn(
+            f"A model2vec folder splits text at spaces, so it never finds {len(spaced):,} of the "
+            f"tokens, such as {shown(spaced[0])}."
+        )
     if model.subwords:
         warn("A model2vec folder has no subwords, so it passes over the words that it lacks.")
     return {

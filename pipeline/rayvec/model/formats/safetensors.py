@@ -85,7 +85,7 @@ def read_safetensors(path: Location, stream: io.BufferedReader, label: str) -> T
         if "vectors" not in tensors.header or not {"tokens", "token_bytes"} & set(tensors.header):
             raise RayvecError(
                 f"{label} is a safetensors file without the tensors `vectors` and `tokens` or "
-                "`token_bytes`. Only those that rayvec exported can be read."
+                "`token_bytes`. Only those that rayvec exported as one file can be read."
             )
         if int(tensors.metadata.get(_VERSION_KEY, 1)) > _VERSION:
             raise RayvecError(f"{label} was exported by a newer rayvec. Upgrade this one.")

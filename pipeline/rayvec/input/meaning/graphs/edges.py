@@ -127,6 +127,7 @@ class Edges(Meaning):
         elif sizes and sizes[0] != sizes[1]:
             sign = TwoKinds(f"{where} is a matrix of {sizes[0]:,} by {sizes[1]:,}", is_sure=True)
         self.findings.two_kinds = self.findings.two_kinds or sign
+        self.findings.ends = self.findings.ends or tuple(picked[:2])
         self.findings.kinds.update(dict.fromkeys(picked[:2] if options.bipartite else (), where))
         for name in schema.names if options.weight is None else ():
             is_usual = name.lower() in ("weight", "weights", "3")
@@ -332,6 +333,17 @@ class Edges(Meaning):
         ends = [self._of_kind(end, name) for end, name in zip(ends, names, strict=False)]
         nodes = pa.concat_arrays(ends).take(np.stack([rows, rows + len(has_both)], 1).reshape(-1))
         yield Words(nodes, np.array([len(nodes)]), from_text=False, weights=numbers)
+
+
+class Links(Edges):
+    """Reads edges whose weights play no part, so that a file may lack their column."""
+
+    def pick_columns(self, schema: pa.Schema, where: str) -> list[str]:
+        try:
+            return super().pick_columns(schema, where)
+        except RayvecError:
+            self.options = replace(self.options, weight=None)
+            return super().pick_columns(schema, where)
 
 
 def _in_dictionaries(texts: pa.Array, key: str) -> pa.Array:

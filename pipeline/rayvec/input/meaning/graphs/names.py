@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 # A first end's name, with the names that its second end may have.
 _DIRECTED = {
@@ -23,6 +23,9 @@ _SIBLINGS = {"0": "2", "1": "03", "a": "c"}  # beside these, a pair is part of a
 _ANY_NODE = {"id", "ids", "node", "nodes", "vertex", "entity", "key", "index", "idx", "name"}
 ITEMS = re.compile(
     "(item|product|movie|film|book|song|track|artist|album|game|video|article|tag|sku|asin)(s|id)?"
+)
+_USERS = re.compile(
+    "(user|customer|visitor|viewer|member|buyer|shopper|listener|reader|client|session)(s|id)?"
 )
 _OTHER_KINDS = {"user", "customer", "person", "author", "gene", "protein", "drug", "disease"}
 # These name another of the same kind.
@@ -45,9 +48,14 @@ def words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+", name)]
 
 
-def has_items_first(first_columns: Iterable[str]) -> bool:
-    """Whether the edges' first ends are called items or the like, as in a table of `item,user`."""
-    return any(ITEMS.fullmatch(word) for name in first_columns for word in words_of(name))
+def has_items_first(ends: Sequence[str]) -> bool:
+    """Whether two ends' names put the items first, as `item,user` and `venue,user` do."""
+
+    def leaning(name: str) -> int:
+        words = words_of(name)
+        return -1 if any(map(_USERS.fullmatch, words)) else any(map(ITEMS.fullmatch, words))
+
+    return bool(ends) and leaning(ends[0]) > leaning(ends[1])
 
 
 def is_property(name: str) -> bool:

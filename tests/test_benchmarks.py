@@ -54,7 +54,7 @@ SLOW = [
     "sessions --sets beauty --parts defaults tune",
     "sessions --sets beauty --parts repeats whole_taste",
     "serving --set beauty --parts filters embed exports alignment",
-    "spot --parts notice checkpoints",
+    "spot --parts notice joining checkpoints",
     "starting --parts ptb sizes",
     "vocabulary --parts long_tokens growth",
 ]

@@ -87,6 +87,7 @@ class Watched(OnRay):
 
     def have_ended(self, futures):
         """Waits, as these runs would be over before a new node is ready."""
+        self.calls["not ready"] = self.calls.get("not ready", 0) + (not super().have_ended(futures))
         self.get(futures)
         return super().have_ended(futures)
 
@@ -358,6 +359,7 @@ def test_a_shard_moves_to_a_node_that_joins(
     finally:
         cluster.remove_node(nodes[0], allow_graceful=False)
     assert runtime.calls["take_over"] == 1 and "restore" not in runtime.calls
+    assert runtime.calls["not ready"] == 1
     assert "2 shards on 2 nodes" in capsys.readouterr().err and bytes_of(tmp_path) == calm[2]
 
 

@@ -364,3 +364,38 @@ def test_shards_grow_with_the_nodes_and_a_death_meanwhile_loses_nothing(
     assert (calm["shards"], hit["shards"], hit["failures"]) == (3, 3, 1)
     assert "doing the round again" in capsys.readouterr().err
     assert bytes_of(tmp_path / "a") == bytes_of(tmp_path / "b")
+
+
+@pytest.mark.parametrize("stays", [True, False])
+def test_rounds_go_on_while_a_new_node_starts_its_actors(stays, corpus_file, tmp_path, monkeypatch):
+    events, running = [], []
+
+    class Slow(Growing):
+        def start(self, make, place, *arguments, **options):
+            events.append(f"{make.__name__} on {place.node}")
+            running.append(super().start(make, place, *arguments, **options))
+            return running[-1]
+
+        def stop(self, actor):
+            running.remove(actor)
+
+        def nodes(self):
+            return super().nodes()[: 3 if stays or events.count("wait") < 3 else 1]
+
+        def call(self, actor, method, *arguments):
+            events.append(method)
+            return super().call(actor, method, *arguments)
+
+        def have_ended(self, futures):
+            events.append("wait")
+            return events.count("wait") > 3
+
+    monkeypatch.setattr("rayvec.cluster.actors.SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("rayvec.cluster.plan.PIECES_FOR_A_TRAINER", 1)
+    train_inline(corpus_file, tmp_path, Slow("none", 1), trainers=3, epochs=3)
+    meanwhile = events[events.index("Trainer on 2") :]
+    meanwhile = meanwhile[: meanwhile.index("take_over") if stays else None]
+    assert meanwhile.count("commit") >= 3 and not running
+    assert events.count("Trainer on 2") == events.count("Shard on 2") == 1
+    report = report_of(tmp_path)
+    assert (report["shards"], report["failures"]) == (3 if stays else 1, 0)

@@ -185,12 +185,12 @@ def spilled(cluster):
 
 @pytest.mark.slow
 def test_a_run_that_the_plan_accepts_on_small_stores_does_not_spill(cluster, join, tmp_path):
-    """Unshortened, a round's pulls and pushes alone would be larger than a store."""
+    """Unshortened, the two legs of a stream would be larger than a store."""
     join()
-    ids = np.random.default_rng(0).integers(150_000, size=2_000_000)
+    ids = np.random.default_rng(0).integers(15_000, size=2_000_000)
     lines = pa.ListArray.from_arrays(np.arange(0, len(ids) + 1, 20, dtype=np.int32), ids)
     prepare(pa.table({"tokens": lines}), tmp_path / "corpus")
-    options = {"trainers": 2, "dim": 200, "epochs": 1, "window": 1, "negative": 2}
+    options = {"trainers": 2, "dim": 8, "epochs": 50, "window": 1, "negative": 1}
     found = forecast([str(tmp_path / "corpus")], Given.of("plan", SMALL | options))
     assert STORE / 2 < found.store_bytes < found.store_size_bytes == STORE
     assert "object store" in str(found)

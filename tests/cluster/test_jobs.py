@@ -55,7 +55,7 @@ def test_a_job_trains_from_s3_to_s3_and_resumes_when_killed(s3, dashboard, tmp_p
         text = "\n".join(" ".join(map(str, line)) for line in lines.tolist())
         s3.put(f"in put/part-{part}", text.encode())
     (tmp_path / "my.yaml").write_text(
-        f"dim: 16\nsample: 0\nepochs: {epochs}\nshard_labels: market=on-demand"
+        f"dim: 16\nsample: 0\nepochs: {epochs}\nshard_labels: market=on-demand\nshares: equal"
     )
     variables = [f"--env={name}={value}" for name, value in s3.variables.items()]
     submit = ["submit", "--address", dashboard, *variables]
@@ -87,7 +87,9 @@ def test_a_job_trains_from_s3_to_s3_and_resumes_when_killed(s3, dashboard, tmp_p
         1_600_000,
     )
     reads = [it.sent for it in s3.requests if it.method == "GET" and "/encoded/" in it.path]
-    assert 0.8 < sum(reads) / (epochs * encoded) <= 1.2 and min(reads) > 2e6
+    # Each trainer reads the files that its shares touch. The rounds of the first two epochs are one
+    # file long at most, so both read both; later each reads its own. The last check reads one more.
+    assert sum(reads) == (2 * 2 + (epochs - 2) + 0.5) * encoded and min(reads) > 2e6
     assert not [
         key for key, size in keys(s3, "run/").items() if size and ("work" in key or "lease" in key)
     ]

@@ -93,6 +93,10 @@ class Trainer:
         with self._surveying:
             self.transfer.warm_up()
 
+    def rehearse(self, work: Callable[[], None]) -> None:
+        """Does some work in this process, for what that imports and starts."""
+        work()
+
     def connect(self, shards: ShardClient, borrows: bool = False) -> list[int]:
         """Takes the shards to work with, and forgets any rows that it kept. One that `borrows`
         trains the rows of its one shard where they are, which must be in this process.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from rayvec.cluster.placement import UnschedulableError, ask_for_trainers, when_
 from rayvec.cluster.plan import Plan, make_plan
 from rayvec.cluster.schedule import Schedule
 from rayvec.cluster.starter import START_SECONDS, Post, Starter
-from rayvec.corpus.stream import warm_up
+from rayvec.corpus.stream import trial_block, try_loading, warm_up
 from rayvec.model.features import FeatureTable
 from rayvec.options.sections import ClusterOptions
 from rayvec.progress import Progress
@@ -129,12 +130,7 @@ class Actors:
 
     def _start_shards(self, posts: list[Post[Shard]], round_number: int | None) -> None:
         """The old shards stay until the new have the rows, so a death among those loses nothing."""
-        same_layout = self.shards if len(self.shards) == len(posts) else []
-        staying = {
-            index: shard
-            for index, shard in enumerate(same_layout)
-            if index not in self._gone and shard.place == posts[index].place
-        }
+        staying = self._staying_shards(posts)
         shards = [staying.get(post.index) or self._starter.start(post) for post in posts]
         spare = [shard for index, shard in enumerate(shards) if index not in staying]
         try:
@@ -146,6 +142,14 @@ class Actors:
             self.shards, self._gone = shards, set()
         finally:
             self._stop(spare)
+
+    def _staying_shards(self, posts: list[Post[Shard]]) -> dict[int, Actor[Shard]]:
+        same_layout = self.shards if len(self.shards) == len(posts) else []
+        return {
+            index: shard
+            for index, shard in enumerate(same_layout)
+            if index not in self._gone and shard.place == posts[index].place
+        }
 
     def _wait_for(self, actors: Sequence[Actor[Any]]) -> None:
         seconds = max(self.options.wait_seconds, START_SECONDS)
@@ -229,12 +233,21 @@ class Actors:
             plan = self._plan()
         except UnschedulableError:
             plan = self.plan
-        used = {place.node for place in (*self.plan.trainers, *self.plan.shards)}
-        early = [
-            post for posts in self._posts(plan) for post in posts if post.place.node not in used
-        ]
-        is_ready = self._starter.start_early(early)
+        # A trainer on an old node must wait for the CPUs of the one that it replaces.
+        (trainers, shards), used = self._posts(plan), {place.node for place in self.plan.trainers}
+        staying = self._staying_shards(shards)
+        early: list[Post[Any]] = [post for post in trainers if post.place.node not in used]
+        early += [post for post in shards if post.index not in staying]
+        is_ready = self._starter.start_early(early, functools.partial(self._prepare, plan))
         return is_ready and (plan.trainers, plan.shards) != (self.plan.trainers, self.plan.shards)
+
+    def _prepare(self, plan: Plan, post: Post[Any], actor: Actor[Any]) -> Future:
+        """Has an early actor import and compile all that its first round needs."""
+        if post.kind is Trainer and (tasks := plan.flows[post.index].tasks):
+            self.runtime.ready_to_load([], warm_up)
+            loader = self.runtime.loader(trial_block)
+            actor.call(Trainer.rehearse, functools.partial(try_loading, loader, tasks))
+        return actor.call(post.kind.prepare_to_exchange)
 
     def from_trainers(self, calls: Sequence[Future]) -> list[Any]:
         """Waits for calls that may take long."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -43,13 +43,15 @@ class Starter:
         handle = self._runtime.start(post.kind, post.place, *post.arguments, name=name)
         return Actor(self._runtime, handle, post.place)
 
-    def start_early(self, posts: Collection[Post[Any]]) -> bool:
-        """Returns whether these are all ready, or have failed, or have had time enough."""
+    def start_early(
+        self, posts: Collection[Post[Any]], prepare: Callable[[Post[Any], Actor[Any]], Future]
+    ) -> bool:
+        """Returns whether these are all prepared, or have failed, or have had time enough."""
         self.keep_only(posts)
         for post in posts:
             if post not in self._early:
                 actor, self._deadline = self.start(post), time.monotonic() + 2 * START_SECONDS
-                self._early[post] = actor, actor.call(post.kind.prepare_to_exchange)
+                self._early[post] = actor, prepare(post, actor)
         calls = [call for _, call in self._early.values()]
         return self._runtime.have_ended(calls) or time.monotonic() > self._deadline
 

@@ -132,6 +132,16 @@ def warm_up() -> None:
     subsampled(np.zeros(1, np.int32), np.arange(2), Limits(np.zeros(2, np.uint32), 1), 0)
 
 
+def trial_block(_: object) -> pa.Table:
+    warm_up()
+    return pa.table({"key": [0]})
+
+
+def try_loading(loader: Loader, tasks: int) -> None:
+    """Makes one `trial_block`, which leaves the processes that a stream needs ready for it."""
+    loader([None], tasks).result()
+
+
 def load_block(wanted: Sequence[Excerpt], source: EncodedText) -> pa.Table:
     """Returns a row for each piece: its `lines` after subsampling, its `key` and its `rate`."""
     return pa.concat_tables(_load(excerpt, source) for excerpt in wanted)

@@ -363,6 +363,34 @@ def test_a_shard_moves_to_a_node_that_joins(
     assert "2 shards on 2 nodes" in capsys.readouterr().err and bytes_of(tmp_path) == calm[2]
 
 
+def test_nodes_compile_while_a_large_corpus_is_prepared(
+    cluster, calm, corpus_file, tmp_path, monkeypatch
+):
+    """One of the actors that do so is killed, which is no failure of the run."""
+    events = []
+
+    class Listing(Watched):
+        def start(self, make, *arguments, **options):
+            events.append(make.__name__)
+            return super().start(make, *arguments, **options)
+
+        def stop(self, actor):
+            events.append("stop")
+            super().stop(actor)
+
+        def map(self, *arguments):
+            events.append("map")
+            return super().map(*arguments)
+
+    monkeypatch.setattr("rayvec.jobs.train.SMALL_BYTES", 0)
+    train_inline(corpus_file, tmp_path, Listing({("prepare_to_exchange", 1): kill}), **TWO)
+    probes = events[: events.index("map")]
+    assert probes and probes == ["Trainer", "Shard"] * (len(probes) // 2)
+    later = events[len(probes) :]
+    assert later[: later.index("Trainer")].count("stop") == len(probes)
+    assert bytes_of(tmp_path) == calm[2] and report_of(tmp_path)["failures"] == 0
+
+
 # The command, which sends itself a signal at its nth use of some function.
 SELF_HARM = """
 import importlib, itertools, os, sys

@@ -1,11 +1,11 @@
-"""What is checked on the cluster before any work, and on each node that joins later."""
+"""What is checked and compiled on the cluster before training, and on each node that joins."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,9 @@ from rayvec.options.sections import Config
 from rayvec.runtime import Node, Placement, Runtime, WorkerLostError
 from rayvec_workers.errors import WARNER, RayvecError
 from rayvec_workers.kernels import Backend
-from rayvec_workers.records import Vocabulary
+from rayvec_workers.layout import Layout
+from rayvec_workers.records import Model, Vocabulary
+from rayvec_workers.shard import Shard
 from rayvec_workers.trainer import Trainer
 
 _PACKAGES = {
@@ -84,6 +86,28 @@ def admit_nodes(files: SharedFiles, config: Config, runtime: Runtime, trains: bo
     runtime.admit(is_fit, wait)
 
 
+@contextlib.contextmanager
+def compiling_meanwhile(config: Config, runtime: Runtime) -> Iterator[None]:
+    """Has each node compile the CPU's kernels into its cache. Nothing waits for that, or minds if
+    it fails: the run's own actors compile whatever is left."""
+    model, words = _probe(config)
+    probes = []
+    try:
+        for place in (Placement(node.id) for node in runtime.nodes() if node.can_work):
+            for kind, *rest in ((Trainer, words, 1, Backend()), (Shard, Layout(1), 0)):
+                probes.append(runtime.start(kind, place, model, *rest))
+                runtime.call(probes[-1], "prepare_to_exchange")
+        yield
+    finally:
+        for probe in probes:
+            runtime.stop(probe)
+
+
+def _probe(config: Config) -> tuple[Model, Vocabulary]:
+    counts = 100 * _PROBE_WORDS // np.arange(1, _PROBE_WORDS + 1)
+    return model_of(config.model, _PROBE_WORDS), Vocabulary(counts)
+
+
 def _missing(packages: Sequence[str]) -> list[str]:
     return [name for name in packages if importlib.util.find_spec(name) is None]
 
@@ -109,9 +133,7 @@ def _try_trainers(places: Sequence[Placement], config: Config, runtime: Runtime)
     """Starts a trial trainer on each node, which opens its device and compiles and runs the
     kernels."""
     options, free = config.cluster, {node.id: node.gpus for node in runtime.nodes()}
-    words = Vocabulary(100 * _PROBE_WORDS // np.arange(1, _PROBE_WORDS + 1))
-    backend = Backend(options.backend_name, options.device)
-    arguments = model_of(config.model, _PROBE_WORDS), words, 1, backend
+    arguments = *_probe(config), 1, Backend(options.backend_name, options.device)
     probes = [runtime.start(Trainer, replace(place, cpus=0), *arguments) for place in places]
     try:
         for place, probe in zip(places, probes, strict=True):

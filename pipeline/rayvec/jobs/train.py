@@ -7,14 +7,14 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rayvec.cluster.checks import admit_nodes
+from rayvec.cluster.checks import admit_nodes, compiling_meanwhile
 from rayvec.cluster.placement import UnschedulableError, ask_for_trainers
 from rayvec.cluster.shared_files import SharedFiles
 from rayvec.corpus.driver_memory import check_driver_memory, token_copies
 from rayvec.corpus.prepare import Preparer
 from rayvec.input.attributes.key import UnmatchedError
 from rayvec.input.sources import RayDataset, source_of
-from rayvec.jobs.connecting import Connector, connected
+from rayvec.jobs.connecting import SMALL_BYTES, Connector, connected
 from rayvec.jobs.output import Output, held_output
 from rayvec.jobs.request import Request, requested
 from rayvec.jobs.run import NO_WATCHER, Watcher, train_job
@@ -152,7 +152,9 @@ def _prepare(
     preparer = Preparer(
         folder, options, runtime, progress, token_copies=copies, seed=config.model.seed
     )
-    return name, request.start.corpus(preparer, source)
+    takes_long = not runtime.is_local and source.work_bytes(options) > SMALL_BYTES
+    with compiling_meanwhile(config, runtime) if takes_long else contextlib.nullcontext():
+        return name, request.start.corpus(preparer, source)
 
 
 def _corpus_of(

@@ -155,7 +155,7 @@ def project(plan: Plan, costs: Costs = MEASURED, link: float = LINK) -> Projecti
 
 
 @dataclass(frozen=True)
-class _Links:
+class _LinkLoads:
     """A round's bytes on the nodes' links, by node and whether they go in."""
 
     pulls: dict[tuple[str, bool], float]
@@ -173,8 +173,8 @@ class _Links:
         }
 
 
-def _links(plan: Plan, shares: dict[int, Traffic]) -> _Links:
-    held, links = Counter(place.node for place in plan.shards), _Links({}, {})
+def _links(plan: Plan, shares: dict[int, Traffic]) -> _LinkLoads:
+    held, links = Counter(place.node for place in plan.shards), _LinkLoads({}, {})
     received, sent = Counter[str](), Counter[str]()
     for at, share in shares.items():
         received[plan.trainers[at].node] += int(share.received)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
 
-from helpers import MODES, bytes_of, purity, report_of, topic_lines, train_inline
+from helpers import MODES, bytes_of, purity, report_of, topic_lines, train_inline, write_lines
 from rayvec import RayvecError
 from rayvec.cluster.schedule import Schedule
 from rayvec.corpus.stream import Stream
@@ -156,7 +156,7 @@ def test_levelling_matches_the_moments_and_changes_no_score(corpus_file, tmp_pat
         def tables():
             return [actors.client.read(t, slice(0, actors.model.vocabulary_size)) for t in (0, 1)]
 
-        factors = np.linspace(0.5, 3, actors.model.dim, dtype=np.float32)
+        factors = np.linspace(1.5, 3, actors.model.dim, dtype=np.float32)
         actors.on_shards(Shard.multiply, [np.diag(factors), np.diag(1 / factors)])
         before = tables()
         level_tables(actors)
@@ -173,6 +173,26 @@ def test_levelling_matches_the_moments_and_changes_no_score(corpus_file, tmp_pat
     seen.clear()
     train_inline(corpus_file, tmp_path / "b", trainers=8, init_from=tmp_path / "a")
     assert not seen
+
+
+def test_levelling_never_stretches_the_inputs():
+    axes = np.repeat(np.eye(2), 50, axis=0) * 100
+    of_inputs, of_outputs = levelling([axes * [4, 1], axes * [1, 4]])
+    np.testing.assert_allclose(of_inputs, np.diag([0.5, 1]), atol=1e-3)
+    np.testing.assert_allclose(of_outputs, np.diag([2, 1]), atol=1e-3)
+
+
+def test_rare_vectors_do_not_run_away_in_a_long_run_of_two_trainers(tmp_path):
+    rng = np.random.default_rng(0)
+    lines = rng.integers(10, size=(2000, 1)) * 200 + (rng.random((2000, 20)) ** 1.5 * 200).astype(
+        int
+    )
+    corpus, longest = write_lines(tmp_path / "a.txt", lines), []
+    for trainers in (1, 2):
+        options = {"dim": 32, "epochs": 400, "lr": 0.1, "trainers": trainers}
+        vectors = train_inline(corpus, tmp_path / str(trainers), **options)
+        longest.append(max(np.linalg.norm(vectors[str(token)]) for token in np.unique(lines)))
+    assert longest[1] == pytest.approx(longest[0], rel=0.2)
 
 
 def test_levelling_does_not_depend_on_the_drivers_cores():

@@ -29,11 +29,14 @@ def _sample(actors: Actors) -> list[Array]:
 
 
 def level_tables(actors: Actors) -> None:
-    """Gives both tables the same second moment, but for the input vectors' random start.
+    """Levels the tables' second moments, in the directions where the input table's is larger.
 
-    Exact gradient descent would keep them so. But skip-gram's blocks push an output row the same
+    Exact gradient descent would keep them equal. But skip-gram's blocks push an output row the same
     way several times running, and merging such short runs lets the input table grow at the other's
     cost.
+
+    Where the output table is larger, training itself keeps it so. Stretching the input rows there
+    would be undone in the frequent ones, and so repeated until the rare ones grew without bound.
     """
     samples = _sample(actors)
     if all(np.isfinite(rows).all() for rows in samples):  # else the next loss shows divergence
@@ -52,13 +55,13 @@ def levelling(samples: Sequence[Array]) -> list[Array]:
     root, inverse_root = _powers(inputs, 0.5, -0.5)
     (middle,) = _powers(root @ outputs @ root, 0.5)
     square = inverse_root @ middle @ inverse_root
-    return [it.astype(np.float32) for it in _powers(square, 0.5, -0.5)]
+    return [it.astype(np.float32) for it in _powers(square, 0.5, -0.5, most=1)]
 
 
-def _powers(matrix: Array, *exponents: float) -> list[Array]:
-    """Returns powers of a positive definite matrix."""
+def _powers(matrix: Array, *exponents: float, most: float = np.inf) -> list[Array]:
+    """Returns powers of a positive definite matrix, whose eigenvalues are first cut to `most`."""
     values, directions = np.linalg.eigh(matrix)
-    return [directions * values.clip(1e-12) ** power @ directions.T for power in exponents]
+    return [directions * values.clip(1e-12, most) ** power @ directions.T for power in exponents]
 
 
 def balance_tables(actors: Actors) -> None:

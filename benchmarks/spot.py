@@ -72,11 +72,12 @@ def notice(given: argparse.Namespace) -> None:
 
 def joining(given: argparse.Namespace) -> None:
     """A third worker joins. The two others share one core, and it has the other."""
-    options = standard("skipgram-ns", epochs=9999)
+    options, corpus = standard("skipgram-ns", epochs=9999), given.work / "joining.txt"
+    corpus.write_bytes(corpus_of(given).read_bytes() * sized(1, 50))  # enough for three trainers
     for is_cold in (False, True):
         with Cluster(workers=0) as cluster:
             cluster.add(core=0), cluster.add(core=0)
-            command = start(cluster, corpus_of(given), given.work / "joining", **options)
+            command = start(cluster, corpus, given.work / "joining", **options)
             command.says("round ends")
             cluster.add(core=1, is_cold=is_cold)
             joined = time.monotonic()

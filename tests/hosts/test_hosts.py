@@ -33,10 +33,11 @@ def corpus(tmp_path_factory):
 def calm(corpus, tmp_path_factory):
     """Gives the bytes of an undisturbed run of so many trainers."""
 
-    def calm(trainers=2):
-        if not (folder := corpus.with_name(f"calm-{trainers}")).exists():
+    def calm(trainers=2, epochs=OPTIONS["epochs"]):
+        options = OPTIONS | {"trainers": trainers, "shards": trainers, "epochs": epochs}
+        if not (folder := corpus.with_name(f"calm-{trainers}-{epochs}")).exists():
             with threadpool_limits(1):  # as in an actor
-                train_inline(corpus, folder, **OPTIONS | {"trainers": trainers, "shards": trainers})
+                train_inline(corpus, folder, **options)
         return bytes_of(folder)
 
     return calm
@@ -86,7 +87,7 @@ def ray_lists(cluster, host):
 
 
 def test_a_notice_costs_no_round_and_a_new_host_takes_the_shard_on(cluster, train, calm, tmp_path):
-    (run := train(cluster)).says(UNDER_WAY)
+    (run := train(cluster, epochs=200)).says(UNDER_WAY)  # it trains on while the new host starts
     cluster.give_notice(cluster.workers[1])
     moved = run.says("2 shards on 1 node")
     with paused(run):  # or it could finish before the host has started
@@ -95,7 +96,7 @@ def test_a_notice_costs_no_round_and_a_new_host_takes_the_shard_on(cluster, trai
     assert run.status() == 0 and repeats_no_round(run) and "warning" not in run.output, run.output
     report = report_of(tmp_path / "run")
     assert (report["failures"], report["preemptions"]) == (0, 1)
-    assert bytes_of(tmp_path / "run") == calm()
+    assert bytes_of(tmp_path / "run") == calm(epochs=200)
 
 
 @pytest.mark.parametrize("trainers", [1, 2])

@@ -182,6 +182,7 @@ def test_levelling_never_stretches_the_inputs():
     np.testing.assert_allclose(of_outputs, np.diag([2, 1]), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_rare_vectors_do_not_run_away_in_a_long_run_of_two_trainers(tmp_path):
     rng = np.random.default_rng(0)
     lines = rng.integers(10, size=(2000, 1)) * 200 + (rng.random((2000, 20)) ** 1.5 * 200).astype(

@@ -180,7 +180,7 @@ def projection(given: argparse.Namespace) -> None:
     """5 epochs of 10 billion words, 2 million of them distinct, on nodes of 16 cores."""
     tokens, zipf = 10**10, 1 / np.arange(1, 1 + sized(2_000_000, 20_000))
     counts = (tokens * zipf / zipf.sum()).astype(np.int64)
-    load = Workload.of(ModelOptions.of(standard("skipgram-ns")), counts, tokens, tokens // 2000)
+    load = Workload.of(ModelOptions.of(SETTINGS), counts, tokens, tokens // 2000)
     costs = MEASURED
     if not given.stored_costs:
         shares, folder = (
@@ -203,7 +203,7 @@ def projection(given: argparse.Namespace) -> None:
                 cpu_speed=speed,
                 projected_nodes=count,
                 rounds=sum(1 for _ in plan.schedule.rounds()),
-                bytes_per_word=found.traffic / tokens / load.options.epochs,
+                bytes_per_word=found.traffic / tokens / SETTINGS["epochs"],
                 busiest_node_gb=found.busiest_node / 1e9,
                 seconds=found.seconds,
                 exchange_share=found.exchange_share,

@@ -184,15 +184,12 @@ def test_levelling_never_stretches_the_inputs():
 
 @pytest.mark.slow
 def test_rare_vectors_do_not_run_away_in_a_long_run_of_two_trainers(tmp_path):
-    rng = np.random.default_rng(0)
-    lines = rng.integers(10, size=(2000, 1)) * 200 + (rng.random((2000, 20)) ** 1.5 * 200).astype(
-        int
-    )
+    lines = topic_lines(4000, topics=10, words=200)
     corpus, longest = write_lines(tmp_path / "a.txt", lines), []
     for trainers in (1, 2):
         options = {"dim": 32, "epochs": 400, "lr": 0.1, "trainers": trainers}
         vectors = train_inline(corpus, tmp_path / str(trainers), **options)
-        longest.append(max(np.linalg.norm(vectors[str(token)]) for token in np.unique(lines)))
+        longest.append(max(np.linalg.norm(vectors[token]) for token in set().union(*lines)))
     assert longest[1] == pytest.approx(longest[0], rel=0.2)
 
 
